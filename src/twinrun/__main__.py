@@ -1,0 +1,3 @@
+from twinrun._cli import main
+
+main()

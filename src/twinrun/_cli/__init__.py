@@ -1,0 +1,53 @@
+"""The `twinrun` command."""
+
+import sys
+import traceback
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from twinrun._cli.check import check
+from twinrun._cli.demo import demo
+from twinrun._cli.shared import Exit
+from twinrun._cli.variants import variants
+from twinrun._errors import UsageError
+from twinrun._render.terminal import Terminal
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (check, variants, demo):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"twinrun {version('twinrun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _twinrun(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Do two runs of a neural network agree? Rounding or a bug, and where it starts."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="twinrun")
+    except UsageError as error:
+        Terminal(sys.stderr).say(f"twinrun: {error}")
+        sys.exit(Exit.USAGE)
+    except Exception:
+        text = "twinrun: this is a fault in twinrun, not a verdict. Please report it with the lines above."
+        Terminal(sys.stderr).say(traceback.format_exc() + text)
+        sys.exit(Exit.FAULT)

@@ -1,0 +1,129 @@
+"""`twinrun check`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twinrun._api import Candidate, Request, make_candidate, make_request, report_on, try_candidate
+from twinrun._case import check_file
+from twinrun._cli.shared import every_variant, exit_code, progress_bar
+from twinrun._errors import Unavailable, UsageError
+from twinrun._render.json import to_json
+from twinrun._render.terminal import Terminal
+from twinrun._report import Report, Verdict, agrees, count
+
+
+def check(
+    case: Annotated[
+        Path, typer.Argument(metavar="CASE", help="A Python file with model() and batch(step).")
+    ],
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="VARIANT|CASE",
+            help="A candidate; may be repeated. Default: every variant that applies.",
+        ),
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="VARIANT", help="Run the reference this way.")
+    ] = None,
+    steps: Annotated[int, typer.Option(metavar="N", help="How many steps to run.")] = 3,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the global generators.")] = 0,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Modules or tensors whose differences are no findings."),
+    ] = None,
+    map_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map", metavar="OLD=NEW", help="Pair a module of the reference with the candidate's."
+        ),
+    ] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the reports as JSON.")
+    ] = None,
+) -> None:
+    """Run a case beside a variant of it, or beside another case.
+
+    Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
+    """
+    check_file(case)
+    request = make_request(case, steps, seed, reference, ignore or (), _mapping(map_ or []))
+    candidates = [make_candidate(text) for text in against or every_variant()]
+    files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
+    for file in files:
+        check_file(file)
+    if json:
+        _check_writable(json, files)
+
+    terminal = Terminal(sys.stdout)
+    reports: list[Report] = []
+    skipped: dict[str, str] = {}
+    try:
+        if against:
+            for candidate in candidates:
+                with progress_bar(candidate.name, steps) as progress:
+                    reports.append(report_on(request, candidate, progress))
+                terminal.report(reports[-1])
+        else:
+            _sweep(request, candidates, terminal, reports, skipped)
+    finally:
+        if json and (reports or skipped):
+            _write(json, to_json(reports, skipped))
+    raise typer.Exit(exit_code(reports))
+
+
+def _sweep(
+    request: Request,
+    candidates: list[Candidate],
+    terminal: Terminal,
+    reports: list[Report],
+    skipped: dict[str, str],
+) -> None:
+    for candidate in candidates:
+        if reports and reports[0].verdict is Verdict.INCONCLUSIVE:
+            skipped[candidate.name] = f"{reports[0].candidate} was inconclusive"
+            continue
+        try:
+            with progress_bar(candidate.name, request.steps) as progress:
+                reports.append(try_candidate(request, candidate, progress, sweeping=True))
+        except Unavailable as error:
+            skipped[candidate.name] = str(error)
+        else:
+            (terminal.brief if agrees(reports[-1]) else terminal.report)(reports[-1])
+    if skipped:
+        terminal.say("Skipped:")
+        terminal.table(skipped, indent="  ")
+    verdicts = [report.verdict for report in reports]
+    tally = ", ".join(f"{verdicts.count(v)} {v}" for v in Verdict if v in verdicts)
+    terminal.say(
+        f"{count(len(reports), 'variant')} checked{f' ({tally})' if tally else ''}, {len(skipped)} skipped."
+    )
+
+
+def _mapping(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if entry.count("=") != 1:
+            raise UsageError(f"--map {entry!r} is not OLD=NEW. Write it as --map blocks=layers.")
+    return {old: new for old, _, new in (entry.partition("=") for entry in entries)}
+
+
+def _check_writable(path: Path, inputs: list[Path]) -> None:
+    if path.is_dir():
+        raise UsageError(f"--json {path} is a folder. Name a file, such as {path / 'report.json'}.")
+    if path.suffix == ".py" or (path.exists() and any(path.samefile(file) for file in inputs)):
+        raise UsageError(f"--json {path} would overwrite Python code. Name another file.")
+    if not path.parent.is_dir():
+        raise UsageError(f"--json {path}: there is no folder {path.parent}. Make it first.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"--json {path} cannot be written. Name another file.")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"--json {path} cannot be written: {error.strerror}.") from None

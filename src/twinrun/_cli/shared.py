@@ -1,0 +1,58 @@
+"""What the commands share: exit codes, the progress bar, and the list of variants."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+
+from twinrun._api import require_torch
+from twinrun._drivers.tapped.driver import Progress
+from twinrun._render.terminal import harmless
+from twinrun._report import Report, Verdict
+
+
+class Exit(IntEnum):
+    AGREE = 0
+    DIVERGED = 1
+    USAGE = 2
+    INCONCLUSIVE = 3
+    FAULT = 4
+
+
+def exit_code(reports: Sequence[Report]) -> Exit:
+    verdicts = {report.verdict for report in reports}
+    if Verdict.DIVERGED in verdicts:
+        return Exit.DIVERGED
+    return Exit.INCONCLUSIVE if Verdict.INCONCLUSIVE in verdicts or not reports else Exit.AGREE
+
+
+def every_variant() -> list[str]:
+    require_torch()
+    from twinrun._frameworks.torch.variants import ALL
+
+    return [kind.sweep or kind.name() for kind in ALL]
+
+
+@contextmanager
+def progress_bar(name: str, steps: int) -> Iterator[Progress | None]:
+    """A bar on standard error, if that is a terminal. It leaves no trace."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.BarColumn(20),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(file=sys.stderr),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    name = harmless(name)
+    task = bar.add_task(f"{name}: building", total=steps)
+    with bar:
+        yield lambda step, doing: bar.update(
+            task, completed=step, description=f"{name}, step {step}: {doing}"
+        )

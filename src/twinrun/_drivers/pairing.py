@@ -1,0 +1,279 @@
+"""Which of the candidate's modules and tensors are which of the reference's.
+
+The user's map comes first, then names, then equal starting values, then order and shape.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from functools import cached_property
+
+import numpy as np
+
+from twinrun._drivers import paths
+from twinrun._drivers.layouts import Link, find_by_value, is_distinctive, transposed
+from twinrun._errors import UsageError, suggest
+from twinrun._side import Entry, Layout, Snapshot, Stored
+from twinrun._trace.trace import arranged
+
+
+class Model:
+    """One side's modules and starting values. `call_order` costs a run, and is seldom needed."""
+
+    def __init__(
+        self, layout: Layout, start: Snapshot, call_order: Callable[[], Sequence[str]]
+    ) -> None:
+        self.layout, self._start, self._call_order = layout, start, call_order
+        self.first_name = {alias: n for n, info in layout.tensors.items() for alias in info.names}
+        self.children = Counter(paths.parent(path) for path in layout.modules if path)
+
+    def value(self, alias: str) -> Stored:
+        return self._start.arrays[Entry(self.first_name[alias])]
+
+    def is_weight(self, alias: str) -> bool:
+        return self.layout.tensors[self.first_name[alias]].is_weight
+
+    @cached_property
+    def _rank(self) -> dict[str, int]:
+        return {path: i for i, path in enumerate(dict.fromkeys(self._call_order()))}
+
+    def in_call_order(self, names: list[str]) -> list[str]:
+        def rank(name: str) -> int:
+            called = (self._rank[p] for p in paths.outwards(name) if p and p in self._rank)
+            return next(called, len(self._rank))
+
+        return sorted(names, key=rank)
+
+
+@dataclass
+class Pairing:
+    """Both maps go from the candidate's names to the reference's."""
+
+    modules: dict[str, str] = field(default_factory=dict)
+    tensors: dict[str, Link] = field(default_factory=dict)
+    retied: dict[str, str] = field(default_factory=dict)  # reference's name: what differs
+    guessed: int = 0  # modules that were not paired by name
+
+    def link(self, name: str, reference: Layout) -> Link | None:
+        if name in self.tensors:
+            return self.tensors[name]
+        # A buffer or attribute that first appears during a step.
+        if (owner := self.modules.get(paths.parent(name))) is not None:
+            twin = paths.join(owner, paths.last(name))
+            return None if twin in reference.tensors else Link((twin,))
+        return None
+
+    def nearest(self, path: str) -> str:
+        """The reference's name for a module of the candidate, or for the nearest around it."""
+        return next(self.modules[outer] for outer in paths.outwards(path) if outer in self.modules)
+
+
+def pair(reference: Model, candidate: Model, mapping: Mapping[str, str]) -> Pairing:
+    """`mapping` goes from the reference's module paths to the candidate's."""
+    return _Pairer(reference, candidate).run(mapping)
+
+
+class _Pairer:
+    def __init__(self, reference: Model, candidate: Model) -> None:
+        self.reference, self.candidate = reference, candidate
+        self.modules: dict[str, str] = {}
+        self.links: dict[str, Link] = {}  # by alias, on both sides
+
+    def run(self, mapping: Mapping[str, str]) -> Pairing:
+        self._modules_by_name(mapping)
+        named = len(self.modules)
+        self._tensors_by_name()
+        if all(self._loose_tensors()):
+            self._tensors_by_value()
+        for with_name in (True, False):
+            if all(self._loose_tensors()):
+                self._tensors_by_order(with_name)
+        for alias, link in self.links.items():
+            if (
+                len(link.names) == 1
+                and self._shape(link) == self.reference.value(link.names[0]).shape
+            ):
+                self._pair_modules(paths.parent(alias), paths.parent(link.names[0]))
+        for guess in (self._leaves_by_order, self._containers_by_content):
+            if len(self.modules) < min(
+                len(m.layout.modules) for m in (self.reference, self.candidate)
+            ):
+                guess()
+        return self._untangle(Pairing(self.modules, guessed=len(self.modules) - named))
+
+    def _shape(self, link: Link) -> tuple[int, ...] | None:
+        try:
+            made = arranged([self.reference.value(name) for name in link.names], link.arrange)
+            return None if made is None else made.shape
+        except ValueError:
+            return None
+
+    def _pair_modules(self, own: str, theirs: str) -> None:
+        if own not in self.modules and theirs not in self.modules.values():
+            self.modules[own] = theirs
+
+    def _modules_by_name(self, mapping: Mapping[str, str]) -> None:
+        theirs, own = self.reference.layout.modules, self.candidate.layout.modules
+        for pair_ in mapping.items():
+            for path, known, who in zip(
+                pair_, (theirs, own), ("reference", "candidate"), strict=True
+            ):
+                if path not in known:
+                    raise UsageError(
+                        f"The map names {path!r}, which is no module of the {who}."
+                        f"{suggest(path, known)} Write it as REFERENCE=CANDIDATE."
+                    )
+        self.modules[""] = ""
+        taken = {""}
+        # The deepest entry wins, and what lies below an entry follows it by name.
+        for start, twin in [*sorted(mapping.items(), key=lambda p: -len(p[1])), ("", "")]:
+            for path in own:
+                if path in self.modules or not (path == twin or paths.is_inside(path, twin)):
+                    continue
+                other = paths.join(start, path[len(twin) :].lstrip("."))
+                trusted = path == twin or self._numbers_hold(path, other, twin)
+                if other in theirs and other not in taken and trusted:
+                    self.modules[path] = other
+                    taken.add(other)
+
+    def _numbers_hold(self, own: str, theirs: str, top: str) -> bool:
+        """An index is a name only while its list is as long on both sides."""
+        while own != top:
+            numbered = paths.last(own).isdigit()
+            own, theirs = paths.parent(own), paths.parent(theirs)
+            if numbered and self.candidate.children[own] != self.reference.children[theirs]:
+                return False
+        return True
+
+    def _tensors_by_name(self) -> None:
+        for alias in self.candidate.first_name:
+            if (owner := self.modules.get(paths.parent(alias))) is None:
+                continue
+            twin = paths.join(owner, paths.last(alias))
+            if twin not in self.reference.first_name:
+                continue
+            own, theirs = self.candidate.value(alias), self.reference.value(twin)
+            if own.shape == theirs.shape:
+                kind = self.candidate.layout.modules[paths.parent(alias)].kind
+                turned = (
+                    kind != self.reference.layout.modules[owner].kind
+                    and len(own.shape) == 2
+                    and own.digest != theirs.digest
+                    and np.array_equal(own.load(), theirs.load().T)
+                )
+                self.links[alias] = transposed(twin) if turned else Link((twin,))
+
+    def _loose_tensors(self) -> tuple[list[str], list[str]]:
+        used = {self.reference.first_name[n] for link in self.links.values() for n in link.names}
+        linked = {self.candidate.first_name[alias] for alias in self.links}
+        return (
+            [name for name in self.reference.layout.tensors if name not in used],
+            [name for name in self.candidate.layout.tensors if name not in linked],
+        )
+
+    def _tensors_by_value(self) -> None:
+        theirs, own = self._loose_tensors()
+        own = [name for name in own if is_distinctive(self.candidate.value(name).load())]
+        their_twins = _group(theirs, lambda name: self.reference.value(name).digest)
+        for digest, names in _group(own, lambda name: self.candidate.value(name).digest).items():
+            if len(names) == len(their_twins[digest]) == 1:
+                self.links[names[0]] = link = Link((their_twins[digest][0],))
+                self._link_siblings(names[0], link, theirs)
+        theirs, loose = self._loose_tensors()
+        pool = {name: self.reference.value(name) for name in theirs}
+        for name in (name for name in loose if name in own and name not in self.links):
+            if found := find_by_value(self.candidate.value(name).load(), pool):
+                self.links[name] = found[0]
+                self._link_siblings(name, found[1], theirs)
+
+    def _link_siblings(self, name: str, like: Link | None, loose: list[str]) -> None:
+        """Biases and statistics start alike everywhere, so they follow their module's weight."""
+        for other in self.candidate.layout.tensors if like else ():
+            if like and other not in self.links and paths.parent(other) == paths.parent(name):
+                twins = tuple(paths.join(paths.parent(n), paths.last(other)) for n in like.names)
+                link = replace(like, names=twins)
+                if (
+                    set(twins) <= set(loose)
+                    and self._shape(link) == self.candidate.value(other).shape
+                ):
+                    self.links[other] = link
+
+    def _tensors_by_order(self, with_name: bool) -> None:
+        def token(model: Model, name: str) -> Hashable:
+            value = model.value(name)
+            if with_name:
+                return paths.last(name), value.shape
+            return value.shape if model.is_weight(name) else value.digest
+
+        theirs, own = self._loose_tensors()
+        theirs, own = self.reference.in_call_order(theirs), self.candidate.in_call_order(own)
+        tokens = [token(self.reference, n) for n in theirs], [token(self.candidate, n) for n in own]
+        for i, j in _aligned(*tokens):
+            self.links[own[j]] = Link((theirs[i],))
+
+    def _leaves_by_order(self) -> None:
+        def leaves(model: Model) -> list[str]:
+            return model.in_call_order([p for p in model.layout.modules if not model.children[p]])
+
+        theirs, own = leaves(self.reference), leaves(self.candidate)
+        taken = set(self.modules.values())
+        their_tokens = [
+            p if p in taken else (self.reference.layout.modules[p].kind,) for p in theirs
+        ]
+        own_tokens = [self.modules.get(p, (self.candidate.layout.modules[p].kind,)) for p in own]
+        for i, j in _aligned(their_tokens, own_tokens, also_replaced=True):
+            self._pair_modules(own[j], theirs[i])
+
+    def _containers_by_content(self) -> None:
+        def by_content(model: Model, paired: Mapping[str, str]) -> dict[Hashable, list[str]]:
+            inside = defaultdict(set)
+            for path, name in paired.items():
+                for outer in paths.outwards(path)[1:] if not model.children[path] else ():
+                    inside[outer].add(name)
+            loose = [p for p in model.layout.modules if p in inside and p not in paired]
+            return _group(loose, lambda path: frozenset(inside[path]))
+
+        theirs = by_content(self.reference, {path: path for path in self.modules.values()})
+        for content, own in by_content(self.candidate, self.modules).items():
+            kinds = [self.reference.layout.modules[path].kind for path in theirs[content]]
+            own_kinds = [self.candidate.layout.modules[path].kind for path in own]
+            for i, j in _aligned(kinds, own_kinds):
+                self._pair_modules(own[j], theirs[content][i])
+            # A wrapper is outside what it wraps, so the innermost are the likeliest pair.
+            for path, twin in zip(reversed(own), reversed(theirs[content]), strict=False):
+                self._pair_modules(path, twin)
+
+    def _untangle(self, pairing: Pairing) -> Pairing:
+        """Go from aliases to tensors, and find those that the two sides tie differently."""
+        owner_of: dict[tuple[str, ...], str] = {}
+        for alias, link in self.links.items():
+            name = self.candidate.first_name[alias]
+            twins = tuple(self.reference.first_name[n] for n in link.names)
+            first = pairing.tensors.setdefault(name, replace(link, names=twins))
+            rival = name if link.arrange else owner_of.setdefault(twins, name)
+            if first.names != twins:
+                text = f"it is tied to {first.names[0]}, and in the reference it is not"
+            elif rival != name:
+                text = f"in the reference it is tied to {twins[0]}, and here it is not"
+            else:
+                continue
+            pairing.retied[link.names[0]] = text
+            for tensor in (name, rival):
+                pairing.tensors[tensor] = replace(pairing.tensors[tensor], judged=False)
+        return pairing
+
+
+def _group(names: list[str], key: Callable[[str], Hashable]) -> dict[Hashable, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
+def _aligned(
+    theirs: Sequence[Hashable], own: Sequence[Hashable], also_replaced: bool = False
+) -> Iterator[tuple[int, int]]:
+    for tag, i, i_end, j, j_end in SequenceMatcher(None, theirs, own, autojunk=False).get_opcodes():
+        if tag == "equal" or (also_replaced and i_end - i == j_end - j):
+            yield from zip(range(i, i_end), range(j, j_end), strict=True)

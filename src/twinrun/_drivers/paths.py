@@ -1,0 +1,33 @@
+"""Dotted paths of modules and tensors."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+
+def parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def last(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def outwards(path: str) -> list[str]:
+    """The path, its parent, and so on to the root."""
+    paths = [path]
+    while path:
+        paths.append(path := parent(path))
+    return paths
+
+
+def is_inside(path: str, outer: str) -> bool:
+    return outer != path and (not outer or path.startswith(outer + "."))
+
+
+def matches(path: str, globs: Iterable[str]) -> bool:
+    """Whether a glob names this path or one that encloses it, the root excepted."""
+    return any(fnmatchcase(p, glob) for glob in globs for p in outwards(path) if p or not path)

@@ -1,0 +1,41 @@
+"""Which tensor at a boundary, or in a batch, is which on the other side."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from twinrun._judge.distance import is_float
+from twinrun._side import Shape
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+def same_kind(a: Shaped, b: Shaped) -> bool:
+    """Floats go with floats, booleans with booleans, and integers with integers."""
+    return (is_float(a.dtype), a.dtype == np.bool_) == (is_float(b.dtype), b.dtype == np.bool_)
+
+
+def pair_slots(
+    own: Mapping[str, Shaped | None],
+    theirs: Mapping[str, Shaped | None],
+    fits: Callable[[Shape, Shape], bool] = tuple.__eq__,
+) -> dict[str, str]:
+    """By name; then, among the names that only one side has, by order, kind and shape."""
+    paired = {slot: slot for slot in own if slot in theirs}
+    loose = [slot for slot in theirs if slot not in own]
+    for slot, mine in own.items():
+        for other in loose if slot not in paired else ():
+            twin = theirs[other]
+            if mine is None or twin is None:
+                continue
+            if same_kind(mine, twin) and fits(mine.shape, twin.shape):
+                paired[slot] = other
+                loose.remove(other)
+                break
+    return paired

@@ -1,0 +1,357 @@
+"""One step, examined until every difference has a ruling and a place (rules 6 and 7)."""
+
+from dataclasses import dataclass, field, replace
+
+from twinrun._drivers.layouts import Link
+from twinrun._drivers.pairing import Pairing
+from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
+from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.trial import Recording, Stage, Tensor, Trial
+from twinrun._judge import limits
+from twinrun._judge.distance import distance
+from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._report import Phase, module_name
+from twinrun._side import Failure, Role
+from twinrun._trace.store import Store
+
+_UNTOUCHED = Scope(depth=0, untouched=True)
+_IN_MODEL = (Phase.FORWARD, Phase.BACKWARD)
+
+
+class ReferenceFails(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure
+
+
+@dataclass
+class Result:
+    """What one step showed."""
+
+    trial: Trial
+    judged: list[Tensor] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    undecided: list[tuple[Tensor, Trial]] = field(default_factory=list)
+    unsteady: list[Fault] = field(default_factory=list)  # where the reference does not repeat
+    cleared: list[str | None] = field(default_factory=list)  # only their insides differ
+    by_design: list[str] = field(default_factory=list)
+    ignored: list[Tensor] = field(default_factory=list)
+    failure: Failure | None = None
+    bits_differ: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+class Examination:
+    """`known` are the places found in earlier steps, which need no more proof."""
+
+    def __init__(self, stage: Stage, ignore: tuple[str, ...], known: set[Place]) -> None:
+        self._stage, self._ignore, self._known = stage, ignore, known
+        self._keep = Store()
+        self._scope = Scope()
+        self.recording = stage.record(self._scope, self._keep)
+        self._notes: list[str] = []
+        if self.recording.run.failure:
+            self._scope = Scope(depth=0)
+            first, self.recording = self.recording, stage.record(self._scope, self._keep)
+            if self.recording.run.failure:
+                raise ReferenceFails(self.recording.run.failure)
+            self._note_untapped("reference", first.run.failure)
+
+    def _note_untapped(self, who: str, failure: Failure | None) -> None:
+        why = failure.text.splitlines()[0] if failure else ""
+        self._notes.append(f"parts of the {who} ran untapped, because with taps it raised {why}")
+
+    def run(self) -> Result:
+        trial = self._lockstep()
+        self._result = result = Result(trial, failure=trial.run.failure, notes=self._notes)
+        if trial.follower.calls.reference_is_split or (
+            result.failure and result.failure.unsupported
+        ):
+            return result
+        result.judged = trial.judge()
+        faults = self._settle(trial, result.judged)
+        if not result.failure:
+            faults = self._look_at_whole_modules(faults)
+            faults = self._look_at_whole_step(faults)
+            faults = self._confirm_untouched(faults)
+        result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
+        return result
+
+    def _lockstep(self) -> Trial:
+        """The main trial, with as many taps as the two sides allow."""
+        trial = self._try(self._scope, self._keep)
+        if trial.run.failure:
+            trial = self._retreat(trial)
+        if trial.run.failure:
+            return trial
+        passes = sum(site.role is Role.LOSS for site in self.recording.trace.sites)
+        trains = self._stage.candidate.side.traits.backward
+        if trains and trial.follower.steered and trial.follower.passes != passes:
+            trial = self._try(replace(trial.scope, steered=False), self._keep)
+        return self._bridge(trial, self._keep)
+
+    def _try(self, scope: Scope, keep: Store | None = None) -> Trial:
+        return Trial(self._stage, scope, self._recording_for(scope), keep)
+
+    def _recording_for(self, scope: Scope) -> Recording:
+        same = (scope.depth, scope.untouched) == (self._scope.depth, False)
+        return self.recording if same else self._stage.record(scope)
+
+    def _bridge(self, trial: Trial, keep: Store | None = None) -> Trial:
+        """Carry the reference's gradient over a gap, so that the modules behind it are spared."""
+        trains = self._stage.candidate.side.traits.backward
+        if trains and (missing := trial.follower.missing_gradients()):
+            bridged = self._try(replace(trial.scope, bridged=missing), keep)
+            return trial if bridged.run.failure else bridged
+        return trial
+
+    def _retreat(self, trial: Trial) -> Trial:
+        """A candidate that runs when left alone was broken by what it was fed. Feed it less."""
+        failure = trial.run.failure
+        if not failure or failure.unsupported or self._try(replace(_UNTOUCHED)).run.failure:
+            return trial
+        path = self._stage.pairing.modules.get(failure.path or "", "")
+        scopes = [
+            replace(trial.scope, opaque=frozenset([outer]))
+            for outer in (path, *trial.owners.enclosing(path))
+        ]
+        for scope in [*scopes, replace(trial.scope, steered=False), Scope(depth=0, steered=False)]:
+            if not (fewer := self._try(scope, self._keep)).run.failure:
+                self._note_untapped("candidate", failure)
+                return fewer
+        return trial
+
+    def _settle(
+        self, trial: Trial, judged: list[Tensor], floors: float = limits.KERNEL_FLOORS
+    ) -> list[Fault]:
+        """The faults of one trial, less what is ignored, meant, or a flip."""
+        result = self._result
+        result.bits_differ |= any(not t.comparison.identical for t in trial.tensors)
+        doubtful = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
+        result.ignored += [t for t in doubtful if is_ignored(t, self._ignore)]
+        doubtful = [t for t in doubtful if not is_ignored(t, self._ignore)]
+        result.by_design += [t.owner or "" for t in doubtful if self._is_by_design(t, trial)]
+        doubtful = [t for t in doubtful if not self._is_by_design(t, trial)]
+        doubtful = self._without_flips(trial, doubtful, floors)
+        unshared = [t for t in doubtful if any(w[t.owner].drew_unshared for w in trial.work)]
+        guilty = [t for t in doubtful if t.ruling.outcome in GUILTY and t not in unshared]
+        if not trial.scope.untouched:
+            result.undecided += [(t, trial) for t in doubtful if t not in guilty]
+        faults = gather(trial, guilty)
+        return [f for f in faults if not all(is_ignored(t, self._ignore) for t in f.tensors)]
+
+    def _is_by_design(self, tensor: Tensor, trial: Trial) -> bool:
+        if not self._stage.candidate.side.traits.by_design or tensor.owner is None:
+            return False
+        keepers = map(trial.owners.of_weight, trial.changed_buffers)
+        return trial.work[0][tensor.owner].drew or tensor.owner in keepers
+
+    def _without_flips(self, trial: Trial, tensors: list[Tensor], floors: float) -> list[Tensor]:
+        """A ReLU or a top-k that rounding flipped comes out right once the weights are nudged."""
+        settled = {t.group for t in tensors if t.ruling.outcome in (Outcome.FORMULA, Outcome.PLAIN)}
+        suspects = {
+            t.comparison.key: t.group
+            for t in tensors
+            if t.group not in settled
+            and (t.phase, t.owner) not in self._known
+            and not (trial.wide_failure or trial.run.failure)
+            and not (trial.scope.untouched and t.ruling.outcome is Outcome.UNDECIDED)
+        }
+        flips = set()
+        for attempt in range(limits.NUDGES):
+            if not suspects:
+                break
+            stage = self._stage.nudged(attempt, trial.precision)
+            again = Trial(stage, trial.scope, stage.record(trial.scope))
+            if again.run.failure or again.recording.run.failure:
+                break
+            judged = again.judge(floors, only=suspects.values())
+            fine = {t.comparison.key for t in again.tensors}
+            fine -= {
+                t.comparison.key for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)
+            }
+            flips |= fine & suspects.keys()
+            suspects = {key: group for key, group in suspects.items() if key not in fine}
+        return [t for t in tensors if t.comparison.key not in flips]
+
+    def _retry(self, scope: Scope, floors: float) -> list[Fault] | None:
+        trial = self._try(replace(scope, bridged=frozenset()))
+        if trial.run.failure:
+            return None
+        trial = self._bridge(trial)
+        return self._settle(trial, trial.judge(floors), floors)
+
+    def _loose_floors(self) -> float:
+        accepted = (
+            t.ruling.floors or 0
+            for t in self._result.judged
+            if t.ruling.outcome is Outcome.LONG_SUM
+        )
+        return max(limits.UNTAPPED_FLOORS, limits.INHERITED_GROWTH * max(accepted, default=0))
+
+    def _look_at_whole_modules(self, faults: list[Fault]) -> list[Fault]:
+        """Run each blamed module with its insides untapped, from the innermost outwards."""
+        main = self._result.trial
+        enclosing = {call.path: main.owners.enclosing(call.path) for call in main.follower.shared}
+        containers = {outer for outers in enclosing.values() for outer in outers}
+        examined = {owner for _, owner in self._known}
+        while True:
+            blamed = {f.owner for f in faults if f.phase in _IN_MODEL and f.owner is not None}
+            waiting = (blamed & containers) - examined
+            now = waiting - {outer for path in waiting for outer in enclosing[path]}
+            if not now:
+                return faults
+            examined |= now
+            inner = {p for p in blamed if now.intersection(enclosing.get(p, ()))}
+            cleared = {path for path in self._result.cleared if path is not None}
+            scope = replace(main.scope, opaque=main.scope.opaque | now | cleared)
+            # First with the faulty modules inside it still replaced, to tell its faults from theirs.
+            apart = self._retry(replace(scope, kept=frozenset(inner)), self._loose_floors())
+            if apart is None:
+                continue
+            whole = apart
+            if inner and any(f.owner in now for f in apart):
+                whole = self._retry(scope, self._loose_floors()) or []
+            for path in now:
+                within = {p for p in inner if path in enclosing[p]}
+                faults = self._weigh(path, within, faults, apart, whole)
+
+    def _weigh(
+        self,
+        path: str,
+        inner: set[str],
+        faults: list[Fault],
+        apart: list[Fault],
+        whole: list[Fault],
+    ) -> list[Fault]:
+        own = [f for f in faults if f.owner == path and f.phase in _IN_MODEL]
+        others = [f for f in faults if f not in own]
+        still = {f.phase: f for f in apart if f.owner == path and f.phase in _IN_MODEL}
+        if not still:
+            self._result.cleared += [] if inner else [path]
+            return others
+        if not any(f.owner == path and f.phase in _IN_MODEL for f in whole):
+            self._result.cleared.append(path)  # it makes up for what the modules inside it changed
+            return [f for f in others if not (f.owner in inner and f.phase in _IN_MODEL)]
+        kept = []
+        for phase, fault in still.items():
+            first = next((f for f in own if f.phase is phase), None)
+            later = replace(fault, order=max(f.order for f in own))
+            kept.append(first or later)
+        if inner and len(kept[0].tensors) > 1:
+            # Several of its tensors differ, as when a refactor moves a factor past a faulty child.
+            after = max(f.order for f in others if f.owner in inner) + 0.1
+            text = f"this may be a harmless change around the fault in {module_name(min(inner))}"
+            kept = [replace(f.remark(text), order=max(f.order, after)) for f in kept]
+        return sorted([*others, *kept], key=lambda fault: fault.order)
+
+    def _look_at_whole_step(self, faults: list[Fault]) -> list[Fault]:
+        """A user's step may reach the same gradients by another road."""
+        main, sides = self._result.trial, (self._stage.reference.side, self._stage.candidate.side)
+        late = [f for f in faults if f.phase in (Phase.LOSS, Phase.BACKWARD)]
+        if not late or not main.follower.steered or not any(side.traits.own_step for side in sides):
+            return faults
+        if all(f.place in self._known for f in late):
+            return faults
+        again = self._retry(replace(main.scope, steered=False), self._loose_floors())
+        if again is None or any(
+            f.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD) for f in again
+        ):
+            return faults
+        # A loss that differs while its gradient agrees was not merely scaled.
+        rescaled = any(
+            t.phase is Phase.BACKWARD and t.owner is None and t.ruling.outcome in GUILTY
+            for t in self._result.judged
+        )
+        self._result.cleared.append(None)
+        return [f for f in faults if f not in late or (f.phase is Phase.LOSS and not rescaled)]
+
+    def _confirm_untouched(self, faults: list[Fault]) -> list[Fault]:
+        result = self._result
+        if result.by_design or any(t.phase is not Phase.UPDATE for t in result.ignored):
+            return faults
+        phases = {f.phase for f in faults}
+        if phases & {Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD}:
+            return self._trace_to_outputs(faults)
+        trial = self._try(_UNTOUCHED)
+        if trial.run.failure and not trial.recording.run.failure:
+            result.failure = trial.run.failure
+            return faults
+        floors = self._loose_floors()
+        found = [
+            f for f in self._settle(trial, trial.judge(floors), floors) if f.phase not in phases
+        ]
+        if not found or found[0].place in self._known:
+            return faults
+        fault = found[0]
+        deepest = max(
+            len(self.recording.trace.lineage(c)) for c in self.recording.trace.callers or [None]
+        )
+        for depth in range(1, deepest - 1):
+            closer = self._retry(replace(result.trial.scope, depth=depth), floors)
+            closer = [f for f in closer or () if f.phase not in phases]
+            if not closer:
+                break
+            fault = closer[0]
+        text = (
+            "it shows only while this module's insides run untouched: look for an in-place change"
+        )
+        return [*faults, fault.remark(text + ", shared memory or a fused kernel")]
+
+    def _trace_to_outputs(self, faults: list[Fault]) -> list[Fault]:
+        new = [
+            f for f in faults if f.phase is Phase.FORWARD and f.owner and f.place not in self._known
+        ]
+        if not new:
+            return faults
+        trial = self._try(_UNTOUCHED)
+        if trial.run.failure or trial.recording.run.failure:
+            return faults
+        trial.tensors = [t for t in trial.tensors if t.key.site.role is Role.OUTPUT]
+        judged = trial.judge(self._loose_floors())
+        wrong = [t for t in judged if t.ruling.outcome in GUILTY]
+        if wrong:
+            error = max(t.ruling.error or 0 for t in wrong)
+            text = f"the model's outputs are off by {error:.1e} of their size"
+            text = text if len(new) == 1 and error else "the model's outputs differ too"
+        elif trial.follower.misfits:
+            return faults
+        else:
+            text = "the error does not reach the model's outputs, or is lost in their rounding"
+        return [f.remark(text) if f is new[0] else f for f in faults]
+
+    def _drop_unsteady(self, faults: list[Fault]) -> list[Fault]:
+        """A fault counts only where the reference agrees with itself."""
+        if not faults:
+            return faults
+        stage, layout = self._stage, self._stage.reference.side.layout
+        itself = Pairing({p: p for p in layout.modules}, {n: Link((n,)) for n in layout.tensors})
+        mirror = replace(stage, candidate=stage.reference, pairing=itself, draws={})
+        steady = []
+        repeats: dict[Scope, Trial] = {}
+        for fault in faults:
+            scope = replace(
+                fault.trial.scope, bridged=frozenset(), steered=fault.trial.follower.steered
+            )
+            if scope not in repeats:
+                repeats[scope] = Trial(mirror, scope, fault.trial.recording)
+            wobble = _wobble(repeats[scope], fault)
+            error = fault.tensors[0].ruling.error
+            exact = stage.candidate.side.traits.exact
+            shaky = wobble > 0 and (exact or wobble >= limits.UNSTEADY_SHARE * (error or 1.0))
+            (self._result.unsteady if shaky else steady).append(fault)
+        return steady
+
+
+def _wobble(repeat: Trial, fault: Fault) -> float:
+    """How far the reference is from itself at a fault's place, as a share of its size."""
+    keys = {tensor.key for tensor in fault.tensors}
+    worst = 1.0 if repeat.run.failure else 0.0
+    for tensor in repeat.tensors:
+        first, second = tensor.comparison.reference, tensor.comparison.candidate
+        if (tensor.key in keys or (tensor.phase, tensor.owner) == fault.place) and (
+            not tensor.comparison.identical
+        ):
+            found = distance(second.load(), first.load()) if first and second else None
+            worst = max(worst, 1.0 if found is None or found.misplaced else found.relative)
+    return worst

@@ -1,0 +1,216 @@
+"""A fault in words: what differs, by how much, why that is no rounding, and what to look at."""
+
+import math
+
+import numpy as np
+
+from twinrun._drivers import paths
+from twinrun._drivers.tapped.faults import Fault, tensor_name
+from twinrun._drivers.tapped.trial import Tensor, Trial
+from twinrun._judge import patterns
+from twinrun._judge.distance import distance, is_float
+from twinrun._judge.ruling import Outcome
+from twinrun._report import Finding, Phase, count, module_name
+from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Key, Role, Site
+
+
+def explain(fault: Fault) -> Finding:
+    tensor, trial = _clearest(fault), fault.trial
+    ruling = tensor.ruling
+    finite = [
+        x if x is not None and math.isfinite(x) else None for x in (ruling.error, ruling.floors)
+    ]
+    details = [_size(fault, tensor), *_why(tensor, trial), *_clues(fault, tensor), *fault.remarks]
+    return Finding(
+        step=trial.stage.step,
+        phase=fault.phase,
+        where=fault.owner,
+        tensor=tensor_name(tensor),
+        error=finite[0],
+        floors=finite[1],
+        pattern=_pattern(tensor, trial),
+        settings=_settings(fault, tensor),
+        details=tuple(details),
+    )
+
+
+def _clearest(fault: Fault) -> Tensor:
+    """The first tensor, but one whose real bits differ before one that differs only in float64."""
+    return next((t for t in fault.tensors if not t.comparison.identical), fault.tensors[0])
+
+
+def subject(tensor: Tensor) -> str:
+    (role, path, number, _), slot = tensor.key
+    if role in (Role.LOSS, Role.TOTAL_LOSS):
+        return "the loss"
+    if role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
+        seen = ", as the optimizer gets it," if role is Role.APPLIED_GRADIENT else ""
+        return f"the gradient of {path}{seen}"
+    if role in (Role.AFTER_UPDATE, Role.FINAL):
+        if tensor.phase is Phase.STATE:
+            return f"{paths.last(path)} after the step"
+        return f"the optimizer's {slot} for {path}" if slot else f"the change to {path}"
+    side = "input" if VALUE_OF.get(role, role) is Role.INPUT else "output"
+    named = side if slot in ("", "input", "x") else f"{side} {slot}"
+    text = f"its {named}" if path == tensor.owner else f"the {named} of {module_name(path)}"
+    text += f" (call {number + 1})" if number else ""
+    return f"the gradient of {text}" if role in VALUE_OF else text
+
+
+def _size(fault: Fault, tensor: Tensor) -> str:
+    what, ruling = subject(tensor), tensor.ruling
+    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    bridged = any(
+        key.site.call == tensor.comparison.key.site.call for key in fault.trial.scope.bridged
+    )
+    if own is None or (bridged and tensor.phase is Phase.BACKWARD and not own.load().any()):
+        if tensor.phase is Phase.BACKWARD:
+            return f"{what} is missing: look for detach(), no_grad() or requires_grad=False"
+        return f"{what} is missing"
+    if theirs is None:
+        return f"{what} exists, and in the reference there is none"
+    if own.shape != theirs.shape:
+        return f"{what} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
+    if is_float(own.dtype) != is_float(theirs.dtype):
+        return f"{what} is {own.dtype.name}, and the reference's {theirs.dtype.name}"
+    if not is_float(theirs.dtype) and (wrong := int((own.load() != theirs.load()).sum())):
+        return f"{what} differs in {wrong:,} of {count(math.prod(own.shape), 'element')}"
+    if tensor.comparison.identical:
+        if ruling.formula_error:
+            return f"{what} has the same bits, but in float64 is off by {ruling.formula_error:.1e} of its size"
+        return f"{what} is made under other settings, though no bit differs yet"
+    found = distance(own.load(), theirs.load())
+    if found.misplaced:
+        return f"{what} differs in where it is finite"
+    error = found.relative if ruling.error is None else ruling.error
+    if not math.isfinite(error):
+        return f"{what} is as large as {found.error.peak:.1e}, and the reference's is zero"
+    text = f"{what} is off by {error:.1e} of its size"
+    if ruling.floors and 1.5 <= ruling.floors < 1e15:
+        times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
+        text += f", {times} times what rounding explains"
+    return text
+
+
+def _why(tensor: Tensor, trial: Trial) -> list[str]:
+    if tensor.ruling.outcome is Outcome.FORMULA and not tensor.comparison.identical:
+        return ["the difference stays in float64, so the mathematics differs"]
+    if tensor.ruling.outcome is Outcome.KERNEL:
+        if trial.wide_failure:
+            return []
+        return [
+            "in float64 the two agree, so the formula is right, and a kernel is wrong or loses "
+            "too much accuracy"
+        ]
+    if trial.stage.candidate.side.traits.exact:
+        return ["the reference repeats bit for bit, so this run should too"]
+    return []
+
+
+def _arrays(tensor: Tensor) -> tuple[Array, Array] | None:
+    """The candidate and the reference; in float64 if that shows the difference without noise."""
+    exact, twin = tensor.wide
+    if tensor.ruling.outcome is Outcome.FORMULA and exact and twin:
+        return twin.load(), exact.load()
+    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    return (own.load(), theirs.load()) if own and theirs else None
+
+
+def _pattern(tensor: Tensor, trial: Trial) -> str | None:
+    if (arrays := _arrays(tensor)) is None:
+        return None
+    own, theirs = arrays
+    before = trial.before_update(tensor.comparison) if tensor.phase is Phase.UPDATE else None
+    if before is None or before.shape != own.shape or tensor.key.slot:
+        return patterns.describe(own, theirs)
+    stuck = (own == before) & (theirs != before)
+    if 2 * stuck.sum() > (own != theirs).sum():
+        return (
+            f"{int(stuck.sum()):,} of {stuck.size:,} elements did not move, and the reference's did"
+        )
+    start = before.astype(np.float64)
+    return patterns.describe(own.astype(np.float64) - start, theirs.astype(np.float64) - start)
+
+
+def _settings(fault: Fault, tensor: Tensor) -> tuple[str, ...]:
+    trial = fault.trial
+    if fault.phase is not Phase.UPDATE:
+        return trial.module_settings(fault.owner)
+    found = [text for t in fault.tensors for text in trial.optimizer_settings(t.comparison)]
+    theirs = trial.recording.trace.optimizers.get(tensor.key.site)
+    own = trial.follower.trace.optimizers.get(tensor.comparison.key.site)
+    if theirs and own and theirs.name != own.name:
+        found.insert(0, f"optimizer {theirs.name} -> {own.name}")
+    return tuple(dict.fromkeys(found))
+
+
+def _clues(fault: Fault, tensor: Tensor) -> list[str]:
+    trial, role = fault.trial, tensor.key.site.role
+    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    clues = []
+    if theirs and own and theirs.dtype != own.dtype and not trial.narrowed:
+        clues.append(f"it is {own.dtype.name}, and the reference's is {theirs.dtype.name}")
+    weights = {
+        t.key.site.path for t in fault.tensors if t.key.site.role not in (*GRADIENT_OF, *VALUE_OF)
+    }
+    if len(weights) > 2 and fault.phase is not Phase.STATE:
+        clues.append(
+            f"{count(len(weights) - 1, 'other weight')} {'differ' if len(weights) > 2 else 'differs'} too"
+        )
+    if role is Role.FINAL and fault.phase is Phase.UPDATE and trial.recording.trace.optimizers:
+        clues.append(
+            "it was changed outside an optimizer's step, or only one side's optimizer holds it"
+        )
+    if fault.phase is Phase.BACKWARD and fault.owner is None and trial.follower.steered:
+        clues.append(_OUTSIDE_THE_MODEL[role])
+    if fault.phase is Phase.BACKWARD and fault.owner is not None and not trial.follower.steered:
+        clues.append("no later layer's weights show it; the cause is here or in what follows")
+    if trial.follower.calls.split:
+        clues += _of_split_batch(fault)
+    if fault.phase is Phase.FORWARD:
+        clues += _changed_inputs(fault) + _dead_rows(tensor, trial)
+    return clues
+
+
+_OUTSIDE_THE_MODEL = {
+    Role.OUTPUT_GRADIENT: "the loss agrees, so look at its backward pass",
+    Role.INPUT_GRADIENT: "gradients are switched off around this call",
+    Role.GRADIENT: "the gradients passed between modules agree: is zero_grad() missing?",
+    Role.APPLIED_GRADIENT: "it was right when backward ended: look at clipping or scaling",
+}
+
+
+def _of_split_batch(fault: Fault) -> list[str]:
+    if fault.phase is Phase.FORWARD:
+        return ["the batch is split, and this module's result for a row depends on the other rows"]
+    if fault.phase is Phase.LOSS:
+        return [
+            "the parts' losses do not add up to the whole batch's: is it a sum (add reduction=sum), "
+            "or a mean over a count of tokens that varies?"
+        ]
+    return []
+
+
+def _changed_inputs(fault: Fault) -> list[str]:
+    """Children that work in place on one side only."""
+    trial = fault.trial
+    inside = (p for p in trial.layout.modules if paths.parent(p) == fault.owner and p)
+    return [
+        f"{path} has {setting}, which changes whether its input is overwritten"
+        for path in inside
+        for setting in trial.module_settings(path)
+        if setting.startswith("inplace ")
+    ]
+
+
+def _dead_rows(tensor: Tensor, trial: Trial) -> list[str]:
+    site, slot = tensor.key
+    if site.role not in GRADIENT_OF or (arrays := _arrays(tensor)) is None:
+        return []
+    gradient = trial.recording.trace.get(Key(Site(GRADIENT_OF[site.role], *site.call), slot))
+    if gradient is None or not gradient.shape == arrays[0].shape == arrays[1].shape:
+        return []
+    flowing, wrong = gradient.load() != 0, patterns.wrong_places(*arrays)
+    if wrong.any() and flowing.any() and not flowing[wrong].any():
+        return ["no gradient flows through the rows that differ, as with padding"]
+    return []

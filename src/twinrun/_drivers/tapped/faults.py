@@ -1,0 +1,186 @@
+"""From guilty tensors to causes: one fault for each phase and place, none merely inherited."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from twinrun._drivers import paths
+from twinrun._drivers.slots import same_kind
+from twinrun._drivers.tapped.follower import Comparison
+from twinrun._drivers.tapped.trial import Tensor, Trial
+from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._report import Phase
+from twinrun._side import VALUE_OF, Role
+
+Place = tuple[Phase, str | None]
+
+# When the gradients of this many modules' weights are wrong and those passed between them are
+# right, the cause lies in the training step.
+_MANY_MODULES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    phase: Phase
+    owner: str | None
+    tensors: tuple[Tensor, ...]  # in the order in which they were seen
+    trial: Trial
+    order: float
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def place(self) -> Place:
+        return self.phase, self.owner
+
+    def remark(self, text: str) -> "Fault":
+        return replace(self, remarks=(*self.remarks, text))
+
+
+def gather(trial: Trial, guilty: Iterable[Tensor]) -> list[Fault]:
+    tensors = _without_inherited(trial, [*guilty, *_wrong_outputs(trial)])
+    tensors = _merge_weights(trial, tensors)
+    places: dict[Place, list[Tensor]] = {}
+    for tensor in sorted(tensors, key=lambda t: t.comparison.order):
+        places.setdefault((tensor.phase, tensor.owner), []).append(tensor)
+    # A wrong forward pass has a wrong backward pass and wrong statistics, from the same cause.
+    excused = {(phase, o) for p, o in places if p is Phase.FORWARD for phase in _FOLLOW_FORWARD}
+    if (Phase.LOSS, None) in places:
+        excused.add((Phase.BACKWARD, None))
+    faults = [
+        _relocate(Fault(*place, tuple(group), trial, _order(trial, group[0])))
+        for place, group in places.items()
+        if place not in excused
+    ]
+    moved = {
+        (phase, f.owner) for f in faults if f.phase is Phase.FORWARD for phase in _FOLLOW_FORWARD
+    }
+    unique = {f.place: f for f in reversed(faults) if f.place not in moved}
+    return sorted(unique.values(), key=lambda fault: fault.order)
+
+
+_FOLLOW_FORWARD = (Phase.BACKWARD, Phase.STATE)
+
+
+def _as_tensor(misfit: Comparison) -> Tensor:
+    return Tensor(misfit, Phase.FORWARD, misfit.source.key.site.path, Ruling(Outcome.PLAIN))
+
+
+def _wrong_outputs(trial: Trial) -> list[Tensor]:
+    """Inside the model a tensor of another shape is skipped. Among its outputs it is a fault."""
+    trace = trial.recording.trace
+    has_loss = any(t.phase is Phase.LOSS for t in trial.tensors)
+    return [
+        _as_tensor(misfit)
+        for misfit in trial.follower.misfits
+        if trace.callers[misfit.source.key.site.call] is None
+        and (misfit.candidate or not (has_loss or misfit.source.key in trace.fixed))
+    ]
+
+
+def first_misshapen(trial: Trial, before: float = math.inf, resized: bool = False) -> Tensor | None:
+    """The first output that came out in another shape, or with `resized`, of another size."""
+    for misfit in trial.follower.misfits:
+        own, theirs = misfit.candidate, misfit.reference
+        if own and theirs and same_kind(own, theirs) and misfit.order < before:
+            if not resized or math.prod(own.shape) != math.prod(theirs.shape):
+                return _as_tensor(misfit)
+    return None
+
+
+def _relocate(fault: Fault) -> Fault:
+    """Tensors of another size cannot be replaced, so their error shows only further on."""
+    if fault.phase is not Phase.FORWARD:
+        return fault
+    changes_shape = fault.tensors[0].comparison in fault.trial.follower.misfits
+    cause = first_misshapen(fault.trial, fault.order, resized=not changes_shape)
+    if cause and cause.owner and fault.owner in fault.trial.owners.enclosing(cause.owner):
+        return replace(fault, owner=cause.owner, tensors=(cause,), order=cause.comparison.order)
+    return fault
+
+
+def _without_inherited(trial: Trial, tensors: list[Tensor]) -> list[Tensor]:
+    if any(t.phase is Phase.FORWARD and not t.comparison.fixed for t in tensors):
+        tensors = [t for t in tensors if not t.comparison.fixed]
+    early = {t.phase for t in tensors} & {Phase.DATA, Phase.FORWARD}
+    if not trial.follower.steered:
+        if trial.stage.candidate.side.traits.own_step and not any(
+            t.phase is Phase.BACKWARD for t in tensors
+        ):
+            # The user's step may scale the gradients in place of the loss.
+            tensors = [t for t in tensors if t.key.site.role is not Role.TOTAL_LOSS]
+        if early or any(t.phase is Phase.LOSS for t in tensors):
+            tensors = [t for t in tensors if t.phase is not Phase.BACKWARD]
+    if trial.scope.untouched and early:
+        tensors = [t for t in tensors if t.phase in early]
+    # A weight that is frozen is often left out of the optimizer too.
+    frozen = {t.key.site.path for t in tensors if t.key.site.role is Role.GRADIENT}
+    return [t for t in tensors if not (t.key.site.role is Role.FINAL and t.key.site.path in frozen)]
+
+
+def _merge_weights(trial: Trial, tensors: list[Tensor]) -> list[Tensor]:
+    """One optimizer, or one line of a training step, can be wrong for every weight at once."""
+
+    def move(chosen: list[Tensor], owner: str | None) -> list[Tensor]:
+        ids = {id(t) for t in chosen}
+        return [replace(t, owner=owner) if id(t) in ids else t for t in tensors]
+
+    def is_weight_gradient(tensor: Tensor) -> bool:
+        return tensor.key.site.role in (Role.GRADIENT, Role.APPLIED_GRADIENT)
+
+    updates = [t for t in tensors if t.phase is Phase.UPDATE]
+    if len({t.owner for t in updates}) > 1:
+        tensors = move(updates, None)
+    gradients = [t for t in tensors if is_weight_gradient(t) and t.owner is not None]
+    owners = {t.owner for t in gradients}
+    every = {t.owner for t in trial.tensors if is_weight_gradient(t) and t.comparison.reference}
+    every.discard(None)
+    if not trial.follower.steered and owners:
+        # Nothing is replaced in backward, so an error reaches every weight before its cause.
+        ranks = {call.path: rank for rank, call in enumerate(trial.recording.trace.callers)}
+        latest = max(owners, key=lambda owner: ranks.get(owner or "", 0))
+        return move(gradients, None if owners >= every and len(every) > 1 else latest)
+    passed_on = any(t.key.site.role in VALUE_OF and t.owner is not None for t in tensors)
+    in_step = (
+        trial.stage.candidate.side.traits.own_step or trial.stage.reference.side.traits.own_step
+    )
+    most = len(owners) >= _MANY_MODULES and 2 * len(owners) > len(every)
+    present = all(t.comparison.candidate and t.comparison.reference for t in gradients)
+    return move(gradients, None) if in_step and most and present and not passed_on else tensors
+
+
+def _order(trial: Trial, tensor: Tensor) -> float:
+    """Gradients of weights are seen when backward ends, but were made as it passed the module."""
+    if tensor.key.site.role is Role.GRADIENT and tensor.owner is not None:
+        passes = (
+            t.comparison.order
+            for t in trial.tensors
+            if t.key.site.role is Role.OUTPUT_GRADIENT
+            and t.key.site.path == tensor.owner
+            and t.comparison.order < tensor.comparison.order
+        )
+        return max(passes, default=tensor.comparison.order) + 0.5
+    return tensor.comparison.order
+
+
+def is_ignored(tensor: Tensor, globs: tuple[str, ...]) -> bool:
+    return any(paths.matches(name, globs) for name in ignorable_names(tensor))
+
+
+def ignorable_names(tensor: Tensor) -> list[str]:
+    """A tensor goes by the module that made it, and by its own name."""
+    site, slot = tensor.key
+    names = [] if tensor.owner is None else [tensor.owner]
+    if site.role is Role.OUTPUT:
+        return [*names, tensor_name(tensor)]
+    boundary = site.role in (Role.INPUT, *VALUE_OF)
+    return names if boundary else [*names, paths.join(site.path, slot) or "loss"]
+
+
+def tensor_name(tensor: Tensor) -> str:
+    site, slot = tensor.key
+    if site.role in (Role.LOSS, Role.TOTAL_LOSS):
+        return "loss"
+    side = {Role.INPUT: "input", Role.OUTPUT: "output"}.get(VALUE_OF.get(site.role, site.role))
+    name = paths.join(site.path, side or "")
+    name = name if side == slot else paths.join(name, slot)
+    return f"{name}.grad" if tensor.phase is Phase.BACKWARD else name

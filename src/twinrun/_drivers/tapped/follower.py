@@ -1,0 +1,259 @@
+"""The tap that holds the candidate in lockstep: compare each tensor, then replace it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun._drivers.pairing import Pairing
+from twinrun._drivers.slots import pair_slots, same_kind
+from twinrun._drivers.tapped.calls import Calls
+from twinrun._drivers.tapped.taps import Listener
+from twinrun._judge import limits
+from twinrun._judge.distance import is_near
+from twinrun._side import (
+    GRADIENT_OF,
+    VALUE_OF,
+    Array,
+    Call,
+    Draw,
+    Key,
+    Layout,
+    Role,
+    Seen,
+    Site,
+    Stored,
+)
+from twinrun._trace.store import Store
+from twinrun._trace.trace import Source, Trace
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where one trial compares and replaces."""
+
+    depth: int | None = None
+    opaque: frozenset[str] = frozenset()  # modules whose insides are left alone
+    kept: frozenset[str] = frozenset()  # modules inside those that stay tapped
+    steered: bool = True  # backward passes are compared one by one, and replaced
+    bridged: frozenset[Key] = frozenset()
+    untouched: bool = False  # nothing is replaced, and there is no update
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One of the candidate's tensors beside the reference's. None is one that is absent."""
+
+    key: Key
+    source: Source
+    reference: Stored | None
+    candidate: Stored | None
+    order: int
+    fixed: bool = False  # it could not be replaced, so its error may be inherited
+
+    @property
+    def identical(self) -> bool:
+        return (self.reference and self.reference.digest) == (
+            self.candidate and self.candidate.digest
+        )
+
+
+class Follower(Listener):
+    def __init__(
+        self,
+        reference: Trace,
+        layout: Layout,
+        pairing: Pairing,
+        scope: Scope,
+        store: Store,
+        draws: dict[int, Draw],
+    ) -> None:
+        super().__init__(draws)
+        self._reference, self._layout, self._pairing = reference, layout, pairing
+        self._scope, self._store = scope, store
+        self.calls = Calls(reference, self.trace, pairing)
+        self.shared: set[Call] = set()  # the reference's calls that are boundaries in this trial
+        self.without_gradients: set[Call] = set()
+        self.sources: dict[Key, Source] = {}
+        self.forced: dict[Key, Source] = {}
+        self.comparisons: list[Comparison] = []
+        self.misfits: list[Comparison] = []  # outputs of another shape, or absent
+        self.learning: set[str] = set()  # the candidate's weights that got a gradient
+        self.skipped = 0
+        self.passes = 0
+        self._seen = 0
+
+    @property
+    def steered(self) -> bool:
+        return self._scope.steered and self.calls.split is None and not self._scope.untouched
+
+    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+        if fresh and own.seed not in self.draws:
+            self.draws[own.seed] = self.calls.draw(call, own)
+        return super().draw(call, own, fresh)
+
+    def _answer(
+        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
+    ) -> Mapping[str, Array | None]:
+        self._seen += 1
+        if not seen.again:
+            self.sources.update((Key(site, slot), s) for slot, s in self._bind(site, seen, digests))
+        if site.role is Role.INPUT and (twin := self.calls.matched.get(site.call)):
+            (self.without_gradients.discard if seen.gradients_on else self.without_gradients.add)(
+                twin
+            )
+        replacements: dict[str, Array | None] = {}
+        for slot, array in seen.arrays.items():
+            key = Key(site, slot)
+            if (source := self.sources.get(key)) is None:
+                continue
+            theirs = source.read(self._reference)
+            same = (theirs and theirs.digest) == digests.get(slot)
+            if not seen.again and self._is_judged(site):
+                own = (
+                    theirs
+                    if same
+                    else None
+                    if array is None
+                    else self._store.keep(array, digests[slot])
+                )
+                fixed = slot in seen.fixed
+                self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
+            if self._scope.untouched or slot in seen.fixed or site.role in _NEVER_REPLACED:
+                continue
+            self.forced[key] = source
+            if not same:
+                replacements[slot] = theirs.load() if theirs else None
+        return replacements
+
+    def _is_judged(self, site: Site) -> bool:
+        link = self._pairing.tensors.get(site.path) if site.role in _OF_WEIGHTS else None
+        return link is None or link.judged
+
+    def _bind(
+        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
+    ) -> Iterator[tuple[str, Source]]:
+        if site.role in GRADIENT_OF:
+            return self._bind_boundary(site, seen, digests)
+        if site.role in VALUE_OF:
+            return self._bind_gradient(site, seen)
+        if site.role in _OF_WEIGHTS:
+            return self._bind_weight(site, seen)
+        self.passes += site.role is Role.LOSS
+        wanted = Role.LOSS if self.steered else Role.TOTAL_LOSS
+        slots = self._reference.sites.get(site, {}) if site.role is wanted else {}
+        return ((slot, Source((Key(site, slot),))) for slot in slots if slot in seen.arrays)
+
+    def _bind_boundary(
+        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
+    ) -> Iterator[tuple[str, Source]]:
+        arrays = {slot: array for slot, array in seen.arrays.items() if array is not None}
+        if site.role is Role.INPUT:
+            self.calls.match(site.call, arrays, digests)
+        twin = self.calls.matched.get(site.call)
+        if twin is None or not self._is_visible(twin):
+            self.skipped += len(arrays) if twin is None else 0
+            return
+        self.shared.add(twin)
+        their_site = Site(site.role, *twin)
+        theirs = self._reference.sites.get(their_site, {})
+        slots = pair_slots(arrays, theirs, self.calls.fits)
+        self.skipped += len(arrays) + len(theirs) - len(slots)
+        their_slots = {other: slot for slot, other in slots.items()}
+        for other, stored in theirs.items():
+            key, slot = Key(their_site, other), their_slots.get(other)
+            source = self._fit(arrays[slot], key, stored) if slot is not None and stored else None
+            if slot is not None and source:
+                self.skipped -= 1
+                yield slot, source
+            elif site.role is Role.OUTPUT and self.calls.split is None:
+                own = None if slot is None else self._store.keep(arrays[slot], digests[slot])
+                own_key = Key(site, other if slot is None else slot)
+                self.misfits.append(Comparison(own_key, Source((key,)), stored, own, self._seen))
+
+    def _is_visible(self, call: Call) -> bool:
+        for outer in self._reference.lineage(call):
+            if outer != call and outer.path in self._scope.opaque:
+                return False
+            if outer.path in self._scope.kept:
+                return True
+        return True
+
+    def _fit(self, array: Array, key: Key, stored: Stored) -> Source | None:
+        split = self.calls.split
+        if not same_kind(array, stored):
+            return None
+        if split is None:
+            return Source((key,)) if array.shape == stored.shape else None
+        if array.shape != stored.shape:
+            rows = split.locate(array, stored.load())
+            return None if rows is None else Source((key,), lambda parts: rows.take(parts[0]))
+        # With no batch axis it is either the same for every part, or a statistic of the part.
+        same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
+        return Source((key,)) if same else None
+
+    def _bind_gradient(self, site: Site, seen: Seen) -> Iterator[tuple[str, Source]]:
+        for slot in seen.arrays if self.steered else ():
+            value = Key(Site(VALUE_OF[site.role], *site.call), slot)
+            if twin := self._gradient_twin(value):
+                yield slot, Source((twin._replace(site=twin.site._replace(turn=site.turn)),))
+
+    def _gradient_twin(self, value: Key) -> Key | None:
+        """The reference's gradient at a boundary, if it stands for the same uses of the tensor."""
+        if (source := self.sources.get(value)) is None or source.key not in self._reference.tracked:
+            return None
+        site = source.key.site
+        uses = [Key(value.site, slot) for slot in _twins_of(self.trace, value)]
+        their_uses = _twins_of(self._reference, source.key)
+        if {self.sources[use].key.slot if use in self.sources else None for use in uses} != {
+            *their_uses
+        }:
+            return None
+        return Key(Site(GRADIENT_OF[site.role], *site.call), their_uses[0])
+
+    def _bind_weight(self, site: Site, seen: Seen) -> Iterator[tuple[str, Source]]:
+        link = self._pairing.link(site.path, self._layout)
+        if site.role is Role.GRADIENT and seen.arrays[""] is not None:
+            self.learning.add(site.path)
+        if link is None or site.role is Role.BEFORE_UPDATE:
+            return
+        if site.role is Role.GRADIENT and not self.steered:
+            return
+        sites = [site._replace(path=name) for name in link.names]
+        optimizer = self._reference.optimizers.get(sites[0])
+        related = bool(optimizer and seen.optimizer and optimizer.kind == seen.optimizer.kind)
+        for slot, array in seen.arrays.items():
+            if all(slot in self._reference.sites.get(s, ()) for s in sites) and (
+                related or not slot
+            ):
+                source = Source(tuple(Key(s, slot) for s in sites), link.arrange)
+                theirs = source.read(self._reference)
+                if array is None or theirs is None or array.shape == theirs.shape:
+                    yield slot, source
+
+    def missing_gradients(self) -> frozenset[Key]:
+        """Boundaries that a gradient passed in the reference, and none did in the candidate."""
+        reached = {c.source.key for c in self.comparisons}
+        missing = set()
+        for key in self.sources if self.steered else ():
+            twin = self._gradient_twin(key) if key.site.role in GRADIENT_OF else None
+            stored = self._reference.get(twin) if twin and twin not in reached else None
+            if stored and np.any(stored.load()):
+                missing.add(key)
+        return frozenset(missing)
+
+
+_OF_WEIGHTS = (
+    Role.GRADIENT,
+    Role.APPLIED_GRADIENT,
+    Role.BEFORE_UPDATE,
+    Role.AFTER_UPDATE,
+    Role.FINAL,
+)
+_NEVER_REPLACED = (Role.LOSS, Role.TOTAL_LOSS, Role.FINAL)
+
+
+def _twins_of(trace: Trace, key: Key) -> list[str]:
+    twins = trace.twins.get(key.site, {})
+    first = twins.get(key.slot, key.slot)
+    return [first, *(slot for slot in twins if twins[slot] == first)]

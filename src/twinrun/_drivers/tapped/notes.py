@@ -1,0 +1,149 @@
+"""What a report says besides its findings: coverage, lost accuracy, and what was left out."""
+
+import math
+import statistics
+from collections.abc import Iterable
+
+from twinrun._drivers import paths
+from twinrun._drivers.state import Given
+from twinrun._drivers.tapped.examine import Result
+from twinrun._drivers.tapped.faults import ignorable_names, is_ignored, tensor_name
+from twinrun._drivers.tapped.trial import Tensor
+from twinrun._judge import limits
+from twinrun._judge.distance import is_float, unit
+from twinrun._judge.ruling import Outcome
+from twinrun._report import Coverage, Phase, count, module_name, some
+
+
+class Tally:
+    """Adds up the steps of one comparison."""
+
+    def __init__(self, ignore: tuple[str, ...]) -> None:
+        self._ignore = ignore
+        self._unused_globs = set(ignore)
+        self.steps = self.tensors = self.identical = self.skipped = 0
+        self.computed = 0  # tensors that a model made, and that were not ignored
+        self.bits_differ = False
+        self._phases: set[Phase] = set()
+        self._modules: set[str] = set()
+        self._lines: tuple[list[float], list[float]] = [], []
+        self._long_sums: dict[str, float] = {}
+        self._lists: dict[str, list[str]] = {}
+        self._notes: list[str] = []
+
+    def add_given(self, phase: Phase, given: list[Given]) -> list[Given]:
+        """Count the tensors, and give back those that are not ignored."""
+        self._use_globs(g.name for g in given)
+        given = [g for g in given if not paths.matches(g.name, self._ignore)]
+        self.tensors += len(given)
+        self.identical += sum(g.identical for g in given)
+        self.bits_differ |= not all(g.identical for g in given)
+        self._phases |= {phase} if given else set()
+        return given
+
+    def _use_globs(self, names: Iterable[str]) -> None:
+        for name in names if self._unused_globs else ():
+            self._unused_globs -= {g for g in self._unused_globs if paths.matches(name, [g])}
+
+    def add_step(self, result: Result) -> None:
+        trial = result.trial
+        self._use_globs(name for t in trial.tensors for name in ignorable_names(t))
+        tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]
+        tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
+        self.steps += 1
+        self.tensors += len(tensors)
+        self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in tensors)
+        self.identical += sum(t.comparison.identical for t in tensors)
+        self.skipped += trial.follower.skipped
+        self.bits_differ |= result.bits_differ
+        self._phases |= {t.phase for t in tensors}
+        self._modules |= {call.path for call in trial.follower.shared}
+        self._notes += result.notes
+        for tensor in result.judged:
+            self._add_ruling(tensor)
+
+        self._list("differences ignored on request: {}", map(tensor_name, result.ignored))
+        self._list(
+            "differ between training and evaluation by design: {}",
+            map(module_name, result.by_design),
+        )
+        self._list(
+            "computed another way inside, with the same outputs and gradients: {}",
+            ("the training step" if path is None else module_name(path) for path in result.cleared),
+        )
+        if (
+            any(own != draw.seed for own, draw in trial.stage.draws.items())
+            and not trial.follower.calls.split
+        ):
+            self._notes.append(
+                "the candidate draws random numbers in another order, and was given the reference's"
+            )
+        if not trial.narrowed:
+            self._add_narrower_types(result)
+
+    def _add_ruling(self, tensor: Tensor) -> None:
+        ruling = tensor.ruling
+        for lines, line in zip(self._lines, (ruling.formula_line, ruling.kernel_line), strict=True):
+            lines += [line] if line and math.isfinite(line) else []
+        if ruling.outcome is Outcome.LONG_SUM:
+            name = "the loss" if tensor.owner is None else module_name(tensor.owner)
+            self._long_sums[name] = max(self._long_sums.get(name, 0), ruling.floors or 0)
+
+    def _add_narrower_types(self, result: Result) -> None:
+        """Float64 erases a dropped cast, so the types of the real run are compared."""
+        theirs, own = result.trial.work
+        for owner, work in list(own.items()):
+            kinds = [[k for k in w.types if k in limits.UNITS] for w in (work, theirs[owner])]
+            if all(kinds):
+                mine, other = (min(found, key=limits.UNITS.__getitem__) for found in kinds)
+                if limits.UNITS[mine] > limits.UNITS[other]:
+                    name = "the loss" if owner is None else module_name(owner)
+                    self._list(
+                        f"accuracy lost: {{}} computes in {mine}, the reference in {other}", [name]
+                    )
+        for tensor in result.judged:
+            a, b = tensor.comparison.candidate, tensor.comparison.reference
+            floats = a and b and is_float(a.dtype) and is_float(b.dtype)
+            if (
+                a
+                and b
+                and floats
+                and tensor.phase is Phase.FORWARD
+                and unit(a.dtype) > unit(b.dtype)
+            ):
+                text = f"accuracy lost: {{}} in {a.dtype.name}, the reference's in {b.dtype.name}"
+                self._list(text, [tensor_name(tensor)])
+
+    def _list(self, template: str, names: Iterable[str]) -> None:
+        self._lists.setdefault(template, []).extend(names)
+
+    def notes(self) -> list[str]:
+        notes = [text.format(some(names)) for text, names in self._lists.items() if names]
+        if self._long_sums:
+            worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])
+            notes.append(
+                f"accuracy lost in long sums, up to {self._long_sums[worst[0]]:,.0f} times the "
+                f"reference's own rounding: {some(worst)}"
+            )
+        if self.skipped:
+            notes.append(
+                f"{count(self.skipped, 'tensor')} at module boundaries had no twin of the same kind "
+                "and shape; the modules around them were judged whole"
+            )
+        notes += [f"nothing matches the ignored pattern {g!r}" for g in sorted(self._unused_globs)]
+        return list(dict.fromkeys([*self._notes, *notes]))
+
+    def coverage(self, unmatched: Iterable[str], evidence: Iterable[str]) -> Coverage:
+        formula, kernel = (statistics.median(lines) if lines else None for lines in self._lines)
+        return Coverage(
+            steps=self.steps,
+            phases=tuple(phase for phase in Phase if phase in self._phases),
+            modules=len(self._modules),
+            tensors=self.tensors,
+            identical_tensors=self.identical,
+            skipped_tensors=self.skipped,
+            unmatched=tuple(unmatched),
+            evidence=tuple(evidence),
+            formula_sensitivity=formula,
+            kernel_sensitivity=kernel,
+        )

@@ -1,0 +1,90 @@
+"""Whose own code made each tensor, in the reference's naming. None is code outside the model."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from twinrun._drivers import paths
+from twinrun._drivers.tapped.follower import Comparison, Follower
+from twinrun._report import Phase
+from twinrun._side import Call, Layout, Role, Work
+from twinrun._trace.trace import Trace
+
+
+class Owners:
+    def __init__(self, reference: Trace, layout: Layout, follower: Follower) -> None:
+        self._reference, self._layout, self._follower = reference, layout, follower
+        self._first_call: dict[str, Call] = {}
+        for call in reference.callers:
+            self._first_call.setdefault(call.path, call)
+        self._first_shared = {call.path: call for call in sorted(follower.shared, reverse=True)}
+
+    def place(self, comparison: Comparison) -> tuple[Phase, str | None]:
+        site = comparison.source.key.site
+        role, caller = site.role, self._reference.callers.get(site.call)
+        if role is Role.INPUT:
+            is_batch = site.call == next(iter(self._reference.callers))
+            return Phase.DATA if is_batch else Phase.FORWARD, self.of_call(caller)
+        if role is Role.OUTPUT:
+            return Phase.FORWARD, site.path
+        if role is Role.OUTPUT_GRADIENT:
+            return Phase.BACKWARD, self.of_call(caller, backward=True)
+        if role is Role.INPUT_GRADIENT:
+            return Phase.BACKWARD, self.of_call(site.call, backward=True)
+        if role in (Role.LOSS, Role.TOTAL_LOSS):
+            return Phase.LOSS, None
+        if role is Role.APPLIED_GRADIENT and self._follower.steered:
+            return Phase.BACKWARD, None
+        if role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
+            return Phase.BACKWARD, self.of_weight(site.path)
+        info = self._layout.tensors.get(site.path)
+        is_update = role is Role.AFTER_UPDATE or (info and info.is_weight)
+        return Phase.UPDATE if is_update else Phase.STATE, paths.parent(site.path)
+
+    def of_call(self, call: Call | None, backward: bool = False) -> str | None:
+        """The innermost boundary around a call. Who switches gradients off answers for them."""
+        shared, off = self._follower.shared, self._follower.without_gradients
+        lineage = self._reference.lineage(call)
+        return next((c.path for c in lineage if c in shared and not (backward and c in off)), None)
+
+    def of_weight(self, name: str) -> str | None:
+        for path in paths.outwards(paths.parent(name)):
+            if call := self._first_shared.get(path) or self._first_call.get(path):
+                return self.of_call(call, backward=True)
+        return None
+
+    def enclosing(self, path: str) -> list[str]:
+        """The modules within whose calls this one runs, from the inside out."""
+        call = self._first_shared.get(path) or self._first_call.get(path)
+        return [c.path for c in self._reference.lineage(call)[1:] if c in self._follower.shared]
+
+    def reference_work(self, work: Mapping[str | None, Work]) -> dict[str | None, Work]:
+        return _gather(work, {(c.path, self.of_call(c)) for c in self._reference.callers})
+
+    def candidate_work(self, work: Mapping[str | None, Work]) -> dict[str | None, Work]:
+        trace, matched = self._follower.trace, self._follower.calls.matched
+
+        def owner(call: Call) -> str | None:
+            return self.of_call(
+                next((matched[c] for c in trace.lineage(call) if c in matched), None)
+            )
+
+        return _gather(work, {(call.path, owner(call)) for call in trace.callers})
+
+
+def _gather(
+    work: Mapping[str | None, Work], owners: set[tuple[str, str | None]]
+) -> dict[str | None, Work]:
+    """Add the work of modules that are no boundary to that of the one around them."""
+    total: dict[str | None, Work] = defaultdict(Work)
+    for path, owner in [*owners, (None, None)]:
+        if (own := work.get(path)) is None:
+            continue
+        sum_ = total[owner]
+        sum_.forward_terms = max(sum_.forward_terms, own.forward_terms)
+        sum_.backward_terms = max(sum_.backward_terms, own.backward_terms)
+        sum_.types |= own.types
+        sum_.constants |= own.constants
+        sum_.not_widened |= own.not_widened
+        sum_.drew |= own.drew
+        sum_.drew_unshared |= own.drew_unshared
+    return total

@@ -1,0 +1,100 @@
+"""A split batch: which of the reference's rows a part holds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun._judge import limits
+from twinrun._judge.distance import distance, is_float
+from twinrun._side import Array, Shape
+
+# The search for the nearest rows compares every pair, so it stops at this many.
+_MOST_PAIRS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Rows:
+    axis: int
+    index: Array
+    found: bool = True  # the values bear it out
+
+    def take(self, whole: Array) -> Array:
+        return whole.take(self.index, self.axis)
+
+
+def split_axis(part: Shape, whole: Shape) -> int | None:
+    """The one axis along which `part` is shorter, if that is all that differs."""
+    if len(part) != len(whole):
+        return None
+    axes = [axis for axis in range(len(part)) if part[axis] != whole[axis]]
+    return axes[0] if len(axes) == 1 and 0 < part[axes[0]] < whole[axes[0]] else None
+
+
+class Split:
+    """Follows the parts of one step. A part's samples tell where its other tensors' rows lie."""
+
+    def __init__(self) -> None:
+        self._samples: Array = np.arange(0)
+        self._batch = 0
+        self._done = 0
+        self._known: dict[tuple[int, int], Array] = {}
+
+    def begin_part(self, part: Array, whole: Array, axis: int) -> None:
+        size, self._batch = part.shape[axis], whole.shape[axis]
+        in_order = Rows(axis, np.arange(self._done, self._done + size) % self._batch)
+        rows = in_order if _hold(in_order, part, whole) else _nearest(part, whole, axis)
+        self._samples = (rows or in_order).index
+        self._done += size
+        self._known = {}
+
+    def guesses(self, size: int, total: int) -> list[Array]:
+        known = [self._known[size, total]] if (size, total) in self._known else []
+        each, rest = divmod(total, self._batch)
+        if rest or size != each * len(self._samples):
+            return known
+        within = np.arange(each)
+        samples_first = (self._samples[:, None] * each + within).ravel()
+        samples_last = (within[:, None] * self._batch + self._samples).ravel()
+        return [*known, samples_first, samples_last]
+
+    def locate(self, part: Array, whole: Array) -> Rows | None:
+        if (axis := split_axis(part.shape, whole.shape)) is None:
+            return None
+        sizes = part.shape[axis], whole.shape[axis]
+        guesses = [Rows(axis, index) for index in self.guesses(*sizes)]
+        rows = next((rows for rows in guesses if _hold(rows, part, whole)), None)
+        # Rows may be gathered in any order, as for an expert. A tensor that follows the batch's
+        # proportions is not searched, or rows that were mixed up would pass for right.
+        rows = rows or (None if len(guesses) > 1 else _nearest(part, whole, axis))
+        if rows is None:
+            return Rows(axis, guesses[0].index, found=False) if guesses else None
+        self._known[sizes] = rows.index
+        return rows
+
+
+def _hold(rows: Rows, part: Array, whole: Array) -> bool:
+    if not is_float(part.dtype):
+        return bool(np.array_equal(part, rows.take(whole)))
+    found = distance(part, rows.take(whole))
+    return not found.misplaced and found.relative <= limits.SAME_ROWS
+
+
+def _nearest(part: Array, whole: Array, axis: int) -> Rows | None:
+    if part.shape[axis] * whole.shape[axis] > _MOST_PAIRS or not part.size:
+        return None
+    mine, theirs = (
+        np.nan_to_num(
+            np.moveaxis(a, axis, 0).reshape(a.shape[axis], -1).astype(np.float64),
+            posinf=0,
+            neginf=0,
+        )
+        for a in (part, whole)
+    )
+    apart = np.square(theirs).sum(1) - 2 * mine @ theirs.T
+    # Each of the reference's rows is used once, so that equal rows are matched as a multiset.
+    index = np.empty(len(mine), np.intp)
+    for row, distances in enumerate(apart):
+        index[row] = distances.argmin()
+        apart[:, index[row]] = np.inf
+    rows = Rows(axis, index)
+    return rows if _hold(rows, part, whole) else None

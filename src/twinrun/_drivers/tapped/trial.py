@@ -1,0 +1,355 @@
+"""One trial of one step: both sides in lockstep, then in float64 where their bits differ."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from twinrun._drivers import state
+from twinrun._drivers.pairing import Pairing
+from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
+from twinrun._drivers.tapped.owners import Owners
+from twinrun._drivers.tapped.taps import Feeder, Recorder
+from twinrun._judge import limits
+from twinrun._judge.distance import Norms, is_float, size
+from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.update import changed_settings, judge_update
+from twinrun._report import Phase
+from twinrun._side import (
+    VALUE_OF,
+    Array,
+    Draw,
+    Entry,
+    Failure,
+    Key,
+    Plan,
+    Role,
+    Run,
+    Side,
+    Snapshot,
+    Stored,
+    Work,
+)
+from twinrun._trace.store import Store
+from twinrun._trace.trace import Source, Trace, arranged
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A side, ready to run one step as often as it is asked."""
+
+    side: Side
+    state: Snapshot
+    batch: Snapshot
+
+
+@dataclass(frozen=True)
+class Recording:
+    trace: Trace
+    run: Run
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Both sides at the start of one step, in the same state."""
+
+    step: int
+    reference: Runner
+    candidate: Runner
+    pairing: Pairing
+    progress: Callable[[str], None]
+    store: Store = field(default_factory=Store)
+    draws: dict[int, Draw] = field(default_factory=dict)
+
+    def record(self, scope: Scope, keep: Store | None = None) -> Recording:
+        self.progress("the reference")
+        tap, runner = Recorder(self.store), self.reference
+        plan = replace(_plan(scope), keep=keep.keep if keep else None)
+        return Recording(
+            tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
+        )
+
+    def nudged(self, attempt: int, grain: float) -> "Stage":
+        reference, candidate = self.reference, self.candidate
+        layout = reference.side.layout
+        weights = {name: info for name, info in layout.tensors.items() if info.is_weight}
+        moved = state.nudged(reference.state, weights, attempt, grain)
+        inputs = {entry.name: None for entry in reference.batch.arrays}
+        batch = state.nudged(reference.batch, inputs, attempt, grain)
+        aligned = state.align_state(moved, candidate.state, self.pairing, layout)
+        return replace(
+            self,
+            reference=Runner(reference.side, moved, batch),
+            candidate=Runner(candidate.side, aligned, state.align_batch(batch, candidate.batch)),
+            store=Store(),
+        )
+
+
+def _plan(scope: Scope) -> Plan:
+    return Plan(depth=scope.depth, update=not scope.untouched)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A comparison with its place, and once it is judged, its ruling."""
+
+    comparison: Comparison
+    phase: Phase
+    owner: str | None
+    ruling: Ruling = field(default=Ruling(Outcome.ROUNDING))
+    wide: tuple[Stored | None, Stored | None] = (None, None)
+
+    @property
+    def key(self) -> Key:
+        return self.comparison.source.key
+
+    @property
+    def group(self) -> tuple[bool, str | None]:
+        """Tensors of one group are widened together."""
+        return (True, None) if self.phase is Phase.UPDATE else (False, self.owner)
+
+
+class Trial:
+    """The candidate's run beside a recording. `judge` makes the float64 runs and the rulings."""
+
+    def __init__(
+        self, stage: Stage, scope: Scope, recording: Recording, keep: Store | None = None
+    ) -> None:
+        self.stage, self.scope, self.recording = stage, scope, recording
+        self.layout = stage.reference.side.layout
+        self.follower = Follower(
+            recording.trace, self.layout, stage.pairing, scope, stage.store, stage.draws
+        )
+        stage.progress("the candidate")
+        plan = replace(_plan(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
+        runner = stage.candidate
+        self.run = runner.side.run(stage.step, runner.state, runner.batch, plan, self.follower)
+        self.owners = Owners(recording.trace, self.layout, self.follower)
+        self.tensors = [Tensor(c, *self.owners.place(c)) for c in self.follower.comparisons]
+        if scope.untouched and recording.trace.optimizers:
+            self.tensors = [t for t in self.tensors if t.phase is not Phase.UPDATE]
+        self.wide_failure: Failure | None = None
+        self._scales: dict[tuple[Phase, str | None], Norms] = {}
+
+    @cached_property
+    def narrowed(self) -> bool:
+        """Whether the candidate as a whole runs in a type that loses what the reference keeps."""
+        own, theirs = self.run.precision, self.recording.run.precision
+        return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
+
+    @cached_property
+    def precision(self) -> float:
+        return max(limits.UNITS[run.precision] for run in (self.run, self.recording.run))
+
+    @cached_property
+    def work(self) -> tuple[dict[str | None, Work], dict[str | None, Work]]:
+        owners = self.owners
+        return owners.reference_work(self.recording.run.work), owners.candidate_work(self.run.work)
+
+    @cached_property
+    def changed_buffers(self) -> list[str]:
+        """The reference's buffers that this step changed."""
+        start = self.stage.reference.state.arrays
+        return [
+            site.path
+            for site, slots in self.recording.trace.sites.items()
+            if site.role is Role.FINAL
+            and (info := self.layout.tensors.get(site.path))
+            and not info.is_weight
+            and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
+        ]
+
+    def module_settings(self, path: str | None) -> tuple[str, ...]:
+        twin = self._twins.get(path)
+        if path is None or twin is None:
+            return ()
+        own = self.stage.candidate.side.layout.modules[twin]
+        return changed_settings(self.layout.modules[path].settings, own.settings)
+
+    @cached_property
+    def _twins(self) -> dict[str | None, str]:
+        return {theirs: own for own, theirs in self.stage.pairing.modules.items()}
+
+    def optimizer_settings(self, comparison: Comparison) -> tuple[str, ...]:
+        theirs = self.recording.trace.optimizers.get(comparison.source.key.site)
+        own = self.follower.trace.optimizers.get(comparison.key.site)
+        return changed_settings(theirs.settings, own.settings) if theirs and own else ()
+
+    def _is_suspect(self, tensor: Tensor) -> bool:
+        """A change too small to move a bit can still be another formula."""
+        if not tensor.comparison.identical:
+            return True
+        if tensor.phase is not Phase.UPDATE:
+            return tensor.key.site.role is Role.OUTPUT and bool(self.module_settings(tensor.owner))
+        theirs = self.recording.trace.optimizers.get(tensor.key.site)
+        return theirs != self.follower.trace.optimizers.get(tensor.comparison.key.site)
+
+    def judge(
+        self,
+        floors: float = limits.KERNEL_FLOORS,
+        only: Collection[tuple[bool, str | None]] | None = None,
+    ) -> list[Tensor]:
+        """Rule on every tensor of the groups in which something differs."""
+        groups = {t.group for t in self.tensors if self._is_suspect(t)}
+        groups &= groups if only is None else set(only)
+        tensors = [t for t in self.tensors if t.group in groups]
+        if not tensors:
+            return []
+        wide = _Widening(self, tensors)
+        self.wide_failure = wide.failure
+        self.stage.progress("judging")
+        return [self._rule(tensor, wide, floors) for tensor in tensors]
+
+    def _rule(self, tensor: Tensor, wide: "_Widening", floors: float) -> Tensor:
+        comparison = tensor.comparison
+        theirs, own = comparison.reference, comparison.candidate
+        if theirs is None or own is None:
+            return replace(tensor, ruling=_rule_on_absence(comparison))
+        exact, twin, modelled = wide.read(comparison)
+        tensor = replace(tensor, wide=(exact, twin))
+        if self._has_other_settings(tensor):
+            return replace(tensor, ruling=Ruling(Outcome.PLAIN))
+        if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
+            return tensor
+        sample = Sample(
+            theirs.load(), own.load(), *(s and s.load() for s in (exact, twin, modelled))
+        )
+        context = self._context(tensor, wide, floors)
+        if tensor.phase is Phase.UPDATE and not self.scope.untouched:
+            ruling = judge_update(sample, self.before_update(comparison), context)
+        else:
+            ruling = judge(sample, context)
+        if self.stage.candidate.side.traits.exact and not comparison.identical:
+            ruling = replace(ruling, outcome=Outcome.PLAIN)
+        return replace(tensor, ruling=ruling)
+
+    def _has_other_settings(self, tensor: Tensor) -> bool:
+        theirs = self.recording.trace.optimizers.get(tensor.key.site)
+        own = self.follower.trace.optimizers.get(tensor.comparison.key.site)
+        related = theirs and own and theirs.kind == own.kind
+        return bool(related and self.optimizer_settings(tensor.comparison))
+
+    def before_update(self, comparison: Comparison) -> Array | None:
+        source = comparison.source
+        if source.key.site.role is Role.FINAL:
+            start = self.stage.reference.state.arrays
+            parts = [start.get(Entry(key.site.path)) for key in source.keys]
+        else:
+            keys = (k._replace(site=k.site._replace(role=Role.BEFORE_UPDATE)) for k in source.keys)
+            parts = [self.recording.trace.get(key) for key in keys]
+        stored = arranged(parts, source.arrange)
+        return stored.load() if stored else None
+
+    def _context(self, tensor: Tensor, wide: "_Widening", floors: float) -> Context:
+        role = tensor.key.site.role
+        work = self.work[0][tensor.owner]
+        if role is Role.FINAL:
+            work = self.work[0][self.owners.of_weight(tensor.key.site.path)]
+        terms = work.forward_terms
+        if tensor.phase is Phase.BACKWARD:
+            terms = max(terms, work.backward_terms)
+        owners: list[str | None] = [tensor.owner]
+        if tensor.phase is Phase.BACKWARD and not self.follower.steered:
+            owners = list({*wide.work[0], *wide.work[1]})  # errors travel through all of backward
+            floors = max(floors, limits.UNTAPPED_FLOORS)
+        theirs, own = ([side[owner] for owner in owners] for side in wide.work)
+        constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+        if tensor.phase is Phase.UPDATE:
+            # State that could not be replaced, or a rate held in a tensor, has its own rounding.
+            optimizers = self.recording.trace.optimizers, self.follower.trace.optimizers
+            a, b = optimizers[0].get(tensor.key.site), optimizers[1].get(tensor.comparison.key.site)
+            constants = bool(a and b and (a.kind, a.settings) != (b.kind, b.settings))
+        return Context(
+            precision=self.precision,
+            narrowed=self.narrowed,
+            terms=terms,
+            floors=floors,
+            rounded_constants=constants,
+            partly_widened=any(work.not_widened for work in (*theirs, *own)),
+            scale=partial(self._scale, tensor.phase, tensor.owner),
+        )
+
+    def _scale(self, phase: Phase, owner: str | None) -> Norms:
+        """The size of the largest tensor that this module took or made in this phase."""
+        if (phase, owner) not in self._scales:
+            scale = Norms()
+            for stored in self._neighbours[phase, owner]:
+                scale = scale.at_least(size(stored.load())) if is_float(stored.dtype) else scale
+            self._scales[phase, owner] = scale
+        return self._scales[phase, owner]
+
+    @cached_property
+    def _neighbours(self) -> dict[tuple[Phase, str | None], list[Stored]]:
+        found: dict[tuple[Phase, str | None], list[Stored]] = defaultdict(list)
+        for tensor in self.tensors:
+            site, stored = tensor.key.site, tensor.comparison.reference
+            users = {tensor.owner}
+            if site.role in (Role.INPUT, Role.OUTPUT, *VALUE_OF):
+                users |= {
+                    site.path,
+                    self.owners.of_call(self.recording.trace.callers.get(site.call)),
+                }
+            for user in users if stored else ():
+                found[tensor.phase, user] += [stored] if stored else []
+        return found
+
+
+def _rule_on_absence(comparison: Comparison) -> Ruling:
+    present = comparison.reference or comparison.candidate
+    # An optimizer treats a gradient of zeros differently from none. Backward does not.
+    in_backward = comparison.key.site.role in VALUE_OF
+    harmless = present is None or (in_backward and not present.load().any())
+    return Ruling(Outcome.ROUNDING if harmless else Outcome.PLAIN)
+
+
+class _Widening:
+    """Both sides in float64, and the reference in the candidate's type, fed as the trial was."""
+
+    def __init__(self, trial: Trial, tensors: list[Tensor]) -> None:
+        stage, follower, recording = trial.stage, trial.follower, trial.recording
+        self.failure: Failure | None = None
+        self._store, self._real = Store(), recording.trace
+        types = {kind for work in recording.run.work.values() for kind in work.types}
+        types |= {"float32", trial.run.precision, recording.run.precision}
+        update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
+        plan = Plan(depth=trial.scope.depth, update=update, widen=frozenset(types))
+
+        shared = {key: Source((key,)) for s in follower.forced.values() for key in s.keys}
+        wanted = {key for t in tensors for key in t.comparison.source.keys}
+        feed = partial(Feeder, recording.trace, store=self._store)
+        stage.progress("the reference in float64")
+        self._exact = self._run(stage.step, stage.reference, plan, feed(shared, wanted))
+        stage.progress("the candidate in float64")
+        tap = feed(follower.forced, {t.comparison.key for t in tensors}, draws=stage.draws)
+        bridged = replace(plan, bridged=trial.scope.bridged)
+        self._twin = self._run(stage.step, stage.candidate, bridged, tap)
+        self._modelled = None
+        if trial.narrowed:
+            stage.progress(f"the reference rounded to {trial.run.precision}")
+            plan = replace(plan, widen=frozenset(), round_to=trial.run.precision)
+            self._modelled = self._run(stage.step, stage.reference, plan, feed(shared, wanted))
+        self.work = (
+            trial.owners.reference_work(self._exact.run.work),
+            trial.owners.candidate_work(self._twin.run.work),
+        )
+
+    def _run(self, step: int, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
+        run = runner.side.run(step, runner.state, runner.batch, plan, tap)
+        self.failure = self.failure or run.failure
+        return Recording(tap.trace, run)
+
+    def read(self, comparison: Comparison) -> list[Stored | None]:
+        """The reference and the candidate in float64, and the modelled reference."""
+        real = comparison.reference
+
+        def from_reference(recording: Recording | None) -> Stored | None:
+            # Routing that depends on the values can come out in another shape.
+            for key in comparison.source.keys:
+                own, theirs = recording and recording.trace.get(key), self._real.get(key)
+                if not (own and theirs and own.shape == theirs.shape):
+                    return None
+            return recording and comparison.source.read(recording.trace)
+
+        twin = self._twin.trace.get(comparison.key)
+        twin = twin if twin and real and twin.shape == real.shape else None
+        return [from_reference(self._exact), twin, from_reference(self._modelled)]

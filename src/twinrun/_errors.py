@@ -1,0 +1,62 @@
+"""What twinrun raises, and how it shows an error in the user's code."""
+
+import difflib
+import os
+import traceback
+from collections.abc import Iterable
+
+from twinrun._report import Report
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_FRAMES_SHOWN = 6
+
+
+class UsageError(ValueError):
+    """A case, a variant or an argument is wrong. The message says how to mend it."""
+
+
+class Disagreement(AssertionError):
+    """Raised by `assert_same`. The whole answer is in `report`."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+class Unavailable(Exception):
+    """A variant cannot run on this case or this machine, or had no effect."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word.lower().replace("_", "-"), list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def short_path(path: str) -> str:
+    """A path as its owner would write it: from the working folder, or from its package."""
+    _, installed, rest = path.rpartition(f"-packages{os.sep}")
+    if installed:
+        return rest
+    here = os.getcwd() + os.sep
+    return path.removeprefix(here)
+
+
+def is_own_code(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def user_traceback(error: BaseException, hidden: tuple[str, ...] = ()) -> str:
+    """The error and its last frames, less twinrun's and those in files under `hidden`."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_PACKAGE, "<frozen", *hidden))
+    ]
+    message = "".join(traceback.format_exception_only(error)).rstrip()
+    lines = [message]
+    for frame in frames[-_FRAMES_SHOWN:]:
+        lines.append(f"  {short_path(frame.filename)}:{frame.lineno}, in {frame.name}")
+        if frame.line:
+            lines.append(f"    {frame.line}")
+    return "\n".join(lines)

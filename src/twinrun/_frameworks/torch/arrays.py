@@ -1,0 +1,113 @@
+"""Between tensors and arrays, keeping a tensor's type, device and layout."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, TypeGuard
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinrun._side import Array
+
+# Types that NumPy lacks travel as integers of the same width.
+_FOREIGN = {
+    getattr(torch, name): (np.dtype(getattr(ml_dtypes, name)), bits)
+    for name, bits in [
+        ("bfloat16", torch.int16),
+        ("float8_e4m3fn", torch.uint8),
+        ("float8_e4m3fnuz", torch.uint8),
+        ("float8_e5m2", torch.uint8),
+        ("float8_e5m2fnuz", torch.uint8),
+    ]
+}
+_FOREIGN_ARRAYS = {array_type: (own, bits) for own, (array_type, bits) in _FOREIGN.items()}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def main_type(tensors: Iterable[Tensor]) -> torch.dtype | None:
+    """The float type that most of the elements have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0] if sizes else None
+
+
+def is_plain(value: Any) -> TypeGuard[Tensor]:
+    """Whether it is a dense tensor in ordinary memory, which can be both read and replaced."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_meta or value.is_quantized)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """A tensor's values as a plain one, if there is a way to get them."""
+    if is_plain(tensor):
+        return tensor
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_nested:
+        return torch.nested.to_padded_tensor(tensor, 0.0)
+    return None if tensor.layout is torch.strided else tensor.to_dense()
+
+
+def to_array(tensor: Tensor) -> Array:
+    """Shares memory where it can. A complex number becomes a pair along a last axis."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    tensor = tensor.cpu().contiguous()
+    if tensor.dtype in _FOREIGN:
+        array_type, bits = _FOREIGN[tensor.dtype]
+        return tensor.view(bits).numpy().view(array_type)
+    return tensor.numpy()
+
+
+def _from_array(array: Array, like: Tensor) -> Tensor:
+    if array.dtype in _FOREIGN_ARRAYS:
+        own, bits = _FOREIGN_ARRAYS[array.dtype]
+        values = torch.from_numpy(array.view(type_name(bits))).view(own)
+    else:
+        values = torch.from_numpy(array)
+    return torch.view_as_complex(values) if like.is_complex() else values
+
+
+def write(array: Array, into: Tensor) -> Tensor:
+    """Copy values into a tensor. A mask at the edge of one type's range goes to the other's."""
+    values = _from_array(array, into)
+    if values.is_floating_point() and into.is_floating_point() and values.element_size() > 1:
+        own, theirs = _finfo(into.dtype).min, _finfo(values.dtype).min
+        if own > theirs:
+            values = values.masked_fill((values <= theirs / 4) & values.isfinite(), own)
+    return into.copy_(values)
+
+
+# The float64 run stands in for torch.finfo, and this module needs the real one.
+_finfo = torch.finfo
+
+
+def made_like(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A new tensor with the strides of `like`: a clone would make a sliced tensor contiguous."""
+    dtype = dtype or like.dtype
+    if _overlaps(like):
+        return write(array, torch.empty_like(like, dtype=dtype, requires_grad=False))
+    empty = torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
+    return write(array, empty)
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < reach:
+                return True
+            reach += stride * (size - 1)
+    return False

@@ -1,0 +1,218 @@
+"""Tap what enters and leaves each module, forward and backward.
+
+`Module.__call__` is stood in for, as torch.fx does. Hooks would be copied along with a model,
+would come after the user's own, and would switch off the fast path of the transformer layers.
+"""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Seen, Site
+
+OnGradient = Callable[[Tensor], Tensor | None]
+
+
+class _Passage(torch.autograd.Function):
+    """Has the value in `box`, and sends its gradient through `on_gradient` to `tensor`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, anchor: Tensor | None, box: list[Tensor], on_gradient: OnGradient
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.on_gradient = on_gradient
+        return box.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return None if gradient is None else ctx.on_gradient(gradient), None, None, None
+
+
+def _unchanged(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+@cache
+def _positional_names(forward: Any) -> tuple[str, ...]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def _input_leaves(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[trees.Leaf]:
+    """Arguments go by name, however they were passed."""
+    forward = inspect.getattr_static(type(module), "forward", None)
+    names = _positional_names(forward) if inspect.isfunction(forward) else ()
+    named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
+    return [leaf for name, value in (named | kwargs).items() for leaf in trees.leaves(value, name)]
+
+
+class Boundaries:
+    def __init__(self, job: Job, watch: Watch) -> None:
+        self._job, self._watch = job, watch
+        self._paths = {id(module): path for path, module in job.model.named_modules()}
+        self._calls: Counter[str] = Counter()
+        self._turns: Counter[Key] = Counter()
+        self._callers: dict[Call, Call | None] = {}
+        self._depth = 0
+
+    @contextmanager
+    def tapped(self) -> Iterator[None]:
+        plain = nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            path = self._paths.get(id(module))
+            if path is None:
+                return plain(module, *args, **kwargs)
+            self._depth += 1
+            try:
+                return self._call(partial(plain, module), module, path, args, kwargs)
+            except Exception as error:
+                if self._watch.failed_in is None or self._watch.failed_in[0] is not error:
+                    self._watch.failed_in = error, path
+                raise
+            finally:
+                self._depth -= 1
+
+        with patched(nn.Module, "__call__", call):
+            yield
+
+    def _call(
+        self,
+        run: Callable[..., Any],
+        module: nn.Module,
+        path: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        watch, again = self._watch, private.in_backward()
+        too_deep = watch.plan.depth is not None and self._depth > watch.plan.depth + 1
+        if again:
+            self._job.signs.add("recomputed")
+        if (too_deep and not again) or private.in_function_transform():
+            return run(*args, **kwargs)
+        with watch.aside():
+            leaves = _input_leaves(module, args, kwargs)
+            values = _read(leaves)
+            call = watch.tap.recall(path, values) if again else self._begin(path)
+        if call is None:
+            return run(*args, **kwargs)
+
+        inputs = self._tap(Site(Role.INPUT, *call), leaves, values, again)
+        versions = {key: private.version(tensor) for key, tensor in inputs.items()}
+        undo: trees.Undo = []
+        watch.calls.append(call)
+        try:
+            if inputs:
+                args, kwargs = trees.swap((args, dict(kwargs)), inputs, undo)
+            output = run(*args, **kwargs)
+            # A module that works in place changes its caller's tensor, tap or no tap.
+            for leaf in leaves:
+                tapped = inputs.get(id(leaf.value))
+                if tapped is not None and private.version(tapped) != versions[id(leaf.value)]:
+                    leaf.value.copy_(tapped)
+                    versions[id(leaf.value)] = private.version(tapped)
+            with watch.aside():
+                leaves = trees.leaves(output, everything=self._callers[call] is None)
+                values = _read(leaves)
+            outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
+            return trees.swap(output, outputs) if outputs else output
+        finally:
+            watch.calls.pop()
+            trees.unswap(undo)
+
+    def _begin(self, path: str) -> Call:
+        call = Call(path, self._calls[path])
+        self._calls[path] += 1
+        if not self._callers and torch.is_autocast_enabled(kind := self._job.device.type):
+            self._watch.autocast = torch.get_autocast_dtype(kind)
+        self._callers[call] = self._watch.call
+        return call
+
+    def _tap(
+        self, site: Site, leaves: list[trees.Leaf], values: Mapping[str, Array], again: bool
+    ) -> dict[int, Tensor]:
+        """Show the values, and give the tensors to go on with, by the identity of the old ones."""
+        watch, gradients_on = self._watch, torch.is_grad_enabled()
+        groups: dict[int, list[trees.Leaf]] = {}
+        for leaf in leaves:
+            if leaf.replaceable:
+                groups.setdefault(id(leaf.value), []).append(leaf)
+        seen = Seen(
+            values,
+            caller=self._callers[site.call],
+            twins={leaf.slot: group[0].slot for group in groups.values() for leaf in group[1:]},
+            tracked=frozenset(
+                leaf.slot
+                for leaf in leaves
+                if leaf.replaceable and leaf.value.requires_grad and gradients_on
+            ),
+            fixed=frozenset(leaf.slot for leaf in leaves if not leaf.replaceable),
+            gradients_on=gradients_on,
+            again=again,
+        )
+        with watch.aside():
+            replacements = watch.tap.see(site, seen)
+            found = {}
+            for identity, group in groups.items():
+                slot, tensor, _ = group[0]
+                array = next(
+                    (a for leaf in group if (a := replacements.get(leaf.slot)) is not None), None
+                )
+                if array is not None:
+                    found[identity] = arrays.made_like(array, tensor)
+                bridged = Key(site, slot) in watch.plan.bridged
+                if bridged or slot in seen.tracked:
+                    # `.data` shares the memory but is no view, which could not be changed in place.
+                    box = [found.get(identity, tensor.data)]
+                    found[identity] = self._passage(Key(site, slot), tensor, box, bridged)
+            return found
+
+    def _passage(self, key: Key, tensor: Tensor, box: list[Tensor], bridged: bool) -> Tensor:
+        anchor = torch.zeros((), requires_grad=True) if bridged else None
+        with torch.enable_grad():
+            passed: Tensor = _Passage.apply(tensor, anchor, box, partial(self._on_gradient, key))
+            if bridged:
+                self._watch.bridges.append(passed.sum())
+        return passed
+
+    def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
+        watch, (role, path, number, _) = self._watch, key.site
+        call, differentiable = Call(path, number), gradient.requires_grad
+        watch.in_backward_of = call if role is Role.OUTPUT else self._callers[call]
+        site = Site(GRADIENT_OF[role], path, number, self._turns[key])
+        self._turns[key] += 1
+        if not arrays.is_plain(gradient):
+            return gradient
+        with watch.aside():
+            answer = watch.tap.see(site, Seen({key.slot: watch.read(gradient, watch.loss_scale)}))
+            if key.slot not in answer:
+                return gradient
+            if (array := answer[key.slot]) is None:
+                return None
+            value = arrays.made_like(array, gradient)
+            value = value if watch.loss_scale == 1 else value.mul_(watch.loss_scale)
+        if not differentiable:
+            return value
+        # A gradient penalty differentiates the gradient again.
+        passed: Tensor = _Passage.apply(gradient, None, [value], _unchanged)
+        return passed
+
+
+def _read(leaves: list[trees.Leaf]) -> dict[str, Array]:
+    return {leaf.slot: array for leaf in leaves if (array := trees.read(leaf)) is not None}

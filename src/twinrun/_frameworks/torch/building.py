@@ -1,0 +1,217 @@
+"""From a case to a job: call its functions, and check what they return."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from twinrun._case import Case, has_backward, import_case
+from twinrun._errors import UsageError, user_traceback
+from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.torch.surroundings import Surroundings
+from twinrun._frameworks.torch.variants.base import Variant
+from twinrun._report import Phase
+from twinrun._side import Failed, Failure
+
+T = TypeVar("T")
+
+# Streams of random numbers besides the model's, so that data and dropout are not correlated.
+BATCH_STREAM, STEP_STREAM = 1, 2
+
+
+def seed_for(seed: int, stream: int, step: int) -> int:
+    return int(np.random.SeedSequence([seed, stream, step]).generate_state(1)[0])
+
+
+def users_code(phase: Phase, function: Callable[..., T], *args: Any) -> T:
+    try:
+        return function(*args)
+    except (Exception, SystemExit) as error:
+        raise Failed(Failure(phase, None, user_traceback(error, (private.TORCH_FOLDER,)))) from None
+
+
+class Loaded:
+    """A case with what it changes in the process. Two sides may share one."""
+
+    def __init__(self, source: Case | Path, role: str, seed: int) -> None:
+        self.seed = seed
+        self.name = str(source) if isinstance(source, Path) else role
+        self.surroundings = Surroundings(source.parent if isinstance(source, Path) else None)
+        self.notes: list[str] = []
+        self.compiles = False
+        self._batch: tuple[int, Any] | None = None
+        self._shares_model: bool | None = None
+        if isinstance(source, Path):
+            with self.surroundings.learning(), self.noting_compile():
+                flags.seed_all(seed)
+                source, self.notes = import_case(source)
+        self.case = source
+
+    @contextmanager
+    def noting_compile(self) -> Iterator[None]:
+        plain = torch.compile
+
+        def compile_(*args: Any, **kwargs: Any) -> Any:
+            self.compiles |= describe.is_called_by_user() and not kwargs.get("disable")
+            return plain(*args, **kwargs)
+
+        with patched(torch, "compile", compile_):
+            yield
+
+    def batch(self, step: int, anew: bool = False) -> Any:
+        if not anew and self._batch and self._batch[0] == step:
+            return self._batch[1]
+        with self.surroundings.active():
+            flags.seed_all(seed_for(self.seed, BATCH_STREAM, step))
+            batch = users_code(Phase.DATA, self.case.batch, step)
+        self._check_batch(step, batch)
+        self._batch = step, tuple(batch)
+        return self._batch[1]
+
+    def _check_batch(self, step: int, batch: Any) -> None:
+        said = f"{self.name}: batch({step}) returned"
+        if not isinstance(batch, tuple | list):
+            raise UsageError(
+                f"{said} {stepping.describe(batch)}, not (inputs, target). "
+                "With no target, return (inputs, None)."
+            )
+        if len(batch) != 2:
+            raise UsageError(
+                f"{said} {len(batch)} values, not (inputs, target). "
+                "Put several inputs in a tuple or a dict: ((a, b), target)."
+            )
+        if not self.case.step and isinstance(batch[0], np.ndarray | None):
+            raise UsageError(
+                f"{said} {stepping.describe(batch[0])} as its inputs. "
+                "Return a tensor, a tuple of arguments or a dict of keywords."
+            )
+
+    def build(self, variants: Sequence[Variant]) -> tuple[Job, dict[str, str | None]]:
+        """The job, and the source line of each of its modules."""
+        births: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        with self.surroundings.learning(), self.noting_compile(), describe.noting_births(births):
+            model = self._call_model()
+            if self._shares_model is None:
+                self._shares_model = _overlap(model, self._call_model())
+            lines = describe.sources(model, births)
+            model = self._copy(model) if self._shares_model else model
+        self.compiles |= any(map(private.is_compiled, model.modules()))
+        with self.surroundings.active():
+            self._materialize(model)
+            _set_mode(model, self.case)
+            own_type = arrays.main_type(model.parameters()) or arrays.main_type(
+                trees.tensors(self.batch(0))
+            )
+            job = Job(self.case, self.name, model, own_type or torch.float32)
+            for variant in variants:
+                variant.prepare(job)
+            self._add_optimizers(job)
+            for variant in variants:
+                variant.prepare_optimizers(job)
+        return job, lines
+
+    def _call_model(self) -> nn.Module:
+        flags.seed_all(self.seed)
+        model = users_code(Phase.STATE, self.case.model)
+        if not isinstance(model, nn.Module):
+            fix = (
+                "Return the model."
+                if model is None
+                else "Wrap it in one; several go in an nn.ModuleDict."
+            )
+            raise UsageError(
+                f"{self.name}: model() returned {stepping.describe(model)}, not a torch.nn.Module. {fix}"
+            )
+        if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+            raise UsageError(
+                f"{self.name}: model() has tensors on the meta device. Give them values."
+            )
+        return model
+
+    def _copy(self, model: nn.Module) -> nn.Module:
+        """The caller's own model must stay as it is."""
+        made = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+        try:
+            return copy.deepcopy(model, {id(t): t.detach().clone() for t in made if not t.is_leaf})
+        except Exception as error:
+            raise UsageError(
+                f"{self.name}: model() returns the same model each time, and it cannot be copied "
+                f"({error}). Build a new one in model()."
+            ) from None
+
+    def _materialize(self, model: nn.Module) -> None:
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            inputs = self.batch(0)[0]
+            modes = {module: module.training for module in model.modules()}
+            flags.seed_all(self.seed + 1)
+            with torch.no_grad():
+                users_code(Phase.FORWARD, stepping.call_model, model.eval(), inputs)
+            for module, training in modes.items():
+                module.training = training
+
+    def _add_optimizers(self, job: Job) -> None:
+        case = self.case
+        if case.optimizer:
+            made = users_code(Phase.STATE, case.optimizer, job.model.parameters())
+            job.optimizers = {"optimizer": self._checked(made, "optimizer(params)")}
+        elif case.optimizers:
+            several = users_code(Phase.STATE, case.optimizers, job.model)
+            if not isinstance(several, Mapping) or not several:
+                raise UsageError(
+                    f"{self.name}: optimizers(model) returned {stepping.describe(several)}, not a "
+                    'dict of optimizers. Return them by name: {"main": optimizer}.'
+                )
+            job.optimizers = {n: self._checked(o, "optimizers(model)") for n, o in several.items()}
+        own = {id(weight) for weight in job.model.parameters()}
+        held = {id(w) for o in job.optimizers.values() for g in o.param_groups for w in g["params"]}
+        if held and not held & own:
+            raise UsageError(
+                f"{self.name}: the optimizer holds none of the model's weights. "
+                "Build it from the function's argument, not from a model made elsewhere."
+            )
+        for optimizer in job.optimizers.values() if case.scheduler else ():
+            scheduler = case.scheduler and users_code(Phase.STATE, case.scheduler, optimizer)
+            if not callable(getattr(scheduler, "step", None)) and (
+                scheduler or len(job.optimizers) == 1
+            ):
+                raise UsageError(
+                    f"{self.name}: scheduler(optimizer) returned {stepping.describe(scheduler)}, "
+                    "which has no step(). Return a learning-rate scheduler."
+                )
+            job.schedulers += [scheduler] if scheduler else []
+
+    def _checked(self, optimizer: Any, function: str) -> torch.optim.Optimizer:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(
+                f"{self.name}: {function} gave {stepping.describe(optimizer)}, not a "
+                "torch.optim.Optimizer. Return the optimizer; for several, define optimizers(model)."
+            )
+        return optimizer
+
+
+def _set_mode(model: nn.Module, case: Case) -> None:
+    """A model that trains with some layers in eval, such as a frozen BatchNorm, keeps them so."""
+    training = case.mode == "train" if case.mode else has_backward(case)
+    if model.training != training or not training:
+        model.train(training)
+
+
+def _overlap(first: nn.Module, second: nn.Module) -> bool:
+    def parts(model: nn.Module) -> set[int]:
+        tensors = [
+            t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)
+        ]
+        memory = {
+            t.untyped_storage().data_ptr() for t in tensors if arrays.is_plain(t) and t.numel()
+        }
+        return {id(module) for module in model.modules()} | memory
+
+    return bool(parts(first) & parts(second))

@@ -1,0 +1,101 @@
+"""A model's modules and tensors as plain data, with the lines of code behind them."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from twinrun._errors import short_path
+from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch.surroundings import is_users_file
+from twinrun._side import Layout, ModuleInfo, TensorInfo
+
+_PLAIN = (bool, int, float, str, type(None))
+_LONGEST_TEXT = 60
+
+
+def _is_outside_torch(filename: str) -> bool:
+    return not filename.startswith((private.TORCH_FOLDER, "<frozen"))
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    while frame and not _is_outside_torch(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def is_called_by_user() -> bool:
+    """Whether the function that asks was called from the user's code, perhaps through PyTorch."""
+    frame = _caller(sys._getframe(2))
+    return frame is not None and is_users_file(frame.f_code.co_filename)
+
+
+@contextmanager
+def noting_births(births: "WeakKeyDictionary[nn.Module, str]") -> Iterator[None]:
+    """Note the line at which each module is put into another."""
+
+    def note(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        frame = _caller(sys._getframe(1))
+        if frame and module is not None and type(module).__hash__ is not None:
+            births.setdefault(module, f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}")
+
+    with nn.modules.module.register_module_module_registration_hook(note):
+        yield
+
+
+def sources(model: nn.Module, births: "WeakKeyDictionary[nn.Module, str]") -> dict[str, str | None]:
+    """For each module its own `forward`, or for one of PyTorch's, the line that made it."""
+    found: dict[str, str | None] = {}
+    for path, module in model.named_modules():
+        forward = vars(module).get("forward") or inspect.getattr_static(
+            type(module), "forward", None
+        )
+        code = getattr(inspect.unwrap(forward), "__code__", None) if callable(forward) else None
+        if code and _is_outside_torch(code.co_filename):
+            found[path] = f"{short_path(code.co_filename)}:{code.co_firstlineno}"
+        else:
+            found[path] = births.get(module) if type(module).__hash__ is not None else None
+    return found
+
+
+def layout(model: nn.Module, lines: Mapping[str, str | None]) -> Layout:
+    modules = {
+        path: ModuleInfo(type(module).__name__, lines.get(path), _settings(module))
+        for path, module in model.named_modules()
+    }
+    names: dict[int, list[str]] = {}
+    weights = {id(weight) for weight in model.parameters()}
+    every = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    for name, tensor in every:
+        # A module that is registered twice is one module, and its weights are not tied.
+        if arrays.is_plain(tensor) and name.rpartition(".")[0] in modules:
+            names.setdefault(id(tensor), []).append(name)
+    tensors = {found[0]: TensorInfo(tuple(found), key in weights) for key, found in names.items()}
+    return Layout(modules, tensors)
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    shared = {
+        name: value
+        for kind in reversed(type(module).__mro__[:-2])
+        for name, value in vars(kind).items()
+    }
+    return {
+        name: value
+        for name, value in (shared | vars(module)).items()
+        if not name.startswith("_") and _is_setting(value)
+    }
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(isinstance(item, _PLAIN) for item in value) and len(value) <= 8
+    return isinstance(value, _PLAIN) and len(str(value)) <= _LONGEST_TEXT

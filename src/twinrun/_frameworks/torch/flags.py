@@ -1,0 +1,109 @@
+"""PyTorch's global switches and the global generators."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+Flags = Mapping[str, Any]
+
+
+def _backend(path: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    *holders, name = path.split(".")
+    holder = reduce(getattr, holders, torch.backends)
+    return partial(getattr, holder, name), partial(setattr, holder, name)
+
+
+def _set_deterministic(value: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+
+
+_CUDA = torch.backends.cuda
+# Broad switches come before the narrow ones that they also set.
+_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "deterministic": (
+        lambda: (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        ),
+        _set_deterministic,
+    ),
+    "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "flash_sdp": (_CUDA.flash_sdp_enabled, _CUDA.enable_flash_sdp),
+    "math_sdp": (_CUDA.math_sdp_enabled, _CUDA.enable_math_sdp),
+    "efficient_sdp": (_CUDA.mem_efficient_sdp_enabled, _CUDA.enable_mem_efficient_sdp),
+    "cudnn_sdp": (_CUDA.cudnn_sdp_enabled, _CUDA.enable_cudnn_sdp),
+    "fastpath": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    **{
+        path: _backend(path)
+        for path in (
+            "mkldnn.enabled",
+            "mkldnn.deterministic",
+            "cudnn.enabled",
+            "cudnn.benchmark",
+            "cudnn.deterministic",
+            "cudnn.allow_tf32",
+            "fp32_precision",
+            "cuda.matmul.fp32_precision",
+            "cudnn.conv.fp32_precision",
+            "cudnn.rnn.fp32_precision",
+            "mkldnn.matmul.fp32_precision",
+            "mkldnn.conv.fp32_precision",
+            "mkldnn.rnn.fp32_precision",
+        )
+    },
+}
+
+
+def current() -> Flags:
+    found = {}
+    for name, (get, _) in _SWITCHES.items():
+        # The older precision getters refuse to answer once the newer setters have been used.
+        with suppress(RuntimeError):
+            found[name] = get()
+    return found
+
+
+def _apply(flags: Flags) -> None:
+    for name, value in flags.items():
+        get, put = _SWITCHES[name]
+        with suppress(RuntimeError):
+            if get() == value:
+                continue
+        put(value)
+
+
+@contextmanager
+def using(flags: Flags) -> Iterator[None]:
+    """Set some switches, and afterwards put all of them back, whoever changed them."""
+    before = current()
+    try:
+        _apply(flags)
+        yield
+    finally:
+        _apply(before)
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

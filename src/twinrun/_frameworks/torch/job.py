@@ -1,0 +1,53 @@
+"""A case, built: its model and optimizers, and how the variants want them run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinrun._case import Case
+
+
+@dataclass(frozen=True)
+class Parts:
+    """How to split a batch."""
+
+    number: int = 1
+    axis: int = 0
+    summed: bool = False  # the loss is a sum over the batch, not a mean
+
+
+@dataclass
+class Job:
+    case: Case
+    name: str  # for messages: the case's file, or which case it is
+    model: nn.Module
+    own_type: torch.dtype  # the float type of the case as it was written
+    optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
+    schedulers: list[Any] = field(default_factory=list)
+    conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
+    parts: Parts = field(default_factory=Parts)
+    pruned: bool = False  # backward and update are left out
+    autocast: torch.dtype | None = None
+    precision: str | None = None  # where the weights' type does not tell
+    signs: set[str] = field(default_factory=set)  # of the run in progress
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def device(self) -> torch.device:
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return tensors[0].device if tensors else torch.device("cpu")
+
+    def weights(self) -> dict[str, Tensor]:
+        """The model's parameters, and any others that an optimizer holds."""
+        found: dict[str, Tensor] = dict(self.model.named_parameters())
+        known = {id(weight) for weight in found.values()}
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    if id(weight) not in known:
+                        known.add(id(weight))
+                        found[f"<outside the model>[{len(known)}]"] = weight
+        return found

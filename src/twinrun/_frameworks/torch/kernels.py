@@ -1,0 +1,83 @@
+"""The one dispatch mode of a run: it shares draws, widens or narrows, and notes what ran."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch.draws import Draws
+from twinrun._frameworks.torch.narrow import Narrow
+from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts, first_tensor
+from twinrun._frameworks.torch.widen import Widen
+from twinrun._side import Work
+
+# ATen splits elementwise work between threads from this many elements on.
+_THREAD_GRAIN = 32768
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Kernels(private.TorchDispatchMode):
+    def __init__(
+        self,
+        work: Callable[[], Work],
+        signs: set[str],
+        draws: Draws,
+        widen: Widen | None,
+        narrow: Narrow | None,
+    ) -> None:
+        super().__init__()
+        self._work, self._signs, self._draws = work, signs, draws
+        self._widen, self._narrow = widen, narrow
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        known, work, kwargs = facts(func), self._work(), kwargs or {}
+        run = partial(self._draw, func, known, work) if known.seeded else func
+        if self._widen:
+            return self._widen(run, func, known, args, kwargs, work)
+        if self._narrow:
+            return self._narrow(run, known, args, kwargs)
+        result = run(*args, **kwargs)
+        if known.computes or known.name == "_to_copy":
+            self._note(known, args, result, work)
+        return result
+
+    def _draw(self, func: Any, known: Facts, work: Work, /, *args: Any, **kwargs: Any) -> Any:
+        return self._draws(func, known, args, kwargs, work)
+
+    def _note(self, known: Facts, args: Arguments, result: Any, work: Work) -> None:
+        signs, made = self._signs, first_tensor(result)
+        signs.add(known.name)
+        if made is None or made.is_nested:
+            return
+        if made.is_floating_point():
+            work.types.add(arrays.type_name(made.dtype))
+        if not known.computes:
+            return
+        signs.update((f"device:{made.device}", f"type:{arrays.type_name(made.dtype)}"))
+        terms = 1
+        if known.terms and not any(
+            isinstance(a, Tensor) and (a.is_nested or not a.numel()) for a in args[:2]
+        ):
+            terms = int(known.terms(args, result))
+            if private.in_backward():
+                work.backward_terms = max(work.backward_terms, terms)
+            else:
+                work.forward_terms = max(work.forward_terms, terms)
+        if made.device.type == "cpu" and made.numel() * terms >= _THREAD_GRAIN:
+            signs.add(f"threads:{torch.get_num_threads()}")
+        if any(_is_channels_last(a) for a in args[:2]):
+            signs.add("channels-last")
+        onednn = known.name == "convolution" and private.convolution_uses_onednn(args)
+        if onednn or known.name.startswith("mkldnn_"):
+            signs.add("onednn")
+
+
+def _is_channels_last(value: Any) -> bool:
+    if not arrays.is_plain(value) or value.ndim not in _CHANNELS_LAST or value.is_contiguous():
+        return False
+    return value.is_contiguous(memory_format=_CHANNELS_LAST[value.ndim])

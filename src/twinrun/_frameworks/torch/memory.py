@@ -1,0 +1,256 @@
+"""A checkpoint of everything that a step can change, so that the step can be run again.
+
+That is more than a state_dict: buffers that it omits, plain attributes, gradients left over, and
+what the case's own functions keep in globals and closures, such as a GradScaler or a counter.
+"""
+
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from twinrun._frameworks.torch import arrays
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.surroundings import is_users_class, is_users_file
+from twinrun._frameworks.torch.widen import Widen
+from twinrun._side import Entry, Keep, Snapshot, Stored
+from twinrun._trace.store import digest
+
+_GRADIENT = "grad"
+_DEEPEST = 8
+# Longer containers and larger loose tensors are taken for data, which no step changes.
+_LONGEST = 4096
+_LARGEST_LOOSE = 1 << 24
+_PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+_STATEFUL = (
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+    types.SimpleNamespace,
+)
+
+
+@dataclass(frozen=True)
+class _Held:
+    entry: Entry
+    tensor: Tensor
+    home: Tensor  # its own memory, which the float64 run swaps out
+    gradient: Tensor | None
+
+
+class Memory:
+    def __init__(self, job: Job) -> None:
+        self._held: dict[int, _Held] = {}
+        self._visited: dict[int, object] = {}
+        self._entries: set[Entry] = set()
+        self._undo: list[Callable[[], object]] = []
+        self._undo_variables: list[Callable[[], object]] = []
+        self._into = self._undo
+        self._waiting: list[Callable[[], None]] = []
+
+        for name, tensor in (*job.weights().items(), *job.model.named_buffers()):
+            self._hold(tensor, Entry(name))
+        names = {id(weight): name for name, weight in job.weights().items()}
+        for optimizer in job.optimizers.values():
+            for weight, state in optimizer.state.items():
+                for slot, value in state.items() if isinstance(state, dict) else ():
+                    self._visit(value, Entry(names.get(id(weight), "<optimizer>"), str(slot)))
+                self._visit(state, Entry("<optimizer>"))
+        self._visit_module(job.model, "")
+        self._visit((job.optimizers, job.schedulers), Entry("<optimizer>"))
+        self._into = self._undo_variables
+        forwards = dict.fromkeys(type(module).forward for module in job.model.modules())
+        for function in (job.case.step, job.case.loss, *forwards):
+            self._visit(function, Entry("<case>"))
+
+    def snapshot(self, keep: Keep) -> Snapshot:
+        found = {}
+        for held in self._held.values():
+            found[held.entry] = keep(arrays.to_array(held.home))
+            if arrays.is_plain(held.gradient):
+                found[_gradient_of(held)] = keep(arrays.to_array(held.gradient))
+        return Snapshot(found, self)
+
+    def restore(self, values: Mapping[Entry, Stored], variables: bool = True) -> None:
+        self._restore_objects(variables)
+        with torch.inference_mode():
+            for held in self._held.values():
+                _load(values[held.entry], held.home)
+                if arrays.is_plain(held.gradient):
+                    _load(values[_gradient_of(held)], held.gradient)
+
+    def _restore_objects(self, variables: bool = True) -> None:
+        for undo in (*self._undo, *(self._undo_variables if variables else ())):
+            undo()
+        for held in self._held.values():
+            tensor = held.tensor
+            if tensor.is_leaf:
+                tensor.grad = None
+            if tensor.dtype != held.home.dtype or not tensor.is_set_to(held.home):
+                tensor.data = held.home
+            if held.gradient is not None:
+                tensor.grad = held.gradient
+
+    @contextmanager
+    def widened(self, values: Mapping[Entry, Stored], widen: Widen) -> Iterator[None]:
+        """Hold `values` in float64. They may be finer than this side's own types could."""
+
+        def swap(held: _Held, dtype: torch.dtype) -> None:
+            tensor = held.tensor
+            if held.gradient is not None:
+                tensor.grad = None
+            tensor.data = arrays.made_like(values[held.entry].load(), held.home, dtype)
+            if arrays.is_plain(held.gradient):
+                tensor.grad = arrays.made_like(
+                    values[_gradient_of(held)].load(), held.gradient, dtype
+                )
+            if not isinstance(tensor, nn.Parameter) and not held.entry.slot:
+                widen.add_table(tensor)
+
+        self.restore(values)
+        try:
+            for held in self._held.values():
+                dtype = widen.wider(held.home.dtype, always=isinstance(held.tensor, nn.Parameter))
+                if dtype != held.home.dtype and not held.tensor.is_inference():
+                    # The optimizer's state waits until backward has freed the activations.
+                    self._waiting.append(partial(swap, held, dtype))
+                    if not held.entry.slot:
+                        self._waiting.pop()()
+            yield
+        finally:
+            self._waiting.clear()
+            self._restore_objects()
+
+    def before_update(self) -> None:
+        while self._waiting:
+            self._waiting.pop()()
+
+    def _hold(self, tensor: Tensor, entry: Entry) -> None:
+        if id(tensor) in self._held or not arrays.is_plain(tensor):
+            return
+        while entry in self._entries:
+            entry = entry._replace(slot=entry.slot + "'") if entry.slot else Entry(entry.name + "'")
+        self._entries.add(entry)
+        gradient = tensor.grad if tensor.is_leaf else None
+        self._held[id(tensor)] = _Held(entry, tensor, tensor.data, gradient)
+        if isinstance(tensor, nn.Parameter):
+            self._undo.append(partial(tensor.requires_grad_, tensor.requires_grad))
+
+    def _first_visit(self, value: object) -> bool:
+        first = id(value) not in self._visited
+        self._visited[id(value)] = value
+        return first
+
+    def _visit_module(self, root: nn.Module, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            if not self._first_visit(module):
+                continue
+            self._undo.append(partial(_refill, vars(module), dict(vars(module))))
+            into, self._into = self._into, self._undo
+            for name, value in vars(module).items():
+                if name not in _PLUMBING and not callable(value):
+                    self._visit(value, Entry(f"{path}.{name}" if path else name))
+            self._into = into
+
+    def _visit(self, value: Any, entry: Entry, depth: int = 0) -> None:
+        if isinstance(value, str | int | float | None) or depth > _DEEPEST:
+            return
+        if isinstance(value, Tensor):
+            if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= _LARGEST_LOOSE:
+                self._hold(value, entry)
+        elif isinstance(value, nn.Module):
+            self._visit_module(value, f"<{entry.name}>")
+        elif self._first_visit(value):
+            for key, child in self._save(value):
+                name = (
+                    Entry(entry.name, f"{entry.slot}[{key}]")
+                    if entry.slot
+                    else Entry(f"{entry.name}[{key}]")
+                )
+                self._visit(child, name, depth + 1)
+
+    def _save(self, value: Any) -> list[tuple[Any, Any]]:
+        """Arrange to undo changes to one object, and give the objects inside it."""
+        if isinstance(value, dict | list | set | deque | tuple):
+            if len(value) > _LONGEST:
+                return []
+            if isinstance(value, dict):
+                self._into.append(partial(_refill, value, dict(value)))
+                return [
+                    (k if isinstance(k, str) else i, v) for i, (k, v) in enumerate(value.items())
+                ]
+            if not isinstance(value, tuple):
+                self._into.append(partial(_refill, value, list(value)))
+            return list(enumerate(value))
+        if undo := _generator_undo(value):
+            self._undo.append(undo)
+        elif isinstance(value, types.FunctionType):
+            return self._save_variables(value) if is_users_file(value.__code__.co_filename) else []
+        elif isinstance(value, types.MethodType):
+            return [("self", value.__self__), ("function", value.__func__)]
+        elif isinstance(value, partial):
+            return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+        elif not isinstance(value, type | types.ModuleType) and hasattr(value, "__dict__"):
+            if isinstance(value, _STATEFUL) or is_users_class(type(value)):
+                into = self._undo if isinstance(value, _STATEFUL[:3]) else self._into
+                into.append(partial(_refill, vars(value), dict(vars(value))))
+                return list(vars(value).items())
+        return []
+
+    def _save_variables(self, function: types.FunctionType) -> list[tuple[Any, Any]]:
+        scope, found = function.__globals__, []
+        for name in _names(function.__code__):
+            if name in scope:
+                self._into.append(partial(scope.__setitem__, name, scope[name]))
+                found.append((name, scope[name]))
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            try:
+                found.append((name, cell.cell_contents))
+            except ValueError:
+                continue  # not assigned yet
+            self._into.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
+        self._into.append(partial(_refill, vars(function), dict(vars(function))))
+        return [*found, *vars(function).items(), *enumerate(function.__defaults__ or ())]
+
+
+def _gradient_of(held: _Held) -> Entry:
+    return Entry(held.entry.name, f"{held.entry.slot}{_GRADIENT}")
+
+
+def _load(stored: Stored, into: Tensor) -> None:
+    if digest(arrays.to_array(into)) != stored.digest:
+        arrays.write(stored.load(), into)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
+    return [*code.co_names, *(name for const in inner for name in _names(const))]
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, dict):
+        same = len(container) == len(contents)
+        if same and all(container.get(key, container) is value for key, value in contents.items()):
+            return
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _generator_undo(value: Any) -> Callable[[], object] | None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    return None

@@ -1,0 +1,202 @@
+"""One PyTorch case, run one way."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinrun._case import has_backward
+from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._frameworks.torch import arrays, describe, flags, private, trees
+from twinrun._frameworks.torch.boundaries import Boundaries
+from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
+from twinrun._frameworks.torch.draws import Draws
+from twinrun._frameworks.torch.kernels import Kernels
+from twinrun._frameworks.torch.memory import Memory
+from twinrun._frameworks.torch.narrow import Narrow
+from twinrun._frameworks.torch.stepping import take_step
+from twinrun._frameworks.torch.training import Training
+from twinrun._frameworks.torch.variants.base import Variant
+from twinrun._frameworks.torch.watch import Escape, Watch
+from twinrun._frameworks.torch.widen import Widen
+from twinrun._report import Phase
+from twinrun._side import Draw, Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
+
+_NO_KERNEL = re.compile(
+    r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::"
+)
+_COMPILED = (
+    "the case calls torch.compile, which twinrun switches off in order to look inside, so the "
+    "compiled code was not tested\nThe uncompiled model agrees. Remove torch.compile from the case."
+)
+
+
+class TorchSide:
+    def __init__(
+        self,
+        loaded: Loaded,
+        variants: Sequence[Variant],
+        helpers: Sequence[Variant] = (),
+        exact: bool = False,
+    ) -> None:
+        """`helpers` adapt this side to the other's variants, and need no evidence."""
+        self._loaded, self._exact = loaded, exact
+        self.variants = tuple(variants)
+        self._all_variants = (*variants, *helpers)
+        self._job, lines = loaded.build(self._all_variants)
+        self.layout = describe.layout(self._job.model, lines)
+        self._first: Snapshot | None = None
+        self._latest: Snapshot | None = None
+        self._draws = False
+
+    @property
+    def traits(self) -> Traits:
+        job = self._job
+        return Traits(
+            backward=has_backward(job.case) and not job.pruned,
+            own_step=job.case.step is not None,
+            exact=self._exact,
+            by_design=any(variant.differs_by_design for variant in self.variants),
+            blind_spot=_COMPILED if self._loaded.compiles else None,
+        )
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._loaded.notes, *self._job.notes)
+
+    def start(self, keep: Keep, anew: bool = False) -> Snapshot:
+        if anew:
+            return Memory(self._loaded.build(self._all_variants)[0]).snapshot(keep)
+        self._first = self._latest = Memory(self._job).snapshot(keep)
+        return self._first
+
+    def close(self) -> None:
+        """Put back the caller's tensors and generators. Plain variables show one run's steps."""
+        if self._first and self._latest:
+            self._latest.private.restore(self._latest.arrays)
+            self._first.private.restore(self._first.arrays, variables=False)
+
+    def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        # A repeat calls the case's batch() for itself, since the data is part of what must repeat.
+        batch = self._loaded.batch(step, anew or self._exact)
+        values = ((leaf.slot, trees.read(leaf)) for leaf in _leaves(batch))
+        return Snapshot(
+            {Entry(slot): keep(array) for slot, array in values if array is not None}, batch
+        )
+
+    def _fresh_batch(self, batch: Snapshot, widen: Widen | None) -> Any:
+        """A model may change its inputs, so each run gets its own."""
+        made: dict[int, Tensor] = {}
+        for slot, tensor, _ in _leaves(batch.private):
+            if not isinstance(tensor, Tensor):
+                continue
+            own = tensor.detach()
+            for convert in self._job.conversions:
+                own = convert(own)
+            if arrays.is_plain(own):
+                dtype = widen.wider(own.dtype, always=True) if widen else None
+                own = arrays.made_like(batch.arrays[Entry(slot)].load(), own, dtype)
+            made[id(tensor)] = own.requires_grad_(tensor.requires_grad)
+        return trees.copied(batch.private, made)
+
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
+        job, watch = self._job, Watch(tap, plan)
+        memory: Memory = state.private
+        job.signs.clear()
+        widen = Widen(plan.widen, job.own_type) if plan.widen else None
+        with ExitStack() as stack:
+            stack.enter_context(self._loaded.surroundings.active())
+            if plan.keep is None:
+                stack.enter_context(_quietly())
+            if widen:
+                stack.enter_context(memory.widened(state.arrays, widen))
+            else:
+                memory.restore(state.arrays)
+            failure = self._step(step, self._fresh_batch(batch, widen), watch, memory, widen)
+            if not job.case.step or plan.keep is None:
+                for weight in job.weights().values():
+                    weight.grad = None
+        self._draws |= any(work.drew for work in watch.work.values())
+        after = None
+        if plan.keep and not failure:
+            self._latest = after = Memory(job).snapshot(plan.keep)
+        return Run(
+            self._precision(watch, batch), dict(watch.work), frozenset(job.signs), failure, after
+        )
+
+    def _step(
+        self, step: int, batch: Any, watch: Watch, memory: Memory, widen: Widen | None
+    ) -> Failure | None:
+        job, plan, seed = self._job, watch.plan, seed_for(self._loaded.seed, STEP_STREAM, step)
+        training = Training(job, watch, memory.before_update)
+
+        def choose(own: Draw, fresh: bool) -> Draw:
+            return watch.tap.draw(watch.call, own, fresh)
+
+        try:
+            with ExitStack() as stack:
+                for variant in self._all_variants:
+                    stack.enter_context(variant.running(job, wide=widen is not None))
+                stack.enter_context(self._loaded.noting_compile())
+                if self._loaded.compiles:
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                if widen:
+                    stack.enter_context(widen.same_function())
+                stack.enter_context(Boundaries(job, watch).tapped())
+                stack.enter_context(training.tapped())
+                # Some operators take another path under a dispatch mode, so an untouched run has
+                # one only if it must.
+                if plan.depth != 0 or plan.keep or widen or plan.round_to or self._draws:
+                    narrow = Narrow(plan.round_to) if plan.round_to else None
+                    stack.enter_context(
+                        Kernels(watch.current_work, job.signs, Draws(seed, choose), widen, narrow)
+                    )
+                flags.seed_all(seed)
+                try:
+                    returned = take_step(job, batch, watch)
+                except (UsageError, Unavailable):
+                    raise
+                except (Exception, SystemExit) as error:
+                    return self._failure(error, watch)
+                training.finish(returned)
+        except Escape as escape:
+            raise escape.__cause__ or escape from None
+        return None
+
+    def _failure(self, error: BaseException, watch: Watch) -> Failure:
+        path = watch.failed_in[1] if watch.failed_in and watch.failed_in[0] is error else None
+        phase = watch.phase
+        if path is None and phase is Phase.BACKWARD and watch.in_backward_of:
+            path = watch.in_backward_of.path
+        elif path is None and phase is Phase.FORWARD and self._job.case.step:
+            phase = Phase.LOSS  # in the user's step, outside the model
+        unsupported = (
+            isinstance(error, MemoryError | torch.OutOfMemoryError)
+            or (bool(self.variants) and bool(_NO_KERNEL.search(str(error))))
+            or any(variant.explains(error) for variant in self.variants)
+        )
+        return Failure(phase, path, user_traceback(error, (private.TORCH_FOLDER,)), unsupported)
+
+    def _precision(self, watch: Watch, batch: Snapshot) -> str:
+        job = self._job
+        own = arrays.main_type(job.model.parameters()) or job.own_type
+        if watch.autocast and own != torch.float64:
+            return arrays.type_name(watch.autocast)
+        return job.precision or arrays.type_name(own)
+
+
+def _leaves(batch: Any) -> list[trees.Leaf]:
+    return trees.leaves({"inputs": batch[0], "target": batch[1]}, everything=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A step is run many times, and should print and warn once."""
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,65 @@
+"""The two PyTorch sides of one comparison."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from twinrun._case import Case, has_backward
+from twinrun._errors import Unavailable
+from twinrun._frameworks.torch import flags, variants
+from twinrun._frameworks.torch.building import Loaded
+from twinrun._frameworks.torch.side import TorchSide
+from twinrun._side import Failed, Failure, Side
+from twinrun._spec import Spec
+
+
+class Unbuilt(Exception):
+    """One side's model or optimizer could not be built."""
+
+    def __init__(self, failure: Failure, is_reference: bool) -> None:
+        super().__init__(failure.text)
+        self.failure, self.is_reference = failure, is_reference
+
+
+@contextmanager
+def open_sides(
+    case: Case | Path,
+    other: Case | Path | None,
+    reference_specs: Sequence[Spec],
+    candidate_specs: Sequence[Spec],
+    seed: int,
+    sweeping: bool = False,
+) -> Iterator[tuple[Side, Side]]:
+    """With no `other` the candidate runs `case` too. A sweep declines what is bound to fail."""
+    theirs, own = (
+        [variants.make(s) for s in specs] for specs in (reference_specs, candidate_specs)
+    )
+    others = {variant.text for variant in own} ^ {variant.text for variant in theirs}
+    exact = other is None and others == {"repeat"}
+    with ExitStack() as stack:
+        stack.enter_context(flags.generators_kept())
+        loaded = Loaded(case, "the case", seed)
+        for variant in (*theirs, *own):
+            variant.check_machine()
+        helpers = [
+            helper for variant in own if variant.text in others for helper in variant.helpers()
+        ]
+        try:
+            reference = TorchSide(loaded, theirs, helpers)
+        except Failed as error:
+            raise Unbuilt(error.failure, is_reference=True) from None
+        stack.callback(reference.close)
+        twin = loaded if other is None else Loaded(other, "the candidate", seed)
+        if has_backward(twin.case) != has_backward(loaded.case):
+            has, lacks = (loaded, twin) if has_backward(loaded.case) else (twin, loaded)
+            raise Unavailable(
+                f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
+            )
+        for variant in own:
+            variant.sweeping = sweeping
+        try:
+            candidate = TorchSide(twin, own, exact=exact)
+        except Failed as error:
+            raise Unbuilt(error.failure, is_reference=False) from None
+        stack.callback(candidate.close)
+        yield reference, candidate

@@ -1,0 +1,121 @@
+"""The step itself: the user's own, or forward, loss, backward and update."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinrun._case import has_backward
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.torch import trees
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.training import Pruned
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._report import Phase
+
+
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    spread = isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence)
+    return model(*inputs) if spread else model(inputs)
+
+
+def take_step(job: Job, batch: Any, watch: Watch) -> Any:
+    """Gives what the step returned, which is often its loss."""
+    returned = None
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(has_backward(job.case) and not job.pruned))
+        if job.autocast:
+            # The cache would keep serving a weight after an update.
+            stack.enter_context(torch.autocast(job.device.type, job.autocast, cache_enabled=False))
+        if job.case.step:
+            with suppress(Pruned):
+                returned = job.case.step(job.model, batch, dict(job.optimizers))
+        else:
+            returned = _usual_step(job, batch, watch)
+    if watch.plan.update and not job.pruned:
+        watch.phase = Phase.UPDATE
+        for scheduler in job.schedulers:
+            _advance(job, scheduler, returned)
+    return returned
+
+
+def _usual_step(job: Job, batch: Any, watch: Watch) -> Tensor | None:
+    closures = [o for o in job.optimizers.values() if isinstance(o, torch.optim.LBFGS)]
+
+    def losses() -> Tensor | None:
+        job.model.zero_grad()
+        for optimizer in job.optimizers.values():
+            optimizer.zero_grad()
+        found = []
+        for (inputs, target), share in _parts(job, batch):
+            watch.phase = Phase.FORWARD
+            output = call_model(job.model, inputs)
+            if job.case.loss:
+                watch.phase = Phase.LOSS
+                loss = _checked(job, job.case.loss(output, target))
+                del output
+                loss = loss if share == 1 else loss * share
+                loss.backward()
+                found.append(loss.detach())
+        return sum(found[1:], found[0]) if found else None
+
+    loss = losses() if job.pruned or not closures else None
+    for optimizer in () if job.pruned else job.optimizers.values():
+        if optimizer in closures:
+            loss = optimizer.step(losses)  # type: ignore[arg-type,assignment]
+        else:
+            optimizer.step()
+    return loss
+
+
+def _checked(job: Job, loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise UsageError(
+            f"{job.name}: loss(output, target) returned {describe(loss)}, not a tensor. "
+            "Return the loss as a tensor, without .item()."
+        )
+    if loss.numel() != 1:
+        raise UsageError(
+            f"{job.name}: loss(output, target) returned a tensor of shape {list(loss.shape)}, "
+            "not one number. Reduce it, with .mean() for example."
+        )
+    return loss
+
+
+def describe(value: Any) -> str:
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def _advance(job: Job, scheduler: Any, loss: Any) -> None:
+    if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        scheduler.step()
+    elif loss is None:
+        raise UsageError(f"{job.name}: ReduceLROnPlateau needs a loss. Have step() return it.")
+    else:
+        scheduler.step(loss.item() if isinstance(loss, Tensor) else loss)
+
+
+def _parts(job: Job, batch: Any) -> Iterator[tuple[Any, float]]:
+    """Each part of the batch, and the share of the loss that it carries."""
+    number, axis = job.parts.number, job.parts.axis
+    if number == 1:
+        yield batch, 1.0
+        return
+    size = next((t.shape[axis] for t in trees.tensors(batch[0]) if t.ndim > axis), 0)
+    if size < number:
+        raise Unavailable(f"a batch of {size} cannot be split into {number} parts")
+    start = 0
+    for index in range(number):
+        length = size // number + (index < size % number)
+        cut = {}
+        for tensor in trees.tensors(batch):
+            along = min(axis, tensor.ndim - 1)
+            whole = tensor.ndim == 0 or tensor.shape[along] != size
+            cut[id(tensor)] = tensor if whole else tensor.narrow(along, start, length).clone()
+        yield trees.copied(batch, cut), 1.0 if job.parts.summed else length / size
+        start += length

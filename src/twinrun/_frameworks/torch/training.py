@@ -1,0 +1,219 @@
+"""Tap the backward passes and optimizer steps of a training step that twinrun does not own."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._report import Phase
+from twinrun._side import Array, Optimizer, Role, Seen, Site
+
+# Settings that choose a kernel. The two whose effect depends on others are left to the numbers.
+_KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
+_NOT_SETTINGS = {"params", "initial_lr", "decoupled_weight_decay", *_KERNEL_CHOICES}
+
+
+class Pruned(BaseException):
+    """Ends a user's step at its first backward pass."""
+
+
+class Training:
+    def __init__(self, job: Job, watch: Watch, before_update: Callable[[], None]) -> None:
+        self._job, self._watch, self._before_update = job, watch, before_update
+        self._weights = {n: w for n, w in job.weights().items() if arrays.is_plain(w)}
+        self._names = {id(weight): name for name, weight in self._weights.items()}
+        self._updates: Counter[str] = Counter()
+        self._losses: list[Tensor] = []
+        self._passes = 0
+        self._next_scale = 1.0
+        self._updating = False
+
+    @contextmanager
+    def tapped(self) -> Iterator[None]:
+        plain_backward, plain_scale = torch.autograd.backward, torch.amp.GradScaler.scale
+
+        def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+            self._next_scale = scaler.get_scale()
+            return plain_scale(scaler, outputs)
+
+        with ExitStack() as stack:
+            backward = functools.partial(self._backward, plain_backward)
+            stack.enter_context(patched(torch.autograd, "backward", backward))
+            stack.enter_context(patched(torch.amp.GradScaler, "scale", scale))
+            for optimizer in self._job.optimizers.values():
+                step = functools.partial(self._update, optimizer, optimizer.step)
+                stack.enter_context(
+                    patched(optimizer, "step", functools.wraps(optimizer.step)(step))
+                )
+            yield
+
+    @contextmanager
+    def _phase(self, phase: Phase) -> Iterator[None]:
+        """A failure leaves the phase as it was then. A variant's autocast is for forward only."""
+        before, self._watch.phase = self._watch.phase, phase
+        with ExitStack() as stack:
+            if self._job.autocast:
+                stack.enter_context(torch.autocast(self._job.device.type, enabled=False))
+            yield
+        self._watch.phase = before
+
+    def _backward(
+        self,
+        plain: Callable[..., None],
+        tensors: Any,
+        grad_tensors: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        watch = self._watch
+        roots = [tensors] if isinstance(tensors, Tensor) else tensors
+        if private.in_backward() or not all(isinstance(root, Tensor) for root in roots):
+            return plain(tensors, grad_tensors, *args, **kwargs)
+        number, self._passes = self._passes, self._passes + 1
+        watch.loss_scale, self._next_scale = self._next_scale, 1.0
+        with watch.aside():
+            losses = [root.detach() / watch.loss_scale for root in roots]
+            self._losses += [loss.reshape(()) for loss in losses if loss.numel() == 1]
+            self._see_losses(Site(Role.LOSS, number=number), losses)
+        if self._job.pruned:
+            if self._job.case.step:
+                raise Pruned
+            return None
+        if bridges := watch.bridges:
+            given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
+            grad_tensors = [*(given or [None] * len(roots)), *map(torch.zeros_like, bridges)]
+            tensors, watch.bridges = [*roots, *bridges], []
+        watch.in_backward_of = None
+        with self._phase(Phase.BACKWARD):
+            plain(tensors, grad_tensors, *args, **kwargs)
+        for name in self._weights:
+            self._see_gradient(Site(Role.GRADIENT, name, number), watch.loss_scale)
+        watch.loss_scale = 1.0
+        return None
+
+    def _see_losses(self, site: Site, losses: list[Tensor]) -> None:
+        found = {
+            str(i) if i else "": self._watch.read(loss.reshape(()) if loss.numel() == 1 else loss)
+            for i, loss in enumerate(losses)
+        }
+        self._watch.tap.see(site, Seen(found))
+
+    def _see_gradient(self, site: Site, scale: float) -> None:
+        weight = self._weights[site.path]
+        with self._watch.aside():
+            own = weight.grad
+            answer = self._watch.tap.see(site, Seen({"": self._watch.read(own, scale)}))
+            if "" not in answer:
+                return
+            if (array := answer[""]) is None:
+                weight.grad = None
+            elif arrays.is_plain(own) and not own.requires_grad and own.is_contiguous():
+                arrays.write(array, own).mul_(scale)
+            else:
+                value = arrays.made_like(array, own if arrays.is_plain(own) else weight).mul_(scale)
+                weight.grad = value.to_sparse(1) if own is not None and own.is_sparse else value
+
+    def _update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        plain: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
+        overflow, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
+        if self._updating or (overflow is not None and overflow.item()):
+            return plain(*args, **kwargs)
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        weights = []
+        for group in optimizer.param_groups:
+            described = _describe(optimizer, group)
+            for name in filter(None, (self._names.get(id(w)) for w in group["params"])):
+                weights.append((Site(Role.APPLIED_GRADIENT, name, self._updates[name]), described))
+                self._updates[name] += 1
+        for site, _ in () if has_closure else weights:
+            self._see_gradient(site, 1.0 if scale is None else float(scale))
+
+        result, runs = None, self._watch.plan.update or has_closure
+        if runs:
+            with self._watch.aside():
+                self._before_update()
+            for site, described in weights:
+                self._see_update(site._replace(role=Role.BEFORE_UPDATE), optimizer, described)
+            self._updating = True
+            with self._phase(Phase.UPDATE):
+                result = plain(*args, **kwargs)
+            self._updating = False
+        # The rest of a user's step may need the new weights, even if the update is left out.
+        for site, described in weights if runs or self._job.case.step else ():
+            self._see_update(
+                site._replace(role=Role.AFTER_UPDATE), optimizer if runs else None, described
+            )
+        return result
+
+    def _see_update(
+        self, site: Site, optimizer: torch.optim.Optimizer | None, described: Optimizer
+    ) -> None:
+        weight = self._weights[site.path]
+        state = optimizer.state.get(weight) if optimizer else None
+        tensors = {"": weight} | {
+            str(slot): value for slot, value in (state or {}).items() if arrays.is_plain(value)
+        }
+        with self._watch.aside():
+            values: dict[str, Array | None] = {s: arrays.to_array(t) for s, t in tensors.items()}
+            for slot, array in self._watch.tap.see(site, Seen(values, optimizer=described)).items():
+                if array is not None:
+                    arrays.write(array, tensors[slot].data)
+
+    def finish(self, returned: Any) -> None:
+        """Show what can be seen only when the step is over."""
+        job, watch = self._job, self._watch
+        with watch.aside():
+            if not self._passes and isinstance(returned, Tensor):
+                self._see_losses(Site(Role.LOSS), [returned])
+                self._losses.append(returned.detach())
+            if self._losses:
+                self._see_losses(Site(Role.TOTAL_LOSS), [functools.reduce(torch.add, self._losses)])
+        if job.pruned:
+            return
+        for name in self._weights if self._passes and not job.optimizers else ():
+            self._see_gradient(Site(Role.APPLIED_GRADIENT, name), 1.0)
+        weights = self._weights if watch.plan.update or not job.optimizers else {}
+        with watch.aside():
+            for name, tensor in (*weights.items(), *job.model.named_buffers()):
+                watch.tap.see(Site(Role.FINAL, name), Seen({"": watch.read(tensor)}))
+
+
+def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimizer:
+    lineage = type(optimizer).__mro__
+    standard = [
+        k for k in lineage if k.__module__.startswith("torch.") and k is not torch.optim.Optimizer
+    ]
+    settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+    return Optimizer(
+        name=type(optimizer).__name__,
+        kind=(standard or lineage)[0].__name__,
+        code=(
+            type(optimizer),
+            *(group.get(n) for n in (*_KERNEL_CHOICES, "decoupled_weight_decay")),
+        ),
+        settings={name: value for name, value in settings.items() if value is not None},
+    )
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        numbers = tuple(map(_number, value))
+        return None if None in numbers else numbers
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else None
+    return value if isinstance(value, int | float) else None

@@ -1,0 +1,42 @@
+"""The ways to run a PyTorch case."""
+
+from dataclasses import replace
+
+from twinrun._errors import UsageError, suggest
+from twinrun._frameworks.torch.variants import backends, optimizers, precision, schedule
+from twinrun._frameworks.torch.variants.base import Variant
+from twinrun._spec import Spec
+
+ALL: tuple[type[Variant], ...] = (
+    schedule.Repeat,
+    backends.Device,
+    precision.Float64,
+    precision.BFloat16,
+    precision.Float16,
+    precision.Autocast,
+    precision.TF32,
+    backends.ChannelsLast,
+    backends.NoOneDNN,
+    backends.Prepacked,
+    backends.Threads,
+    optimizers.Fused,
+    optimizers.Foreach,
+    backends.Attention,
+    schedule.Recompute,
+    schedule.Accumulate,
+    schedule.Eval,
+    schedule.ForwardOnly,
+)
+_BY_NAME = {kind.name(): kind for kind in ALL}
+
+
+def make(spec: Spec) -> Variant:
+    if spec.name == "cuda":
+        device = "cuda" if spec.argument is None else f"cuda:{spec.argument}"
+        spec = replace(spec, name="device", argument=device)
+    if spec.name not in _BY_NAME:
+        raise UsageError(
+            f"There is no variant {spec.name!r}.{suggest(spec.name, [*_BY_NAME, 'cuda'])} "
+            "`twinrun variants` lists them; a case file's name ends in .py."
+        )
+    return _BY_NAME[spec.name](spec)

@@ -1,0 +1,54 @@
+"""What the parts of one run share: the tap, and where in the step it is."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays, private
+from twinrun._report import Phase
+from twinrun._side import Array, Call, Plan, Tap, Work
+
+
+class Escape(BaseException):
+    """Carries one of twinrun's own errors past the `except Exception` of the user's code."""
+
+
+@dataclass
+class Watch:
+    tap: Tap
+    plan: Plan
+    phase: Phase = Phase.FORWARD
+    calls: list[Call] = field(default_factory=list)  # the tapped calls in progress
+    in_backward_of: Call | None = None
+    failed_in: tuple[BaseException, str] | None = None
+    loss_scale: float = 1.0  # a GradScaler's, which is divided out of what the tap sees
+    autocast: torch.dtype | None = None  # around the outermost call
+    bridges: list[Tensor] = field(default_factory=list)
+    work: dict[str | None, Work] = field(default_factory=lambda: defaultdict(Work))
+
+    @property
+    def call(self) -> Call | None:
+        if self.calls:
+            return self.calls[-1]
+        return self.in_backward_of if private.in_backward() else None
+
+    def current_work(self) -> Work:
+        call = self.call
+        return self.work[call.path if call else None]
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For twinrun's own work in the middle of the user's step."""
+        try:
+            with private.unobserved(), torch.no_grad():
+                yield
+        except Exception as error:
+            raise Escape from error
+
+    def read(self, tensor: Tensor | None, scale: float = 1.0) -> Array | None:
+        plain = None if tensor is None else arrays.dense(tensor.detach())
+        return None if plain is None else arrays.to_array(plain if scale == 1 else plain / scale)

@@ -1,0 +1,1 @@
+"""Distances, floors and rulings: arrays in, numbers out."""

@@ -1,0 +1,148 @@
+"""How far apart two arrays are, in blocks, so that no whole float64 copy is made."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from twinrun._judge import limits
+from twinrun._side import Array
+
+_BLOCK = 1 << 15
+# The edge of float32's range, where masks live. The same in a float64 run of the same function.
+_EDGE = float(np.finfo(np.float32).max) / 4
+
+
+@dataclass(frozen=True)
+class Norms:
+    """Root mean square and largest magnitude."""
+
+    rms: float = 0.0
+    peak: float = 0.0
+
+    def __mul__(self, factor: float) -> "Norms":
+        return Norms(self.rms * factor, self.peak * factor)
+
+    def at_least(self, other: "Norms") -> "Norms":
+        return Norms(max(self.rms, other.rms), max(self.peak, other.peak))
+
+    def at_most(self, other: "Norms") -> "Norms":
+        return Norms(min(self.rms, other.rms), min(self.peak, other.peak))
+
+    def times(self, other: "Norms") -> float:
+        """How many times `other` this is, by whichever norm says more."""
+        return max(ratio(self.rms, other.rms), ratio(self.peak, other.peak))
+
+
+@dataclass(frozen=True)
+class Distance:
+    error: Norms
+    size: Norms  # of the second array
+    misplaced: int  # places where only one holds NaN, an infinity or a mask at the type's edge
+
+    @property
+    def relative(self) -> float:
+        return ratio(self.error.rms, self.size.rms)
+
+
+def ratio(top: float, bottom: float) -> float:
+    if top == 0:
+        return 0.0
+    return top / bottom if bottom else math.inf
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
+
+
+def unit(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def tiniest(dtype: np.dtype[Any]) -> float:
+    """The error of underflow. Kernels may flush subnormal numbers, except float16's."""
+    info = ml_dtypes.finfo(dtype)
+    return float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
+
+
+def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _BLOCK):
+        yield tuple(part[start : start + _BLOCK].astype(np.float64) for part in flat)
+
+
+def size(array: Array) -> Norms:
+    return distance(array, array).size
+
+
+def distance(candidate: Array, reference: Array) -> Distance:
+    """The error of `candidate`, with NaN, infinities and masks kept out of the norms."""
+    squares, peaks, misplaced = np.zeros(2), np.zeros(2), 0
+    typical: float | None = None
+    # Sums of squares are kept relative to the peak so far, or huge and tiny values would not fit.
+    with np.errstate(all="ignore"):
+        for mine, theirs in blocks(candidate, reference):
+            error = mine - theirs
+            local = np.array([_peak(error), _peak(theirs)])
+            if not local.max() < limits.MASK_VALUE:
+                kinds = _kind(theirs, reference.dtype)
+                own = _kind(mine, candidate.dtype)
+                apart = (own != kinds) & ~(np.abs(error) <= np.abs(theirs) / 2)
+                apart |= (own != kinds) & ~np.isfinite(error)
+                misplaced += int(np.count_nonzero(apart))
+                plain = (kinds == 0) & ~apart
+                error, theirs = np.where(plain, error, 0), np.where(plain, theirs, 0)
+                if theirs.min() < -limits.MASK_VALUE:
+                    typical = _size_beside_mask(reference) if typical is None else typical
+                    if typical:
+                        weight = np.where(theirs < -limits.MASK_VALUE, typical / -theirs, 1)
+                        error, theirs = error * weight, theirs * weight
+                local = np.array([_peak(error), _peak(theirs)])
+            for which, values in enumerate((error, theirs)):
+                if local[which] > peaks[which]:
+                    squares[which] *= (peaks[which] / local[which]) ** 2
+                    peaks[which] = local[which]
+                if local[which]:
+                    values /= peaks[which]
+                    squares[which] += np.einsum("i,i->", values, values)
+    rms = peaks * np.sqrt(squares / max(reference.size, 1))
+    error_norms, size_norms = (Norms(float(rms[i]), float(peaks[i])) for i in range(2))
+    return Distance(error_norms, size_norms, misplaced)
+
+
+def _peak(values: Array) -> float:
+    return float(np.maximum(values.max(), -values.min()))
+
+
+def _kind(values: Array, dtype: np.dtype[Any]) -> Array:
+    """0 for a plain number, 1 for NaN, 2 for +inf, and 3 for -inf or a mask at the type's edge."""
+    edge = 6e4 if dtype == np.float16 else _EDGE
+    return np.select([np.isnan(values), values == np.inf, values <= -edge], [1, 2, 3], 0)
+
+
+def _size_beside_mask(array: Array) -> float:
+    """The largest of the other values, if the very negative ones are a mask. Otherwise 0."""
+    rest, nearest = 0.0, math.inf
+    for (values,) in blocks(array):
+        values = values[np.isfinite(values)]
+        far = values < -limits.MASK_VALUE
+        rest = max(rest, float(np.abs(values[~far]).max(initial=0)))
+        nearest = min(nearest, float(-values[far].max(initial=-math.inf)))
+    return rest if rest * limits.MASK_GAP < nearest else 0.0
+
+
+def is_near(candidate: Array, reference: Array, units: float) -> bool:
+    """Whether two arrays agree to so many rounding units of the coarser type."""
+    if candidate.shape != reference.shape or is_float(candidate.dtype) != is_float(reference.dtype):
+        return False
+    if not is_float(reference.dtype):
+        return bool(np.array_equal(candidate, reference))
+    coarse = max(candidate.dtype, reference.dtype, key=unit)
+    # Many units of a 16-bit type are no longer near: such types get two.
+    share = min(units * unit(coarse), max(2 * unit(coarse), units * limits.FLOAT32))
+    found = distance(candidate, reference)
+    allowed = (found.size * share).at_least(Norms(tiniest(coarse), tiniest(coarse)))
+    return not found.misplaced and found.error.times(allowed) <= 1

@@ -1,0 +1,95 @@
+"""Every constant that decides a verdict, with its reason. docs/method.md has the method."""
+
+import math
+
+# The largest relative error of one rounding, by type.
+UNITS = {
+    "float64": 2.0**-53,
+    "float32": 2.0**-24,
+    "tf32": 2.0**-11,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+}
+FLOAT32 = UNITS["float32"]
+FLOAT64 = UNITS["float64"]
+
+# The same mathematics? Two float64 runs of one formula differ by under 1e-7 of float32's noise
+# floor, and the faintest known bugs by 0.008 of it.
+FORMULA_FLOORS = 1e-3
+
+# A floor counts towards that line only up to this many rounding units of the module's tensors.
+# A larger one may come from a flipped ReLU, or from a float64 run that is another function.
+PLAUSIBLE_UNITS = 4096
+
+# What float64's own rounding leaves in a tensor that is all cancellation, such as the gradient
+# of a bias before a norm, as a share of the module's other tensors.
+FLOAT64_NOISE = 1e-13
+
+# A table or a literal known only to float32's accuracy carries its rounding into float64.
+CONSTANT_FLOORS = 4
+
+# A literal with this many significant digits is an irrational number cut short. With fewer it is
+# a setting such as 1e-5, and with more it is as good as exact.
+CONSTANT_DIGITS = range(7, 12)
+
+# A sound kernel? Most harmless changes stay under 8 floors.
+KERNEL_FLOORS = 24
+
+# Where nothing is replaced, errors compound through the layers: harmless changes reach 130 floors.
+UNTAPPED_FLOORS = 256
+
+# The untouched run also inherits the worst error that the tapped run accepted, times this.
+INHERITED_GROWTH = 4
+
+# No floor excuses an error larger than this share of the module's tensors.
+LARGEST_EXCUSE = 0.5
+
+# An error is cancellation only if float64 shrinks it as it shrinks rounding, within this factor.
+CANCELLATION_SPREAD = 64
+
+# With no float64 run there is no floor, and only an error of this many units convicts.
+GROSS_UNITS = 2**14
+GROSS_SHARE = 0.25
+
+# One update rounds an element about this often: decay, two moments, a root, a quotient, a sum.
+UPDATE_UNITS = 8
+
+# Weights, buffers and batches that are computed in two ways before any step, such as x / 255 and
+# x * (1 / 255), or a table of frequencies.
+START_UNITS = 8
+
+# Optimizer settings that agree this closely are one number, computed in two ways.
+SETTING_TOLERANCE = 2 * FLOAT32
+
+# The share of indices that rounding may flip, in rounding units, and at most.
+FLIP_UNITS = 256
+FLIP_SHARE = 0.25
+
+# A flip goes away when the weights move by this share (or by NUDGE_UNITS, if that is more), and
+# a bug stays. Each try has a chance of at most 1 in 4 to meet a new flip in the same tensor.
+NUDGE = 1e-4
+NUDGE_UNITS = 4
+NUDGES = 4
+
+# A finding stands if the reference differs from itself by less than this share of the error.
+UNSTEADY_SHARE = 0.1
+
+# Values below -MASK_VALUE that are MASK_GAP times all the others are a mask (-1e4, -1e9). They
+# would swamp a norm, so they are scaled down to the size of the rest.
+MASK_VALUE = 5e3
+MASK_GAP = 16
+
+# Two tensors with no name in common are taken for one if they agree to this many rounding units.
+SAME_TENSOR_UNITS = 64
+
+# Rows of a split batch are taken for the same rows if they agree to this share of their size.
+SAME_ROWS = 2e-2
+
+
+def long_sum_floors(terms: int) -> float:
+    """The floors that adding so many terms one by one in float32 can explain.
+
+    Independent roundings grow as the root of their number. Equal terms, such as the zeros after a
+    ReLU, round the same way each time: that gives the factor, and the linear bound on short sums.
+    """
+    return min(terms / 4, 8 * math.sqrt(terms))

@@ -1,0 +1,180 @@
+"""Rounding or a bug? The ruling on one tensor that both sides computed from the same inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import numpy as np
+
+from twinrun._judge import limits
+from twinrun._judge.distance import Distance, Norms, distance, is_float, ratio, tiniest, unit
+from twinrun._side import Array
+
+
+class Outcome(Enum):
+    ROUNDING = auto()
+    LONG_SUM = auto()  # rounding, with accuracy lost
+    UNDECIDED = auto()  # the deciding test was not possible
+    KERNEL = auto()  # the same in float64, and too far apart in the real run
+    FORMULA = auto()  # different in float64 too
+    PLAIN = auto()  # different in a way that needs no floor: shape, presence, an exact bit
+
+
+GUILTY = (Outcome.KERNEL, Outcome.FORMULA, Outcome.PLAIN)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One tensor from each run that could be made."""
+
+    reference: Array
+    candidate: Array
+    wide_reference: Array | None = None
+    wide_candidate: Array | None = None
+    modelled: Array | None = None  # the reference, rounded as a narrower candidate would be
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the judge needs to know of the code that made a tensor."""
+
+    precision: float = limits.FLOAT32  # the rounding unit of the coarser run
+    narrowed: bool = False  # the candidate is meant to run in a narrower type
+    terms: int = 1
+    floors: float = limits.KERNEL_FLOORS
+    rounded_constants: bool = False
+    partly_widened: bool = False
+    scale: Callable[[], Norms] = Norms  # of the module's other tensors; costly, and seldom needed
+
+
+@dataclass(frozen=True)
+class Ruling:
+    outcome: Outcome
+    error: float | None = None  # as a share of the tensor's size
+    floors: float | None = None
+    formula_error: float | None = None  # the same share, in float64
+    formula_line: float | None = None  # the shares from which each test would have convicted
+    kernel_line: float | None = None
+
+
+def judge(sample: Sample, context: Context) -> Ruling:
+    reference, candidate = sample.reference, sample.candidate
+    if candidate.shape != reference.shape:
+        return Ruling(Outcome.PLAIN)
+    if not is_float(reference.dtype):
+        return _judge_integers(sample, context)
+    real = distance(candidate, reference)
+    if sample.wide_reference is None:
+        return _judge_without_floor(real, context)
+
+    grain = _grain(sample, context)
+    own = distance(reference if sample.modelled is None else sample.modelled, sample.wide_reference)
+    tiny = max(tiniest(a.dtype) for a in (reference, candidate) if is_float(a.dtype))
+    floor = own.error.at_least(real.size * grain).at_least(Norms(tiny, tiny))
+    ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor))
+
+    gap = None
+    if sample.wide_candidate is not None:
+        gap = distance(sample.wide_candidate, sample.wide_reference)
+        ruling = _judge_formula(ruling, gap, floor, real.size, context)
+        if ruling.outcome is Outcome.FORMULA:
+            return ruling
+    if sample.modelled is not None and not real.misplaced:
+        # Ties that the narrow type makes, as in pooling, go the same way in the modelled run.
+        beside_model = distance(candidate, sample.modelled)
+        if not beside_model.misplaced and beside_model.error.rms < real.error.rms:
+            real = replace(real, error=beside_model.error)
+    outcome, allowed = _judge_kernel(real, floor, gap, grain, context)
+    if outcome is not Outcome.KERNEL and (gap is None or ruling.outcome is Outcome.UNDECIDED):
+        outcome = Outcome.UNDECIDED
+    return replace(ruling, outcome=outcome, kernel_line=ratio(allowed * floor.rms, real.size.rms))
+
+
+def _grain(sample: Sample, context: Context) -> float:
+    """The rounding unit of the reference's type, or of the narrower one that was asked for."""
+    own = unit(sample.reference.dtype)
+    if context.narrowed:
+        return max(own, context.precision)
+    # A Python float or a float64 tensor in a float32 model was still computed from float32.
+    return max(own, min(context.precision, limits.FLOAT32))
+
+
+def _judge_formula(
+    ruling: Ruling, gap: Distance, floor: Norms, size: Norms, context: Context
+) -> Ruling:
+    # Float64 runs agree as closely for a bfloat16 model as for any other, so the line is drawn
+    # at the floor that float32 would have.
+    in_float32 = floor * min(1.0, limits.FLOAT32 / context.precision)
+    in_float32 = in_float32.at_least(size * limits.FLOAT32)
+
+    def line(scale: Norms) -> Norms:
+        plausible = in_float32.at_most(scale * (limits.PLAUSIBLE_UNITS * limits.FLOAT32))
+        return (plausible * limits.FORMULA_FLOORS).at_least(scale * limits.FLOAT64_NOISE)
+
+    drawn = line(size)
+    if gap.error.times(drawn) > 1:
+        drawn = line(size.at_least(context.scale()))
+    if context.rounded_constants:
+        plausible = floor.at_most(size * (limits.PLAUSIBLE_UNITS * limits.FLOAT32))
+        drawn = drawn.at_least(
+            plausible.at_least(size * context.precision) * limits.CONSTANT_FLOORS
+        )
+    ruling = replace(ruling, formula_error=gap.relative, formula_line=ratio(drawn.rms, size.rms))
+    if not gap.misplaced and gap.error.times(drawn) <= 1:
+        return ruling
+    if context.partly_widened and gap.error.times(floor) <= limits.KERNEL_FLOORS:
+        return replace(ruling, outcome=Outcome.UNDECIDED)
+    return replace(ruling, outcome=Outcome.FORMULA)
+
+
+def _judge_kernel(
+    real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
+) -> tuple[Outcome, float]:
+    """The outcome in the real run, and the number of floors that it was allowed."""
+    # Kernels for 16-bit types add in float32, so long sums earn them next to nothing.
+    for_sums = limits.long_sum_floors(context.terms) * min(1.0, limits.FLOAT32 / grain)
+    allowed = max(context.floors, for_sums)
+    floors = real.error.times(floor)
+    if real.misplaced:
+        return Outcome.KERNEL, allowed
+    if grain == limits.FLOAT64 and gap is not None:
+        return Outcome.ROUNDING, allowed  # the real run is the float64 run, which has been judged
+    if floors > allowed:
+        cancels = gap is not None and _is_cancellation(real, gap, grain, context)
+        return Outcome.ROUNDING if cancels else Outcome.KERNEL, allowed
+    if real.relative > limits.LARGEST_EXCUSE:
+        scale = real.size.at_least(context.scale())
+        if real.error.rms > limits.LARGEST_EXCUSE * scale.rms:
+            return Outcome.UNDECIDED, allowed
+    return Outcome.LONG_SUM if floors > context.floors else Outcome.ROUNDING, allowed
+
+
+def _is_cancellation(real: Distance, gap: Distance, grain: float, context: Context) -> bool:
+    """Whether a tensor is zero but for rounding, which the reference happens to escape."""
+    scale = context.scale()
+    noise = scale * (grain * limits.KERNEL_FLOORS)
+    expected = gap.error * (limits.CANCELLATION_SPREAD * grain / limits.FLOAT64)
+    return (
+        real.size.times(noise) <= 1
+        and real.error.times(noise) <= 1
+        and real.error.times(expected) <= 1
+    )
+
+
+def _judge_without_floor(real: Distance, context: Context) -> Ruling:
+    gross = min(limits.GROSS_UNITS * context.precision, limits.GROSS_SHARE)
+    scale = real.size.at_least(context.scale())
+    guilty = real.misplaced or real.error.times(scale) > gross
+    return Ruling(Outcome.PLAIN if guilty else Outcome.UNDECIDED, real.relative)
+
+
+def _judge_integers(sample: Sample, context: Context) -> Ruling:
+    share = float(np.mean(sample.candidate != sample.reference)) if sample.reference.size else 0.0
+    if sample.wide_reference is None or sample.wide_candidate is None:
+        return Ruling(Outcome.PLAIN if share else Outcome.ROUNDING)
+    if not np.array_equal(sample.wide_candidate, sample.wide_reference):
+        return Ruling(Outcome.FORMULA)
+    flips = min(limits.FLIP_UNITS * context.precision, limits.FLIP_SHARE)
+    if sample.modelled is not None:
+        flips = max(flips, 2 * float(np.mean(sample.modelled != sample.reference)))
+    return Ruling(Outcome.ROUNDING if share <= flips else Outcome.KERNEL)

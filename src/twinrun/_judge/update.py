@@ -1,0 +1,100 @@
+"""The ruling on an optimizer's update, which is judged in each element's own rounding units."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from twinrun._judge import limits
+from twinrun._judge.distance import Norms, blocks, distance, is_float, ratio, tiniest, unit
+from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._side import Array
+
+
+def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruling:
+    """`before` is the tensor before the update, if it existed. Errors are shares of the change."""
+    reference, candidate, exact = sample.reference, sample.candidate, sample.wide_reference
+    floats = is_float(reference.dtype) and is_float(candidate.dtype)
+    if exact is None or not floats or candidate.shape != reference.shape:
+        return judge(sample, context)
+    if before is None or before.shape != reference.shape:
+        before = np.zeros_like(reference)
+    change = distance(exact, before).error
+    real = distance(candidate, reference)
+    units = _worst_units(sample, exact, before, change.rms, context)
+    ruling = Ruling(Outcome.ROUNDING, ratio(real.error.rms, change.rms or real.size.rms), units)
+
+    if sample.wide_candidate is not None:
+        gap = distance(sample.wide_candidate, exact)
+        line = real.size.at_least(change) * (limits.FORMULA_FLOORS * limits.FLOAT32)
+        if context.rounded_constants:
+            line = line.at_least(change * (limits.KERNEL_FLOORS * context.precision))
+        ruling = replace(ruling, formula_error=ratio(gap.error.rms, change.rms or real.size.rms))
+        if gap.misplaced or gap.error.times(line.at_least(Norms(1e-300, 1e-300))) > 1:
+            return replace(ruling, outcome=Outcome.FORMULA)
+        if reference.dtype == candidate.dtype == np.float64:
+            return ruling
+    if real.misplaced or units > limits.UPDATE_UNITS:
+        return replace(ruling, outcome=Outcome.KERNEL)
+    return (
+        ruling if sample.wide_candidate is not None else replace(ruling, outcome=Outcome.UNDECIDED)
+    )
+
+
+def _worst_units(
+    sample: Sample, exact: Array, before: Array, change: float, context: Context
+) -> float:
+    types = [sample.reference.dtype, *([sample.candidate.dtype] if context.narrowed else [])]
+    grain, tiny = max(map(unit, types)), max(map(tiniest, types))
+    yardstick = sample.reference if sample.modelled is None else sample.modelled
+
+    def one_unit(old: Array, new: Array) -> Array:
+        # Terms that cancel inside the update are about as large as its typical change.
+        return np.asarray(grain * (np.maximum(np.abs(old), np.abs(new)) + change) + tiny)
+
+    def largest(values: Array) -> float:
+        return float(values[np.isfinite(values)].max(initial=0))
+
+    with np.errstate(all="ignore"):
+        # What the reference itself loses beyond that: ill-conditioned elements, or an optimizer
+        # that is not elementwise.
+        excess = max(
+            (
+                largest(np.abs(own - new) - 2 * one_unit(old, new))
+                for own, old, new in blocks(yardstick, before, exact)
+            ),
+            default=0.0,
+        )
+        return max(
+            (
+                largest(np.abs(mine - theirs) / (one_unit(old, new) + excess))
+                for mine, theirs, old, new in blocks(
+                    sample.candidate, sample.reference, before, exact
+                )
+            ),
+            default=0.0,
+        )
+
+
+def changed_settings(
+    reference: Mapping[str, object], candidate: Mapping[str, object]
+) -> tuple[str, ...]:
+    """The settings that both have and that differ, as `eps 1e-05 -> 1e-06`."""
+    return tuple(
+        f"{name} {_show(value)} -> {_show(candidate[name])}"
+        for name, value in reference.items()
+        if name in candidate and not _same(value, candidate[name])
+    )
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=limits.SETTING_TOLERANCE) or (a != a and b != b)
+    return a == b
+
+
+def _show(value: object) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else repr(value)

@@ -1,0 +1,169 @@
+"""The answer to a comparison, as plain data that can say itself in words."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+# One screen holds this many findings in full; the rest get a line each, then a count.
+_FINDINGS_IN_FULL = 3
+_FINDINGS_LISTED = 8
+_NAMES_LISTED = 4
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(_Word):
+    """Whether two runs agree. Each member equals its string."""
+
+    IDENTICAL = "identical"
+    ROUNDING = "rounding"
+    DIVERGED = "diverged"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Phase(_Word):
+    """The part of a step in which a difference starts. Each member equals its string."""
+
+    DATA = "data"
+    STATE = "state"
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+_PHASE_NAMES = {
+    Phase.DATA: "the batch",
+    Phase.STATE: "state",
+    Phase.FORWARD: "forward pass",
+    Phase.LOSS: "the loss",
+    Phase.BACKWARD: "backward pass",
+    Phase.UPDATE: "optimizer's update",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of divergence, at its first occurrence."""
+
+    step: int
+    phase: Phase
+    where: str | None
+    tensor: str | None = None
+    module_class: str | None = None
+    source: str | None = None
+    error: float | None = None
+    floors: float | None = None
+    pattern: str | None = None
+    settings: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join(_finding_lines(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """What was compared, and how small an error would have been found."""
+
+    steps: int = 0
+    phases: tuple[Phase, ...] = ()
+    modules: int = 0
+    tensors: int = 0
+    identical_tensors: int = 0
+    skipped_tensors: int = 0
+    unmatched: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()
+    formula_sensitivity: float | None = None
+    kernel_sensitivity: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The outcome of comparing one candidate with the reference."""
+
+    candidate: str
+    verdict: Verdict
+    reason: str
+    coverage: Coverage = Coverage()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = _divergence_lines(self) if self.findings else _summary_lines(self)
+        lines += [f"  note: {note}" for note in self.notes]
+        return "\n".join(lines)
+
+
+def agrees(report: Report) -> bool:
+    return report.verdict in (Verdict.IDENTICAL, Verdict.ROUNDING)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = len(unique) - _NAMES_LISTED
+    return ", ".join(unique[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def module_name(path: str) -> str:
+    return path or "the model itself"
+
+
+def headline(finding: Finding) -> str:
+    text = f"step {finding.step}, {_PHASE_NAMES[finding.phase]}"
+    if finding.where is not None:
+        text += f" of {module_name(finding.where)}"
+    facts = ", ".join(fact for fact in (finding.module_class, finding.source) if fact)
+    return f"{text} ({facts})" if facts else text
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    body = [*finding.details[:1], *filter(None, [finding.pattern]), *finding.details[1:]]
+    if finding.settings:
+        body.append(f"settings that differ: {', '.join(finding.settings)}")
+    return [headline(finding), *(f"  {line}" for text in body for line in text.splitlines())]
+
+
+def _extent(coverage: Coverage) -> str:
+    kind = "training step" if Phase.BACKWARD in coverage.phases else "step"
+    return f"{count(coverage.steps, kind)}, {count(coverage.tensors, 'tensor')}"
+
+
+def _divergence_lines(report: Report) -> list[str]:
+    lines = []
+    for number, finding in enumerate(report.findings[:_FINDINGS_LISTED]):
+        first, *body = _finding_lines(finding)
+        lines.append(f"DIVERGED  {report.candidate}, {first}" if number == 0 else f"also {first}")
+        lines += body if number < _FINDINGS_IN_FULL else []
+    if (more := len(report.findings) - _FINDINGS_LISTED) > 0:
+        lines.append(f"and {more:,} more, all in the JSON report (--json) and in report.findings")
+    return [*lines, f"{_extent(report.coverage)}: {report.reason}."]
+
+
+def _summary_lines(report: Report) -> list[str]:
+    coverage = report.coverage
+    first, *rest = report.reason.splitlines()
+    lines = [f"{report.verdict.upper()}  {report.candidate}: {first}", *(f"  {x}" for x in rest)]
+    if not agrees(report):
+        return lines
+    phases = ", ".join(coverage.phases)
+    lines.append(f"  {_extent(coverage)} in {count(coverage.modules, 'module')} ({phases})")
+    lines += [f"  took effect: {evidence}" for evidence in coverage.evidence]
+    if report.verdict is Verdict.IDENTICAL:
+        lines.append("  would have found: one changed bit")
+    elif coverage.formula_sensitivity and coverage.kernel_sensitivity:
+        lines.append(
+            f"  would have found: a formula off by {coverage.formula_sensitivity:.0e} of a typical"
+            f" tensor's size, a kernel off by {coverage.kernel_sensitivity:.0e}"
+        )
+    return lines

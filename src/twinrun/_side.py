@@ -1,0 +1,259 @@
+"""The seam between drivers and frameworks.
+
+A side runs one case one way. A run of a step is a pure function of a snapshot and a batch, so a
+driver may repeat it under another plan. While it runs, the side shows each named tensor to a tap,
+and carries on with whatever the tap gives back.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinrun._report import Phase
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class Stored(Protocol):
+    """An array that may be on disk. Equal digests mean equal type, shape and bits."""
+
+    @property
+    def digest(self) -> bytes: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def load(self) -> Array: ...
+
+
+Keep = Callable[[Array], Stored]
+
+
+class Role(Enum):
+    """The moment at which a tensor is seen."""
+
+    INPUT = auto()
+    OUTPUT = auto()
+    LOSS = auto()  # of one backward pass
+    TOTAL_LOSS = auto()  # over all of a step's backward passes
+    OUTPUT_GRADIENT = auto()
+    INPUT_GRADIENT = auto()
+    GRADIENT = auto()  # of a weight, when a backward pass ends
+    APPLIED_GRADIENT = auto()  # of a weight, as the optimizer gets it
+    BEFORE_UPDATE = auto()
+    AFTER_UPDATE = auto()
+    FINAL = auto()  # a weight or buffer when the step ends
+
+
+GRADIENT_OF = {Role.INPUT: Role.INPUT_GRADIENT, Role.OUTPUT: Role.OUTPUT_GRADIENT}
+VALUE_OF = {gradient: value for value, gradient in GRADIENT_OF.items()}
+
+
+class Call(NamedTuple):
+    """The `number`th call of the module at `path` in one step."""
+
+    path: str
+    number: int
+
+
+class Site(NamedTuple):
+    """A place and moment. `path` names a module at a boundary, and a weight elsewhere."""
+
+    role: Role
+    path: str = ""
+    number: int = 0
+    turn: int = 0  # a boundary may be passed by several backward passes
+
+    @property
+    def call(self) -> Call:
+        return Call(self.path, self.number)
+
+
+class Key(NamedTuple):
+    """One tensor. `slot` is an argument, a part of an output, or an optimizer's state."""
+
+    site: Site
+    slot: str = ""
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The optimizer and settings under which one weight was updated."""
+
+    name: str
+    kind: str  # optimizers of one kind mean the same by the names of their state
+    code: object  # equal if the same code makes the update
+    settings: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The tensors at one site. The arrays are valid only until the tap returns."""
+
+    arrays: Mapping[str, Array | None]
+    caller: Call | None = None
+    twins: Mapping[str, str] = field(
+        default_factory=dict
+    )  # slot: the first that is the same object
+    tracked: frozenset[str] = frozenset()  # slots that a gradient can reach
+    fixed: frozenset[str] = frozenset()  # slots that cannot be replaced
+    gradients_on: bool = True
+    optimizer: Optimizer | None = None
+    again: bool = False  # a recomputation of a call that was seen before
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Random numbers: those that `seed` gives for `shape`, or their `rows` along `axis`."""
+
+    seed: int
+    shape: Shape
+    axis: int = 0
+    rows: tuple[int, ...] | None = None
+
+
+class Tap(Protocol):
+    """What a side reports to while it runs."""
+
+    def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
+        """Look at the tensors, and give replacements for some."""
+
+    def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
+        """The earlier call that a recomputation with these inputs repeats."""
+
+    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+        """The numbers to use. `fresh`: the next in the step's stream, with no reseeding."""
+
+
+class Entry(NamedTuple):
+    """A tensor in a snapshot: a weight, buffer or part of a batch, or with a slot, its state."""
+
+    name: str
+    slot: str = ""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Arrays that a driver may replace, and the rest of a side's state, which it may not."""
+
+    arrays: Mapping[Entry, Stored]
+    private: Any = None
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    kind: str
+    source: str | None
+    settings: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    names: tuple[str, ...]  # several if it is tied
+    is_weight: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model's modules by path and its weights and buffers by first name, in their own order."""
+
+    modules: Mapping[str, ModuleInfo]
+    tensors: Mapping[str, TensorInfo]
+
+
+@dataclass(frozen=True)
+class Traits:
+    backward: bool  # it runs backward passes and updates
+    own_step: bool  # the training step is the user's code
+    exact: bool  # it runs the reference's kernels, so one changed bit is a finding
+    by_design: bool  # layers that draw numbers or keep statistics are meant to differ
+    blind_spot: str | None = None  # why this side cannot vouch for agreement
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run one step."""
+
+    depth: int | None = None  # tap only calls nested this deep; 0 leaves the model untouched
+    update: bool = True
+    widen: frozenset[str] = frozenset()  # run these types in float64
+    round_to: str | None = None  # round every operation to this type
+    bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
+    keep: Keep | None = None  # take a snapshot after the step
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception in the user's code or the framework."""
+
+    phase: Phase
+    path: str | None
+    text: str
+    unsupported: bool = False  # the machine or the variant cannot do it; nobody's bug
+
+
+@dataclass
+class Work:
+    """What one module's own code did in one run."""
+
+    forward_terms: int = 1  # in its longest sum
+    backward_terms: int = 1
+    types: set[str] = field(default_factory=set)
+    constants: set[object] = field(default_factory=set)  # known only to float32's accuracy
+    not_widened: set[str] = field(default_factory=set)  # operators with no float64 kernel
+    drew: bool = False
+    drew_unshared: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is known once a step has run."""
+
+    precision: str
+    work: Mapping[str | None, Work]
+    signs: frozenset[str]  # of kernels, layouts and devices: the evidence for variants
+    failure: Failure | None = None
+    after: Snapshot | None = None
+
+
+class Failed(Exception):
+    """A case's own code failed outside a step."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure
+
+
+class Variant(Protocol):
+    """One way to run a case."""
+
+    @property
+    def text(self) -> str: ...
+
+    def evidence(self, own: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
+        """What shows, in the signs of the two runs, that it took effect. Raises `Unavailable`."""
+
+
+class Side(Protocol):
+    """One case, run one way."""
+
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def traits(self) -> Traits: ...
+    @property
+    def variants(self) -> tuple[Variant, ...]: ...
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    def start(self, keep: Keep, anew: bool = False) -> Snapshot:
+        """The state before step 0. `anew` builds the model again, to see whether it repeats."""
+
+    def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot: ...
+
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run: ...

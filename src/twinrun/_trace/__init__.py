@@ -1,0 +1,1 @@
+"""Named tensors by step, in memory and on disk."""

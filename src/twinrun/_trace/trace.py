@@ -1,0 +1,90 @@
+"""The tensors of one step, and views of them in another side's shape."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from twinrun._side import Array, Call, Draw, Key, Optimizer, Shape, Site, Stored
+from twinrun._trace.store import digest
+
+Arrange = Callable[[Sequence[Array]], Array]
+
+
+@dataclass
+class Trace:
+    """What a run showed, in the order in which it happened. None is a gradient that is absent."""
+
+    sites: dict[Site, dict[str, Stored | None]] = field(default_factory=dict)
+    callers: dict[Call, Call | None] = field(default_factory=dict)
+    twins: dict[Site, Mapping[str, str]] = field(default_factory=dict)
+    tracked: set[Key] = field(default_factory=set)
+    fixed: set[Key] = field(default_factory=set)
+    optimizers: dict[Site, Optimizer] = field(default_factory=dict)
+    draws: list[tuple[Call | None, Draw]] = field(default_factory=list)
+
+    def get(self, key: Key) -> Stored | None:
+        return self.sites.get(key.site, {}).get(key.slot)
+
+    def put(self, key: Key, stored: Stored | None) -> None:
+        self.sites.setdefault(key.site, {})[key.slot] = stored
+
+    def lineage(self, call: Call | None) -> list[Call]:
+        """The call, its caller, and so on outwards."""
+        calls = []
+        while call is not None:
+            calls.append(call)
+            call = self.callers.get(call)
+        return calls
+
+
+class Arranged:
+    """Stored arrays that are cut, joined or turned when they are read."""
+
+    def __init__(self, parts: Sequence[Stored], arrange: Arrange) -> None:
+        self._parts, self._arrange = parts, arrange
+
+    def load(self) -> Array:
+        return np.asarray(self._arrange([part.load() for part in self._parts]), order="C")
+
+    @cached_property
+    def _facts(self) -> tuple[bytes, Shape]:
+        array = self.load()
+        return digest(array), array.shape
+
+    @property
+    def digest(self) -> bytes:
+        return self._facts[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self._facts[1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._parts[0].dtype
+
+
+def arranged(parts: Sequence[Stored | None], arrange: Arrange | None) -> Stored | None:
+    present = [part for part in parts if part is not None]
+    if len(present) < len(parts):
+        return None
+    # A count of steps has no axis to cut or join.
+    return present[0] if arrange is None or not present[0].shape else Arranged(present, arrange)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one of the candidate's tensors is found among the reference's."""
+
+    keys: tuple[Key, ...]
+    arrange: Arrange | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.keys[0]
+
+    def read(self, trace: Trace) -> Stored | None:
+        return arranged([trace.get(key) for key in self.keys], self.arrange)
