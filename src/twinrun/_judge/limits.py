@@ -85,6 +85,10 @@ SAME_TENSOR_UNITS = 64
 # Rows of a split batch are taken for the same rows if they agree to this share of their size.
 SAME_ROWS = 2e-2
 
+# Winograd and FFT convolutions add over a tile of up to 16 x 16 for each input channel, however
+# small the kernel. NNPACK's is 35 floors from a direct 3 x 3 convolution.
+CONVOLUTION_TILE = 256
+
 
 def long_sum_floors(terms: int) -> float:
     """The floors that adding so many terms one by one in float32 can explain.

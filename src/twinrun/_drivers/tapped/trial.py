@@ -242,12 +242,10 @@ class Trial:
 
     def _context(self, tensor: Tensor, wide: "_Widening", floors: float) -> Context:
         role = tensor.key.site.role
-        work = self.work[0][tensor.owner]
-        if role is Role.FINAL:
-            work = self.work[0][self.owners.of_weight(tensor.key.site.path)]
-        terms = work.forward_terms
+        maker = self.owners.of_weight(tensor.key.site.path) if role is Role.FINAL else tensor.owner
+        terms = max(side[maker].forward_terms for side in self.work)
         if tensor.phase is Phase.BACKWARD:
-            terms = max(terms, work.backward_terms)
+            terms = max(terms, *(side[maker].backward_terms for side in self.work))
         owners: list[str | None] = [tensor.owner]
         if tensor.phase is Phase.BACKWARD and not self.follower.steered:
             owners = list({*wide.work[0], *wide.work[1]})  # errors travel through all of backward

@@ -12,10 +12,12 @@ from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts, first_tensor
 from twinrun._frameworks.torch.widen import Widen
+from twinrun._judge import limits
 from twinrun._side import Work
 
 # ATen splits elementwise work between threads from this many elements on.
 _THREAD_GRAIN = 32768
+_TILED = ("nnpack", "winograd", "cudnn", "miopen")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -59,11 +61,14 @@ class Kernels(private.TorchDispatchMode):
         if not known.computes:
             return
         signs.update((f"device:{made.device}", f"type:{arrays.type_name(made.dtype)}"))
+        backend = private.convolution_backend(args) if known.name == "convolution" else ""
         terms = 1
         if known.terms and not any(
             isinstance(a, Tensor) and (a.is_nested or not a.numel()) for a in args[:2]
         ):
             terms = int(known.terms(args, result))
+            if any(name in backend for name in _TILED) and args[1].shape[2:].numel() > 1:
+                terms = max(terms, args[1].shape[1] * limits.CONVOLUTION_TILE)
             if private.in_backward():
                 work.backward_terms = max(work.backward_terms, terms)
             else:
@@ -72,8 +77,7 @@ class Kernels(private.TorchDispatchMode):
             signs.add(f"threads:{torch.get_num_threads()}")
         if any(_is_channels_last(a) for a in args[:2]):
             signs.add("channels-last")
-        onednn = known.name == "convolution" and private.convolution_uses_onednn(args)
-        if onednn or known.name.startswith("mkldnn_"):
+        if "mkldnn" in backend or known.name.startswith("mkldnn_"):
             signs.add("onednn")
 
 

@@ -21,7 +21,7 @@ def unobserved() -> AbstractContextManager[Any]:
 
 
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)  # type: ignore[attr-defined]
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def in_function_transform() -> bool:
@@ -40,9 +40,9 @@ def arguments(operator: Operator) -> list[tuple[str, bool]]:
     return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
 
 
-def convolution_uses_onednn(args: tuple[Any, ...]) -> bool:
-    backend = torch._C._select_conv_backend(*args[:9])  # type: ignore[attr-defined]
-    return "mkldnn" in backend.name.lower()
+def convolution_backend(args: tuple[Any, ...]) -> str:
+    """The library that `aten.convolution` picks for these arguments, in lower case."""
+    return str(torch._C._select_conv_backend(*args[:9]).name.lower())
 
 
 def keeps_running_statistics(module: torch.nn.Module) -> bool:

@@ -28,7 +28,7 @@ from twinrun._report import Phase
 from twinrun._side import Draw, Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
 _NO_KERNEL = re.compile(
-    r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::"
+    r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not create a primitive"
 )
 _COMPILED = (
     "the case calls torch.compile, which twinrun switches off in order to look inside, so the "
