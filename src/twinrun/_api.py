@@ -3,7 +3,9 @@
 import importlib.util
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from twinrun._drivers.tapped.driver import (
     Lockstep,
     Options,
     Progress,
+    SplitReference,
     failure_finding,
     reference_fails,
 )
@@ -117,7 +120,8 @@ def make_request(
         way = make_candidate(reference)
         if way.case is not None:
             raise UsageError(
-                f"The reference is {way.name}, not a variant. The reference's case is the first argument."
+                f"The reference is {way.name}, not a variant. The reference's case is the first "
+                "argument."
             )
         specs = way.specs
     case = case if isinstance(case, Case) else Path(case)
@@ -163,11 +167,22 @@ def try_candidate(
     from twinrun._frameworks.torch.sides import Unbuilt, open_sides
 
     options = Options(request.steps, request.ignore, request.mapping, progress)
+    sides = partial(
+        open_sides,
+        request.case,
+        candidate.case,
+        request.reference,
+        candidate.specs,
+        request.seed,
+        sweeping,
+    )
     try:
-        with open_sides(
-            request.case, candidate.case, request.reference, candidate.specs, request.seed, sweeping
-        ) as sides:
-            return Lockstep(*sides, options).report(candidate.name)
+        with suppress(SplitReference), sides() as (reference, other):
+            return Lockstep(reference, other, options).report(candidate.name)
+        mapping = {new: old for old, new in request.mapping.items()}
+        with sides() as (reference, other):
+            options = replace(options, mapping=mapping, swapped=True)
+            return Lockstep(other, reference, options).report(candidate.name)
     except Unbuilt as error:
         if error.is_reference:
             reason = reference_fails(0, error.failure)

@@ -117,7 +117,8 @@ def check_file(path: Path) -> bytes:
         raise UsageError(f"{path}: no such file.{suggest(path.name, others) or ' Check the path.'}")
     if path.suffix.lower() != ".py":
         raise UsageError(
-            f"{path} is not a Python file. A case is a .py file that defines model() and batch(step)."
+            f"{path} is not a Python file. A case is a .py file that defines model() and "
+            "batch(step)."
         )
     if path.stat().st_size > _LARGEST_FILE:
         raise UsageError(

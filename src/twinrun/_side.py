@@ -41,6 +41,7 @@ class Role(Enum):
     OUTPUT = auto()
     LOSS = auto()  # of one backward pass
     TOTAL_LOSS = auto()  # over all of a step's backward passes
+    CARRIED_GRADIENT = auto()  # of a weight, left over when a backward pass begins
     OUTPUT_GRADIENT = auto()
     INPUT_GRADIENT = auto()
     GRADIENT = auto()  # of a weight, when a backward pass ends
@@ -51,6 +52,7 @@ class Role(Enum):
 
 
 GRADIENT_OF = {Role.INPUT: Role.INPUT_GRADIENT, Role.OUTPUT: Role.OUTPUT_GRADIENT}
+WEIGHT_GRADIENTS = (Role.CARRIED_GRADIENT, Role.GRADIENT, Role.APPLIED_GRADIENT)
 VALUE_OF = {gradient: value for value, gradient in GRADIENT_OF.items()}
 
 
@@ -67,7 +69,7 @@ class Site(NamedTuple):
     role: Role
     path: str = ""
     number: int = 0
-    turn: int = 0  # a boundary may be passed by several backward passes
+    turn: tuple[int, int] = (0, 0)  # backward passes begun, and earlier gradients since the last
 
     @property
     def call(self) -> Call:

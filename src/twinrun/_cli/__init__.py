@@ -48,6 +48,9 @@ def main() -> None:
         Terminal(sys.stderr).say(f"twinrun: {error}")
         sys.exit(Exit.USAGE)
     except Exception:
-        text = "twinrun: this is a fault in twinrun, not a verdict. Please report it with the lines above."
+        text = (
+            "twinrun: this is a fault in twinrun, not a verdict. Please report it with the lines "
+            "above."
+        )
         Terminal(sys.stderr).say(traceback.format_exc() + text)
         sys.exit(Exit.FAULT)

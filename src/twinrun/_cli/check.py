@@ -100,7 +100,8 @@ def _sweep(
     verdicts = [report.verdict for report in reports]
     tally = ", ".join(f"{verdicts.count(v)} {v}" for v in Verdict if v in verdicts)
     terminal.say(
-        f"{count(len(reports), 'variant')} checked{f' ({tally})' if tally else ''}, {len(skipped)} skipped."
+        f"{count(len(reports), 'variant')} checked{f' ({tally})' if tally else ''}, "
+        f"{len(skipped)} skipped."
     )
 
 

@@ -50,7 +50,7 @@ def wrong_places(candidate: Array, reference: Array) -> Array:
     """The elements that carry the error, leaving out those that merely round differently."""
     with np.errstate(all="ignore"):
         error = np.abs(candidate.astype(np.float64) - reference.astype(np.float64))
-    error = np.nan_to_num(error, nan=0.0, posinf=np.finfo(np.float32).max)
+    error = np.nan_to_num(error, nan=0.0, posinf=float(np.finfo(np.float32).max))
     return np.asarray(error > error.max() * _RESIDUE / 5)
 
 

@@ -30,7 +30,12 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
         line = real.size.at_least(change) * (limits.FORMULA_FLOORS * limits.FLOAT32)
         if context.rounded_constants:
             line = line.at_least(change * (limits.KERNEL_FLOORS * context.precision))
-        ruling = replace(ruling, formula_error=ratio(gap.error.rms, change.rms or real.size.rms))
+        ruling = replace(
+            ruling,
+            formula_error=ratio(gap.error.rms, change.rms or real.size.rms),
+            formula_line=ratio(line.rms, real.size.rms),
+            kernel_line=limits.UPDATE_UNITS * context.precision,
+        )
         if gap.misplaced or gap.error.times(line.at_least(Norms(1e-300, 1e-300))) > 1:
             return replace(ruling, outcome=Outcome.FORMULA)
         if reference.dtype == candidate.dtype == np.float64:

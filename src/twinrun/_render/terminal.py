@@ -44,7 +44,8 @@ class Terminal:
     def brief(self, report: Report) -> None:
         """One line, for an agreeing report among many."""
         text = self._text(
-            f"{report.verdict.upper():<9}  {report.candidate}: {'; '.join(report.coverage.evidence)}"
+            f"{report.verdict.upper():<9}  {report.candidate}: "
+            f"{'; '.join(report.coverage.evidence)}"
         )
         text.stylize(_COLOURS[report.verdict], 0, len(report.verdict))
         self._console.print(text)

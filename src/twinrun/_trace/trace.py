@@ -22,6 +22,7 @@ class Trace:
     twins: dict[Site, Mapping[str, str]] = field(default_factory=dict)
     tracked: set[Key] = field(default_factory=set)
     fixed: set[Key] = field(default_factory=set)
+    without_gradients: set[Call] = field(default_factory=set)
     optimizers: dict[Site, Optimizer] = field(default_factory=dict)
     draws: list[tuple[Call | None, Draw]] = field(default_factory=list)
 

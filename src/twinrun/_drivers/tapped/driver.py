@@ -29,6 +29,11 @@ class Options:
     ignore: tuple[str, ...] = ()
     mapping: Mapping[str, str] = field(default_factory=dict)
     progress: Progress | None = None
+    swapped: bool = False  # the user's reference is this driver's candidate
+
+
+class SplitReference(Exception):
+    """Only the reference splits its batch. Parts can follow a whole, so the sides must swap."""
 
 
 class _Stop(Exception):
@@ -79,6 +84,11 @@ class Lockstep:
         verdict, reason = self._verdict()
         sides = self._reference, self._candidate
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
+        findings = tuple(self._findings.values())
+        if self._options.swapped and findings:
+            notes.append("the reference splits its batch, so the findings call it the candidate")
+            names: dict[str | None, str] = {b: a for a, b in self._pairing.modules.items()}
+            findings = tuple(replace(f, where=names.get(f.where)) for f in findings)
         if verdict is Verdict.DIVERGED:
             notes[:0] = [doubt.splitlines()[0] for doubt in dict.fromkeys(self._doubts[:1])]
         return Report(
@@ -86,7 +96,7 @@ class Lockstep:
             verdict=verdict,
             reason=reason,
             coverage=self._tally.coverage(self._unpaired.names(), self._evidence),
-            findings=tuple(self._findings.values()),
+            findings=findings,
             notes=tuple(dict.fromkeys(notes)),
         )
 
@@ -153,7 +163,8 @@ class Lockstep:
         for entry, stored in first.arrays.items():
             if entry not in second.arrays or second.arrays[entry].digest != stored.digest:
                 raise _Stop(
-                    f"the reference does not repeat: {what} gave another {entry.name} when called again\n"
+                    f"the reference does not repeat: {what} gave another {entry.name} when called "
+                    "again\n"
                     "Draw from the global generators, which twinrun seeds, or seed your own."
                 )
 
@@ -167,15 +178,16 @@ class Lockstep:
             raise _Stop(reference_fails(step, error.failure)) from None
         if place := first_not_finite(examination.recording.trace):
             raise _Stop(
-                f"the reference is not finite: NaN or infinity first appears at step {step}, in {place}"
+                f"the reference is not finite: NaN or infinity first appears at step {step}, in "
+                f"{place}"
             )
         result = examination.run()
         if result.failure and result.failure.unsupported:
             raise Unavailable(f"it cannot run here: {result.failure.text}")
-        if result.trial.follower.calls.reference_is_split:
-            raise _Stop(
-                "the reference splits its batch another way. Make the whole batch the reference"
-            )
+        if (calls := result.trial.follower.calls).reference_is_split:
+            if calls.split is None and not self._options.swapped:
+                raise SplitReference
+            raise _Stop("each side splits its batch another way. Compare each with the whole batch")
         self._tally.add_step(result)
         lone = self._unpaired.judge(result)
         for finding in [
@@ -207,7 +219,8 @@ class Lockstep:
             self._add(failure_finding(step, error.failure))
             raise _Stop from None
         paired = state.paired_batch(theirs, own)
-        # A field that only one side has, such as a mask of ones, shows its effect later if it has one.
+        # A field that only one side has, such as a mask of ones, shows its effect later if it has
+        # one.
         shared = [g for g in paired if g.reference and g.candidate] or paired
         if wrong := [g for g in self._tally.add_given(Phase.DATA, shared) if not self._agrees(g)]:
             if (Phase.DATA, None) not in self._findings:
@@ -233,7 +246,8 @@ class Lockstep:
             self._doubts.append(
                 f"the reference does not repeat: at step {step}, {_named(fault)} differs between "
                 "two runs from the same state\n"
-                "Look for an unseeded generator, a clock or a counter, or a kernel that is not deterministic."
+                "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
+                "deterministic."
             )
         for tensor, trial in result.undecided:
             if any(owner == tensor.owner for _, owner in self._findings):

@@ -11,7 +11,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import distance
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Phase, module_name
-from twinrun._side import Failure, Role
+from twinrun._side import Failure, Key, Role
 from twinrun._trace.store import Store
 
 _UNTOUCHED = Scope(depth=0, untouched=True)
@@ -108,7 +108,7 @@ class Examination:
     def _retreat(self, trial: Trial) -> Trial:
         """A candidate that runs when left alone was broken by what it was fed. Feed it less."""
         failure = trial.run.failure
-        if not failure or failure.unsupported or self._try(replace(_UNTOUCHED)).run.failure:
+        if not failure or failure.unsupported or self._try(_UNTOUCHED).run.failure:
             return trial
         path = self._stage.pairing.modules.get(failure.path or "", "")
         scopes = [
@@ -202,43 +202,60 @@ class Examination:
             if not now:
                 return faults
             examined |= now
-            inner = {p for p in blamed if now.intersection(enclosing.get(p, ()))}
+            # A child whose only fault is its weights' gradient may owe that to its caller's code.
+            tapped = {
+                f.owner
+                for f in faults
+                if f.owner and f.phase in _IN_MODEL and now.intersection(enclosing.get(f.owner, ()))
+                if any(t.key.site.role is not Role.GRADIENT for t in f.tensors)
+            }
             cleared = {path for path in self._result.cleared if path is not None}
             scope = replace(main.scope, opaque=main.scope.opaque | now | cleared)
-            # First with the faulty modules inside it still replaced, to tell its faults from theirs.
-            apart = self._retry(replace(scope, kept=frozenset(inner)), self._loose_floors())
+            # First with the faulty modules inside still replaced, to tell its faults from theirs.
+            apart = self._retry(replace(scope, kept=frozenset(tapped)), self._loose_floors())
             if apart is None:
                 continue
-            whole = apart
-            if inner and any(f.owner in now for f in apart):
-                whole = self._retry(scope, self._loose_floors()) or []
+            whole = None
+            if tapped and any(f.owner in now for f in apart):
+                whole = self._retry(scope, self._loose_floors())
             for path in now:
-                within = {p for p in inner if path in enclosing[p]}
-                faults = self._weigh(path, within, faults, apart, whole)
+                inside = [
+                    f
+                    for f in faults
+                    if f.phase in _IN_MODEL and path in enclosing.get(f.owner or "", ())
+                ]
+                if whole is not None and not _at(whole, path) and _at(apart, path):
+                    self._result.cleared.append(path)  # it makes up for what changed inside it
+                    faults = [f for f in faults if f not in (*inside, *_at(faults, path))]
+                else:
+                    faults = self._weigh(path, faults, inside, tapped, _at(apart, path))
 
     def _weigh(
         self,
         path: str,
-        inner: set[str],
         faults: list[Fault],
+        inside: list[Fault],
+        tapped: set[str],
         apart: list[Fault],
-        whole: list[Fault],
     ) -> list[Fault]:
-        own = [f for f in faults if f.owner == path and f.phase in _IN_MODEL]
+        """`apart` are the faults that `path` has as a whole, with those in `tapped` replaced."""
+        own = _at(faults, path)
         others = [f for f in faults if f not in own]
-        still = {f.phase: f for f in apart if f.owner == path and f.phase in _IN_MODEL}
-        if not still:
+        of_weights = [f for f in inside if f.owner not in tapped]
+        if not any(f.phase is Phase.FORWARD for f in apart):
+            wrong = {t.key for f in apart for t in f.tensors}
+            others = [f for f in others if f not in of_weights or wrong & _keys(f)]
+            apart = [f for f in apart if _keys(f) - set().union(*map(_keys, of_weights))]
+        inner = {f.owner for f in inside if f.owner and f in others}
+        if not apart:
             self._result.cleared += [] if inner else [path]
             return others
-        if not any(f.owner == path and f.phase in _IN_MODEL for f in whole):
-            self._result.cleared.append(path)  # it makes up for what the modules inside it changed
-            return [f for f in others if not (f.owner in inner and f.phase in _IN_MODEL)]
         kept = []
-        for phase, fault in still.items():
-            first = next((f for f in own if f.phase is phase), None)
+        for fault in apart:
+            first = next((f for f in own if f.phase is fault.phase), None)
             later = replace(fault, order=max(f.order for f in own))
             kept.append(first or later)
-        if inner and len(kept[0].tensors) > 1:
+        if inner & tapped and len(kept[0].tensors) > 1:
             # Several of its tensors differ, as when a refactor moves a factor past a faulty child.
             after = max(f.order for f in others if f.owner in inner) + 0.1
             text = f"this may be a harmless change around the fault in {module_name(min(inner))}"
@@ -327,7 +344,7 @@ class Examination:
         stage, layout = self._stage, self._stage.reference.side.layout
         itself = Pairing({p: p for p in layout.modules}, {n: Link((n,)) for n in layout.tensors})
         mirror = replace(stage, candidate=stage.reference, pairing=itself, draws={})
-        steady = []
+        steady: list[Fault] = []
         repeats: dict[Scope, Trial] = {}
         for fault in faults:
             scope = replace(
@@ -343,9 +360,17 @@ class Examination:
         return steady
 
 
+def _at(faults: list[Fault], path: str) -> list[Fault]:
+    return [fault for fault in faults if fault.owner == path and fault.phase in _IN_MODEL]
+
+
+def _keys(fault: Fault) -> set[Key]:
+    return {tensor.key for tensor in fault.tensors}
+
+
 def _wobble(repeat: Trial, fault: Fault) -> float:
     """How far the reference is from itself at a fault's place, as a share of its size."""
-    keys = {tensor.key for tensor in fault.tensors}
+    keys = _keys(fault)
     worst = 1.0 if repeat.run.failure else 0.0
     for tensor in repeat.tensors:
         first, second = tensor.comparison.reference, tensor.comparison.candidate

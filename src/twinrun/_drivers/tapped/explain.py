@@ -43,6 +43,8 @@ def subject(tensor: Tensor) -> str:
     (role, path, number, _), slot = tensor.key
     if role in (Role.LOSS, Role.TOTAL_LOSS):
         return "the loss"
+    if role is Role.CARRIED_GRADIENT:
+        return f"a gradient of {path} left over from an earlier backward pass"
     if role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
         seen = ", as the optimizer gets it," if role is Role.APPLIED_GRADIENT else ""
         return f"the gradient of {path}{seen}"
@@ -64,7 +66,7 @@ def _size(fault: Fault, tensor: Tensor) -> str:
         key.site.call == tensor.comparison.key.site.call for key in fault.trial.scope.bridged
     )
     if own is None or (bridged and tensor.phase is Phase.BACKWARD and not own.load().any()):
-        if tensor.phase is Phase.BACKWARD:
+        if tensor.phase is Phase.BACKWARD and tensor.key.site.role is not Role.CARRIED_GRADIENT:
             return f"{what} is missing: look for detach(), no_grad() or requires_grad=False"
         return f"{what} is missing"
     if theirs is None:
@@ -77,7 +79,10 @@ def _size(fault: Fault, tensor: Tensor) -> str:
         return f"{what} differs in {wrong:,} of {count(math.prod(own.shape), 'element')}"
     if tensor.comparison.identical:
         if ruling.formula_error:
-            return f"{what} has the same bits, but in float64 is off by {ruling.formula_error:.1e} of its size"
+            return (
+                f"{what} has the same bits, but in float64 is off by {ruling.formula_error:.1e} "
+                "of its size"
+            )
         return f"{what} is made under other settings, though no bit differs yet"
     found = distance(own.load(), theirs.load())
     if found.misplaced:
@@ -155,7 +160,8 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
     }
     if len(weights) > 2 and fault.phase is not Phase.STATE:
         clues.append(
-            f"{count(len(weights) - 1, 'other weight')} {'differ' if len(weights) > 2 else 'differs'} too"
+            f"{count(len(weights) - 1, 'other weight')} "
+            f"{'differ' if len(weights) > 2 else 'differs'} too"
         )
     if role is Role.FINAL and fault.phase is Phase.UPDATE and trial.recording.trace.optimizers:
         clues.append(
@@ -165,6 +171,10 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
         clues.append(_OUTSIDE_THE_MODEL[role])
     if fault.phase is Phase.BACKWARD and fault.owner is not None and not trial.follower.steered:
         clues.append("no later layer's weights show it; the cause is here or in what follows")
+    if role is Role.GRADIENT and (info := trial.layout.tensors.get(tensor.key.site.path)):
+        clues += [
+            f"the weight is also {name}, and may get its error there" for name in info.names[1:2]
+        ]
     if trial.follower.calls.split:
         clues += _of_split_batch(fault)
     if fault.phase is Phase.FORWARD:
@@ -173,19 +183,23 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
 
 
 _OUTSIDE_THE_MODEL = {
-    Role.OUTPUT_GRADIENT: "the loss agrees, so look at its backward pass",
+    Role.OUTPUT_GRADIENT: (
+        "it comes from outside the model: look at the loss's backward pass, or for a lost detach()"
+    ),
     Role.INPUT_GRADIENT: "gradients are switched off around this call",
-    Role.GRADIENT: "the gradients passed between modules agree: is zero_grad() missing?",
+    Role.GRADIENT: "it comes from code outside the model that reads this weight",
+    Role.CARRIED_GRADIENT: "is a zero_grad() missing, or in another place?",
     Role.APPLIED_GRADIENT: "it was right when backward ended: look at clipping or scaling",
 }
 
 
 def _of_split_batch(fault: Fault) -> list[str]:
-    if fault.phase is Phase.FORWARD:
-        return ["the batch is split, and this module's result for a row depends on the other rows"]
-    if fault.phase is Phase.LOSS:
+    if fault.phase is Phase.FORWARD and not fault.trial.module_settings(fault.owner):
+        return ["the batch is split: does this module's result for a row depend on the other rows?"]
+    if fault.phase is Phase.LOSS and not fault.trial.stage.candidate.side.traits.own_step:
         return [
-            "the parts' losses do not add up to the whole batch's: is it a sum (add reduction=sum), "
+            "the parts' losses do not add up to the whole batch's: is it a sum (add "
+            "reduction=sum), "
             "or a mean over a count of tokens that varies?"
         ]
     return []

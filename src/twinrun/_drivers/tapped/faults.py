@@ -14,8 +14,7 @@ from twinrun._side import VALUE_OF, Role
 
 Place = tuple[Phase, str | None]
 
-# When the gradients of this many modules' weights are wrong and those passed between them are
-# right, the cause lies in the training step.
+# A wrong loss explains wrong gradients of weights if they lie in this many modules.
 _MANY_MODULES = 2
 
 
@@ -81,9 +80,10 @@ def first_misshapen(trial: Trial, before: float = math.inf, resized: bool = Fals
     """The first output that came out in another shape, or with `resized`, of another size."""
     for misfit in trial.follower.misfits:
         own, theirs = misfit.candidate, misfit.reference
-        if own and theirs and same_kind(own, theirs) and misfit.order < before:
-            if not resized or math.prod(own.shape) != math.prod(theirs.shape):
-                return _as_tensor(misfit)
+        if not (own and theirs and same_kind(own, theirs) and misfit.order < before):
+            continue
+        if not resized or math.prod(own.shape) != math.prod(theirs.shape):
+            return _as_tensor(misfit)
     return None
 
 
@@ -98,18 +98,23 @@ def _relocate(fault: Fault) -> Fault:
     return fault
 
 
+def _phases(tensors: list[Tensor]) -> set[Phase]:
+    return {tensor.phase for tensor in tensors}
+
+
 def _without_inherited(trial: Trial, tensors: list[Tensor]) -> list[Tensor]:
     if any(t.phase is Phase.FORWARD and not t.comparison.fixed for t in tensors):
         tensors = [t for t in tensors if not t.comparison.fixed]
-    early = {t.phase for t in tensors} & {Phase.DATA, Phase.FORWARD}
-    if not trial.follower.steered:
-        if trial.stage.candidate.side.traits.own_step and not any(
-            t.phase is Phase.BACKWARD for t in tensors
-        ):
-            # The user's step may scale the gradients in place of the loss.
-            tensors = [t for t in tensors if t.key.site.role is not Role.TOTAL_LOSS]
-        if early or any(t.phase is Phase.LOSS for t in tensors):
-            tensors = [t for t in tensors if t.phase is not Phase.BACKWARD]
+    early = _phases(tensors) & {Phase.DATA, Phase.FORWARD}
+    if trial.stage.candidate.side.traits.own_step and Phase.BACKWARD not in _phases(tensors):
+        # The user's step may scale the gradients in place of the loss.
+        tensors = [t for t in tensors if t.key.site.role is not Role.TOTAL_LOSS]
+    # A wrong loss reaches the gradients that were not replaced: all of them if backward is not
+    # steered, and those of the second order under a gradient penalty.
+    penalty = any(t.key.site.role in VALUE_OF and not t.key.site.turn[0] for t in trial.tensors)
+    wrong_loss = Phase.LOSS in _phases(tensors)
+    if (early or wrong_loss) and (penalty or not trial.follower.steered):
+        tensors = [t for t in tensors if t.phase is not Phase.BACKWARD]
     if trial.scope.untouched and early:
         tensors = [t for t in tensors if t.phase in early]
     # A weight that is frozen is often left out of the optimizer too.
@@ -139,13 +144,11 @@ def _merge_weights(trial: Trial, tensors: list[Tensor]) -> list[Tensor]:
         ranks = {call.path: rank for rank, call in enumerate(trial.recording.trace.callers)}
         latest = max(owners, key=lambda owner: ranks.get(owner or "", 0))
         return move(gradients, None if owners >= every and len(every) > 1 else latest)
-    passed_on = any(t.key.site.role in VALUE_OF and t.owner is not None for t in tensors)
-    in_step = (
-        trial.stage.candidate.side.traits.own_step or trial.stage.reference.side.traits.own_step
-    )
-    most = len(owners) >= _MANY_MODULES and 2 * len(owners) > len(every)
-    present = all(t.comparison.candidate and t.comparison.reference for t in gradients)
-    return move(gradients, None) if in_step and most and present and not passed_on else tensors
+    # A term of the loss that reads the weights, such as a penalty, adds to their gradients.
+    at_fault = {t.owner for t in tensors if not is_weight_gradient(t)}
+    added = [t for t in gradients if t.owner not in at_fault and t.comparison.candidate]
+    many = len({t.owner for t in added}) >= _MANY_MODULES and Phase.LOSS in _phases(tensors)
+    return move(added, None) if many else tensors
 
 
 def _order(trial: Trial, tensor: Tensor) -> float:
@@ -156,7 +159,7 @@ def _order(trial: Trial, tensor: Tensor) -> float:
             for t in trial.tensors
             if t.key.site.role is Role.OUTPUT_GRADIENT
             and t.key.site.path == tensor.owner
-            and t.comparison.order < tensor.comparison.order
+            and t.key.site.turn[0] == tensor.key.site.number + 1
         )
         return max(passes, default=tensor.comparison.order) + 0.5
     return tensor.comparison.order

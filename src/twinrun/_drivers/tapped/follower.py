@@ -14,6 +14,7 @@ from twinrun._judge.distance import is_near
 from twinrun._side import (
     GRADIENT_OF,
     VALUE_OF,
+    WEIGHT_GRADIENTS,
     Array,
     Call,
     Draw,
@@ -73,7 +74,6 @@ class Follower(Listener):
         self._scope, self._store = scope, store
         self.calls = Calls(reference, self.trace, pairing)
         self.shared: set[Call] = set()  # the reference's calls that are boundaries in this trial
-        self.without_gradients: set[Call] = set()
         self.sources: dict[Key, Source] = {}
         self.forced: dict[Key, Source] = {}
         self.comparisons: list[Comparison] = []
@@ -98,10 +98,6 @@ class Follower(Listener):
         self._seen += 1
         if not seen.again:
             self.sources.update((Key(site, slot), s) for slot, s in self._bind(site, seen, digests))
-        if site.role is Role.INPUT and (twin := self.calls.matched.get(site.call)):
-            (self.without_gradients.discard if seen.gradients_on else self.without_gradients.add)(
-                twin
-            )
         replacements: dict[str, Array | None] = {}
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
@@ -110,13 +106,9 @@ class Follower(Listener):
             theirs = source.read(self._reference)
             same = (theirs and theirs.digest) == digests.get(slot)
             if not seen.again and self._is_judged(site):
-                own = (
-                    theirs
-                    if same
-                    else None
-                    if array is None
-                    else self._store.keep(array, digests[slot])
-                )
+                own = None
+                if array is not None:
+                    own = theirs if same else self._store.keep(array, digests[slot])
                 fixed = slot in seen.fixed
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
             if self._scope.untouched or slot in seen.fixed or site.role in _NEVER_REPLACED:
@@ -152,7 +144,7 @@ class Follower(Listener):
             self.calls.match(site.call, arrays, digests)
         twin = self.calls.matched.get(site.call)
         if twin is None or not self._is_visible(twin):
-            self.skipped += len(arrays) if twin is None else 0
+            self.skipped += sum(twin is None and array.size > 0 for array in arrays.values())
             return
         self.shared.add(twin)
         their_site = Site(site.role, *twin)
@@ -186,7 +178,7 @@ class Follower(Listener):
         if split is None:
             return Source((key,)) if array.shape == stored.shape else None
         if array.shape != stored.shape:
-            rows = split.locate(array, stored.load())
+            rows = split.locate(array, stored.load(), search=key.site.role is Role.INPUT)
             return None if rows is None else Source((key,), lambda parts: rows.take(parts[0]))
         # With no batch axis it is either the same for every part, or a statistic of the part.
         same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
@@ -217,7 +209,7 @@ class Follower(Listener):
             self.learning.add(site.path)
         if link is None or site.role is Role.BEFORE_UPDATE:
             return
-        if site.role is Role.GRADIENT and not self.steered:
+        if site.role in (Role.CARRIED_GRADIENT, Role.GRADIENT) and not self.steered:
             return
         sites = [site._replace(path=name) for name in link.names]
         optimizer = self._reference.optimizers.get(sites[0])
@@ -234,22 +226,18 @@ class Follower(Listener):
     def missing_gradients(self) -> frozenset[Key]:
         """Boundaries that a gradient passed in the reference, and none did in the candidate."""
         reached = {c.source.key for c in self.comparisons}
-        missing = set()
-        for key in self.sources if self.steered else ():
-            twin = self._gradient_twin(key) if key.site.role in GRADIENT_OF else None
-            stored = self._reference.get(twin) if twin and twin not in reached else None
-            if stored and np.any(stored.load()):
-                missing.add(key)
-        return frozenset(missing)
+        unreached = {
+            Key(site._replace(turn=(0, 0)), slot)
+            for site, slots in self._reference.sites.items()
+            for slot, stored in slots.items()
+            if site.role in VALUE_OF and Key(site, slot) not in reached
+            if self.steered and stored and np.any(stored.load())
+        }
+        boundaries = (key for key in self.sources if key.site.role in GRADIENT_OF)
+        return frozenset(key for key in boundaries if self._gradient_twin(key) in unreached)
 
 
-_OF_WEIGHTS = (
-    Role.GRADIENT,
-    Role.APPLIED_GRADIENT,
-    Role.BEFORE_UPDATE,
-    Role.AFTER_UPDATE,
-    Role.FINAL,
-)
+_OF_WEIGHTS = (*WEIGHT_GRADIENTS, Role.BEFORE_UPDATE, Role.AFTER_UPDATE, Role.FINAL)
 _NEVER_REPLACED = (Role.LOSS, Role.TOTAL_LOSS, Role.FINAL)
 
 

@@ -43,7 +43,10 @@ def _finding(
         own, theirs = given.candidate.load(), given.reference.load()
         pattern = patterns.describe(own, theirs)
         if own.shape != theirs.shape:
-            text = f"{given.name} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
+            text = (
+                f"{given.name} has shape {list(own.shape)}, and the reference's "
+                f"{list(theirs.shape)}"
+            )
         elif is_float(theirs.dtype) and 0 < (share := distance(own, theirs).relative) < math.inf:
             error, text = share, f"{given.name} is off by {share:.1e} of its size{when}"
         else:

@@ -80,6 +80,9 @@ class Tally:
             )
         if not trial.narrowed:
             self._add_narrower_types(result)
+        elif not trial.stage.candidate.side.variants:
+            precision = trial.run.precision
+            self._notes.append(f"the candidate runs in {precision}, and was judged by its rounding")
 
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
@@ -127,7 +130,8 @@ class Tally:
             )
         if self.skipped:
             notes.append(
-                f"{count(self.skipped, 'tensor')} at module boundaries had no twin of the same kind "
+                f"{count(self.skipped, 'tensor')} at module boundaries had no twin of the same "
+                "kind "
                 "and shape; the modules around them were judged whole"
             )
         notes += [f"nothing matches the ignored pattern {g!r}" for g in sorted(self._unused_globs)]

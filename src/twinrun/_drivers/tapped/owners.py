@@ -17,6 +17,8 @@ class Owners:
         for call in reference.callers:
             self._first_call.setdefault(call.path, call)
         self._first_shared = {call.path: call for call in sorted(follower.shared, reverse=True)}
+        matched, off = follower.calls.matched, follower.trace.without_gradients
+        self._off = reference.without_gradients | {matched[call] for call in off if call in matched}
 
     def place(self, comparison: Comparison) -> tuple[Phase, str | None]:
         site = comparison.source.key.site
@@ -32,7 +34,7 @@ class Owners:
             return Phase.BACKWARD, self.of_call(site.call, backward=True)
         if role in (Role.LOSS, Role.TOTAL_LOSS):
             return Phase.LOSS, None
-        if role is Role.APPLIED_GRADIENT and self._follower.steered:
+        if role in (Role.CARRIED_GRADIENT, Role.APPLIED_GRADIENT) and self._follower.steered:
             return Phase.BACKWARD, None
         if role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
             return Phase.BACKWARD, self.of_weight(site.path)
@@ -42,7 +44,7 @@ class Owners:
 
     def of_call(self, call: Call | None, backward: bool = False) -> str | None:
         """The innermost boundary around a call. Who switches gradients off answers for them."""
-        shared, off = self._follower.shared, self._follower.without_gradients
+        shared, off = self._follower.shared, self._off
         lineage = self._reference.lineage(call)
         return next((c.path for c in lineage if c in shared and not (backward and c in off)), None)
 

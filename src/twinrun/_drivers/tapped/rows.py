@@ -57,15 +57,15 @@ class Split:
         samples_last = (within[:, None] * self._batch + self._samples).ravel()
         return [*known, samples_first, samples_last]
 
-    def locate(self, part: Array, whole: Array) -> Rows | None:
+    def locate(self, part: Array, whole: Array, search: bool = True) -> Rows | None:
+        """Without `search`, rows that follow the batch's proportions must be in its order."""
         if (axis := split_axis(part.shape, whole.shape)) is None:
             return None
         sizes = part.shape[axis], whole.shape[axis]
         guesses = [Rows(axis, index) for index in self.guesses(*sizes)]
         rows = next((rows for rows in guesses if _hold(rows, part, whole)), None)
-        # Rows may be gathered in any order, as for an expert. A tensor that follows the batch's
-        # proportions is not searched, or rows that were mixed up would pass for right.
-        rows = rows or (None if len(guesses) > 1 else _nearest(part, whole, axis))
+        if rows is None and (search or not guesses):
+            rows = _nearest(part, whole, axis)  # gathered in another order, as for an expert
         if rows is None:
             return Rows(axis, guesses[0].index, found=False) if guesses else None
         self._known[sizes] = rows.index

@@ -21,6 +21,10 @@ class Listener:
         digests = {slot: digest(a) for slot, a in seen.arrays.items() if a is not None}
         self.trace.tracked.update(Key(site, slot) for slot in seen.tracked)
         self.trace.fixed.update(Key(site, slot) for slot in seen.fixed)
+        if site.role is Role.INPUT:
+            # Reentrant checkpointing switches gradients on only when it recomputes.
+            off = self.trace.without_gradients
+            (off.discard if seen.gradients_on else off.add)(site.call)
         if not seen.again:
             self.trace.twins[site] = seen.twins
             if seen.optimizer:

@@ -212,7 +212,7 @@ class Trial:
         if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
             return tensor
         sample = Sample(
-            theirs.load(), own.load(), *(s and s.load() for s in (exact, twin, modelled))
+            theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin, modelled))
         )
         context = self._context(tensor, wide, floors)
         if tensor.phase is Phase.UPDATE and not self.scope.untouched:
@@ -295,7 +295,7 @@ class Trial:
 def _rule_on_absence(comparison: Comparison) -> Ruling:
     present = comparison.reference or comparison.candidate
     # An optimizer treats a gradient of zeros differently from none. Backward does not.
-    in_backward = comparison.key.site.role in VALUE_OF
+    in_backward = comparison.key.site.role in (*VALUE_OF, Role.CARRIED_GRADIENT)
     harmless = present is None or (in_backward and not present.load().any())
     return Ruling(Outcome.ROUNDING if harmless else Outcome.PLAIN)
 
@@ -307,8 +307,11 @@ class _Widening:
         stage, follower, recording = trial.stage, trial.follower, trial.recording
         self.failure: Failure | None = None
         self._store, self._real = Store(), recording.trace
-        types = {kind for work in recording.run.work.values() for kind in work.types}
-        types |= {"float32", trial.run.precision, recording.run.precision}
+        work = recording.run.work
+        types = {trial.run.precision, recording.run.precision}
+        # In a model that is float64 throughout, a cast to float32 is part of the function.
+        if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
+            types = types.union(["float32"], *(own.types for own in work.values()))
         update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
         plan = Plan(depth=trial.scope.depth, update=update, widen=frozenset(types))
 
@@ -346,7 +349,7 @@ class _Widening:
                 own, theirs = recording and recording.trace.get(key), self._real.get(key)
                 if not (own and theirs and own.shape == theirs.shape):
                     return None
-            return recording and comparison.source.read(recording.trace)
+            return comparison.source.read(recording.trace) if recording else None
 
         twin = self._twin.trace.get(comparison.key)
         twin = twin if twin and real and twin.shape == real.shape else None

@@ -55,7 +55,8 @@ def dense(tensor: Tensor) -> Tensor | None:
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.is_nested:
-        return torch.nested.to_padded_tensor(tensor, 0.0)
+        padded: Tensor = torch.nested.to_padded_tensor(tensor, 0.0)
+        return padded
     return None if tensor.layout is torch.strided else tensor.to_dense()
 
 
@@ -67,8 +68,8 @@ def to_array(tensor: Tensor) -> Array:
     tensor = tensor.cpu().contiguous()
     if tensor.dtype in _FOREIGN:
         array_type, bits = _FOREIGN[tensor.dtype]
-        return tensor.view(bits).numpy().view(array_type)
-    return tensor.numpy()
+        return np.asarray(tensor.view(bits).numpy().view(array_type))
+    return np.asarray(tensor.numpy())
 
 
 def _from_array(array: Array, like: Tensor) -> Tensor:

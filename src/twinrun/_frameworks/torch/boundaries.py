@@ -67,7 +67,7 @@ class Boundaries:
         self._job, self._watch = job, watch
         self._paths = {id(module): path for path, module in job.model.named_modules()}
         self._calls: Counter[str] = Counter()
-        self._turns: Counter[Key] = Counter()
+        self._turns: Counter[tuple[Key, int]] = Counter()
         self._callers: dict[Call, Call | None] = {}
         self._depth = 0
 
@@ -195,8 +195,8 @@ class Boundaries:
         watch, (role, path, number, _) = self._watch, key.site
         call, differentiable = Call(path, number), gradient.requires_grad
         watch.in_backward_of = call if role is Role.OUTPUT else self._callers[call]
-        site = Site(GRADIENT_OF[role], path, number, self._turns[key])
-        self._turns[key] += 1
+        site = Site(GRADIENT_OF[role], path, number, (watch.passes, self._turns[key, watch.passes]))
+        self._turns[key, watch.passes] += 1
         if not arrays.is_plain(gradient):
             return gradient
         with watch.aside():

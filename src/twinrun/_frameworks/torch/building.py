@@ -128,7 +128,8 @@ class Loaded:
                 else "Wrap it in one; several go in an nn.ModuleDict."
             )
             raise UsageError(
-                f"{self.name}: model() returned {stepping.describe(model)}, not a torch.nn.Module. {fix}"
+                f"{self.name}: model() returned {stepping.describe(model)}, not a "
+                f"torch.nn.Module. {fix}"
             )
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
             raise UsageError(
@@ -192,7 +193,8 @@ class Loaded:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(
                 f"{self.name}: {function} gave {stepping.describe(optimizer)}, not a "
-                "torch.optim.Optimizer. Return the optimizer; for several, define optimizers(model)."
+                "torch.optim.Optimizer. Return the optimizer; for several, define "
+                "optimizers(model)."
             )
         return optimizer
 

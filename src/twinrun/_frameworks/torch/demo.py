@@ -27,10 +27,10 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.norm1(self.conv1(x)).relu()
+        y = self.norm1(self.conv1(x)).relu()
         y = self.norm3(self.conv3(self.norm2(self.conv2(y)).relu()))
         y = y * self.gate(y.mean((2, 3)))[:, :, None, None]
-        return (x + y).relu()
+        return torch.relu(x + y)
 
 
 class SEResNeXt(nn.Module):

@@ -29,6 +29,7 @@ class Job:
     schedulers: list[Any] = field(default_factory=list)
     conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
     parts: Parts = field(default_factory=Parts)
+    widened: bool = False  # every run widens the model's requests for float32
     pruned: bool = False  # backward and update are left out
     autocast: torch.dtype | None = None
     precision: str | None = None  # where the weights' type does not tell

@@ -40,10 +40,11 @@ class Kernels(private.TorchDispatchMode):
         known, work, kwargs = facts(func), self._work(), kwargs or {}
         run = partial(self._draw, func, known, work) if known.seeded else func
         if self._widen:
-            return self._widen(run, func, known, args, kwargs, work)
-        if self._narrow:
-            return self._narrow(run, known, args, kwargs)
-        result = run(*args, **kwargs)
+            result = self._widen(run, func, known, args, kwargs, work)
+        elif self._narrow:
+            result = self._narrow(run, known, args, kwargs)
+        else:
+            result = run(*args, **kwargs)
         if known.computes or known.name == "_to_copy":
             self._note(known, args, result, work)
         return result

@@ -198,11 +198,10 @@ class Memory:
             return [("self", value.__self__), ("function", value.__func__)]
         elif isinstance(value, partial):
             return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-        elif not isinstance(value, type | types.ModuleType) and hasattr(value, "__dict__"):
-            if isinstance(value, _STATEFUL) or is_users_class(type(value)):
-                into = self._undo if isinstance(value, _STATEFUL[:3]) else self._into
-                into.append(partial(_refill, vars(value), dict(vars(value))))
-                return list(vars(value).items())
+        elif _has_state(value):
+            into = self._undo if isinstance(value, _STATEFUL[:3]) else self._into
+            into.append(partial(_refill, vars(value), dict(vars(value))))
+            return list(vars(value).items())
         return []
 
     def _save_variables(self, function: types.FunctionType) -> list[tuple[Any, Any]]:
@@ -221,6 +220,12 @@ class Memory:
             self._into.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
         self._into.append(partial(_refill, vars(function), dict(vars(function))))
         return [*found, *vars(function).items(), *enumerate(function.__defaults__ or ())]
+
+
+def _has_state(value: Any) -> bool:
+    if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, _STATEFUL) or is_users_class(type(value))
 
 
 def _gradient_of(held: _Held) -> Entry:

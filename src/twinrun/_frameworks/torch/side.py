@@ -28,7 +28,8 @@ from twinrun._report import Phase
 from twinrun._side import Draw, Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
 _NO_KERNEL = re.compile(
-    r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not create a primitive"
+    r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not "
+    r"create a primitive"
 )
 _COMPILED = (
     "the case calls torch.compile, which twinrun switches off in order to look inside, so the "
@@ -108,12 +109,13 @@ class TorchSide:
         job, watch = self._job, Watch(tap, plan)
         memory: Memory = state.private
         job.signs.clear()
-        widen = Widen(plan.widen, job.own_type) if plan.widen else None
+        types = plan.widen or {"float32", arrays.type_name(job.own_type)}
+        widen = Widen(frozenset(types), job.own_type) if plan.widen or job.widened else None
         with ExitStack() as stack:
             stack.enter_context(self._loaded.surroundings.active())
             if plan.keep is None:
                 stack.enter_context(_quietly())
-            if widen:
+            if widen and plan.widen:
                 stack.enter_context(memory.widened(state.arrays, widen))
             else:
                 memory.restore(state.arrays)

@@ -66,7 +66,7 @@ def _usual_step(job: Job, batch: Any, watch: Watch) -> Tensor | None:
     loss = losses() if job.pruned or not closures else None
     for optimizer in () if job.pruned else job.optimizers.values():
         if optimizer in closures:
-            loss = optimizer.step(losses)  # type: ignore[arg-type,assignment]
+            loss = optimizer.step(losses)
         else:
             optimizer.step()
     return loss

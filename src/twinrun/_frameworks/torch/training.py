@@ -32,7 +32,6 @@ class Training:
         self._names = {id(weight): name for name, weight in self._weights.items()}
         self._updates: Counter[str] = Counter()
         self._losses: list[Tensor] = []
-        self._passes = 0
         self._next_scale = 1.0
         self._updating = False
 
@@ -77,7 +76,7 @@ class Training:
         roots = [tensors] if isinstance(tensors, Tensor) else tensors
         if private.in_backward() or not all(isinstance(root, Tensor) for root in roots):
             return plain(tensors, grad_tensors, *args, **kwargs)
-        number, self._passes = self._passes, self._passes + 1
+        number, watch.passes = watch.passes, watch.passes + 1
         watch.loss_scale, self._next_scale = self._next_scale, 1.0
         with watch.aside():
             losses = [root.detach() / watch.loss_scale for root in roots]
@@ -87,6 +86,8 @@ class Training:
             if self._job.case.step:
                 raise Pruned
             return None
+        for name in self._weights:
+            self._see_gradient(Site(Role.CARRIED_GRADIENT, name, number), watch.loss_scale)
         if bridges := watch.bridges:
             given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
             grad_tensors = [*(given or [None] * len(roots)), *map(torch.zeros_like, bridges)]
@@ -110,7 +111,10 @@ class Training:
         weight = self._weights[site.path]
         with self._watch.aside():
             own = weight.grad
-            answer = self._watch.tap.see(site, Seen({"": self._watch.read(own, scale)}))
+            values = self._watch.read(own, scale)
+            if site.role is Role.CARRIED_GRADIENT and values is not None and not values.any():
+                values = None  # backward adds to zeros as it does to nothing
+            answer = self._watch.tap.see(site, Seen({"": values}))
             if "" not in answer:
                 return
             if (array := answer[""]) is None:
@@ -129,7 +133,8 @@ class Training:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
+        # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that
+        # overflowed.
         overflow, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
         if self._updating or (overflow is not None and overflow.item()):
             return plain(*args, **kwargs)
@@ -178,14 +183,14 @@ class Training:
         """Show what can be seen only when the step is over."""
         job, watch = self._job, self._watch
         with watch.aside():
-            if not self._passes and isinstance(returned, Tensor):
+            if not watch.passes and isinstance(returned, Tensor):
                 self._see_losses(Site(Role.LOSS), [returned])
                 self._losses.append(returned.detach())
             if self._losses:
                 self._see_losses(Site(Role.TOTAL_LOSS), [functools.reduce(torch.add, self._losses)])
         if job.pruned:
             return
-        for name in self._weights if self._passes and not job.optimizers else ():
+        for name in self._weights if watch.passes and not job.optimizers else ():
             self._see_gradient(Site(Role.APPLIED_GRADIENT, name), 1.0)
         weights = self._weights if watch.plan.update or not job.optimizers else {}
         with watch.aside():

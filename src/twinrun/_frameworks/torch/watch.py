@@ -23,6 +23,7 @@ class Watch:
     plan: Plan
     phase: Phase = Phase.FORWARD
     calls: list[Call] = field(default_factory=list)  # the tapped calls in progress
+    passes: int = 0  # backward passes begun
     in_backward_of: Call | None = None
     failed_in: tuple[BaseException, str] | None = None
     loss_scale: float = 1.0  # a GradScaler's, which is divided out of what the tap sees

@@ -17,6 +17,7 @@ from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.variants.base import Signs, Variant
 from twinrun._frameworks.torch.variants.precision import cuda_float32
+from twinrun._report import count
 from twinrun._spec import Spec
 
 _MOST_THREADS = 1024
@@ -33,7 +34,8 @@ class Device(Variant):
             self._device = torch.device(spec.argument or "")
         except RuntimeError:
             raise UsageError(
-                f"{spec.text!r}: {spec.argument!r} is no device. Write one such as cpu, cuda, cuda:1 or mps."
+                f"{spec.text!r}: {spec.argument!r} is no device. Write one such as cpu, cuda, "
+                "cuda:1 or mps."
             ) from None
 
     def check_machine(self) -> None:
@@ -182,7 +184,7 @@ class Threads(Variant):
             raise Unavailable(f"the other side runs on {self._threads} too")
         if sign not in own and not bits_differ:
             raise Unavailable("no operator is large enough to be shared between threads")
-        return f"operators large enough to be shared ran on {self._threads}"
+        return f"operators ran on {count(self._threads, 'thread')}"
 
 
 class Attention(Variant):
@@ -209,7 +211,8 @@ class Attention(Variant):
         ]
         if not models:
             raise Unavailable(
-                f"it cannot run here: {self._backend} is for Hugging Face models; see attention:math"
+                f"it cannot run here: {self._backend} is for Hugging Face models; see "
+                "attention:math"
             )
         try:
             for model in models:

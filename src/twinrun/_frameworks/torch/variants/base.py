@@ -30,7 +30,8 @@ class Variant:
         for key in spec.options.keys() - set(self.options):
             known = f" It has {', '.join(self.options)}." if self.options else " It has none."
             raise UsageError(
-                f"{spec.text!r}: {spec.name} has no option {key!r}.{suggest(key, self.options) or known}"
+                f"{spec.text!r}: {spec.name} has no option "
+                f"{key!r}.{suggest(key, self.options) or known}"
             )
 
     @classmethod

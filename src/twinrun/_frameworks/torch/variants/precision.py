@@ -59,8 +59,12 @@ class _Cast(_Retyped):
 
 class Float64(_Cast):
     usage = "float64"
-    summary = "weights and inputs in float64"
+    summary = "the same function in float64, whatever types the model asks for"
     dtype = torch.float64
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        job.widened = True
 
 
 class BFloat16(_Cast):
@@ -79,7 +83,8 @@ class Float16(_Cast):
             eps = optimizer.defaults.get("eps")
             if isinstance(eps, float) and torch.tensor(eps, dtype=self.dtype) == 0:
                 raise Unavailable(
-                    f"{type(optimizer).__name__}'s eps of {eps:g} is zero in float16, so its update "
+                    f"{type(optimizer).__name__}'s eps of {eps:g} is zero in float16, so its "
+                    "update "
                     "divides by zero; see autocast:float16"
                 )
 
@@ -101,7 +106,7 @@ class Autocast(_Retyped):
             raise Unavailable(
                 f"no operator of this model is one that autocast runs in {self._type}"
             )
-        if sign in other and not bits_differ:
+        if not bits_differ and not any(s.startswith("type:") for s in own ^ other):
             raise Unavailable(f"the model runs in {self._type} without it")
         return f"autocast ran operators in {self._type}"
 

@@ -66,7 +66,9 @@ class Recompute(Variant):
             if able and job.model.training:
                 # A Hugging Face model must also be told not to fill its cache twice.
                 enable = getattr(able[0], "activation_checkpointing_enable", None)
-                (enable or able[0].gradient_checkpointing_enable)({"use_reentrant": self._reentrant})
+                (enable or able[0].gradient_checkpointing_enable)(
+                    {"use_reentrant": self._reentrant}
+                )
                 return
             blocks = _blocks(job.model)
         for block in blocks:
