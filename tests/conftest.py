@@ -1,8 +1,13 @@
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
 from hypothesis import settings
+
+from twinrun._cli import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -10,7 +15,51 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
+CASE = """\
+import torch
+from torch import nn
+
+def model():
+    return nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 4))
+
+def batch(step):
+    return torch.randn(6, 8), torch.randint(4, (6,))
+
+def loss(output, target):
+    return nn.functional.cross_entropy(output, target)
+
+def optimizer(params):
+    return torch.optim.AdamW(params, lr=1e-2)
+"""
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Write a file in a new working folder: a small case, then `more`, which may redefine it."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, more="", start=CASE):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(start + textwrap.dedent(more), encoding="utf-8")
+        return name
+
+    return write
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process."""
+
+    def cli(*words):
+        monkeypatch.setattr(sys, "argv", ["twinrun", *words])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return subprocess.CompletedProcess(words, stop.value.code, *capsys.readouterr())
+
+    return cli

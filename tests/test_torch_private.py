@@ -1,0 +1,72 @@
+"""Each private part of PyTorch that twinrun leans on. A failure here means that one has moved."""
+
+import pytest
+import torch
+from torch import nn
+
+from twinrun._frameworks.torch import private, widen
+
+
+def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
+    seen = []
+
+    class Mode(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    x = torch.ones(2)
+    with Mode():
+        x.sin()
+        with private.unobserved():
+            x.cos()
+    assert seen == [torch.ops.aten.sin.default] and isinstance(seen[0], private.Operator)
+
+
+def test_in_backward():
+    x, seen = torch.ones((), requires_grad=True), [private.in_backward()]
+    x.register_hook(lambda _: seen.append(private.in_backward()))
+    x.sin().backward()
+    assert seen == [False, True]
+
+
+def test_in_function_transform():
+    assert not private.in_function_transform()
+    assert torch.vmap(lambda x: x * private.in_function_transform())(torch.ones(1)) == 1
+
+
+def test_version():
+    x = torch.ones(2)
+    assert private.version(x) + 1 == private.version(x.add_(1))
+
+
+def test_arguments():
+    assert private.arguments(torch.ops.aten.mul_.Tensor) == [("self", True), ("other", False)]
+
+
+def test_convolution_backend():
+    x, weight = torch.ones(8, 8, 16, 16), torch.ones(8, 8, 3, 3)
+    arguments = x, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    assert private.convolution_backend(arguments) == "mkldnn"
+
+
+def test_keeps_running_statistics():
+    layers = nn.BatchNorm1d(2), nn.InstanceNorm1d(2), nn.LayerNorm(2)
+    assert [private.keeps_running_statistics(layer) for layer in layers] == [True, False, False]
+
+
+def test_is_compiled():
+    layer = nn.Tanh()
+    assert not private.is_compiled(layer)
+    assert private.is_compiled(torch.compile(layer, backend="eager"))
+    layer.compile(backend="eager")
+    assert private.is_compiled(layer)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((16, 8), (2, 8, 8)), ((8, 16), (16, 8)), ((2, 8, 8), (8, 16))], ids=str
+)
+def test_the_stand_in_for_a_grouped_product(shapes):
+    a, b = map(torch.randn, shapes)
+    ends = torch.tensor([4, 16], dtype=torch.int32)
+    torch.testing.assert_close(widen._grouped_mm(a, b, ends), torch._grouped_mm(a, b, ends))
