@@ -229,7 +229,7 @@ def test_a_dropped_upcast_is_lost_accuracy():
 
     base = case(model=partial(model, True), batch=vectors_in(torch.bfloat16))
     report = quiet(base, replace(base, model=partial(model, False)))
-    assert "accuracy lost: norm computes in bfloat16, the reference in float32" in report.notes
+    assert "accuracy lost: bfloat16 in place of float32 inside norm" in report.notes
 
 
 def test_data_findings():

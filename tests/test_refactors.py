@@ -413,3 +413,60 @@ def test_a_case_in_eval_mode_can_still_train():
     base = case(model=lambda: seq(a=nn.Linear(8, 4), drop=nn.Dropout(0.5)))
     finds(base, replace(base, mode="eval"), ("forward", "drop"))
     quiet(replace(base, mode="eval"), edited(replace(base, mode="eval"), setting("drop", p=0.1)))
+
+
+@pytest.mark.parametrize(
+    ("builtin", "written"),
+    [
+        (F.hardsigmoid, lambda x: F.relu6(x + 3) / 6),
+        (F.softplus, lambda x: torch.logaddexp(x, torch.zeros_like(x))),
+    ],
+)
+def test_kernels_that_are_no_better_in_float64(builtin, written):
+    def using(f):
+        return case(model=lambda: seq(a=nn.Linear(8, 64), f=fn(lambda x: f(x * 15))))
+
+    quiet(using(builtin), using(written))
+
+
+def projections(joined, scale=0.5):
+    """Attention with q, k and v apart, joined in one layer, or inside PyTorch's own."""
+    stock = nn.MultiheadAttention(8, 1)
+    if joined == "stock":
+        return seq(attention=Apply(lambda self, x: self.mha(x, x, x)[0], mha=stock))
+
+    def linear(weight):
+        layer = nn.Linear(*weight.shape[::-1])
+        layer.weight.data, layer.bias.data = weight.detach().clone(), torch.zeros(len(weight))
+        return layer
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1) if joined else (self.q(x), self.k(x), self.v(x))
+        return self.out((q @ k.T * scale).softmax(-1) @ v)
+
+    weights = dict(zip("qkv", stock.in_proj_weight.chunk(3), strict=True))
+    weights = {"qkv": stock.in_proj_weight} if joined else weights
+    layers = {name: linear(weight) for name, weight in weights.items()}
+    return seq(attention=Apply(forward, **layers, out=linear(stock.out_proj.weight)))
+
+
+def test_a_bug_beside_joined_layers_is_not_blamed_on_them():
+    apart = case(model=lambda: projections(False))
+    finds(apart, case(model=lambda: projections(True, 0.51)), ("forward", "attention"))
+
+
+def test_stock_attention_against_separate_projections():
+    quiet(case(model=lambda: projections("stock")), case(model=lambda: projections(False, 8**-0.5)))
+
+
+def test_weights_that_share_memory_by_mistake():
+    def copy(model):
+        model.b.up.weight.data = model.a.up.weight.data.clone()
+
+    def alias(model):
+        model.b.up.weight.data = model.a.up.weight.data
+
+    report = twinrun.compare(edited(case(), copy), edited(case(), alias))
+    assert (report.findings[0].phase, report.findings[0].where) == ("state", "b.up")
+    assert all(finding.phase != "forward" for finding in report.findings)
+    quiet(edited(case(), alias), "fused-optimizer")

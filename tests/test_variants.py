@@ -292,3 +292,32 @@ def test_on_a_gpu(variant):
 def test_a_gpu_kernel_fault_is_placed():
     kernel = wrap("head", lambda old, x: old(x) * (1.001 if x.is_cuda else 1))
     finds(edited(MIXED, kernel), "cuda", ("forward", "head"))
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_eval_holds_a_spectral_norm_still(norm):
+    assert "by design" in str(quiet(case(model=lambda: seq(a=norm(nn.Linear(8, 32)))), "eval"))
+
+
+@pytest.mark.parametrize("variant", ["eval", "forward-only"])
+def test_a_model_that_takes_gradients_cannot_run_without(variant):
+    def forces(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.f(x).tanh().sum(), x, create_graph=True)[0]
+
+    undecided(case(model=lambda: Apply(forces, f=nn.Linear(8, 8))), variant, "cannot run here")
+
+
+def test_accumulation_over_packed_sequences_with_repeated_tokens():
+    def forward(self, ids, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(self.embed(ids), lengths, True, False)
+        return self.gru(packed)[1][0]
+
+    base = case(
+        model=lambda: Apply(forward, embed=nn.Embedding(3, 8), gru=nn.GRU(8, 8)),
+        batch=lambda step: (
+            (torch.randint(3, (4, 5)), torch.tensor([5, 3, 4, 2])),
+            torch.arange(4),
+        ),
+    )
+    quiet(base, "accumulate:2")

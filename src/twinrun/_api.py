@@ -10,14 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._case import Case
-from twinrun._drivers.tapped.driver import (
-    Lockstep,
-    Options,
-    Progress,
-    SplitReference,
-    failure_finding,
-    reference_fails,
-)
+from twinrun._drivers.sides import Options, Progress, failure_finding, reference_fails
+from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import Disagreement, Unavailable, UsageError
 from twinrun._report import Report, Verdict, agrees
 from twinrun._spec import Spec, parse

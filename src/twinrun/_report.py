@@ -63,6 +63,7 @@ class Finding:
     pattern: str | None = None
     settings: tuple[str, ...] = ()
     details: tuple[str, ...] = ()
+    passes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(_finding_lines(self))

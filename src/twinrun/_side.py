@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from twinrun._graph import Engine
 from twinrun._report import Phase
 
 Array = NDArray[Any]
@@ -30,6 +31,8 @@ class Stored(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
     def load(self) -> Array: ...
 
+
+OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 Keep = Callable[[Array], Stored]
 
@@ -158,6 +161,7 @@ class ModuleInfo:
 class TensorInfo:
     names: tuple[str, ...]  # several if it is tied
     is_weight: bool
+    memory_of: str | None = None  # an earlier tensor that lies in the very same memory
 
 
 @dataclass(frozen=True)
@@ -174,6 +178,7 @@ class Traits:
     own_step: bool  # the training step is the user's code
     exact: bool  # it runs the reference's kernels, so one changed bit is a finding
     by_design: bool  # layers that draw numbers or keep statistics are meant to differ
+    compiles: bool = False  # the case asks for a compiler itself, which this side leaves out
     blind_spot: str | None = None  # why this side cannot vouch for agreement
 
 
@@ -252,6 +257,8 @@ class Side(Protocol):
     def variants(self) -> tuple[Variant, ...]: ...
     @property
     def notes(self) -> tuple[str, ...]: ...
+    @property
+    def engine(self) -> Engine | None: ...
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         """The state before step 0. `anew` builds the model again, to see whether it repeats."""

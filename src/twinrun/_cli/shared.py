@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from twinrun._api import require_torch
-from twinrun._drivers.tapped.driver import Progress
+from twinrun._drivers.sides import Progress
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
 

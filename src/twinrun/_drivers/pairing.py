@@ -3,6 +3,7 @@
 The user's map comes first, then names, then equal starting values, then order and shape.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,6 +54,7 @@ class Pairing:
     modules: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, Link] = field(default_factory=dict)
     retied: dict[str, str] = field(default_factory=dict)  # reference's name: what differs
+    entangled: bool = False  # the candidate shares memory that the reference does not
     guessed: int = 0  # modules that were not paired by name
 
     def link(self, name: str, reference: Layout) -> Link | None:
@@ -191,7 +193,11 @@ class _Pairer:
         """Biases and statistics start alike everywhere, so they follow their module's weight."""
         for other in self.candidate.layout.tensors if like else ():
             if like and other not in self.links and paths.parent(other) == paths.parent(name):
-                twins = tuple(paths.join(paths.parent(n), paths.last(other)) for n in like.names)
+                is_bias = other == _bias_of(name)
+                twins = tuple(
+                    _bias_of(n) if is_bias else paths.join(paths.parent(n), paths.last(other))
+                    for n in like.names
+                )
                 link = replace(like, names=twins)
                 if (
                     set(twins) <= set(loose)
@@ -214,7 +220,16 @@ class _Pairer:
 
     def _leaves_by_order(self) -> None:
         def leaves(model: Model) -> list[str]:
-            return model.in_call_order([p for p in model.layout.modules if not model.children[p]])
+            found = [path for path in model.layout.modules if not model.children[path]]
+            return model.in_call_order([path for path in found if path not in recut[model]])
+
+        # A layer that was joined with others, or cut in pieces, has no one twin.
+        recut: dict[Model, set[str]] = {self.reference: set(), self.candidate: set()}
+        for alias, link in self.links.items():
+            sizes = (self.candidate.value(alias).shape, self.reference.value(link.names[0]).shape)
+            if math.prod(sizes[0]) != math.prod(sizes[1]):
+                recut[self.candidate].add(paths.parent(alias))
+                recut[self.reference].update(map(paths.parent, link.names))
 
         theirs, own = leaves(self.reference), leaves(self.candidate)
         taken = set(self.modules.values())
@@ -261,7 +276,26 @@ class _Pairer:
             pairing.retied[link.names[0]] = text
             for tensor in (name, rival):
                 pairing.tensors[tensor] = replace(pairing.tensors[tensor], judged=False)
+        self._compare_memory(pairing)
         return pairing
+
+    def _compare_memory(self, pairing: Pairing) -> None:
+        """`a.data = b.data` ties two tensors that keep their own names and gradients."""
+        twins = {n: link.names[0] for n, link in pairing.tensors.items() if not link.arrange}
+        for name, twin in twins.items():
+            own = self.candidate.layout.tensors[name].memory_of
+            theirs = self.reference.layout.tensors[twin].memory_of
+            if own and not theirs and own in twins:
+                pairing.entangled = True
+                pairing.retied[twin] = (
+                    f"it shares memory with {own}, and in the reference it does not"
+                )
+            elif theirs and not own and theirs in twins.values():
+                pairing.retied[twin] = f"in the reference it shares memory with {theirs}"
+
+
+def _bias_of(weight: str) -> str:
+    return paths.join(paths.parent(weight), paths.last(weight).replace("weight", "bias"))
 
 
 def _group(names: list[str], key: Callable[[str], Hashable]) -> dict[Hashable, list[str]]:

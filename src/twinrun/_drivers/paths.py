@@ -1,6 +1,6 @@
 """Dotted paths of modules and tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 
@@ -26,6 +26,16 @@ def outwards(path: str) -> list[str]:
 
 def is_inside(path: str, outer: str) -> bool:
     return outer != path and (not outer or path.startswith(outer + "."))
+
+
+def common(paths: Sequence[str]) -> str:
+    """The innermost path that is, or encloses, each of these."""
+    return next(o for o in outwards(paths[0]) if all(p == o or is_inside(p, o) for p in paths))
+
+
+def outermost(paths: Sequence[str]) -> list[str]:
+    known = set(paths)
+    return [path for path in paths if known.isdisjoint(outwards(path)[1:])]
 
 
 def matches(path: str, globs: Iterable[str]) -> bool:

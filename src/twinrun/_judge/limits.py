@@ -38,11 +38,32 @@ KERNEL_FLOORS = 24
 # Where nothing is replaced, errors compound through the layers: harmless changes reach 130 floors.
 UNTAPPED_FLOORS = 256
 
+# At the outer tensors of a compiled or exported model, bugs begin at 60 floors. Harmless changes
+# go further only through long sums and flips, which have rules of their own.
+OPAQUE_FLOORS = 48
+
+# Such a model may keep some float32 when it runs in float64: a folded weight, a cast. That leaves
+# about one floor.
+OPAQUE_FORMULA_FLOORS = 8
+
+# A compiled Adam takes its bias correction, 1 - 0.999**step, in float32, which costs it up to a
+# thousand rounding units of the update.
+COMPILED_UPDATE_UNITS = 1024
+
+# With more than this share of its layers left uncompiled, a model was not tested.
+UNCOMPILED_SHARE = 0.5
+
+# A part of a model holds a fault if it makes this share of the error: each of many layers may.
+PART_SHARE = 1 / 32
+
 # The untouched run also inherits the worst error that the tapped run accepted, times this.
 INHERITED_GROWTH = 4
 
 # No floor excuses an error larger than this share of the module's tensors.
 LARGEST_EXCUSE = 0.5
+
+# An error that a narrower type explains gets a note from this share of the tensor on.
+NOTABLE_LOSS = 0.1
 
 # An error is cancellation only if float64 shrinks it as it shrinks rounding, within this factor.
 CANCELLATION_SPREAD = 64
@@ -71,6 +92,9 @@ NUDGE = 1e-4
 NUDGE_UNITS = 4
 NUDGES = 4
 
+# An error has gone away once it has shrunk to this share.
+FLIP_SHRINKS_TO = 0.5
+
 # A finding stands if the reference differs from itself by less than this share of the error.
 UNSTEADY_SHARE = 0.1
 
@@ -81,6 +105,10 @@ MASK_GAP = 16
 
 # Two tensors with no name in common are taken for one if they agree to this many rounding units.
 SAME_TENSOR_UNITS = 64
+
+# Two graphs that run freely hold the same tensor under one name if it agrees to this share of its
+# size. A pass that gives a name another meaning, as by moving a factor, is off by far more.
+SAME_MEANING = 1e-2
 
 # Rows of a split batch are taken for the same rows if they agree to this share of their size.
 SAME_ROWS = 2e-2

@@ -68,9 +68,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
         return _judge_without_floor(real, context)
 
     grain = _grain(sample, context)
-    own = distance(reference if sample.modelled is None else sample.modelled, sample.wide_reference)
-    tiny = max(tiniest(a.dtype) for a in (reference, candidate) if is_float(a.dtype))
-    floor = own.error.at_least(real.size * grain).at_least(Norms(tiny, tiny))
+    floor = noise_floor(sample, context)
     ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor))
 
     gap = None
@@ -88,6 +86,15 @@ def judge(sample: Sample, context: Context) -> Ruling:
     if outcome is not Outcome.KERNEL and (gap is None or ruling.outcome is Outcome.UNDECIDED):
         outcome = Outcome.UNDECIDED
     return replace(ruling, outcome=outcome, kernel_line=ratio(allowed * floor.rms, real.size.rms))
+
+
+def noise_floor(sample: Sample, context: Context) -> Norms:
+    """The reference's distance from its float64 run, and at least one rounding unit."""
+    reference = sample.reference
+    exact = reference if sample.wide_reference is None else sample.wide_reference
+    own = distance(reference if sample.modelled is None else sample.modelled, exact)
+    tiny = max(tiniest(a.dtype) for a in (reference, sample.candidate) if is_float(a.dtype))
+    return own.error.at_least(own.size * _grain(sample, context)).at_least(Norms(tiny, tiny))
 
 
 def _grain(sample: Sample, context: Context) -> float:
@@ -131,9 +138,9 @@ def _judge_kernel(
     real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
 ) -> tuple[Outcome, float]:
     """The outcome in the real run, and the number of floors that it was allowed."""
-    # Kernels for 16-bit types add in float32, so long sums earn them next to nothing.
-    for_sums = limits.long_sum_floors(context.terms) * min(1.0, limits.FLOAT32 / grain)
-    allowed = max(context.floors, for_sums)
+    # All further room is for sums. Kernels for 16-bit types add in float32, and earn none of it.
+    room = max(context.floors, limits.long_sum_floors(context.terms))
+    allowed = max(limits.KERNEL_FLOORS, room * min(1.0, limits.FLOAT32 / grain))
     floors = real.error.times(floor)
     if real.misplaced:
         return Outcome.KERNEL, allowed

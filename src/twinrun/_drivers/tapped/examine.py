@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._drivers.layouts import Link
-from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
 from twinrun._drivers.tapped.follower import Scope
-from twinrun._drivers.tapped.trial import Recording, Stage, Tensor, Trial
+from twinrun._drivers.tapped.repeat import is_unsteady
+from twinrun._drivers.tapped.stage import Recording, Stage
+from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
-from twinrun._judge.distance import distance
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Phase, module_name
 from twinrun._side import Failure, Key, Role
@@ -16,12 +15,6 @@ from twinrun._trace.store import Store
 
 _UNTOUCHED = Scope(depth=0, untouched=True)
 _IN_MODEL = (Phase.FORWARD, Phase.BACKWARD)
-
-
-class ReferenceFails(Exception):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.text)
-        self.failure = failure
 
 
 @dataclass
@@ -53,8 +46,6 @@ class Examination:
         if self.recording.run.failure:
             self._scope = Scope(depth=0)
             first, self.recording = self.recording, stage.record(self._scope, self._keep)
-            if self.recording.run.failure:
-                raise ReferenceFails(self.recording.run.failure)
             self._note_untapped("reference", first.run.failure)
 
     def _note_untapped(self, who: str, failure: Failure | None) -> None:
@@ -181,13 +172,13 @@ class Examination:
         trial = self._bridge(trial)
         return self._settle(trial, trial.judge(floors), floors)
 
-    def _loose_floors(self) -> float:
+    def _loose_floors(self, floors: float = limits.UNTAPPED_FLOORS) -> float:
         accepted = (
             t.ruling.floors or 0
             for t in self._result.judged
             if t.ruling.outcome is Outcome.LONG_SUM
         )
-        return max(limits.UNTAPPED_FLOORS, limits.INHERITED_GROWTH * max(accepted, default=0))
+        return max(floors, limits.INHERITED_GROWTH * max(accepted, default=0))
 
     def _look_at_whole_modules(self, faults: list[Fault]) -> list[Fault]:
         """Run each blamed module with its insides untapped, from the innermost outwards."""
@@ -212,12 +203,13 @@ class Examination:
             cleared = {path for path in self._result.cleared if path is not None}
             scope = replace(main.scope, opaque=main.scope.opaque | now | cleared)
             # First with the faulty modules inside still replaced, to tell its faults from theirs.
-            apart = self._retry(replace(scope, kept=frozenset(tapped)), self._loose_floors())
+            floors = self._loose_floors(limits.OPAQUE_FLOORS)
+            apart = self._retry(replace(scope, kept=frozenset(tapped)), floors)
             if apart is None:
                 continue
             whole = None
             if tapped and any(f.owner in now for f in apart):
-                whole = self._retry(scope, self._loose_floors())
+                whole = self._retry(scope, floors)
             for path in now:
                 inside = [
                     f
@@ -338,26 +330,9 @@ class Examination:
         return [f.remark(text) if f is new[0] else f for f in faults]
 
     def _drop_unsteady(self, faults: list[Fault]) -> list[Fault]:
-        """A fault counts only where the reference agrees with itself."""
-        if not faults:
-            return faults
-        stage, layout = self._stage, self._stage.reference.side.layout
-        itself = Pairing({p: p for p in layout.modules}, {n: Link((n,)) for n in layout.tensors})
-        mirror = replace(stage, candidate=stage.reference, pairing=itself, draws={})
-        steady: list[Fault] = []
         repeats: dict[Scope, Trial] = {}
-        for fault in faults:
-            scope = replace(
-                fault.trial.scope, bridged=frozenset(), steered=fault.trial.follower.steered
-            )
-            if scope not in repeats:
-                repeats[scope] = Trial(mirror, scope, fault.trial.recording)
-            wobble = _wobble(repeats[scope], fault)
-            error = fault.tensors[0].ruling.error
-            exact = stage.candidate.side.traits.exact
-            shaky = wobble > 0 and (exact or wobble >= limits.UNSTEADY_SHARE * (error or 1.0))
-            (self._result.unsteady if shaky else steady).append(fault)
-        return steady
+        self._result.unsteady = [fault for fault in faults if is_unsteady(fault, repeats)]
+        return [fault for fault in faults if fault not in self._result.unsteady]
 
 
 def _at(faults: list[Fault], path: str) -> list[Fault]:
@@ -366,17 +341,3 @@ def _at(faults: list[Fault], path: str) -> list[Fault]:
 
 def _keys(fault: Fault) -> set[Key]:
     return {tensor.key for tensor in fault.tensors}
-
-
-def _wobble(repeat: Trial, fault: Fault) -> float:
-    """How far the reference is from itself at a fault's place, as a share of its size."""
-    keys = _keys(fault)
-    worst = 1.0 if repeat.run.failure else 0.0
-    for tensor in repeat.tensors:
-        first, second = tensor.comparison.reference, tensor.comparison.candidate
-        if (tensor.key in keys or (tensor.phase, tensor.owner) == fault.place) and (
-            not tensor.comparison.identical
-        ):
-            found = distance(second.load(), first.load()) if first and second else None
-            worst = max(worst, 1.0 if found is None or found.misplaced else found.relative)
-    return worst

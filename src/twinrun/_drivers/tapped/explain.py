@@ -8,8 +8,8 @@ from twinrun._drivers import paths
 from twinrun._drivers.tapped.faults import Fault, tensor_name
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import patterns
-from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import Outcome
+from twinrun._judge.wording import how_far, why_not_rounding
 from twinrun._report import Finding, Phase, count, module_name
 from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Key, Role, Site
 
@@ -53,10 +53,15 @@ def subject(tensor: Tensor) -> str:
             return f"{paths.last(path)} after the step"
         return f"the optimizer's {slot} for {path}" if slot else f"the change to {path}"
     side = "input" if VALUE_OF.get(role, role) is Role.INPUT else "output"
-    named = side if slot in ("", "input", "x") else f"{side} {slot}"
+    named = side if slot in ("", "input", "x") else _with_slot(side, slot)
     text = f"its {named}" if path == tensor.owner else f"the {named} of {module_name(path)}"
     text += f" (call {number + 1})" if number else ""
     return f"the gradient of {text}" if role in VALUE_OF else text
+
+
+def _with_slot(side: str, slot: str) -> str:
+    is_index = slot.replace(".", "").isdigit()
+    return f"{side}[{slot.replace('.', '][')}]" if is_index else f"{side} {slot}"
 
 
 def _size(fault: Fault, tensor: Tensor) -> str:
@@ -71,45 +76,14 @@ def _size(fault: Fault, tensor: Tensor) -> str:
         return f"{what} is missing"
     if theirs is None:
         return f"{what} exists, and in the reference there is none"
-    if own.shape != theirs.shape:
-        return f"{what} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
-    if is_float(own.dtype) != is_float(theirs.dtype):
-        return f"{what} is {own.dtype.name}, and the reference's {theirs.dtype.name}"
-    if not is_float(theirs.dtype) and (wrong := int((own.load() != theirs.load()).sum())):
-        return f"{what} differs in {wrong:,} of {count(math.prod(own.shape), 'element')}"
-    if tensor.comparison.identical:
-        if ruling.formula_error:
-            return (
-                f"{what} has the same bits, but in float64 is off by {ruling.formula_error:.1e} "
-                "of its size"
-            )
-        return f"{what} is made under other settings, though no bit differs yet"
-    found = distance(own.load(), theirs.load())
-    if found.misplaced:
-        return f"{what} differs in where it is finite"
-    error = found.relative if ruling.error is None else ruling.error
-    if not math.isfinite(error):
-        return f"{what} is as large as {found.error.peak:.1e}, and the reference's is zero"
-    text = f"{what} is off by {error:.1e} of its size"
-    if ruling.floors and 1.5 <= ruling.floors < 1e15:
-        times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
-        text += f", {times} times what rounding explains"
-    return text
+    return how_far(what, own.load(), theirs.load(), ruling)
 
 
 def _why(tensor: Tensor, trial: Trial) -> list[str]:
-    if tensor.ruling.outcome is Outcome.FORMULA and not tensor.comparison.identical:
-        return ["the difference stays in float64, so the mathematics differs"]
-    if tensor.ruling.outcome is Outcome.KERNEL:
-        if trial.wide_failure:
-            return []
-        return [
-            "in float64 the two agree, so the formula is right, and a kernel is wrong or loses "
-            "too much accuracy"
-        ]
     if trial.stage.candidate.side.traits.exact:
         return ["the reference repeats bit for bit, so this run should too"]
-    return []
+    unproven = trial.wide_failure and tensor.ruling.outcome is Outcome.KERNEL
+    return [] if unproven else why_not_rounding(tensor.ruling)
 
 
 def _arrays(tensor: Tensor) -> tuple[Array, Array] | None:

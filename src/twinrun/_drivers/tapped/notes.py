@@ -11,7 +11,7 @@ from twinrun._drivers.tapped.faults import ignorable_names, is_ignored, tensor_n
 from twinrun._drivers.tapped.trial import Tensor
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
-from twinrun._judge.ruling import Outcome
+from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Coverage, Phase, count, module_name, some
 
 
@@ -25,7 +25,7 @@ class Tally:
         self.computed = 0  # tensors that a model made, and that were not ignored
         self.bits_differ = False
         self._phases: set[Phase] = set()
-        self._modules: set[str] = set()
+        self.modules: set[str] = set()
         self._lines: tuple[list[float], list[float]] = [], []
         self._long_sums: dict[str, float] = {}
         self._lists: dict[str, list[str]] = {}
@@ -57,10 +57,12 @@ class Tally:
         self.skipped += trial.follower.skipped
         self.bits_differ |= result.bits_differ
         self._phases |= {t.phase for t in tensors}
-        self._modules |= {call.path for call in trial.follower.shared}
+        self.modules |= {call.path for call in trial.follower.shared}
         self._notes += result.notes
         for tensor in result.judged:
             self._add_ruling(tensor)
+            if trial.narrowed and tensor.phase is Phase.FORWARD:
+                self._add_large_loss(tensor, trial.run.precision)
 
         self._list("differences ignored on request: {}", map(tensor_name, result.ignored))
         self._list(
@@ -92,6 +94,13 @@ class Tally:
             name = "the loss" if tensor.owner is None else module_name(tensor.owner)
             self._long_sums[name] = max(self._long_sums.get(name, 0), ruling.floors or 0)
 
+    def _add_large_loss(self, tensor: Tensor, precision: str) -> None:
+        """The model of a narrow type excuses whatever that type does, such as miscounting."""
+        if tensor.ruling.outcome in GUILTY or (tensor.ruling.error or 0) <= limits.NOTABLE_LOSS:
+            return
+        text = f"{precision} is too coarse for {{}}: off by over {limits.NOTABLE_LOSS:.0%}"
+        self._list(text, [module_name(tensor.owner or "")])
+
     def _add_narrower_types(self, result: Result) -> None:
         """Float64 erases a dropped cast, so the types of the real run are compared."""
         theirs, own = result.trial.work
@@ -101,9 +110,7 @@ class Tally:
                 mine, other = (min(found, key=limits.UNITS.__getitem__) for found in kinds)
                 if limits.UNITS[mine] > limits.UNITS[other]:
                     name = "the loss" if owner is None else module_name(owner)
-                    self._list(
-                        f"accuracy lost: {{}} computes in {mine}, the reference in {other}", [name]
-                    )
+                    self._list(f"accuracy lost: {mine} in place of {other} inside {{}}", [name])
         for tensor in result.judged:
             a, b = tensor.comparison.candidate, tensor.comparison.reference
             floats = a and b and is_float(a.dtype) and is_float(b.dtype)
@@ -142,7 +149,7 @@ class Tally:
         return Coverage(
             steps=self.steps,
             phases=tuple(phase for phase in Phase if phase in self._phases),
-            modules=len(self._modules),
+            modules=len(self.modules),
             tensors=self.tensors,
             identical_tensors=self.identical,
             skipped_tensors=self.skipped,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from twinrun._drivers import paths
 from twinrun._drivers.tapped.follower import Comparison, Follower
 from twinrun._report import Phase
-from twinrun._side import Call, Layout, Role, Work
+from twinrun._side import OUTSIDE, Call, Layout, Role, Work
 from twinrun._trace.trace import Trace
 
 
@@ -40,7 +40,8 @@ class Owners:
             return Phase.BACKWARD, self.of_weight(site.path)
         info = self._layout.tensors.get(site.path)
         is_update = role is Role.AFTER_UPDATE or (info and info.is_weight)
-        return Phase.UPDATE if is_update else Phase.STATE, paths.parent(site.path)
+        owner = None if site.path.startswith(OUTSIDE) else paths.parent(site.path)
+        return Phase.UPDATE if is_update else Phase.STATE, owner
 
     def of_call(self, call: Call | None, backward: bool = False) -> str | None:
         """The innermost boundary around a call. Who switches gradients off answers for them."""
@@ -49,7 +50,7 @@ class Owners:
         return next((c.path for c in lineage if c in shared and not (backward and c in off)), None)
 
     def of_weight(self, name: str) -> str | None:
-        for path in paths.outwards(paths.parent(name)):
+        for path in () if name.startswith(OUTSIDE) else paths.outwards(paths.parent(name)):
             if call := self._first_shared.get(path) or self._first_call.get(path):
                 return self.of_call(call, backward=True)
         return None

@@ -38,6 +38,8 @@ class Split:
         self._batch = 0
         self._done = 0
         self._known: dict[tuple[int, int], Array] = {}
+        # Equal inputs may have been taken for each other, which their outputs then show.
+        self._searched: set[tuple[int, int]] = set()
 
     def begin_part(self, part: Array, whole: Array, axis: int) -> None:
         size, self._batch = part.shape[axis], whole.shape[axis]
@@ -64,8 +66,9 @@ class Split:
         sizes = part.shape[axis], whole.shape[axis]
         guesses = [Rows(axis, index) for index in self.guesses(*sizes)]
         rows = next((rows for rows in guesses if _hold(rows, part, whole)), None)
-        if rows is None and (search or not guesses):
+        if rows is None and (search or not guesses or sizes in self._searched):
             rows = _nearest(part, whole, axis)  # gathered in another order, as for an expert
+            self._searched.add(sizes)
         if rows is None:
             return Rows(axis, guesses[0].index, found=False) if guesses else None
         self._known[sizes] = rows.index

@@ -1,15 +1,14 @@
 """One trial of one step: both sides in lockstep, then in float64 where their bits differ."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from twinrun._drivers import state
-from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
-from twinrun._drivers.tapped.taps import Feeder, Recorder
+from twinrun._drivers.tapped.stage import Recording, Stage, plan_for
+from twinrun._drivers.tapped.widening import Widening
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
@@ -18,75 +17,15 @@ from twinrun._report import Phase
 from twinrun._side import (
     VALUE_OF,
     Array,
-    Draw,
     Entry,
     Failure,
     Key,
-    Plan,
     Role,
-    Run,
-    Side,
-    Snapshot,
     Stored,
     Work,
 )
 from twinrun._trace.store import Store
-from twinrun._trace.trace import Source, Trace, arranged
-
-
-@dataclass(frozen=True)
-class Runner:
-    """A side, ready to run one step as often as it is asked."""
-
-    side: Side
-    state: Snapshot
-    batch: Snapshot
-
-
-@dataclass(frozen=True)
-class Recording:
-    trace: Trace
-    run: Run
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Both sides at the start of one step, in the same state."""
-
-    step: int
-    reference: Runner
-    candidate: Runner
-    pairing: Pairing
-    progress: Callable[[str], None]
-    store: Store = field(default_factory=Store)
-    draws: dict[int, Draw] = field(default_factory=dict)
-
-    def record(self, scope: Scope, keep: Store | None = None) -> Recording:
-        self.progress("the reference")
-        tap, runner = Recorder(self.store), self.reference
-        plan = replace(_plan(scope), keep=keep.keep if keep else None)
-        return Recording(
-            tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
-        )
-
-    def nudged(self, attempt: int, grain: float) -> "Stage":
-        reference, candidate = self.reference, self.candidate
-        layout = reference.side.layout
-        weights = {name: info for name, info in layout.tensors.items() if info.is_weight}
-        moved = state.nudged(reference.state, weights, attempt, grain)
-        inputs = {entry.name: None for entry in reference.batch.arrays}
-        batch = state.nudged(reference.batch, inputs, attempt, grain)
-        aligned = state.align_state(moved, candidate.state, self.pairing, layout)
-        return replace(
-            self,
-            reference=Runner(reference.side, moved, batch),
-            candidate=Runner(candidate.side, aligned, state.align_batch(batch, candidate.batch)),
-            store=Store(),
-        )
-
-
-def _plan(scope: Scope) -> Plan:
-    return Plan(depth=scope.depth, update=not scope.untouched)
+from twinrun._trace.trace import arranged
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +60,7 @@ class Trial:
             recording.trace, self.layout, stage.pairing, scope, stage.store, stage.draws
         )
         stage.progress("the candidate")
-        plan = replace(_plan(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
+        plan = replace(plan_for(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
         runner = stage.candidate
         self.run = runner.side.run(stage.step, runner.state, runner.batch, plan, self.follower)
         self.owners = Owners(recording.trace, self.layout, self.follower)
@@ -195,17 +134,19 @@ class Trial:
         tensors = [t for t in self.tensors if t.group in groups]
         if not tensors:
             return []
-        wide = _Widening(self, tensors)
+        wide = Widening(self, tensors)
+        judged = [self._rule(tensor, wide, floors) for tensor in tensors]
         self.wide_failure = wide.failure
-        self.stage.progress("judging")
-        return [self._rule(tensor, wide, floors) for tensor in tensors]
+        return judged
 
-    def _rule(self, tensor: Tensor, wide: "_Widening", floors: float) -> Tensor:
+    def _rule(self, tensor: Tensor, wide: Widening, floors: float) -> Tensor:
         comparison = tensor.comparison
         theirs, own = comparison.reference, comparison.candidate
         if theirs is None or own is None:
-            return replace(tensor, ruling=_rule_on_absence(comparison))
-        exact, twin, modelled = wide.read(comparison)
+            return replace(tensor, ruling=rule_on_absence(comparison))
+        exact, twin = wide.reference(comparison), wide.candidate(comparison)
+        modelled = wide.modelled(comparison)
+        self.stage.progress("judging")
         tensor = replace(tensor, wide=(exact, twin))
         if self._has_other_settings(tensor):
             return replace(tensor, ruling=Ruling(Outcome.PLAIN))
@@ -240,7 +181,7 @@ class Trial:
         stored = arranged(parts, source.arrange)
         return stored.load() if stored else None
 
-    def _context(self, tensor: Tensor, wide: "_Widening", floors: float) -> Context:
+    def _context(self, tensor: Tensor, wide: Widening, floors: float) -> Context:
         role = tensor.key.site.role
         maker = self.owners.of_weight(tensor.key.site.path) if role is Role.FINAL else tensor.owner
         terms = max(side[maker].forward_terms for side in self.work)
@@ -264,10 +205,10 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             partly_widened=any(work.not_widened for work in (*theirs, *own)),
-            scale=partial(self._scale, tensor.phase, tensor.owner),
+            scale=partial(self.scale, tensor.phase, tensor.owner),
         )
 
-    def _scale(self, phase: Phase, owner: str | None) -> Norms:
+    def scale(self, phase: Phase, owner: str | None) -> Norms:
         """The size of the largest tensor that this module took or made in this phase."""
         if (phase, owner) not in self._scales:
             scale = Norms()
@@ -292,65 +233,9 @@ class Trial:
         return found
 
 
-def _rule_on_absence(comparison: Comparison) -> Ruling:
+def rule_on_absence(comparison: Comparison) -> Ruling:
     present = comparison.reference or comparison.candidate
     # An optimizer treats a gradient of zeros differently from none. Backward does not.
     in_backward = comparison.key.site.role in (*VALUE_OF, Role.CARRIED_GRADIENT)
     harmless = present is None or (in_backward and not present.load().any())
     return Ruling(Outcome.ROUNDING if harmless else Outcome.PLAIN)
-
-
-class _Widening:
-    """Both sides in float64, and the reference in the candidate's type, fed as the trial was."""
-
-    def __init__(self, trial: Trial, tensors: list[Tensor]) -> None:
-        stage, follower, recording = trial.stage, trial.follower, trial.recording
-        self.failure: Failure | None = None
-        self._store, self._real = Store(), recording.trace
-        work = recording.run.work
-        types = {trial.run.precision, recording.run.precision}
-        # In a model that is float64 throughout, a cast to float32 is part of the function.
-        if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
-            types = types.union(["float32"], *(own.types for own in work.values()))
-        update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
-        plan = Plan(depth=trial.scope.depth, update=update, widen=frozenset(types))
-
-        shared = {key: Source((key,)) for s in follower.forced.values() for key in s.keys}
-        wanted = {key for t in tensors for key in t.comparison.source.keys}
-        feed = partial(Feeder, recording.trace, store=self._store)
-        stage.progress("the reference in float64")
-        self._exact = self._run(stage.step, stage.reference, plan, feed(shared, wanted))
-        stage.progress("the candidate in float64")
-        tap = feed(follower.forced, {t.comparison.key for t in tensors}, draws=stage.draws)
-        bridged = replace(plan, bridged=trial.scope.bridged)
-        self._twin = self._run(stage.step, stage.candidate, bridged, tap)
-        self._modelled = None
-        if trial.narrowed:
-            stage.progress(f"the reference rounded to {trial.run.precision}")
-            plan = replace(plan, widen=frozenset(), round_to=trial.run.precision)
-            self._modelled = self._run(stage.step, stage.reference, plan, feed(shared, wanted))
-        self.work = (
-            trial.owners.reference_work(self._exact.run.work),
-            trial.owners.candidate_work(self._twin.run.work),
-        )
-
-    def _run(self, step: int, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
-        run = runner.side.run(step, runner.state, runner.batch, plan, tap)
-        self.failure = self.failure or run.failure
-        return Recording(tap.trace, run)
-
-    def read(self, comparison: Comparison) -> list[Stored | None]:
-        """The reference and the candidate in float64, and the modelled reference."""
-        real = comparison.reference
-
-        def from_reference(recording: Recording | None) -> Stored | None:
-            # Routing that depends on the values can come out in another shape.
-            for key in comparison.source.keys:
-                own, theirs = recording and recording.trace.get(key), self._real.get(key)
-                if not (own and theirs and own.shape == theirs.shape):
-                    return None
-            return comparison.source.read(recording.trace) if recording else None
-
-        twin = self._twin.trace.get(comparison.key)
-        twin = twin if twin and real and twin.shape == real.shape else None
-        return [from_reference(self._exact), twin, from_reference(self._modelled)]

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from twinrun._drivers import paths
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.examine import Result
+from twinrun._judge.distance import is_float
 from twinrun._report import Finding, Phase, count, some
-from twinrun._side import Layout, Role
+from twinrun._side import Entry, Layout, Role
 
 _SIDES = ("reference", "candidate")
 
@@ -81,6 +82,8 @@ class Unpaired:
             name
             for name in trial.changed_buffers
             if name in self._tensors[0] and not paths.matches(name, self._ignore)
+            # A count of batches shows its effect later, if it has one.
+            if is_float(trial.stage.reference.state.arrays[Entry(name)].dtype)
         ]
         if not theirs and not own:
             return Lone()

@@ -48,6 +48,13 @@ def is_plain(value: Any) -> TypeGuard[Tensor]:
     )
 
 
+def place(tensor: Tensor) -> object:
+    """Equal for two tensors if they are the same view of the same memory."""
+    if not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def dense(tensor: Tensor) -> Tensor | None:
     """A tensor's values as a plain one, if there is a way to get them."""
     if is_plain(tensor):

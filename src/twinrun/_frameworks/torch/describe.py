@@ -78,7 +78,13 @@ def layout(model: nn.Module, lines: Mapping[str, str | None]) -> Layout:
         # A module that is registered twice is one module, and its weights are not tied.
         if arrays.is_plain(tensor) and name.rpartition(".")[0] in modules:
             names.setdefault(id(tensor), []).append(name)
-    tensors = {found[0]: TensorInfo(tuple(found), key in weights) for key, found in names.items()}
+    tensors: dict[str, TensorInfo] = {}
+    homes: dict[object, str] = {}
+    for name, tensor in every:
+        if (found := names.get(id(tensor))) and name == found[0]:
+            first = homes.setdefault(arrays.place(tensor), name)
+            shared = None if first == name else first
+            tensors[name] = TensorInfo(tuple(found), id(tensor) in weights, shared)
     return Layout(modules, tensors)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
+from twinrun._side import OUTSIDE
 
 
 @dataclass(frozen=True)
@@ -50,5 +51,5 @@ class Job:
                 for weight in group["params"]:
                     if id(weight) not in known:
                         known.add(id(weight))
-                        found[f"<outside the model>[{len(known)}]"] = weight
+                        found[f"{OUTSIDE}[{len(known)}]"] = weight
         return found

@@ -102,12 +102,15 @@ class Memory:
     @contextmanager
     def widened(self, values: Mapping[Entry, Stored], widen: Widen) -> Iterator[None]:
         """Hold `values` in float64. They may be finer than this side's own types could."""
+        made: dict[object, Tensor] = {}
 
         def swap(held: _Held, dtype: torch.dtype) -> None:
             tensor = held.tensor
             if held.gradient is not None:
                 tensor.grad = None
-            tensor.data = arrays.made_like(values[held.entry].load(), held.home, dtype)
+            if (place := arrays.place(held.home)) not in made:
+                made[place] = arrays.made_like(values[held.entry].load(), held.home, dtype)
+            tensor.data = made[place]
             if arrays.is_plain(held.gradient):
                 tensor.grad = arrays.made_like(
                     values[_gradient_of(held)].load(), held.gradient, dtype

@@ -50,6 +50,12 @@ def keeps_running_statistics(module: torch.nn.Module) -> bool:
     return is_norm and bool(module.track_running_stats)
 
 
+def iterates_spectral_norm(module: torch.nn.Module) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    names = {type(thing).__name__ for thing in (module, *hooks)}
+    return bool(names & {"_SpectralNorm", "SpectralNorm"})
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     wrapped = type(module).__name__ == "OptimizedModule"
     return wrapped or vars(module).get(COMPILED_ATTRIBUTE) is not None

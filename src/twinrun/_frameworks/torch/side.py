@@ -48,6 +48,7 @@ class TorchSide:
         """`helpers` adapt this side to the other's variants, and need no evidence."""
         self._loaded, self._exact = loaded, exact
         self.variants = tuple(variants)
+        self.engine = None
         self._all_variants = (*variants, *helpers)
         self._job, lines = loaded.build(self._all_variants)
         self.layout = describe.layout(self._job.model, lines)

@@ -23,6 +23,8 @@ from twinrun._trace.store import digest
 
 # Counters and scales that fused kernels insist on having in float32, which holds them exactly.
 _BOOKKEEPING = frozenset({"state_steps", "inv_scale", "found_inf", "grad_scale"})
+# Where softplus becomes the identity to within the rounding of float32, and of float64.
+_SOFTPLUS_CUTS = 20, 40
 
 
 class Widen:
@@ -184,5 +186,22 @@ def _grouped_mm(
     return result
 
 
-# Operators that have no float64 kernel.
-_STAND_INS: dict[str, Callable[..., Any]] = {"_grouped_mm": _grouped_mm}
+def _softplus(x: Tensor, beta: float = 1, threshold: float = _SOFTPLUS_CUTS[0]) -> Tensor:
+    threshold = _SOFTPLUS_CUTS[1] if threshold == _SOFTPLUS_CUTS[0] else threshold
+    result: Tensor = torch.ops.aten.softplus(x, beta, threshold)
+    return result
+
+
+def _softplus_backward(gradient: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    threshold = _SOFTPLUS_CUTS[1] if threshold == _SOFTPLUS_CUTS[0] else threshold
+    result: Tensor = torch.ops.aten.softplus_backward(gradient, x, beta, threshold)
+    return result
+
+
+# Operators whose float64 kernel is missing, or only as accurate as float32.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,
+    "hardsigmoid_backward": lambda gradient, x: gradient * (x.abs() < 3) / 6,
+    "softplus": _softplus,
+    "softplus_backward": _softplus_backward,
+}

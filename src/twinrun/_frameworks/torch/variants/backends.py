@@ -158,7 +158,8 @@ class Prepacked(Variant):
             yield
 
     def explains(self, error: BaseException) -> bool:
-        return any(word in str(error).lower() for word in ("mkldnn", "onednn", "torchscript"))
+        words = "mkldnn", "onednn", "torchscript", "does not require grad"
+        return any(word in str(error).lower() for word in words)
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if "prepacked" not in own:

@@ -149,7 +149,12 @@ class Accumulate(Variant):
         return f"the model ran on {self._parts.number} parts of each batch"
 
 
-class ForwardOnly(Variant):
+class _WithoutGradients(Variant):
+    def explains(self, error: BaseException) -> bool:
+        return "does not require grad" in str(error)  # the model or its loss takes a gradient
+
+
+class ForwardOnly(_WithoutGradients):
     usage = "forward-only"
     summary = "with backward and update pruned away, the loss is the same"
 
@@ -161,7 +166,7 @@ class ForwardOnly(Variant):
         return "it ran under no_grad, with no backward pass"
 
 
-class Eval(Variant):
+class Eval(_WithoutGradients):
     usage = "eval"
     summary = "the model in eval mode gives the training forward pass, dropout and statistics aside"
     differs_by_design = True
@@ -190,7 +195,10 @@ class _WithoutNoise(Variant):
         layers = []
         for path, module in job.model.named_modules():
             is_dropout = type(module).__module__ == nn.Dropout.__module__ and module.p
-            if module.training and (is_dropout or private.keeps_running_statistics(module)):
+            learns = private.keeps_running_statistics(module) or private.iterates_spectral_norm(
+                module
+            )
+            if module.training and (is_dropout or learns):
                 layers.append(path)
                 module.training = False
         if layers:

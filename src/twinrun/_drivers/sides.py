@@ -1,0 +1,270 @@
+"""What every comparison of two sides does: the start, each batch, the verdict and the report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from twinrun._drivers import paths, state
+from twinrun._drivers.pairing import Model, pair
+from twinrun._drivers.tapped import given
+from twinrun._drivers.tapped.examine import Result
+from twinrun._drivers.tapped.explain import subject
+from twinrun._drivers.tapped.faults import Fault, Place
+from twinrun._drivers.tapped.finite import first_not_finite
+from twinrun._drivers.tapped.notes import Tally
+from twinrun._drivers.tapped.stage import Recording, Runner, Stage
+from twinrun._drivers.tapped.taps import Listener
+from twinrun._drivers.tapped.trial import Trial
+from twinrun._drivers.tapped.unpaired import Unpaired
+from twinrun._errors import Unavailable
+from twinrun._report import Finding, Phase, Report, Verdict, module_name
+from twinrun._side import Failed, Failure, Plan, Side, Snapshot
+from twinrun._trace.store import Store
+
+Progress = Callable[[int, str], None]
+
+ALL_BITS = "every compared bit is equal"
+ONLY_ROUNDING = "the same mathematics, and rounding explains every difference"
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int
+    ignore: tuple[str, ...] = ()
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    progress: Progress | None = None
+    swapped: bool = False  # the user's reference is this driver's candidate
+
+
+class Stop(Exception):
+    """The comparison cannot go on. With a reason, that leaves it undecided."""
+
+
+def failure_finding(step: int, failure: Failure, where: str | None = None) -> Finding:
+    details = (f"the candidate fails where the reference runs: {failure.text}",)
+    return Finding(step=step, phase=failure.phase, where=where, details=details)
+
+
+def reference_fails(step: int, failure: Failure) -> str:
+    place = "" if failure.path is None else f" in {module_name(failure.path)}"
+    return f"the reference fails at step {step}{place}\n{failure.text}"
+
+
+class TwoSides:
+    """`report` raises `Unavailable` if the candidate cannot run here or had no effect."""
+
+    def __init__(self, reference: Side, candidate: Side, options: Options) -> None:
+        self._reference, self._candidate, self._options = reference, candidate, options
+        self._tally = Tally(options.ignore)
+        self._findings: dict[Place, Finding] = {}
+        self._doubts: list[str] = []
+        self._evidence: list[str] = []
+        self._notes: list[str] = []
+        self._batches: dict[bytes, int] = {}
+        self._stopped = False
+        self._stopped_because = "the comparison could go no further"
+        store = Store()
+        self._states = reference.start(store.keep), candidate.start(store.keep)
+        theirs, own = (
+            Model(side.layout, start, partial(call_order, side, start))
+            for side, start in zip((reference, candidate), self._states, strict=True)
+        )
+        self._pairing = pair(theirs, own, options.mapping)
+        self._unpaired = Unpaired(reference.layout, candidate.layout, self._pairing, options.ignore)
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """The reference's name for each module of the candidate, or for the nearest around it."""
+        return {path: self._pairing.nearest(path) for path in self._candidate.layout.modules}
+
+    def report(self, name: str) -> Report:
+        try:
+            self._compare_start()
+            for step in range(self._options.steps):
+                self._step(step)
+            self._finish()
+        except Stop as stop:
+            self._stopped = True
+            self._doubts[:0] = stop.args
+        self._doubts += filter(
+            None, [self._candidate.traits.blind_spot, self._reference.traits.blind_spot]
+        )
+        verdict, reason = self._verdict()
+        sides = self._reference, self._candidate
+        notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
+        notes += self._notes
+        findings = tuple(self._findings.values())
+        if self._options.swapped and findings:
+            notes.append("the reference splits its batch, so the findings call it the candidate")
+            names: dict[str | None, str] = {b: a for a, b in self._pairing.modules.items()}
+            findings = tuple(replace(f, where=names.get(f.where)) for f in findings)
+        if verdict is Verdict.DIVERGED:
+            notes[:0] = [doubt.splitlines()[0] for doubt in dict.fromkeys(self._doubts[:1])]
+        return Report(
+            candidate=name,
+            verdict=verdict,
+            reason=reason,
+            coverage=self._tally.coverage(self._unpaired.names(), self._evidence),
+            findings=findings,
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+    def _verdict(self) -> tuple[Verdict, str]:
+        tally = self._tally
+        if self._findings:
+            if self._stopped:
+                return Verdict.DIVERGED, self._stopped_because
+            return (
+                Verdict.DIVERGED,
+                "some others are undecided" if self._doubts else "all the others agree",
+            )
+        if self._doubts:
+            return Verdict.INCONCLUSIVE, self._doubts[0]
+        if not tally.computed:
+            why = (
+                "every output is ignored"
+                if self._options.ignore
+                else "the model returned no tensor"
+            )
+            return Verdict.INCONCLUSIVE, f"nothing was compared: {why}"
+        if tally.bits_differ:
+            return Verdict.ROUNDING, ONLY_ROUNDING
+        return Verdict.IDENTICAL, ALL_BITS
+
+    def _add(self, finding: Finding) -> None:
+        own = {theirs: own for own, theirs in self._pairing.modules.items()}.get(
+            finding.where or ""
+        )
+        if finding.where is not None and finding.where in self._reference.layout.modules:
+            theirs = self._reference.layout.modules[finding.where]
+            info = theirs if own is None else self._candidate.layout.modules[own]
+            settings = [f"class {theirs.kind} -> {info.kind}"] if info.kind != theirs.kind else []
+            renamed = [f"in the candidate it is {own}"] if own not in (None, finding.where) else []
+            finding = replace(
+                finding,
+                module_class=info.kind,
+                source=info.source,
+                settings=(*settings, *finding.settings),
+                details=(*finding.details, *renamed),
+            )
+        self._findings.setdefault((finding.phase, finding.where), finding)
+
+    def _compare_start(self) -> None:
+        paired = list(state.paired_state(*self._states, self._pairing))
+        wrong = [g for g in self._tally.add_given(Phase.STATE, paired) if not self._agrees(g)]
+        if wrong:
+            self._require_repeat(
+                self._states[0], self._reference.start(Store().keep, anew=True), "model()"
+            )
+        for finding in given.state_findings(wrong):
+            self._add(finding)
+        for name, text in self._pairing.retied.items():
+            if not paths.matches(name, self._options.ignore):
+                where, details = paths.parent(name), (f"{name}: {text}",)
+                self._add(
+                    Finding(step=0, phase=Phase.STATE, where=where, tensor=name, details=details)
+                )
+
+    def _agrees(self, tensor: state.Given) -> bool:
+        return tensor.identical if self._candidate.traits.exact else tensor.agrees()
+
+    def _require_repeat(self, first: Snapshot, second: Snapshot, what: str) -> None:
+        for entry, stored in first.arrays.items():
+            if entry not in second.arrays or second.arrays[entry].digest != stored.digest:
+                raise Stop(
+                    f"the reference does not repeat: {what} gave other values of {entry.name} "
+                    "when called "
+                    "again\n"
+                    "Draw from the global generators, which twinrun seeds, or seed your own."
+                )
+
+    def _step(self, step: int) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        """Called when every step has run. Raises `Unavailable`."""
+
+    def _require_sound(self, step: int, failure: Failure | None, recording: Recording) -> None:
+        if failure and failure.unsupported and self._reference.variants:
+            raise Unavailable(f"the reference cannot run here: {failure.text}")
+        if failure:
+            raise Stop(reference_fails(step, failure))
+        if place := first_not_finite(recording.trace):
+            raise Stop(
+                "the reference is not finite: NaN or infinity first appears at "
+                f"step {step}, in {place}"
+            )
+
+    def _advance(self, trial: Trial) -> None:
+        after = trial.recording.run.after, trial.run.after
+        assert after[0] and after[1]
+        self._states = after[0], after[1]
+
+    def _stage(self, step: int) -> Stage:
+        store, sides = Store(), (self._reference, self._candidate)
+        try:
+            theirs = sides[0].batch(step, store.keep)
+        except Failed as error:
+            raise Stop(reference_fails(step, error.failure)) from None
+        try:
+            own = sides[1].batch(step, store.keep)
+        except Failed as error:
+            self._add(failure_finding(step, error.failure))
+            raise Stop from None
+        paired = state.paired_batch(theirs, own)
+        # A field that only one side has, such as a mask of ones, shows its effect later if it has
+        # one.
+        shared = [g for g in paired if g.reference and g.candidate] or paired
+        if wrong := [g for g in self._tally.add_given(Phase.DATA, shared) if not self._agrees(g)]:
+            if (Phase.DATA, None) not in self._findings:
+                self._require_repeat(
+                    theirs, sides[0].batch(step, store.keep, anew=True), f"batch({step})"
+                )
+            self._add(given.batch_finding(step, wrong[0], self._batches))
+        if not all(g.fits for g in shared):
+            raise Stop(*([] if wrong else ["the two batches differ in shape"]))
+        self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
+        aligned = state.align_state(*self._states, self._pairing, sides[0].layout)
+        return Stage(
+            step,
+            Runner(sides[0], self._states[0], theirs),
+            Runner(sides[1], aligned, state.align_batch(theirs, own)),
+            self._pairing,
+            partial(self._options.progress or (lambda step, doing: None), step),
+        )
+
+    def _note_doubts(self, result: Result) -> None:
+        step = result.trial.stage.step
+        for fault in result.unsteady:
+            self._doubts.append(
+                f"the reference does not repeat: at step {step}, {_named(fault)} differs between "
+                "two runs from the same state\n"
+                "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
+                "deterministic."
+            )
+        for tensor, trial in result.undecided:
+            if any(owner == tensor.owner for _, owner in self._findings):
+                continue
+            if trial.wide_failure:
+                why = f"the run in float64 fails\n{trial.wide_failure.text}"
+            elif any(work[tensor.owner].drew_unshared for work in trial.work):
+                why = "a fused kernel draws its own dropout mask. Set that dropout to 0"
+            else:
+                why = "float64 gives no trustworthy noise floor for it"
+            name = subject(replace(tensor, owner=None))
+            self._doubts.append(
+                f"the deciding test was not possible: at step {step}, {name} differs, and {why}"
+            )
+
+
+def _named(fault: Fault) -> str:
+    return subject(replace(fault.tensors[0], owner=None))
+
+
+def call_order(side: Side, start: Snapshot) -> list[str]:
+    tap = Listener()
+    try:
+        side.run(0, start, side.batch(0, Store().keep), Plan(update=False), tap)
+    except Failed:
+        return []  # the step itself will report it
+    return [call.path for call in tap.trace.callers]

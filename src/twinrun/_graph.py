@@ -1,0 +1,156 @@
+"""The seam for candidates that are graphs: compiled, exported, or read from a model file."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Arrays = Mapping[str, NDArray[Any]]
+Files = Mapping[str, bytes]
+
+# A reproducer's script, and the word that it prints when it shows the fault.
+SCRIPT, MISMATCH = "repro.py", "MISMATCH"
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    fired: bool
+    about: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    settings: Mapping[str, object] = field(default_factory=dict)
+    module: str | None = None  # the path of the module that it came from
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A graph before and after its passes, and the names of the nodes at fault in each."""
+
+    before: Sequence[Node]
+    after: Sequence[Node]
+    marked: tuple[Collection[str], Collection[str]] = ((), ())
+
+
+class Passes(Protocol):
+    """The transformations behind a candidate's latest run."""
+
+    def passes(self) -> Sequence[Pass]: ...
+
+    def suspects(self) -> Iterator[Sequence[str]]:
+        """Sets of passes to switch off, best first. Each is tried before the next is made."""
+
+    def advice(self, passes: Sequence[str]) -> Sequence[str]:
+        """Who is at fault if these passes are, or if none is, and how to switch them off."""
+
+
+class Float64(Enum):
+    """What an engine's run in float64 is worth."""
+
+    EXACT = auto()  # the same graph, at the cost of one run
+    COSTLY = auto()  # it takes another compilation, and casts may survive in it
+    ROUNDED = auto()  # the graph holds constants that were computed in float32
+
+
+@dataclass(frozen=True)
+class Aim:
+    """How much of a model an engine runs. The default is the untouched candidate."""
+
+    parts: range | None = None  # only these parts of the captured graph; the rest runs plainly
+    modules: frozenset[str] = frozenset()  # only these modules, each captured by itself
+    off: frozenset[str] = frozenset()
+    watch: bool = False  # note the passes and graphs, even if that takes bypassing a cache
+
+
+class Engine(Passes, Protocol):
+    """Runs a model in a way that cannot be tapped."""
+
+    @property
+    def float64(self) -> Float64: ...
+    @property
+    def has_own_weights(self) -> bool: ...
+    @property
+    def parts(self) -> Sequence[str]:
+        """After a run aimed at parts: the module behind each stretch of the graph, in order."""
+
+    @property
+    def covered(self) -> Collection[str] | None:
+        """The modules that have run in it, if it can leave some out."""
+
+    def aimed(self, aim: Aim) -> AbstractContextManager[None]:
+        """Start afresh, and run so until the block ends."""
+
+    def evidence(self) -> str:
+        """What shows that it took effect. Raises `Unavailable`."""
+
+    def drawing(self, culprit: str | None) -> Drawing: ...
+
+    def reproducer(self, limit: float, summary: str) -> Files | None:
+        """A script that reruns the parts last aimed at, and fails on an error over `limit`."""
+
+
+class Graph(Protocol):
+    """A graph that runs as it stands, with no optimization."""
+
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+    @property
+    def inputs(self) -> Sequence[str]: ...
+    @property
+    def outputs(self) -> Sequence[str]: ...
+    @property
+    def constants(self) -> Arrays: ...
+
+    def run(self, given: Arrays) -> Arrays:
+        """Every tensor that it makes. Nodes read `given` in place of what was made."""
+
+    def run_wide(self, given: Arrays, nodes: Collection[Node], real: Arrays) -> "Wide":
+        """These nodes in float64. `real` is what they made in their own type."""
+
+    def terms(self, node: Node, tensors: Arrays) -> int:
+        """The length of the node's longest sum."""
+
+
+@dataclass(frozen=True)
+class Wide:
+    tensors: Arrays
+    not_widened: Collection[str] = ()  # nodes that could run only in their own type
+
+
+class GraphSide(Passes, Protocol):
+    """A model file, run one way. Both runs raise `Failed`."""
+
+    @property
+    def layout_passes(self) -> frozenset[str]:
+        """Passes after which the tensors inside can no longer be recognised."""
+
+    def run(self, inputs: Arrays, off: frozenset[str] = frozenset()) -> Arrays:
+        """The outputs of the untouched model."""
+
+    def graph(self, off: frozenset[str] = frozenset()) -> Graph:
+        """The graph that is left when its passes have run."""
+
+    def evidence(self) -> Sequence[str]: ...
+
+    def reproducers(
+        self, reference: "GraphSide", cut: "Cut", limit: float, summary: str
+    ) -> Iterator[Files]:
+        """Scripts that may show the fault, the smallest first."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The part of the reference's graph that makes one tensor, and what it was given."""
+
+    tensor: str
+    tensors: Arrays  # all of the reference's
+    edge: Mapping[str, str]  # from the candidate's names of shared tensors to the reference's

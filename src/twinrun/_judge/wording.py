@@ -1,0 +1,45 @@
+"""A ruling in words."""
+
+import math
+
+from twinrun._judge.distance import distance, is_float
+from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._report import count
+from twinrun._side import Array
+
+
+def how_far(what: str, own: Array, theirs: Array, ruling: Ruling) -> str:
+    if own.shape != theirs.shape:
+        return f"{what} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
+    if is_float(own.dtype) != is_float(theirs.dtype):
+        return f"{what} is {own.dtype.name}, and the reference's {theirs.dtype.name}"
+    if not is_float(theirs.dtype) and (wrong := int((own != theirs).sum())):
+        return f"{what} differs in {wrong:,} of {count(own.size, 'element')}"
+    found = distance(own, theirs)
+    if found.misplaced:
+        return f"{what} differs in where it is finite"
+    if not found.error.peak:
+        if ruling.formula_error:
+            share = f"{ruling.formula_error:.1e} of its size"
+            return f"{what} has the same bits, but in float64 is off by {share}"
+        return f"{what} is made under other settings, though no bit differs yet"
+    error = found.relative if ruling.error is None else ruling.error
+    if not math.isfinite(error):
+        return f"{what} is as large as {found.error.peak:.1e}, and the reference's is zero"
+    text = f"{what} is off by {error:.1e} of its size"
+    if ruling.floors and 1.5 <= ruling.floors < 1e15:
+        times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
+        text += f", {times} times what rounding explains"
+    return text
+
+
+def why_not_rounding(ruling: Ruling) -> list[str]:
+    """For a ruling that both sides' float64 runs went into."""
+    if ruling.outcome is Outcome.FORMULA and ruling.error != 0:
+        return ["the difference stays in float64, so the mathematics differs"]
+    if ruling.outcome is Outcome.KERNEL:
+        return [
+            "in float64 the two agree, so the formula is right, and a kernel is wrong or loses "
+            "too much accuracy"
+        ]
+    return []
