@@ -24,6 +24,11 @@ CHECKS = [
         "resnet50_wrong_eps.py+channels-last",
         "resnet.encoder.stages.2.layers.1.layer.1.normalization",
     ),
+    *(
+        (f"{name}_inference.py", variant, None)
+        for name in ("distilgpt2", "resnet50")
+        for variant in ("compile", "onnxruntime")
+    ),
 ]
 
 

@@ -61,7 +61,9 @@ def test_the_reference_does_not_repeat(size, candidate):
 
 def test_a_model_or_a_batch_that_does_not_repeat():
     undecided(
-        edited(BASE, lambda m: m.head.bias.data.add_(entropy())), "repeat", "model() gave other values"
+        edited(BASE, lambda m: m.head.bias.data.add_(entropy())),
+        "repeat",
+        "model() gave other values",
     )
     undecided(
         case(batch=lambda s: (vectors(s)[0] + entropy(), vectors(s)[1])), "repeat", "batch(0)"

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from twinrun._errors import UsageError, suggest, user_traceback
 
@@ -89,9 +89,10 @@ def _check_function(name: str, function: object) -> None:
         ) from None
 
 
-def import_case(path: Path) -> tuple[Case, list[str]]:
-    """Run a case file. Also gives notes on names in it that look misspelt."""
-    source = check_file(path)
+def import_case(path: Path) -> tuple[Case, list[str], dict[str, Any]]:
+    """Run a case file. Also gives notes on names in it that look misspelt, and all its names."""
+    check_file(path)
+    source = _source(path)
     module = types.ModuleType(f"_twinrun_case_{next(_imports)}")
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # dataclasses and pickle look their classes up here
@@ -105,20 +106,29 @@ def import_case(path: Path) -> tuple[Case, list[str]]:
         ) from None
     finally:
         sys.argv = arguments
-    return _case_in(path, vars(module))
+    return *_case_in(path, vars(module)), vars(module)
 
 
-def check_file(path: Path) -> bytes:
-    """The source of a case file, or an error that says why it cannot be one."""
+def is_model_file(case: object) -> TypeGuard[Path]:
+    return isinstance(case, Path) and case.suffix.lower() == ".onnx"
+
+
+def check_file(path: Path) -> None:
+    """Say why a file cannot be a case, before anything runs."""
     if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name the case's .py file.")
+        raise UsageError(f"{path} is a folder. Name the case's .py or .onnx file.")
     if not path.exists():
-        others = (other.name for other in path.parent.glob("*.py"))
+        others = (other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
         raise UsageError(f"{path}: no such file.{suggest(path.name, others) or ' Check the path.'}")
+    if not is_model_file(path):
+        _source(path)
+
+
+def _source(path: Path) -> bytes:
     if path.suffix.lower() != ".py":
         raise UsageError(
-            f"{path} is not a Python file. A case is a .py file that defines model() and "
-            "batch(step)."
+            f"{path} is not a Python file or an ONNX model. A case is a .py file that defines "
+            "model() and batch(step), or an .onnx file."
         )
     if path.stat().st_size > _LARGEST_FILE:
         raise UsageError(

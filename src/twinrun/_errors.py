@@ -29,8 +29,9 @@ class Unavailable(Exception):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word.lower().replace("_", "-"), list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    plain = {name.lower().replace("_", "-"): name for name in known}
+    nearest = difflib.get_close_matches(word.lower().replace("_", "-"), plain, n=1)
+    return f" Did you mean {plain[nearest[0]]!r}?" if nearest else ""
 
 
 def short_path(path: str) -> str:

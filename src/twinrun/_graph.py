@@ -32,6 +32,25 @@ class Node:
     module: str | None = None  # the path of the module that it came from
 
 
+def makers(nodes: Sequence[Node]) -> dict[str, Node]:
+    return {name: node for node in nodes for name in node.outputs}
+
+
+def segment(made_by: Mapping[str, Node], name: str, edge: Collection[str]) -> list[Node]:
+    """The nodes that make a tensor from the tensors in `edge`, each after those that feed it."""
+    found: dict[str, Node] = {}
+    begun: set[str] = set()
+    waiting = [made_by[name]] if name in made_by else []
+    while waiting:
+        if (node := waiting[-1]).name in begun:
+            found[node.name] = waiting.pop()
+            continue
+        begun.add(node.name)
+        feeders = (made_by[n] for n in reversed(node.inputs) if n in made_by and n not in edge)
+        waiting += [feeder for feeder in feeders if feeder.name not in begun]
+    return list(found.values())
+
+
 @dataclass(frozen=True)
 class Drawing:
     """A graph before and after its passes, and the names of the nodes at fault in each."""

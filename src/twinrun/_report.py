@@ -1,5 +1,6 @@
 """The answer to a comparison, as plain data that can say itself in words."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -106,8 +107,8 @@ def agrees(report: Report) -> bool:
     return report.verdict in (Verdict.IDENTICAL, Verdict.ROUNDING)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def some(names: Iterable[str]) -> str:
@@ -162,6 +163,9 @@ def _summary_lines(report: Report) -> list[str]:
     lines += [f"  took effect: {evidence}" for evidence in coverage.evidence]
     if report.verdict is Verdict.IDENTICAL:
         lines.append("  would have found: one changed bit")
+    elif (coverage.formula_sensitivity or math.inf) >= (coverage.kernel_sensitivity or math.nan):
+        share = f"{coverage.kernel_sensitivity:.0e} of a typical tensor's size"
+        lines.append(f"  would have found: an error of {share}")
     elif coverage.formula_sensitivity and coverage.kernel_sensitivity:
         lines.append(
             f"  would have found: a formula off by {coverage.formula_sensitivity:.0e} of a typical"

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from twinrun._errors import UsageError
 
@@ -21,6 +22,7 @@ class Spec:
     name: str
     argument: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
+    functions: tuple[Callable[..., Any], ...] | None = None  # a list of passes from Python
 
 
 def parse(text: str) -> tuple[Path | None, tuple[Spec, ...]]:
@@ -52,10 +54,10 @@ def _parse_one(word: str, text: str) -> Spec:
     name, colon, argument = head.partition(":")
     if not name or (colon and not argument):
         raise UsageError(f"{text!r} is not a variant. {_GRAMMAR}")
-    options = {}
+    options: dict[str, str] = {}
     for pair in pairs:
         key, _, value = pair.partition("=")
         if not key or not value:
             raise UsageError(f"{text!r}: {pair!r} is not key=value. {_GRAMMAR}")
-        options[key] = value
+        options[key] = f"{options[key]},{value}" if key in options else value
     return Spec(word, name, argument or None, options)

@@ -2,14 +2,16 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from twinrun._api import Candidate, Request, make_candidate, make_request, report_on, try_candidate
 from twinrun._case import check_file
-from twinrun._cli.shared import every_variant, exit_code, progress_bar
+from twinrun._check.request import Candidate, Request, make_candidate, make_request
+from twinrun._check.running import report_on, try_candidate
+from twinrun._cli.shared import InputsOption, every_variant, exit_code, progress_bar
 from twinrun._errors import Unavailable, UsageError
 from twinrun._render.json import to_json
 from twinrun._render.terminal import Terminal
@@ -18,7 +20,10 @@ from twinrun._report import Report, Verdict, agrees, count
 
 def check(
     case: Annotated[
-        Path, typer.Argument(metavar="CASE", help="A Python file with model() and batch(step).")
+        Path,
+        typer.Argument(
+            metavar="CASE", help="A Python file with model() and batch(step), or an ONNX model."
+        ),
     ],
     against: Annotated[
         list[str] | None,
@@ -42,6 +47,17 @@ def check(
             "--map", metavar="OLD=NEW", help="Pair a module of the reference with the candidate's."
         ),
     ] = None,
+    inputs: InputsOption = None,
+    dot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the graph before and after its passes, for Graphviz."
+        ),
+    ] = None,
+    repro: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a standalone script that shows the fault."),
+    ] = None,
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the reports as JSON.")
     ] = None,
@@ -50,14 +66,21 @@ def check(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
-    check_file(case)
-    request = make_request(case, steps, seed, reference, ignore or (), _mapping(map_ or []))
-    candidates = [make_candidate(text) for text in against or every_variant()]
+    request = make_request(case, steps, seed, reference, ignore or (), _mapping(map_ or []), inputs)
+    request = replace(request, dot=dot, repro=repro)
+    candidates = [make_candidate(text) for text in against or every_variant(case)]
     files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
     for file in files:
         check_file(file)
-    if json:
-        _check_writable(json, files)
+    for option, path in (("--json", json), ("--dot", dot)):
+        if path:
+            _check_writable(option, path, [*files, *filter(None, [inputs])])
+    if repro:
+        _check_empty(repro)
+    if json and dot and json.resolve() == dot.resolve():
+        raise UsageError(f"--json and --dot both name {json}. Give each its own file.")
+    if (dot or repro) and len(against or ()) != 1:
+        raise UsageError("--dot and --repro are for one candidate. Name it with one --against.")
 
     terminal = Terminal(sys.stdout)
     reports: list[Report] = []
@@ -112,15 +135,23 @@ def _mapping(entries: list[str]) -> dict[str, str]:
     return {old: new for old, _, new in (entry.partition("=") for entry in entries)}
 
 
-def _check_writable(path: Path, inputs: list[Path]) -> None:
+def _check_writable(option: str, path: Path, inputs: list[Path]) -> None:
     if path.is_dir():
-        raise UsageError(f"--json {path} is a folder. Name a file, such as {path / 'report.json'}.")
-    if path.suffix == ".py" or (path.exists() and any(path.samefile(file) for file in inputs)):
-        raise UsageError(f"--json {path} would overwrite Python code. Name another file.")
+        raise UsageError(f"{option} {path} is a folder. Name a file in it.")
+    is_input = path.exists() and any(file.exists() and path.samefile(file) for file in inputs)
+    if is_input or path.suffix.lower() in (".py", ".onnx"):
+        raise UsageError(
+            f"{option} {path} would overwrite a case or its inputs. Name another file."
+        )
     if not path.parent.is_dir():
-        raise UsageError(f"--json {path}: there is no folder {path.parent}. Make it first.")
+        raise UsageError(f"{option} {path}: there is no folder {path.parent}. Make it first.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"--json {path} cannot be written. Name another file.")
+        raise UsageError(f"{option} {path} cannot be written. Name another file.")
+
+
+def _check_empty(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UsageError(f"--repro {folder} is not an empty folder. Name a new one.")
 
 
 def _write(path: Path, text: str) -> None:

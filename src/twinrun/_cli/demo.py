@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from twinrun._api import Candidate, Request, make_candidate, report_on, require_torch
+from twinrun._check.request import Candidate, Request, make_candidate, require_torch
+from twinrun._check.running import report_on
 from twinrun._cli.shared import Exit, progress_bar
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, agrees

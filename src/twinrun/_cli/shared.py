@@ -4,11 +4,23 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from pathlib import Path
+from typing import Annotated
 
-from twinrun._api import require_torch
+import typer
+
+from twinrun._case import is_model_file
+from twinrun._check import model_files
+from twinrun._check.request import require_torch
 from twinrun._drivers.sides import Progress
+from twinrun._frameworks.torch.engines import choice
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
+
+InputsOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="An ONNX model's inputs: .npz, .npy or .safetensors."),
+]
 
 
 class Exit(IntEnum):
@@ -26,11 +38,18 @@ def exit_code(reports: Sequence[Report]) -> Exit:
     return Exit.INCONCLUSIVE if Verdict.INCONCLUSIVE in verdicts or not reports else Exit.AGREE
 
 
-def every_variant() -> list[str]:
+def every_variant(case: Path) -> dict[str, str]:
+    """How a check of every variant writes each, and what it does."""
+    if is_model_file(case):
+        return {
+            name: f"optimized at the level {name.partition(':')[2]}"
+            for name in model_files.VARIANTS
+        }
     require_torch()
     from twinrun._frameworks.torch.variants import ALL
 
-    return [kind.sweep or kind.name() for kind in ALL]
+    kinds = (kind for kind in (*ALL, *choice.ALL) if kind.name() != "passes")
+    return {kind.sweep or kind.name(): kind.summary for kind in kinds}
 
 
 @contextmanager

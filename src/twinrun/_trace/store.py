@@ -25,6 +25,10 @@ def digest(array: Array) -> bytes:
     return hashed.digest()
 
 
+def digest_of_bytes(content: bytes) -> bytes:
+    return xxhash.xxh3_128(content).digest()
+
+
 class _Spill:
     """A file with no name, so that nothing is left behind however the process ends."""
 

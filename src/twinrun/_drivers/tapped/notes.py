@@ -56,7 +56,9 @@ class Tally:
         self.identical += sum(t.comparison.identical for t in tensors)
         self.skipped += trial.follower.skipped
         self.bits_differ |= result.bits_differ
-        self._phases |= {t.phase for t in tensors}
+        phases = {t.phase for t in tensors}
+        # Without a backward pass, the weights at the end are only state that should not change.
+        self._phases |= phases if Phase.BACKWARD in phases else phases - {Phase.UPDATE}
         self.modules |= {call.path for call in trial.follower.shared}
         self._notes += result.notes
         for tensor in result.judged:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.watch import Watch
@@ -75,13 +76,23 @@ class Boundaries:
     def tapped(self) -> Iterator[None]:
         plain = nn.Module.__call__
 
+        def through(
+            engine: TorchEngine, module: nn.Module, path: str, /, *args: Any, **kwargs: Any
+        ) -> Any:
+            # A compiler would trace the taps, and fuse differently for it.
+            with patched(nn.Module, "__call__", plain):
+                return engine.call(Invocation(module, path, args, kwargs))
+
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             path = self._paths.get(id(module))
             if path is None:
                 return plain(module, *args, **kwargs)
             self._depth += 1
+            engine, run = self._job.engine, partial(plain, module)
+            if engine and engine.takes(path, outermost=self._depth == 1):
+                run = partial(through, engine, module, path)
             try:
-                return self._call(partial(plain, module), module, path, args, kwargs)
+                return self._call(run, module, path, args, kwargs)
             except Exception as error:
                 if self._watch.failed_in is None or self._watch.failed_in[0] is not error:
                     self._watch.failed_in = error, path

@@ -1,6 +1,7 @@
 """From a case to a job: call its functions, and check what they return."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ from twinrun._report import Phase
 from twinrun._side import Failed, Failure
 
 T = TypeVar("T")
+
+_PLAIN_CALL = nn.Module.__call__
 
 # Streams of random numbers besides the model's, so that data and dropout are not correlated.
 BATCH_STREAM, STEP_STREAM = 1, 2
@@ -46,22 +49,38 @@ class Loaded:
         self.name = str(source) if isinstance(source, Path) else role
         self.surroundings = Surroundings(source.parent if isinstance(source, Path) else None)
         self.notes: list[str] = []
+        self.names: dict[str, Any] = {}  # of its file
         self.compiles = False
+        self.ran_uncompiled = False  # a function that it compiled was called outside the model
+        self.draws = False  # a step of it has drawn random numbers
         self._batch: tuple[int, Any] | None = None
         self._shares_model: bool | None = None
         if isinstance(source, Path):
             with self.surroundings.learning(), self.noting_compile():
                 flags.seed_all(seed)
-                source, self.notes = import_case(source)
+                source, self.notes, self.names = import_case(source)
         self.case = source
 
     @contextmanager
     def noting_compile(self) -> Iterator[None]:
         plain = torch.compile
 
-        def compile_(*args: Any, **kwargs: Any) -> Any:
-            self.compiles |= describe.is_called_by_user() and not kwargs.get("disable")
-            return plain(*args, **kwargs)
+        def compile_(model: Any = None, **kwargs: Any) -> Any:
+            made = plain(model, **kwargs)
+            if kwargs.get("disable") or not describe.is_called_by_user():
+                return made
+            self.compiles = True
+            if model is None or isinstance(model, nn.Module):
+                return made
+
+            @functools.wraps(made)
+            def noting(*args: Any, **kwargs: Any) -> Any:
+                # Modules are tapped everywhere in a step but inside an engine.
+                if not torch.compiler.is_compiling() and nn.Module.__call__ is not _PLAIN_CALL:
+                    self.ran_uncompiled = True
+                return made(*args, **kwargs)
+
+            return noting
 
         with patched(torch, "compile", compile_):
             yield

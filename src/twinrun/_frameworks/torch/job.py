@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
 from twinrun._side import OUTSIDE
+
+if TYPE_CHECKING:
+    from twinrun._frameworks.torch.engines.base import TorchEngine
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Job:
     pruned: bool = False  # backward and update are left out
     autocast: torch.dtype | None = None
     precision: str | None = None  # where the weights' type does not tell
+    engine: "TorchEngine | None" = None
     signs: set[str] = field(default_factory=set)  # of the run in progress
     notes: list[str] = field(default_factory=list)
 

@@ -34,6 +34,11 @@ class Kernels(private.TorchDispatchMode):
         self._work, self._signs, self._draws = work, signs, draws
         self._widen, self._narrow = widen, narrow
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let torch.compile work as ever, and see only the operators that its code calls."""
+        return True
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:

@@ -1,16 +1,23 @@
 """Every private part of PyTorch that twinrun leans on. tests/test_torch_private.py pins each."""
 
+import copy
 import os
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.fx.graph_module import _format_import_block
+from torch.package.importer import sys_importer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
 
 Operator = torch._ops.OpOverload
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_COMPILER_CONFIGS = [
+    f"torch.{n}.config" for n in ("compiler", "_dynamo", "_functorch", "_inductor")
+]
 COMPILED_ATTRIBUTE = "_compiled_call_impl"
 
 
@@ -18,6 +25,34 @@ def unobserved() -> AbstractContextManager[Any]:
     """Hide twinrun's own tensor operations from its dispatch mode."""
     guard: AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
     return guard
+
+
+def no_modes() -> AbstractContextManager[Any]:
+    """Set twinrun's dispatch mode aside, and leave room for those of an exporter."""
+    guard: AbstractContextManager[Any] = _disable_current_modes()
+    return guard
+
+
+def source_of(graph: torch.fx.GraphModule) -> tuple[str, str]:
+    """The source of its `forward`, and the imports that it needs."""
+    code = graph.graph.python_code("self")
+    return code.src, _format_import_block(code.globals, sys_importer)
+
+
+def compiler_settings() -> dict[str, dict[str, Any]]:
+    """The settings of torch.compile that are not at their defaults, by module."""
+    found = {}
+    for name in _COMPILER_CONFIGS:
+        config = sys.modules.get(name)
+        entries = config._config.items() if config else ()
+        own = [key for key, entry in entries if entry.alias is None and not config._is_default(key)]  # type: ignore[union-attr]
+        found[name] = {key: getattr(config, key) for key in own}
+    return found
+
+
+def reset_compiler_setting(module: str, key: str) -> None:
+    config = sys.modules[module]
+    setattr(config, key, copy.deepcopy(config._config[key].default))
 
 
 def in_backward() -> bool:

@@ -16,6 +16,7 @@ from twinrun._frameworks.torch import arrays, describe, flags, private, trees
 from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
 from twinrun._frameworks.torch.draws import Draws
+from twinrun._frameworks.torch.engines.base import TorchEngine
 from twinrun._frameworks.torch.kernels import Kernels
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._frameworks.torch.narrow import Narrow
@@ -24,16 +25,17 @@ from twinrun._frameworks.torch.training import Training
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._frameworks.torch.watch import Escape, Watch
 from twinrun._frameworks.torch.widen import Widen
+from twinrun._graph import Float64
 from twinrun._report import Phase
-from twinrun._side import Draw, Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
+from twinrun._side import Draw, Entry, Failed, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
 _NO_KERNEL = re.compile(
     r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not "
     r"create a primitive"
 )
 _COMPILED = (
-    "the case calls torch.compile, which twinrun switches off in order to look inside, so the "
-    "compiled code was not tested\nThe uncompiled model agrees. Remove torch.compile from the case."
+    "the case compiles a function that runs outside its model, such as its loss or its step, and "
+    "that ran uncompiled\nAll else agrees. Compile only the model, or parts of it."
 )
 
 
@@ -44,17 +46,21 @@ class TorchSide:
         variants: Sequence[Variant],
         helpers: Sequence[Variant] = (),
         exact: bool = False,
+        engine: TorchEngine | None = None,
     ) -> None:
         """`helpers` adapt this side to the other's variants, and need no evidence."""
         self._loaded, self._exact = loaded, exact
         self.variants = tuple(variants)
-        self.engine = None
+        self.engine = engine
         self._all_variants = (*variants, *helpers)
         self._job, lines = loaded.build(self._all_variants)
         self.layout = describe.layout(self._job.model, lines)
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
-        self._draws = False
+        self._blind = False
+        if engine:
+            self._job.engine = engine
+            engine.attach(self._job.model)
 
     @property
     def traits(self) -> Traits:
@@ -64,7 +70,8 @@ class TorchSide:
             own_step=job.case.step is not None,
             exact=self._exact,
             by_design=any(variant.differs_by_design for variant in self.variants),
-            blind_spot=_COMPILED if self._loaded.compiles else None,
+            compiles=self._loaded.compiles,
+            blind_spot=_COMPILED if self._blind else None,
         )
 
     @property
@@ -110,6 +117,7 @@ class TorchSide:
         job, watch = self._job, Watch(tap, plan)
         memory: Memory = state.private
         job.signs.clear()
+        self._loaded.ran_uncompiled = False
         types = plan.widen or {"float32", arrays.type_name(job.own_type)}
         widen = Widen(frozenset(types), job.own_type) if plan.widen or job.widened else None
         with ExitStack() as stack:
@@ -124,7 +132,8 @@ class TorchSide:
             if not job.case.step or plan.keep is None:
                 for weight in job.weights().values():
                     weight.grad = None
-        self._draws |= any(work.drew for work in watch.work.values())
+        self._loaded.draws |= any(w.drew or w.drew_unshared for w in watch.work.values())
+        self._blind |= self._loaded.ran_uncompiled and self.engine is not None
         after = None
         if plan.keep and not failure:
             self._latest = after = Memory(job).snapshot(plan.keep)
@@ -152,9 +161,13 @@ class TorchSide:
                     stack.enter_context(widen.same_function())
                 stack.enter_context(Boundaries(job, watch).tapped())
                 stack.enter_context(training.tapped())
+                if self.engine:
+                    stack.enter_context(self.engine.running(widen, self._loaded.draws))
+                    widen = widen if self.engine.float64 is Float64.EXACT else None
                 # Some operators take another path under a dispatch mode, so an untouched run has
                 # one only if it must.
-                if plan.depth != 0 or plan.keep or widen or plan.round_to or self._draws:
+                noted = plan.depth != 0 or (plan.keep and not self.engine)
+                if noted or widen or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
                     stack.enter_context(
                         Kernels(watch.current_work, job.signs, Draws(seed, choose), widen, narrow)
@@ -181,9 +194,11 @@ class TorchSide:
         unsupported = (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
             or (bool(self.variants) and bool(_NO_KERNEL.search(str(error))))
-            or any(variant.explains(error) for variant in self.variants)
+            or any(variant.explains(error) for variant in self._all_variants)
+            or (self.engine is not None and self.engine.explains(error))
         )
-        return Failure(phase, path, user_traceback(error, (private.TORCH_FOLDER,)), unsupported)
+        text = user_traceback(getattr(error, "inner_exception", error), (private.TORCH_FOLDER,))
+        return Failure(phase, path, str(error) if isinstance(error, Failed) else text, unsupported)
 
     def _precision(self, watch: Watch, batch: Snapshot) -> str:
         job = self._job

@@ -8,7 +8,9 @@ from twinrun._case import Case, has_backward
 from twinrun._errors import Unavailable
 from twinrun._frameworks.torch import flags, variants
 from twinrun._frameworks.torch.building import Loaded
+from twinrun._frameworks.torch.engines import choice
 from twinrun._frameworks.torch.side import TorchSide
+from twinrun._frameworks.torch.variants.schedule import Inference
 from twinrun._side import Failed, Failure, Side
 from twinrun._spec import Spec
 
@@ -63,3 +65,29 @@ def open_sides(
             raise Unbuilt(error.failure, is_reference=False) from None
         stack.callback(candidate.close)
         yield reference, candidate
+
+
+@contextmanager
+def open_engine(
+    case: Case | Path,
+    specs: Sequence[Spec],
+    engine_specs: Sequence[Spec],
+    seed: int,
+    file: Path | None = None,
+) -> Iterator[tuple[Side, Side]]:
+    """One case under `specs` twice: plainly, and through an engine."""
+    with ExitStack() as stack:
+        stack.enter_context(flags.generators_kept())
+        loaded = Loaded(case, "the case", seed)
+        engine, sides = choice.make(engine_specs, loaded, file), []
+        for own in (None, engine):
+            made = [variants.make(spec) for spec in specs]
+            for variant in made:
+                variant.check_machine()
+            helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
+            try:
+                sides.append(TorchSide(loaded, made, helpers, engine=own))
+            except Failed as error:
+                raise Unbuilt(error.failure, is_reference=True) from None
+            stack.callback(sides[-1].close)
+        yield sides[0], sides[1]

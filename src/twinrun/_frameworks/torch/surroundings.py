@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from twinrun._errors import is_own_code
-from twinrun._frameworks.torch import flags
+from twinrun._frameworks.torch import flags, private
 from twinrun._frameworks.torch.patching import patched
 
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
@@ -74,6 +74,7 @@ class Surroundings:
         self._folder = None if folder is None else os.path.join(folder.resolve(), "")
         self._flags: flags.Flags = {"gradients": True}
         self._modules: dict[str, types.ModuleType] = {}
+        self._compiler: dict[str, dict[str, Any]] = {}
         self._patches: list[tuple[Any, str, Any]] = []
         self._path = [] if self._folder is None else [self._folder.rstrip(os.sep) or os.sep]
 
@@ -84,18 +85,32 @@ class Surroundings:
             stack.enter_context(self._own_imports())
             for patch in self._patches:
                 stack.enter_context(patched(*patch))
+            for module, values in self._compiler.items():
+                stack.enter_context(sys.modules[module].patch(values))
             yield
 
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Be active, and keep for later what the code inside changes."""
         with self.active():
-            before = _code_by_holder()
+            before, settings = _code_by_holder(), private.compiler_settings()
             try:
                 yield
             finally:
                 self._flags = flags.current()
                 self._take_patches(before)
+                self._take_compiler_settings(settings)
+
+    def _take_compiler_settings(self, before: dict[str, dict[str, Any]]) -> None:
+        for module, values in private.compiler_settings().items():
+            for key, value in values.items():
+                if key not in before[module]:
+                    private.reset_compiler_setting(module, key)
+                elif before[module][key] != value:
+                    setattr(sys.modules[module], key, before[module][key])
+                else:
+                    continue
+                self._compiler.setdefault(module, {})[key] = value
 
     def _take_patches(self, before: dict[Any, dict[str, Any]]) -> None:
         for holder, names in before.items():

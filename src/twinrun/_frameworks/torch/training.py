@@ -48,7 +48,9 @@ class Training:
             stack.enter_context(patched(torch.autograd, "backward", backward))
             stack.enter_context(patched(torch.amp.GradScaler, "scale", scale))
             for optimizer in self._job.optimizers.values():
-                step = functools.partial(self._update, optimizer, optimizer.step)
+                engine = self._job.engine
+                plain = engine.update(optimizer.step) if engine else optimizer.step
+                step = functools.partial(self._update, optimizer, plain)
                 stack.enter_context(
                     patched(optimizer, "step", functools.wraps(optimizer.step)(step))
                 )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from twinrun._errors import UsageError, suggest
+from twinrun._frameworks.torch.engines.choice import NAMES
 from twinrun._frameworks.torch.variants import backends, optimizers, precision, schedule
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._spec import Spec
@@ -36,7 +37,7 @@ def make(spec: Spec) -> Variant:
         spec = replace(spec, name="device", argument=device)
     if spec.name not in _BY_NAME:
         raise UsageError(
-            f"There is no variant {spec.name!r}.{suggest(spec.name, [*_BY_NAME, 'cuda'])} "
-            "`twinrun variants` lists them; a case file's name ends in .py."
+            f"There is no variant {spec.name!r}.{suggest(spec.name, [*_BY_NAME, *NAMES, 'cuda'])} "
+            "`twinrun variants` lists them; a case file's name ends in .py or .onnx."
         )
     return _BY_NAME[spec.name](spec)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -50,9 +51,7 @@ class Recompute(Variant):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._reentrant = (
-            self.choice(spec.options.get("reentrant", "false"), ("true", "false")) == "true"
-        )
+        self._reentrant = self.flag("reentrant")
 
     def prepare(self, job: Job) -> None:
         blocks = self._named(job, self.spec.argument) if self.spec.argument else None
@@ -91,7 +90,7 @@ class Recompute(Variant):
         self, job: Job, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         def run(*args: Any) -> Any:
-            if private.in_backward():
+            if not torch.compiler.is_compiling() and private.in_backward():
                 job.signs.add("recomputed")
             return forward(*args, **kwargs)
 
@@ -184,6 +183,18 @@ class Eval(_WithoutGradients):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         return "it ran in eval mode, under no_grad"
+
+
+class Inference(_WithoutGradients):
+    """What both sides do when the candidate is an export that cannot be trained."""
+
+    usage = "inference"
+
+    def prepare(self, job: Job) -> None:
+        if has_backward(job.case) or any(module.training for module in job.model.modules()):
+            job.notes.append("an ONNX model only infers, so both sides ran forward, in eval mode")
+        job.model.eval()
+        job.pruned = True
 
 
 class _WithoutNoise(Variant):

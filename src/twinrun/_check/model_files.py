@@ -1,0 +1,60 @@
+"""Checks whose case is an ONNX file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from twinrun._case import check_file, is_model_file
+from twinrun._check.extras import with_extras
+from twinrun._check.request import Candidate, Request
+from twinrun._drivers.graphs.driver import Graphs
+from twinrun._drivers.sides import Options
+from twinrun._errors import UsageError
+from twinrun._frameworks.onnx.settings import missing
+from twinrun._graph import Pass
+from twinrun._report import Report
+
+if TYPE_CHECKING:
+    from twinrun._frameworks.onnx.sides import Opened
+
+VARIANTS = ("onnxruntime:basic", "onnxruntime:extended", "onnxruntime:all")
+
+
+def _open(request: Request, candidate: Candidate) -> "Opened":
+    case, other = request.case, candidate.case
+    assert isinstance(case, Path)
+    if fix := missing("onnx", "onnxruntime", "safetensors"):
+        raise UsageError(f"{case} needs ONNX support: {fix}.")
+    from twinrun._frameworks.onnx.sides import open_files
+
+    if other is not None and not is_model_file(other):
+        raise UsageError(
+            f"{case} is an ONNX model and {candidate.name} is not. "
+            "To compare the two, make the Python case the first."
+        )
+    for spec in (*request.reference, *candidate.specs):
+        if spec.name not in ("onnxruntime", "passes") or "dynamic" in spec.options:
+            raise UsageError(
+                f"{spec.text!r} is for PyTorch cases. Check {case} against onnxruntime[:LEVEL], "
+                "passes:MODULE.LIST or another .onnx file."
+            )
+    if request.mapping:
+        raise UsageError("A map is for Python cases. The tensors of ONNX models pair themselves.")
+    if isinstance(other, Path):
+        check_file(other)
+    specs = request.reference, candidate.specs
+    twin = other if isinstance(other, Path) else None
+    return open_files(case, twin, specs, request.inputs, request.seed, request.steps)
+
+
+def check(request: Request, candidate: Candidate, options: Options) -> Report:
+    opened = _open(request, candidate)
+    driver = Graphs(opened.reference, opened.candidate, opened.batches, options)
+    report = driver.report(candidate.name)
+    report = replace(report, notes=(*report.notes, *filter(None, [opened.note])))
+    return with_extras(report, driver, request)
+
+
+def passes(request: Request, candidate: Candidate) -> Sequence[Pass]:
+    return _open(request, candidate).candidate.passes()

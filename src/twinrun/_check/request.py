@@ -1,0 +1,134 @@
+"""The arguments of a comparison, checked before anything runs."""
+
+import importlib.util
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from twinrun._case import Case, check_file, is_model_file
+from twinrun._errors import UsageError, suggest
+from twinrun._frameworks.torch.engines import choice
+from twinrun._spec import Spec, parse
+
+MOST_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    case: Case | Path | None  # None is the reference's own
+    specs: tuple[Spec, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything about a comparison but its candidate, checked."""
+
+    case: Case | Path
+    reference: tuple[Spec, ...] = ()
+    steps: int = 3
+    seed: int = 0
+    ignore: tuple[str, ...] = ()
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    inputs: Path | Mapping[str, Any] | None = None
+    dot: Path | None = None
+    repro: Path | None = None
+
+
+def make_request(
+    case: Any, steps: Any, seed: Any, reference: Any, ignore: Any, mapping: Any, inputs: Any = None
+) -> Request:
+    if not isinstance(case, Case | str | os.PathLike):
+        raise UsageError(
+            f"The case is a {type(case).__name__}. Pass twinrun.Case(model=..., batch=...), "
+            "or the path of a case file."
+        )
+    for name, value, least, most in (("steps", steps, 1, MOST_STEPS), ("seed", seed, 0, 2**63 - 2)):
+        if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+            raise UsageError(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
+    globs = (
+        (ignore,) if isinstance(ignore, str) or not isinstance(ignore, Iterable) else tuple(ignore)
+    )
+    if not all(isinstance(glob, str) for glob in globs):
+        raise UsageError(f'ignore is {ignore!r}. Give globs of paths, such as ["blocks.*.drop"].')
+    mapping = {} if mapping is None else mapping
+    if not isinstance(mapping, Mapping) or not all(
+        isinstance(p, str) for pair in mapping.items() for p in pair
+    ):
+        raise UsageError(f'mapping is {mapping!r}. Give module paths, such as {{"ln1": "norm1"}}.')
+    specs: tuple[Spec, ...] = ()
+    if reference is not None:
+        way = make_candidate(reference)
+        if way.case is not None:
+            raise UsageError(
+                f"The reference is {way.name}, not a variant. The reference's case is the first "
+                "argument."
+            )
+        specs = way.specs
+    case = case if isinstance(case, Case) else Path(case)
+    if isinstance(case, Path):
+        check_file(case)
+    return Request(case, specs, int(steps), int(seed), globs, dict(mapping), _inputs(case, inputs))
+
+
+def _inputs(case: Case | Path, inputs: Any) -> Path | Mapping[str, Any] | None:
+    if inputs is not None and not is_model_file(case):
+        raise UsageError("Inputs are for an ONNX file. A Python case gives its own in batch(step).")
+    if inputs is None or isinstance(inputs, Mapping):
+        return inputs
+    if not isinstance(inputs, str | os.PathLike):
+        raise UsageError(
+            f"inputs is a {type(inputs).__name__}. Give a dict of arrays by name, or a file."
+        )
+    return Path(inputs)
+
+
+def make_candidate(candidate: Any) -> Candidate:
+    if isinstance(candidate, Case):
+        return Candidate("the candidate", candidate)
+    if isinstance(candidate, os.PathLike):
+        return Candidate(os.fspath(candidate), Path(candidate))
+    if isinstance(candidate, list | tuple):
+        return _with_passes(candidate)
+    if not isinstance(candidate, str):
+        raise UsageError(
+            f"The candidate is a {type(candidate).__name__}. Pass a variant such as "
+            '"channels-last", a twinrun.Case, the path of a case file, or a list of passes.'
+        )
+    path, specs = parse(candidate)
+    plain, engines = split(specs)
+    choice.check(engines)
+    for spec in plain:
+        if (fix := suggest(spec.name, choice.NAMES)) and not importlib.util.find_spec("torch"):
+            raise UsageError(f"There is no variant {spec.name!r}.{fix}")
+        require_torch()
+        from twinrun._frameworks.torch import variants
+
+        variants.make(spec)
+    return Candidate(candidate, path, specs)
+
+
+def _with_passes(items: Sequence[Any]) -> Candidate:
+    """Functions are passes, and texts are variants to join them with."""
+    texts = [item for item in items if isinstance(item, str)]
+    functions = tuple(item for item in items if not isinstance(item, str))
+    if wrong := [item for item in functions if not callable(item)]:
+        raise UsageError(
+            f"The list of passes holds a {type(wrong[0]).__name__}. "
+            'Give functions of a graph, and variants such as "export".'
+        )
+    made = make_candidate("+".join([*texts, "passes"]))
+    return replace(made, specs=(*made.specs[:-1], replace(made.specs[-1], functions=functions)))
+
+
+def split(specs: Sequence[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    """The variants that can be tapped, and those that make an engine."""
+    engines = tuple(spec for spec in specs if spec.name in choice.NAMES)
+    return tuple(spec for spec in specs if spec not in engines), engines
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("PyTorch is not installed. Install it with `pip install torch`.")

@@ -1,0 +1,198 @@
+"""Checks whose case is PyTorch code.
+
+An engine is judged apart from all else that differs. `after.py+bfloat16+compile` is two legs: the
+case against `after.py+bfloat16`, tapped at every module, and that against itself compiled.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from twinrun._case import Case, is_model_file
+from twinrun._check.extras import with_extras, without_extras
+from twinrun._check.request import Candidate, Request, split
+from twinrun._drivers.opaque.driver import Opaque
+from twinrun._drivers.opaque.refolded import Refolded
+from twinrun._drivers.sides import Options, failure_finding, reference_fails
+from twinrun._drivers.tapped.driver import Lockstep, SplitReference
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
+from twinrun._frameworks.torch.sides import Unbuilt, open_engine, open_sides
+from twinrun._frameworks.user_passes import check_known
+from twinrun._graph import Pass
+from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._spec import Spec
+
+
+@dataclass(frozen=True)
+class _Way:
+    """How one side runs."""
+
+    case: Case | Path
+    plain: tuple[Spec, ...]
+    engines: tuple[Spec, ...]
+    file: Path | None = None  # an ONNX model that stands for the case's
+
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self.engines or self.file)
+
+
+@dataclass(frozen=True)
+class _Tapped:
+    report: Report
+    names: Mapping[str, str]
+    compiles: tuple[bool, bool]
+
+
+def _way(request: Request, candidate: Candidate) -> _Way:
+    if is_model_file(candidate.case):
+        plain, engines = split(candidate.specs)
+        if wrong := [spec.text for spec in engines if spec.name not in ("onnxruntime", "passes")]:
+            raise UsageError(f"{wrong[0]!r} is for PyTorch cases, not for {candidate.case}.")
+        return _Way(request.case, plain, engines, candidate.case)
+    return _Way(candidate.case or request.case, *split(candidate.specs))
+
+
+def check(request: Request, candidate: Candidate, options: Options, sweeping: bool) -> Report:
+    try:
+        reports = []
+        for report in _legs(request, candidate, options, sweeping):
+            reports.append(report)
+            if not agrees(report):
+                break
+        return without_extras(_merged(reports), request)
+    except Unbuilt as error:
+        if error.is_reference:
+            reason = reference_fails(0, error.failure)
+            return Report(candidate=candidate.name, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        return Report(
+            candidate=candidate.name,
+            verdict=Verdict.DIVERGED,
+            reason="the comparison could go no further",
+            findings=(failure_finding(0, error.failure),),
+        )
+
+
+def _legs(
+    request: Request, candidate: Candidate, options: Options, sweeping: bool
+) -> Iterator[Report]:
+    theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
+    names: Mapping[str, str] = {}
+    other = None if own.file else candidate.case
+    if other is not None or own.plain != theirs.plain or not (own.is_opaque or theirs.is_opaque):
+        tapped = _tapped(request, other, (theirs, own), candidate.name, options, sweeping)
+        yield tapped.report
+        names = tapped.names
+        if tapped.compiles[1] and not own.is_opaque:
+            own = replace(own, engines=(AS_WRITTEN,))
+        if tapped.compiles[0] and other is not None and not theirs.is_opaque:
+            theirs = replace(theirs, engines=(AS_WRITTEN,))
+    if own.is_opaque:
+        report = _opaque(request, own, candidate.name, options)
+        found = (
+            replace(f, where=names.get(f.where or "", f.where)) if f.where else f
+            for f in report.findings
+        )
+        yield replace(report, findings=tuple(found))
+    if theirs.is_opaque and theirs != own:
+        report = _opaque(replace(request, dot=None), theirs, candidate.name, options)
+        evidence = tuple(f"in the reference, {text}" for text in report.coverage.evidence)
+        way = "+".join(spec.text for spec in theirs.engines)
+        notes = () if agrees(report) else (f"this is about the reference, under {way}",)
+        coverage = replace(report.coverage, evidence=evidence)
+        yield replace(report, coverage=coverage, notes=(*notes, *report.notes))
+
+
+def _tapped(
+    request: Request,
+    other: Case | Path | None,
+    ways: tuple[_Way, _Way],
+    name: str,
+    options: Options,
+    sweeping: bool,
+) -> _Tapped:
+    specs = ways[0].plain, ways[1].plain
+    sides = partial(open_sides, request.case, other, *specs, request.seed, sweeping)
+    with suppress(SplitReference), sides() as (reference, candidate):
+        driver = Lockstep(reference, candidate, options)
+        report = driver.report(name)
+        compiles = reference.traits.compiles, candidate.traits.compiles
+        if _may_be_refolded(report):
+            with sides() as fresh:
+                whole = Refolded(*fresh, options).report(name)
+            report = whole if agrees(whole) else report
+        return _Tapped(report, driver.names, compiles)
+    mapping = {new: old for old, new in request.mapping.items()}
+    with sides() as (reference, candidate):
+        driver = Lockstep(candidate, reference, replace(options, mapping=mapping, swapped=True))
+        report = driver.report(name)
+        return _Tapped(report, {}, (reference.traits.compiles, candidate.traits.compiles))
+
+
+def _may_be_refolded(report: Report) -> bool:
+    """Other weights in other modules may still compute the same, though they would train apart."""
+    starts_apart = any((f.step, f.phase) == (0, Phase.STATE) for f in report.findings)
+    infers = (
+        {Phase.FORWARD} <= set(report.coverage.phases) <= {Phase.DATA, Phase.STATE, Phase.FORWARD}
+    )
+    return starts_apart and infers and bool(report.coverage.unmatched)
+
+
+def _opaque(request: Request, way: _Way, name: str, options: Options) -> Report:
+    for spec in way.engines:
+        if spec.name != "passes" and (off := spec.options.get("off")):
+            known = _passes(request, replace(way, engines=tuple(map(_all_on, way.engines))))
+            check_known(spec.text, off.split(","), [one.name for one in known])
+    with open_engine(way.case, way.plain, way.engines, request.seed, way.file) as (plain, other):
+        assert other.engine
+        driver = Opaque(plain, other, other.engine, replace(options, mapping={}))
+        return with_extras(driver.report(name), driver, request)
+
+
+def _all_on(spec: Spec) -> Spec:
+    return replace(spec, options={key: text for key, text in spec.options.items() if key != "off"})
+
+
+def _merged(reports: Sequence[Report]) -> Report:
+    """The last leg decides unless it agrees, as all before it did."""
+    last, parts = reports[-1], [report.coverage for report in reports]
+    notes = tuple(dict.fromkeys(note for report in reversed(reports) for note in report.notes))
+    coverage = replace(
+        last.coverage,
+        phases=tuple(phase for phase in Phase if any(phase in c.phases for c in parts)),
+        modules=max(c.modules for c in parts),
+        tensors=sum(c.tensors for c in parts),
+        identical_tensors=sum(c.identical_tensors for c in parts),
+        skipped_tensors=sum(c.skipped_tensors for c in parts),
+        unmatched=parts[0].unmatched,
+        evidence=tuple(text for c in parts for text in c.evidence),
+        formula_sensitivity=max(c.formula_sensitivity or 0 for c in parts) or None,
+        kernel_sensitivity=max(c.kernel_sensitivity or 0 for c in parts) or None,
+    )
+    if last.verdict is Verdict.IDENTICAL:
+        last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
+    return replace(last, coverage=coverage, notes=notes)
+
+
+def passes(request: Request, candidate: Candidate) -> Sequence[Pass]:
+    way = _way(request, candidate)
+    if not way.is_opaque:
+        raise UsageError(
+            f"{candidate.name} has no passes. Those that do are compile, onnxruntime and passes."
+        )
+    return _passes(request, way)
+
+
+def _passes(request: Request, way: _Way) -> Sequence[Pass]:
+    try:
+        with open_engine(way.case, way.plain, way.engines, request.seed, way.file) as (
+            plain,
+            other,
+        ):
+            assert other.engine
+            return Opaque(plain, other, other.engine, Options(steps=1)).passes()
+    except Unbuilt as error:
+        raise Unavailable(reference_fails(0, error.failure)) from None

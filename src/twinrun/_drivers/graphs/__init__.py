@@ -1,0 +1,1 @@
+"""The driver for two graphs of named tensors, such as model files."""

@@ -1,0 +1,125 @@
+"""Which of the candidate graph's tensors are which of the reference's."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from twinrun._drivers.slots import same_kind
+from twinrun._graph import Arrays, Graph, Node, makers, segment
+from twinrun._judge import limits
+from twinrun._judge.distance import distance, is_float, is_near
+from twinrun._side import Array
+
+# A tensor with no twin by structure or by name is sought by value among this many of its kind.
+_LOOKAHEAD = 8
+
+
+@dataclass(frozen=True)
+class Ran:
+    """A graph, with its inputs and all that it made of them."""
+
+    graph: Graph
+    tensors: Arrays
+
+    @cached_property
+    def makers(self) -> dict[str, Node]:
+        return makers(self.graph.nodes)
+
+    def segment(self, name: str, edge: Collection[str]) -> list[Node]:
+        return segment(self.makers, name, edge)
+
+
+def pair_names(own: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
+    """By name, and the rest in order."""
+    own, theirs = list(own), list(theirs)
+    paired = {name: name for name in own if name in theirs}
+    rest = zip(
+        (n for n in own if n not in paired), (n for n in theirs if n not in paired), strict=False
+    )
+    return {**paired, **dict(rest)}
+
+
+def _fit(a: Array | None, b: Array | None) -> bool:
+    return a is not None and b is not None and a.shape == b.shape and same_kind(a, b)
+
+
+def _is_close(own: Array, theirs: Array) -> bool:
+    if not is_float(theirs.dtype):
+        return bool((own == theirs).all())
+    found = distance(own, theirs)
+    return not found.misplaced and found.relative <= limits.SAME_MEANING
+
+
+def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, str]:
+    """From the candidate's names to the reference's. `ends` pairs their inputs and outputs."""
+    own = (name for name in candidate.makers if name in candidate.tensors)
+    named = {n: n for n in own if _fit(candidate.tensors[n], reference.tensors.get(n))}
+    # Two exports both number their tensors, and then a name means nothing.
+    borne_out = [
+        (name in reference.makers and reference.makers[name].kind == candidate.makers[name].kind)
+        or _is_close(candidate.tensors[name], reference.tensors[name])
+        for name in named
+    ]
+    trusted = 2 * sum(borne_out) >= len(named) > len(candidate.graph.outputs)
+    paired = dict(ends)
+    taken = set(paired.values())
+    alike: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for node in reference.graph.nodes:
+        for place, name in enumerate(node.outputs):
+            alike[node.kind, place].append(name)
+
+    for node in candidate.graph.nodes:
+        for place, name in enumerate(node.outputs):
+            if name in paired or (value := candidate.tensors.get(name)) is None:
+                continue
+            options = [name] if name in named and name not in taken else []
+            if not (options and (trusted or _is_close(value, reference.tensors[name]))):
+                rivals = [n for n in alike[node.kind, place] if n not in taken]
+                rivals = [n for n in rivals if _fit(value, reference.tensors.get(n))]
+                options = _by_structure(node, rivals, reference, candidate, paired) or [
+                    n
+                    for n in rivals[:_LOOKAHEAD]
+                    if not trusted and is_near(value, reference.tensors[n], limits.PLAUSIBLE_UNITS)
+                ]
+            if options:
+                paired[name] = options[0]
+                taken.add(options[0])
+    return paired
+
+
+def _by_structure(
+    node: Node, rivals: list[str], reference: Ran, candidate: Ran, paired: Mapping[str, str]
+) -> list[str]:
+    """Tensors that the same operator makes from the same tensors, the nearest first."""
+
+    def sources(node: Node, ran: Ran, names: Mapping[str, str] | None) -> list[object]:
+        constants = ran.graph.constants
+        return [
+            constants[i].shape if i in constants else i if names is None else names.get(i)
+            for i in node.inputs
+        ]
+
+    wanted = sources(node, candidate, paired)
+    found = [name for name in rivals if sources(reference.makers[name], reference, None) == wanted]
+    if len(found) < 2:
+        return found
+    value = next(candidate.tensors[name] for name in node.outputs if name in candidate.tensors)
+    found = [name for name in found if reference.tensors[name].shape == value.shape]
+    return sorted(found, key=lambda name: distance(value, reference.tensors[name]).relative)
+
+
+def changed_meaning(reference: Ran, candidate: Ran, paired: Mapping[str, str]) -> set[str]:
+    """Tensors that are far apart, with the difference made up for before any output (rule 6)."""
+    made = [n for n in paired if n in candidate.makers and n in candidate.tensors]
+    far = {
+        name
+        for name in made
+        if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
+        or (theirs is not None and not _is_close(own, theirs))
+    }
+    tainted = far.intersection(candidate.graph.outputs)
+    for node in reversed(candidate.graph.nodes):
+        if tainted.intersection(node.outputs):
+            tainted.update(name for name in node.inputs if name in far or name not in paired)
+    return far - tainted

@@ -1,0 +1,159 @@
+"""One batch through two graphs in lockstep: every shared tensor is made from the reference's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from twinrun._drivers.graphs.matching import Ran, changed_meaning, match
+from twinrun._drivers.slots import same_kind
+from twinrun._graph import Arrays, Node, Wide
+from twinrun._judge import limits
+from twinrun._judge.distance import Norms, is_float, is_near, size, unit
+from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.update import changed_settings
+from twinrun._side import Array
+from twinrun._trace.store import digest
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A tensor that both graphs make, and the nodes with which each makes it."""
+
+    name: str  # the reference's
+    own_name: str
+    nodes: list[Node]
+    own_nodes: list[Node]
+    sample: Sample
+    ruling: Ruling = Ruling(Outcome.ROUNDING)  # noqa: RUF009
+    settings: tuple[str, ...] = ()
+
+    @cached_property
+    def identical(self) -> bool:
+        return digest(self.sample.reference) == digest(self.sample.candidate)
+
+
+def precision(*arrays: Array) -> float:
+    return max((unit(a.dtype) for a in arrays if is_float(a.dtype)), default=limits.FLOAT32)
+
+
+class GraphTrial:
+    def __init__(self, reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> None:
+        self.reference, self.candidate = reference, candidate
+        paired = match(reference, candidate, ends)
+        self.healed = changed_meaning(reference, candidate, paired)
+        self.edge = {
+            own: theirs
+            for own, theirs in paired.items()
+            if own not in self.healed and own in candidate.tensors and theirs in reference.tensors
+        }
+        self._given = {
+            own: reference.tensors[theirs]
+            for own, theirs in self.edge.items()
+            if reference.tensors[theirs].shape == candidate.tensors[own].shape
+            and same_kind(reference.tensors[theirs], candidate.tensors[own])
+        }
+        self._their_edge = {self.edge[own] for own in self._given}
+        self._made = candidate.graph.run(
+            {n: a.astype(candidate.tensors[n].dtype, copy=False) for n, a in self._given.items()}
+        )
+        ranks = {name: rank for rank, name in enumerate(reference.makers)}
+        made = (own for own, theirs in self.edge.items() if theirs in ranks and own in self._made)
+        self.twins = [self._twin(own) for own in sorted(made, key=lambda n: ranks[self.edge[n]])]
+
+    def _twin(self, own: str) -> Twin:
+        name = self.edge[own]
+        nodes = self.reference.segment(name, self._their_edge)
+        own_nodes = self.candidate.segment(own, self._given)
+        sample = Sample(self.reference.tensors[name], self._made[own])
+        return Twin(name, own, nodes, own_nodes, sample, settings=self._settings(nodes, own_nodes))
+
+    def _settings(self, nodes: list[Node], own_nodes: list[Node]) -> tuple[str, ...]:
+        """Attributes and constants that differ, where the two sides have the same operators."""
+        if [node.kind for node in nodes] != [node.kind for node in own_nodes]:
+            return ()
+        found: list[str] = []
+        for theirs, own in zip(nodes, own_nodes, strict=True):
+            absent = dict.fromkeys([*theirs.settings, *own.settings])
+            found += changed_settings({**absent, **theirs.settings}, {**absent, **own.settings})
+            for names in zip(theirs.inputs, own.inputs, strict=False):
+                a = self.reference.graph.constants.get(names[0])
+                b = self.candidate.graph.constants.get(names[1])
+                if a is None or b is None or a.size != b.size:
+                    continue
+                if not is_near(b.reshape(a.shape), a, limits.START_UNITS):
+                    values = (
+                        f"{a.item():.7g} -> {b.item():.7g}" if a.size == 1 else "has other values"
+                    )
+                    found.append(f"{names[0]} {values}")
+        return tuple(found)
+
+    def judge(self) -> list[Twin]:
+        """Rule on each tensor whose bits or settings differ."""
+        twins = [twin for twin in self.twins if twin.settings or not twin.identical]
+        if not twins:
+            return []
+        reference, candidate = self.reference, self.candidate
+        given = {name: reference.tensors[name] for name in self._their_edge}
+        nodes = [node for twin in twins for node in twin.nodes]
+        exact = reference.graph.run_wide(given, nodes, reference.tensors)
+        nodes = [node for twin in twins for node in twin.own_nodes]
+        wide = candidate.graph.run_wide(self._given, nodes, self._made)
+        return [self._rule(twin, exact, wide) for twin in twins]
+
+    def _rule(self, twin: Twin, exact: Wide, wide: Wide) -> Twin:
+        theirs, own = twin.sample.reference, twin.sample.candidate
+        if theirs.shape != own.shape or not same_kind(theirs, own):
+            return replace(twin, ruling=Ruling(Outcome.PLAIN))
+        sample = replace(
+            twin.sample,
+            wide_reference=exact.tensors.get(twin.name),
+            wide_candidate=wide.tensors.get(twin.own_name),
+        )
+        sides = (self.reference, twin.nodes, exact), (self.candidate, twin.own_nodes, wide)
+        stuck = any(node.name in run.not_widened for _, nodes, run in sides for node in nodes)
+        if stuck:
+            # An operator of the runtime's own has no float64, so only the real run can be judged.
+            sample = replace(sample, wide_candidate=sample.wide_reference)
+        their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
+        their_constants, own_constants = (_constants(ran, nodes) for ran, nodes, _ in sides)
+        context = Context(
+            precision=precision(*their_tensors, *own_tensors),
+            narrowed=precision(*own_tensors) > precision(theirs),
+            terms=max(
+                (ran.graph.terms(node, ran.tensors) for ran, nodes, _ in sides for node in nodes),
+                default=1,
+            ),
+            floors=limits.OPAQUE_FLOORS if len(twin.nodes) > 1 else limits.KERNEL_FLOORS,
+            rounded_constants=their_constants != own_constants and not twin.settings,
+            scale=lambda: _scale(their_tensors),
+        )
+        ruling = judge(sample, context)
+        if stuck:
+            sample = replace(sample, wide_candidate=None)
+            ruling = replace(ruling, formula_error=None, formula_line=ruling.kernel_line)
+        return replace(twin, sample=sample, ruling=ruling)
+
+
+def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:
+    names = (name for node in nodes for name in (*node.inputs, *node.outputs))
+    return [ran.tensors[name] for name in names if name in ran.tensors]
+
+
+def _constants(ran: Ran, nodes: list[Node]) -> set[bytes]:
+    """The values of a segment's float constants, in whatever order or shape they are held."""
+    constants: Arrays = ran.graph.constants
+    arrays = [constants[name] for node in nodes for name in node.inputs if name in constants]
+    arrays += [
+        np.array(v, np.float32) for n in nodes for v in n.settings.values() if isinstance(v, float)
+    ]
+    floats = (a for a in arrays if is_float(a.dtype) and not (a.size == 1 and a.item() in (0, 1)))
+    return {digest(np.sort(array, axis=None)) for array in floats}
+
+
+def _scale(arrays: list[Array]) -> Norms:
+    scale = Norms()
+    for array in arrays:
+        scale = scale.at_least(size(array)) if is_float(array.dtype) else scale
+    return scale

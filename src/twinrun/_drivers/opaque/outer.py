@@ -1,0 +1,146 @@
+"""One step of an opaque candidate, judged at its outer tensors: floor, nudges, then float64."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from twinrun._drivers.tapped.faults import is_ignored
+from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.stage import Recording, Stage
+from twinrun._drivers.tapped.trial import Tensor, Trial, rule_on_absence
+from twinrun._drivers.tapped.widening import Widening
+from twinrun._graph import Float64
+from twinrun._judge import limits
+from twinrun._judge.outer import Reading, judge_rough_float64, read, went_away
+from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.update import judge_update
+from twinrun._report import Phase
+from twinrun._side import Key
+from twinrun._trace.store import Store
+
+OUTER = Scope(depth=0)
+_FINE = (Outcome.ROUNDING, Outcome.LONG_SUM)
+
+
+class Outer:
+    def __init__(self, stage: Stage, recording: Recording, keep: Store | None = None) -> None:
+        self.trial = Trial(stage, OUTER, recording, keep)
+        self.differing = [t for t in self.trial.tensors if not t.comparison.identical]
+
+    @cached_property
+    def wide(self) -> Widening:
+        return Widening(self.trial, self.differing)
+
+    def sample(self, tensor: Tensor, both_wide: bool = False) -> Sample:
+        theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+        assert theirs and own
+        exact = self.wide.reference(tensor.comparison)
+        twin = self.wide.candidate(tensor.comparison) if both_wide else None
+        return Sample(theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin)))
+
+    def context(self, tensor: Tensor) -> Context:
+        work = self.trial.recording.run.work.values()
+        terms = [own.forward_terms for own in work]
+        terms += [own.backward_terms for own in work if tensor.phase is Phase.BACKWARD]
+        return Context(
+            precision=self.trial.precision,
+            terms=max(terms, default=1),
+            scale=lambda: self.trial.scale(tensor.phase, tensor.owner),
+        )
+
+    def read(self, tensor: Tensor) -> Reading:
+        comparison = tensor.comparison
+        if comparison.reference is None or comparison.candidate is None:
+            ruling = rule_on_absence(comparison)
+            return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
+        sample, context = self.sample(tensor), self.context(tensor)
+        if tensor.phase is not Phase.UPDATE:
+            return read(sample, context)
+        sample = replace(sample, wide_candidate=sample.wide_reference)
+        ruling = judge_update(sample, self.trial.before_update(comparison), context)
+        if (ruling.error or math.inf) <= limits.COMPILED_UPDATE_UNITS * limits.FLOAT32:
+            ruling = replace(ruling, outcome=Outcome.ROUNDING)
+        ruling = replace(ruling, formula_error=None, formula_line=None)
+        return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a candidate allows of the two tests that follow the floor."""
+
+    float64: Float64
+    has_own_weights: bool  # so only the inputs can be nudged
+
+
+def settle(outer: Outer, means: Means, ignore: tuple[str, ...]) -> list[Tensor]:
+    """Every tensor whose bits differ, with its ruling."""
+    tensors = {t.comparison.key: t for t in outer.differing}
+    readings = {key: outer.read(tensor) for key, tensor in tensors.items()}
+    rulings = {key: reading.ruling for key, reading in readings.items()}
+    doubtful = {k for k, t in tensors.items() if not (readings[k].plain or is_ignored(t, ignore))}
+    doubtful = _nudge(outer, means, {key: readings[key] for key in doubtful}, rulings)
+
+    def is_guilty(key: Key) -> bool:
+        return rulings[key].outcome in (Outcome.KERNEL, Outcome.PLAIN)
+
+    for key in filter(is_guilty, doubtful):
+        rulings[key] = replace(rulings[key], outcome=Outcome.PLAIN)
+    convicted = any(map(is_guilty, doubtful))
+    # In a 16-bit type most bugs are under two floors, and only float64 can show them.
+    always = means.float64 is Float64.EXACT or outer.trial.precision > limits.FLOAT32
+    for key, tensor in () if convicted else tensors.items():
+        both = tensor.comparison.reference and tensor.comparison.candidate
+        if both and tensor.phase is not Phase.UPDATE and (always or doubtful):
+            rulings[key] = _in_float64(outer, means, tensor, rulings[key], key in doubtful)
+    return [replace(tensor, ruling=rulings[key]) for key, tensor in tensors.items()]
+
+
+def _nudge(
+    outer: Outer, means: Means, doubtful: dict[Key, Reading], rulings: dict[Key, Ruling]
+) -> set[Key]:
+    """Clear what goes away when the weights move, and give the rest their mildest outcome."""
+    trial, left = outer.trial, set(doubtful)
+    for attempt in range(limits.NUDGES):
+        if not left:
+            break
+        stage = trial.stage.nudged(attempt, trial.precision, weights=not means.has_own_weights)
+        again = Outer(stage, stage.record(OUTER))
+        if again.trial.run.failure or again.trial.recording.run.failure:
+            break
+        for tensor in (t for t in again.trial.tensors if t.comparison.key in left):
+            key = tensor.comparison.key
+            now = None if tensor.comparison.identical else again.read(tensor)
+            if now is None or went_away(doubtful[key], now):
+                rulings[key] = replace(rulings[key], outcome=Outcome.ROUNDING)
+                left.remove(key)
+            elif now.ruling.outcome in _FINE and not _is_masked(now.ruling, rulings[key]):
+                rulings[key] = replace(rulings[key], outcome=now.ruling.outcome)
+    return left
+
+
+def _is_masked(now: Ruling, before: Ruling) -> bool:
+    """The very same error, beside a floor that a flip in the reference has swollen."""
+    if not (now.error and before.error and now.floors and before.floors):
+        return False
+    steady = abs(now.error - before.error) <= limits.UNSTEADY_SHARE * before.error
+    return steady and now.floors < limits.UNSTEADY_SHARE * before.floors
+
+
+def _in_float64(
+    outer: Outer, means: Means, tensor: Tensor, ruling: Ruling, doubtful: bool
+) -> Ruling:
+    sample, context = outer.sample(tensor, both_wide=True), outer.context(tensor)
+    if sample.wide_reference is None or sample.wide_candidate is None:
+        outer.trial.wide_failure = outer.wide.failure
+        unexplained = doubtful and (ruling.floors or math.inf) > limits.UNTAPPED_FLOORS
+        coarse = context.precision > limits.FLOAT32
+        return replace(ruling, outcome=Outcome.UNDECIDED) if unexplained or coarse else ruling
+    if means.float64 is not Float64.EXACT:
+        return judge_rough_float64(ruling, sample, context, means.float64 is Float64.ROUNDED)
+    theirs, own = (
+        set().union(*(work.constants for work in side.values())) for side in outer.wide.work
+    )
+    strict = judge(sample, replace(context, rounded_constants=theirs != own))
+    if strict.outcome is Outcome.FORMULA:
+        return strict
+    return replace(ruling, formula_line=strict.formula_line)

@@ -1,0 +1,38 @@
+"""Two models for inference whose weights are meant to differ, as when BatchNorm is folded away.
+
+Each keeps its own weights, and only their outputs are judged (rule 6, for the whole model).
+"""
+
+from twinrun._drivers.opaque.outer import OUTER, Means, Outer, settle
+from twinrun._drivers.sides import Stop, TwoSides
+from twinrun._drivers.tapped.examine import Result
+from twinrun._drivers.tapped.faults import gather
+from twinrun._graph import Float64
+from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._trace.store import Store
+
+
+class Refolded(TwoSides):
+    """Its report means something only if it agrees."""
+
+    def _compare_start(self) -> None:
+        self._pairing.tensors.clear()
+        self._pairing.modules = {"": ""}
+        self._tally.bits_differ = True
+        self._notes.append(
+            "the weights differ, so each side kept its own and only outputs were compared"
+        )
+
+    def _step(self, step: int) -> None:
+        stage, keep = self._stage(step), Store()
+        recording = stage.record(OUTER, keep)
+        self._require_sound(step, recording.run.failure, recording)
+        outer = Outer(stage, recording, keep)
+        if outer.trial.run.failure:
+            raise Stop("the candidate fails")
+        judged = settle(outer, Means(Float64.ROUNDED, has_own_weights=True), self._options.ignore)
+        wrong = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
+        if gather(outer.trial, wrong):
+            raise Stop("the outputs differ")
+        self._tally.add_step(Result(outer.trial, judged))
+        self._advance(outer.trial)

@@ -1,0 +1,147 @@
+"""An ONNX graph as plain nodes, run with every tensor exposed and no optimization."""
+
+import ast
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from twinrun._frameworks.onnx import wide
+from twinrun._frameworks.onnx.protos import in_order, model_like, reads, value_info
+from twinrun._frameworks.onnx.runtime import Runtime, Session
+from twinrun._graph import Arrays, Node, Wide
+from twinrun._side import Array
+
+_MADE = "/made by this graph"
+_REDUCES = ("Reduce", "GlobalAveragePool", "AveragePool", "GlobalLpPool")
+
+
+class OnnxGraph:
+    def __init__(self, model: onnx.ModelProto, runtime: Runtime) -> None:
+        self.model, self._runtime = model, Runtime(provider=runtime.provider)
+        self.outputs = [value.name for value in model.graph.output]
+        self.inputs = [
+            value.name for value in model.graph.input if value.name not in self.constants
+        ]
+        self.protos: dict[str, onnx.NodeProto] = {}
+        for proto in in_order(model.graph.node):
+            if not self.constants.keys() & {*proto.output} or {*proto.output} & {*self.outputs}:
+                name = proto.name or next(filter(None, proto.output), proto.op_type)
+                while name in self.protos:
+                    name += "'"
+                self.protos[name] = proto
+        self.nodes = [self._describe(name, proto) for name, proto in self.protos.items()]
+        self._sessions: dict[object, Session] = {}
+
+    @cached_property
+    def constants(self) -> dict[str, Array]:
+        graph = self.model.graph
+        found = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+                found[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+        return found
+
+    def _describe(self, name: str, proto: onnx.NodeProto) -> Node:
+        settings = {}
+        for attribute in (*self._defaults(proto), *proto.attribute):
+            if (value := _plain(helper.get_attribute_value(attribute))) is not None:
+                settings[attribute.name] = value
+        outputs = tuple(filter(None, proto.output))
+        return Node(name, proto.op_type, tuple(reads(proto)), outputs, settings, _module(proto))
+
+    def _defaults(self, proto: onnx.NodeProto) -> list[onnx.AttributeProto]:
+        version = next((o.version for o in self.model.opset_import if o.domain == proto.domain), 1)
+        with suppress(onnx.defs.SchemaError):
+            known = onnx.defs.get_schema(proto.op_type, version, proto.domain).attributes.values()
+            return [a.default_value for a in known if a.default_value.name]
+        return []
+
+    def run(self, given: Arrays) -> Arrays:
+        made = [name for node in self.nodes for name in node.outputs]
+        cut = {name: given[name] for name in made if name in given}
+        key = tuple((name, array.shape, array.dtype) for name, array in cut.items())
+        if key not in self._sessions:
+            self._sessions = {k: session for k, session in self._sessions.items() if not k}
+            self._sessions[key] = self._runtime.session(self._exposed(made, cut))
+        found = self._sessions[key].run(given)
+        return {name.removesuffix(_MADE): array for name, array in found.items()}
+
+    def _exposed(self, made: list[str], cut: Arrays) -> onnx.ModelProto:
+        """A tensor in `cut` becomes an input, and what its node makes goes by another name."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        graph = model.graph
+        for node in graph.node:
+            node.output[:] = [name + _MADE if name in cut else name for name in node.output]
+        graph.input.extend(value_info(name, array) for name, array in cut.items())
+        graph.ClearField("value_info")
+        graph.ClearField("output")
+        names = dict.fromkeys([*made, *self.outputs])
+        graph.output.extend(onnx.ValueInfoProto(name=n + _MADE if n in cut else n) for n in names)
+        return model
+
+    def run_wide(self, given: Arrays, nodes: Collection[Node], real: Arrays) -> Wide:
+        names = {node.name for node in nodes}
+        protos = {name: proto for name, proto in self.protos.items() if name in names}
+        return wide.evaluate(self.model, protos, self.constants, given, real)
+
+    def terms(self, node: Node, tensors: Arrays) -> int:
+        shapes: list[tuple[int, ...]] = [
+            a.shape if (a := tensors.get(name, self.constants.get(name))) is not None else ()
+            for name in (*node.inputs[:2], *node.outputs[:1])
+        ]
+        if not all(shapes[:1]) or len(shapes) < 2:
+            return 1
+        first, second, made, kind = shapes[0], shapes[1], shapes[-1], node.kind
+        if "Conv" in kind:
+            return (
+                math.prod(second) // max(second[1 if "Transpose" in kind else 0], 1)
+                if second
+                else 1
+            )
+        if "Gemm" in kind:
+            return first[0 if node.settings.get("transA") else -1]
+        if kind.startswith(_REDUCES):
+            return math.prod(first) // max(math.prod(made), 1)
+        if kind in ("InstanceNormalization", "GroupNormalization"):
+            return math.prod(first[2:])
+        long = ("MatMul", "Softmax", "LayerNorm", "RMSNorm", "Attention", "Einsum", "LSTM", "GRU")
+        return first[-1] if any(word in kind for word in long) else 1
+
+    def part(self, nodes: Collection[Node], tensors: Arrays, output: str) -> onnx.ModelProto:
+        """A model of just these nodes, which takes whatever they read from the others."""
+        made = {name for node in nodes for name in node.outputs}
+        needed = dict.fromkeys(n for node in nodes for n in node.inputs if n not in made)
+        graph = helper.make_graph(
+            [self.protos[node.name] for node in nodes],
+            "part",
+            [value_info(name, tensors[name]) for name in needed if name not in self.constants],
+            [onnx.ValueInfoProto(name=output)],
+            [numpy_helper.from_array(self.constants[n], n) for n in needed if n in self.constants],
+        )
+        return model_like(self.model, graph)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, list):
+        items = tuple(map(_plain, value))
+        return None if None in items else items
+    if isinstance(value, float):
+        return float(f"{value:.7g}")  # it was stored in float32
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int) else None
+
+
+def _module(proto: onnx.NodeProto) -> str | None:
+    """PyTorch's exporter lists the modules around each node, and last the node's own name."""
+    for entry in proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and len(entry.value) < 10_000:
+            with suppress(ValueError, SyntaxError, TypeError, IndexError, KeyError):
+                return str(ast.literal_eval(entry.value)[-2])
+    return None

@@ -1,0 +1,269 @@
+"""The engine behind `compile`, and behind a case that calls torch.compile itself."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+
+from twinrun._drivers import paths
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.torch.engines import inductor
+from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
+from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
+from twinrun._frameworks.torch.widen import Widen
+from twinrun._frameworks.user_passes import UserPasses
+from twinrun._graph import Aim, Drawing, Float64, Pass
+from twinrun._report import count
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    backend: str = "inductor"
+    mode: str | None = None
+    dynamic: bool | None = None
+    optimizer: bool = False
+
+
+class Compile(TorchEngine):
+    float64 = Float64.COSTLY
+
+    def __init__(
+        self, off: frozenset[str], own: "UserPasses[Any] | None", compiler: Compiler
+    ) -> None:
+        super().__init__(off, own)
+        self._compiler, self._switches = compiler, inductor.Switches()
+        self.covered: set[str] = set()
+        self._graphs = self._update_graphs = 0
+        self._captured: dict[int, Callable[..., Any]] = {}
+        self._called = ""
+        self._pass_failed = False
+
+    @contextmanager
+    def aimed(self, aim: Aim) -> Iterator[None]:
+        if aim.parts is None:
+            # What Dynamo has learnt of changing shapes and numbers would alter the next graph.
+            inductor.reset()
+            self._captured.clear()
+        self._switches.graphs.clear()
+        with super().aimed(aim):
+            yield
+
+    @contextmanager
+    def running(self, widen: Widen | None, draws: bool) -> Iterator[None]:
+        self._pass_failed = False
+        with ExitStack() as stack:
+            stack.enter_context(super().running(widen, draws))
+            stack.enter_context(inductor.configured(self._compiler.mode, draws))
+            if self.off or self.aim.watch:
+                stack.enter_context(self._switches.applied(self.off))
+            yield
+
+    def call(self, invocation: Invocation) -> Any:
+        module, self._called = invocation.module, invocation.path
+        if self.aim.parts is None:
+            compiled = self._cached(id(module), lambda: self._compile(module, self._lowering()))
+        elif (compiled := self._captured.get(id(module))) is None:
+            compiled = self._captured[id(module)] = self._compile(module, self._capture)
+        with torch.compiler.set_stance("default"):
+            return compiled(*invocation.args, **invocation.kwargs)
+
+    def _compile(self, function: Any, backend: Backend) -> Callable[..., Any]:
+        return torch.compile(function, backend=backend, dynamic=self._compiler.dynamic)
+
+    def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
+        return self._cached(id(piece), lambda: self._compile(piece, self._lowering()))(*inputs)
+
+    def update(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        if not self._compiler.optimizer or self.widen or self.aim.parts is not None:
+            return step
+
+        def lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            self._update_graphs += 1
+            made: Callable[..., Any] = inductor.backend(self._compiler.backend, self.off)(
+                graph, inputs
+            )
+            return made
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with torch.compiler.set_stance("default"):
+                return self._cached(step, lambda: self._compile(step, lower))(*args, **kwargs)
+
+        return run
+
+    def _lowering(self) -> Backend:
+        """A new function each time, since Dynamo reuses what the same backend has made."""
+
+        def lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            traced_in, owner = self._running_module(), self._owner(self._running_module())
+            owners = {owner(node) for node in graph.graph.nodes if node.op.startswith("call_")}
+            self._graphs += 1
+            if self.aim.watch:
+                self._drawn[0].extend(as_nodes(graph, owner, f"{self._graphs}/"))
+            self._widen_casts(graph)
+            if self._own:
+                self._pass_failed = True
+                graph = self._own.apply(graph, self.off)
+                self._pass_failed = False
+            made = inductor.backend(self._compiler.backend, self.off)(graph, inputs)
+
+            def run(*given: Any) -> Any:
+                now = self._running_module()
+                self.covered.update(_moved(path, traced_in, now) for path in owners)
+                return made(*given)
+
+            return run
+
+        return lower
+
+    def _capture(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced_in = self._running_module()
+        owner = self._owner(traced_in)
+        self._widen_casts(graph)
+
+        def run(*given: Any) -> Any:
+            now = self._running_module()
+            return self._in_pieces(graph, lambda node: _moved(owner(node), traced_in, now), given)
+
+        return run
+
+    def _running_module(self) -> str:
+        """After a graph break, a module's forward is compiled by itself."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not Compile.call.__code__:
+            if (
+                frame.f_code.co_name == "_call_impl"
+                and id(frame.f_locals.get("self")) in self._paths
+            ):
+                return self._paths[id(frame.f_locals["self"])]
+            frame = frame.f_back
+        return self._called
+
+    def _owner(self, outer: str) -> Owner:
+        """Dynamo names the modules around a node by their identities."""
+
+        def owner(node: fx.Node) -> str:
+            stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+            numbers = (key.partition("@")[0] for key in reversed(stack))
+            known = (self._paths.get(int(number)) for number in numbers if number.isdigit())
+            return next((path for path in known if path is not None), outer)
+
+        return owner
+
+    def _widen_casts(self, graph: fx.GraphModule) -> None:
+        """Compiled code is out of a dispatch mode's reach, so its graph is rewritten."""
+        if (widen := self.widen) is None:
+            return
+
+        def wider(value: Any) -> Any:
+            return widen.wider(value) if isinstance(value, torch.dtype) else value
+
+        for inner in (module for module in graph.modules() if isinstance(module, fx.GraphModule)):
+            for node in inner.graph.nodes:
+                if node.op == "call_method" and node.target in _CASTS:
+                    is_widened = wider(_CASTS[node.target]) == torch.float64
+                    node.target = "double" if is_widened else node.target
+                elif "autocast" not in str(node.target):
+                    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), wider)
+            inner.recompile()
+
+    def explains(self, error: BaseException) -> bool:
+        if isinstance(inner := getattr(error, "inner_exception", None), UsageError):
+            raise inner
+        return isinstance(error, inductor.CompilerError) and not self._pass_failed
+
+    def passes(self) -> Sequence[Pass]:
+        stages = [Pass(inductor.AOT, True, "traces backward, and removes in-place changes")]
+        if self._compiler.backend == "inductor":
+            stages = [Pass(inductor.CACHE, True, "reuses graphs compiled earlier"), *stages]
+            stages += [*self._switches.seen.values(), Pass(inductor.INDUCTOR, True, "all of it")]
+        return [*super().passes(), *(stages if self._compiler.backend != "eager" else ())]
+
+    def suspects(self) -> Iterator[Sequence[str]]:
+        yield from super().suspects()
+        if self._compiler.backend == "inductor":
+            yield from self._switches.suspects()
+            yield [inductor.INDUCTOR]
+        if self._compiler.backend in ("inductor", "aot_eager"):
+            yield [inductor.AOT]
+
+    def advice(self, passes: Sequence[str]) -> Sequence[str]:
+        lines = list(super().advice(passes))
+        if names := [name for name in passes if not (self._own and name in self._own.names)]:
+            ways = dict.fromkeys(map(inductor.how_to_switch_off, names))
+            lines += [
+                f"without {' and '.join(names)}, the two agree",
+                f"to switch it off: {'; '.join(ways)}",
+            ]
+        known = self._compiler.backend in ("inductor", "aot_eager", "eager")
+        who = "the graph that Dynamo captures" if known else f"the backend {self._compiler.backend}"
+        return lines or [f"{who} is at fault; torch.compiler.disable keeps a function out of it"]
+
+    def evidence(self) -> str:
+        if not self.covered:
+            raise Unavailable(
+                "it had no effect: the model ran uncompiled\n"
+                "Run with TORCH_LOGS=graph_breaks to see why."
+            )
+        found = [f"{count(self._graphs, 'graph')} compiled by {self._compiler.backend} ran"]
+        if self._compiler.optimizer:
+            if not self._update_graphs:
+                raise Unavailable(
+                    "it had no effect on the update: no optimizer's step was compiled"
+                )
+            found.append("so did a compiled optimizer's step")
+        return "; ".join([*found, *([self._own.evidence()] if self._own else [])])
+
+    def drawing(self, culprit: str | None) -> Drawing:
+        before = self._drawn[0]
+        graphs = enumerate(self._switches.graphs)
+        after = [node for n, graph in graphs for node in as_nodes(graph, self._owner(""), f"{n}/")]
+        self._drawn = before, after or before
+        return super().drawing(culprit)
+
+    def _script(self) -> str | None:
+        arguments = f"backend={self._compiler.backend!r}, dynamic={self._compiler.dynamic}"
+        return f"\n\ndef candidate(module):\n    return torch.compile(module, {arguments})\n"
+
+
+class AsWritten(Compile):
+    """The case's own calls of torch.compile, which the reference leaves out."""
+
+    def __init__(self) -> None:
+        super().__init__(frozenset(), None, Compiler())
+
+    def call(self, invocation: Invocation) -> Any:
+        self._called, before = invocation.path, inductor.graphs_captured()
+        backend: Backend | None = None
+        if self.aim.parts is not None:
+            backend = self._capture
+        elif self.widen or self.off or self.aim.watch:
+            backend = self._cached("backend", self._lowering)
+        with torch.compiler.set_stance("default", force_backend=backend):
+            output = invocation.plainly()
+        self._graphs += inductor.graphs_captured() - before if backend is None else 0
+        return output
+
+    def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
+        with torch.compiler.set_stance("default"):
+            return super()._run_piece(piece, inputs)
+
+    def evidence(self) -> str:
+        self.covered = set(self._paths.values())  # what it leaves uncompiled is the case's choice
+        if not self._graphs:
+            raise Unavailable("the case calls torch.compile, but its model ran uncompiled")
+        return f"the case's own torch.compile made {count(self._graphs, 'graph')}"
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    """One graph serves every module of a class, and knows only the first."""
+    if old == new or not (path == old or paths.is_inside(path, old)):
+        return path
+    return paths.join(new, path.removeprefix(old).lstrip("."))

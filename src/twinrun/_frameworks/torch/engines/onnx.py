@@ -1,0 +1,243 @@
+"""Engines that run a model in ONNX Runtime: exported here, or from the user's file."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, fx
+
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.onnx import scripts as onnx_scripts
+from twinrun._frameworks.onnx import wide
+from twinrun._frameworks.onnx.files import read_model
+from twinrun._frameworks.onnx.graph import OnnxGraph
+from twinrun._frameworks.onnx.runtime import Runtime
+from twinrun._frameworks.onnx.side import OnnxSide
+from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.engines.base import Invocation, signature, weights_digest
+from twinrun._frameworks.torch.engines.export import (
+    Export,
+    Flat,
+    capturing,
+    distinct_tensors,
+    free_axes,
+    inputs_of,
+    rebuilt,
+    unwrapped,
+)
+from twinrun._frameworks.user_passes import UserPasses
+from twinrun._graph import Arrays, Float64, Node, Pass
+from twinrun._report import count
+from twinrun._side import Failed
+
+FOLDING, KERNELS = "exporter-optimizer", "runtime-kernels"
+_SCRIPT = """
+import onnxruntime
+
+{session}
+
+class Tensors(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs):
+        return tensors(self.module(*inputs))
+
+
+def candidate(module):
+    def run(*inputs):
+        model = Tensors(module).eval()
+        program = torch.onnx.export(model, inputs, optimize={optimize}, verbose=False)
+        made = session(program.model_proto.SerializeToString(), {settings})
+        given = {{v.name: t.detach().numpy() for v, t in zip(made.get_inputs(), tensors(inputs))}}
+        return [torch.from_numpy(array) for array in made.run(None, given)]
+
+    return run
+"""
+
+
+@dataclass(frozen=True)
+class _Exported:
+    side: OnnxSide
+    flat: Flat
+
+
+class OnnxExport(Export):
+    float64 = Float64.ROUNDED
+    for_inference = True
+
+    def __init__(self, runtime: Runtime, own: "UserPasses[Any] | None", dynamic: bool) -> None:
+        super().__init__(runtime.off, own, dynamic)
+        self._runtime = runtime
+        self._side: OnnxSide | None = None
+
+    def call(self, invocation: Invocation) -> Any:
+        return super().call(invocation) if self.aim.parts is not None else self._whole(invocation)
+
+    def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
+        return self._whole(Invocation(piece, "", inputs, {}))
+
+    def _whole(self, invocation: Invocation) -> Any:
+        with private.no_modes():
+            # The weights are part of the file. Only the first export and the latest are kept.
+            known = self._cached(("onnx", signature(invocation, not self._dynamic)), dict)
+            if (weights := weights_digest(invocation.module, torch.float32)) not in known:
+                for later in list(known)[1:]:
+                    del known[later]
+                known[weights] = self._to_onnx(invocation)
+            side, inputs = known[weights].side, inputs_of(invocation)
+            names = [value.name for value in side.model().graph.input]
+            outputs = self._outputs(side, dict(zip(names, inputs, strict=True)), invocation.path)
+            return known[weights].flat.output(outputs)
+
+    def _to_onnx(self, invocation: Invocation) -> _Exported:
+        flat, inputs = Flat(invocation), inputs_of(invocation)
+        with capturing("the ONNX exporter"):
+            program = torch.onnx.export(
+                flat,
+                inputs,
+                dynamic_shapes=free_axes(inputs) if self._dynamic else None,
+                optimize=FOLDING not in self.off,
+                verbose=False,
+            )
+            assert program is not None
+            model = program.model_proto
+        return _Exported(self._open(model), flat)
+
+    def _open(self, model: onnx.ModelProto) -> OnnxSide:
+        try:
+            OnnxSide(model, replace(self._runtime, level="disable")).session()
+        except Failed as error:
+            raise Unavailable(
+                f"it cannot run here: ONNX Runtime refuses the model\n{error}"
+            ) from None
+        return OnnxSide(model, self._runtime.without(self.off), self._own)
+
+    def _outputs(self, side: OnnxSide, inputs: dict[str, Tensor], path: str) -> list[Tensor]:
+        self._side = side
+        device = next((tensor.device for tensor in inputs.values()), None)
+        given = {name: arrays.to_array(tensor) for name, tensor in inputs.items()}
+        if self.widen or KERNELS in self.off:
+            made = self._by_reference(side, given)
+        else:
+            made = side.run(given)
+        if self.aim.watch:
+            before, after = OnnxGraph(side.model(), Runtime()).nodes, side.graph().nodes
+            self._drawn = self._named(before, before, path), self._named(after, before, path)
+        return [torch.from_numpy(np.array(array)).to(device) for array in made.values()]
+
+    def _by_reference(self, side: OnnxSide, given: Arrays) -> Arrays:
+        graph = OnnxGraph(side.model(), Runtime())
+        types = {value.name: value.type.tensor_type.elem_type for value in graph.model.graph.input}
+        narrow = {
+            n: a.astype(onnx.helper.tensor_dtype_to_np_dtype(types[n])) for n, a in given.items()
+        }
+        real = {**narrow, **graph.run(narrow)}
+        made = wide.evaluate(
+            graph.model, graph.protos, graph.constants, given, real, doubt=KERNELS not in self.off
+        ).tensors
+        found = {name: made.get(name, wide.widen(real[name])) for name in graph.outputs}
+        return found if self.widen else {n: a.astype(real[n].dtype) for n, a in found.items()}
+
+    def _named(self, nodes: Sequence[Node], sources: Sequence[Node], path: str) -> list[Node]:
+        """A fused node has no module, and takes that of the node whose output it makes."""
+        modules = {name: node.module for node in sources for name in node.outputs}
+        found = [(node, node.module or modules.get(node.outputs[0])) for node in nodes]
+        return [
+            replace(node, module=inner and unwrapped(path, inner, "model")) for node, inner in found
+        ]
+
+    def explains(self, error: BaseException) -> bool:
+        return isinstance(error, Failed) and error.failure.unsupported
+
+    def passes(self) -> Sequence[Pass]:
+        return [
+            Pass(FOLDING, FOLDING not in self.off, "the exporter's own folding and rewriting"),
+            *(self._side.passes() if self._side else ()),
+            Pass(KERNELS, KERNELS not in self.off, "without them, ONNX's reference evaluator runs"),
+        ]
+
+    def suspects(self) -> Iterator[Sequence[str]]:
+        tried: Sequence[str] = []
+        for tried in self._side.suspects() if self._side else ():
+            yield tried
+        yield [FOLDING, KERNELS, *tried]
+
+    def advice(self, passes: Sequence[str]) -> Sequence[str]:
+        lines = self._side.advice(passes) if self._side else []
+        if FOLDING in passes:
+            lines.append("the exporter's optimizer is at fault; export with optimize=False")
+        if KERNELS in passes:
+            lines.append("a kernel of ONNX Runtime is at fault: ONNX's reference evaluator agrees")
+        return lines or [
+            "the exporter is at fault: its graph is wrong with every optimizer off, and in ONNX's "
+            "reference evaluator too"
+        ]
+
+    def evidence(self) -> str:
+        if self._side is None:
+            raise Unavailable("it had no effect: the model was never called")
+        self._side.passes()
+        nodes = count(len(self._side.model().graph.node), "node")
+        return "; ".join([f"an ONNX model of {nodes} ran", *self._side.evidence()])
+
+    def _transformed(self, graph: fx.GraphModule) -> fx.GraphModule:
+        return graph  # the user's passes work on the ONNX model
+
+    def _script(self) -> str | None:
+        settings = onnx_scripts.settings(self._runtime)
+        source = _SCRIPT.format(
+            session=onnx_scripts.SESSION, optimize=FOLDING not in self.off, settings=settings
+        )
+        return None if self._own else source
+
+
+class OnnxFile(OnnxExport):
+    """A file that was exported elsewhere. Inputs go by name or in order, and outputs in order."""
+
+    has_own_weights = True
+
+    def __init__(self, path: Path, runtime: Runtime, own: "UserPasses[Any] | None") -> None:
+        super().__init__(runtime, own, dynamic=False)
+        self._path, self._model = path, read_model(path)
+
+    def call(self, invocation: Invocation) -> Any:
+        side: OnnxSide = self._cached("file", lambda: self._open(self._model))
+        names = OnnxGraph(self._model, Runtime()).inputs
+        by_name = {leaf.slot: leaf.value for leaf in trees.leaves(invocation.kwargs)}
+        tensors = (
+            [by_name[n] for n in names] if by_name.keys() >= set(names) else inputs_of(invocation)
+        )
+        if len(tensors) != len(names):
+            raise UsageError(
+                f"{self._path} takes {', '.join(names)}, and the batch holds "
+                f"{count(len(tensors), 'tensor')}. Give the inputs as a dict with those names."
+            )
+        with private.no_modes():
+            try:
+                outputs = self._outputs(side, dict(zip(names, tensors, strict=True)), "")
+            except Failed as error:
+                if "INVALID_ARGUMENT" not in str(error):
+                    raise
+                raise UsageError(f"The case's batch does not fit {self._path}.\n{error}") from None
+        template = invocation.plainly()
+        own = distinct_tensors(template)
+        # An output that the file lacks is left empty, and so is found, or ignored by its name.
+        outputs += [tensor.new_empty(0) for tensor in own[len(outputs) :]]
+        return rebuilt(template, outputs[: len(own)])
+
+    def advice(self, passes: Sequence[str]) -> Sequence[str]:
+        return (
+            super().advice(passes)
+            if passes
+            else [
+                f"the graph or the weights in {self._path} differ from the model's; to place a "
+                "fault of "
+                "the exporter, check against onnxruntime"
+            ]
+        )
