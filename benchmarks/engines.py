@@ -24,6 +24,9 @@ from zoo import ZOO
 
 STEPS = 3
 MOST_COST = 1.5
+# torch.compile leaves all of a model uncompiled if its forward calls an LSTM, so plain `compile`
+# is inconclusive there.
+IN_PARTS = {("compile", "lstm"): "compile,only=embed,only=head"}
 
 
 def quiet(args):
@@ -31,9 +34,10 @@ def quiet(args):
     for variant in args.against or ("compile", "onnxruntime", "export"):
         for name in args.names:
             case = twinrun.Case(**vars(ZOO[name]))
-            reports = [twinrun.compare(case, variant, seed=seed) for seed in range(args.seeds)]
+            way = IN_PARTS.get((variant, name), variant)
+            reports = [twinrun.compare(case, way, seed=seed) for seed in range(args.seeds)]
             loud = [report for report in reports if report.verdict not in ("identical", "rounding")]
-            print(f"{variant} {name}:", *(report.verdict for report in reports), flush=True)
+            print(f"{way} {name}:", *(report.verdict for report in reports), flush=True)
             print(*loud, sep="\n", end="\n" * bool(loud))
             wrong += len(loud)
     print(f"false alarms: {wrong}")
@@ -67,7 +71,7 @@ def seconds(job, name):
 def cost(args):
     seconds("bare", "mlp")  # Inductor keeps its precompiled headers outside the cache
     over = 0
-    for name in args.names:
+    for name in (name for name in args.names if ("compile", name) not in IN_PARTS):
         plain, whole = seconds("bare", name), seconds("checked", name)
         print(
             f"{name}: {whole / plain:.2f} times ({whole:.0f} s against {plain:.0f} s)", flush=True

@@ -1,6 +1,8 @@
 """The benchmarks' cases with known answers, on one seed."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import architectures
@@ -11,7 +13,15 @@ import score
 import score_real
 
 REAL = Path(score_real.__file__).with_name("real")
-BUILT = ("checkpoint_", "cl_", "fused_", "noise_accumulation", "onednn")
+BUILT = (
+    "checkpoint_",
+    "cl_",
+    "fused_",
+    "noise_accumulation",
+    "onednn",
+    "noise_export",
+    "noise_compile",
+)
 CASES = json.loads((REAL / "expected.json").read_text())
 
 
@@ -38,3 +48,22 @@ def test_real_case(case, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "wav2vec2"])
 def test_architecture(name):
     assert not list(architectures.shortfalls(architectures.ARCHITECTURES[name], steps=1))
+
+
+def without_twinrun(folder):
+    """Run a reproducer in a process where twinrun cannot be imported."""
+    code = "import runpy, sys; sys.modules['twinrun'] = None; runpy.run_path('repro.py')"
+    return subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c["name"].startswith(("compile_", "export_", "ort_"))],
+    ids=lambda c: c["name"],
+)
+def test_a_live_bug_is_placed_and_reproduced(case, tmp_path):
+    runs = [*case["runs"][:-1], [*case["runs"][-1], "--repro", "out", "--dot", "graph.dot"]]
+    assert score_real.shortfall(case | {"runs": runs}, REAL, tmp_path) is None
+    assert (tmp_path / "graph.dot").read_text().split("cluster_after")[0].count("CULPRIT")
+    done = without_twinrun(tmp_path / "out")
+    assert done.returncode == 1 and "MISMATCH" in done.stdout, done.stderr

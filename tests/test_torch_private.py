@@ -70,3 +70,30 @@ def test_the_stand_in_for_a_grouped_product(shapes):
     a, b = map(torch.randn, shapes)
     ends = torch.tensor([4, 16], dtype=torch.int32)
     torch.testing.assert_close(widen._grouped_mm(a, b, ends), torch._grouped_mm(a, b, ends))
+
+
+def test_no_modes():
+    class Refusing(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    with Refusing(), private.no_modes():
+        assert torch.ones(2).sum() == 2
+
+
+def test_source_of():
+    source, imports = private.source_of(
+        torch.fx.symbolic_trace(lambda x: torch.clamp(x, 0, torch.inf))
+    )
+    names = {}
+    exec(f"{imports}\n{source}", names)
+    assert names["forward"](None, torch.tensor(-1.0)) == 0
+
+
+def test_compiler_settings():
+    import torch._functorch.config as config
+
+    config.activation_memory_budget = 0.25
+    assert private.compiler_settings()[config.__name__]["activation_memory_budget"] == 0.25
+    private.reset_compiler_setting(config.__name__, "activation_memory_budget")
+    assert "activation_memory_budget" not in private.compiler_settings()[config.__name__]

@@ -105,6 +105,11 @@ class Engine(Passes, Protocol):
     def covered(self) -> Collection[str] | None:
         """The modules that have run in it, if it can leave some out."""
 
+    def is_meant(self, path: str) -> bool:
+        """Whether it was asked to run this module."""
+
+    def why_left_out(self) -> str: ...
+
     def aimed(self, aim: Aim) -> AbstractContextManager[None]:
         """Start afresh, and run so until the block ends."""
 

@@ -21,14 +21,18 @@ def read(sample: Sample, context: Context) -> Reading:
         return Reading(judge(sample, context), plain=False)
     context = replace(context, floors=limits.OPAQUE_FLOORS)
     ruling = judge(replace(sample, wide_candidate=sample.wide_reference), context)
-    ruling = replace(ruling, formula_error=None, formula_line=None)
-    if ruling.floors is None or ruling.outcome is not Outcome.ROUNDING:
+    if (floors := ruling.floors) is None:
         return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
     real = distance(sample.candidate, sample.reference)
+    # An error that is not plain goes on to float64, so that is where a formula is first found.
+    line = ratio(limits.KERNEL_FLOORS * noise_floor(sample, context).rms, real.size.rms)
+    ruling = replace(ruling, formula_error=None, formula_line=line)
+    if ruling.outcome is not Outcome.ROUNDING:
+        return Reading(ruling, plain=False)
     share = limits.PLAUSIBLE_UNITS * max(context.precision, unit(sample.reference.dtype))
     small = real.relative <= share or real.error.rms <= share * context.scale().rms
-    noise = ruling.floors > limits.OPAQUE_FLOORS  # and cleared, as pure cancellation
-    return Reading(ruling, plain=small and (noise or ruling.floors <= limits.KERNEL_FLOORS))
+    noise = floors > limits.OPAQUE_FLOORS  # and cleared, as pure cancellation
+    return Reading(ruling, plain=small and (noise or floors <= limits.KERNEL_FLOORS))
 
 
 def went_away(before: Reading, after: Reading) -> bool:

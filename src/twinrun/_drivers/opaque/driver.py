@@ -103,12 +103,12 @@ class Opaque(TwoSides):
         }
         if owners <= inside:
             return
-        layers = [path for path in self._called if path in owners]
+        layers = [path for path in self._called if path in owners and self._engine.is_meant(path)]
         left = [path for path in layers if path not in inside]
         if len(left) > limits.UNCOMPILED_SHARE * len(layers):
             raise Unavailable(
                 f"it had little effect: {len(left)} of {len(layers)} layers ran uncompiled, "
-                f"{some(left)}\nRun with TORCH_LOGS=graph_breaks to see why."
+                f"{some(left)}\n{self._engine.why_left_out()}"
             )
         self._notes += [f"ran uncompiled: {some(left)}"] if left else []
 

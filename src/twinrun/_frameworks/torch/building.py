@@ -51,6 +51,7 @@ class Loaded:
         self.notes: list[str] = []
         self.names: dict[str, Any] = {}  # of its file
         self.compiles = False
+        self.compile_arguments: dict[str, Any] = {}
         self.ran_uncompiled = False  # a function that it compiled was called outside the model
         self.draws = False  # a step of it has drawn random numbers
         self._batch: tuple[int, Any] | None = None
@@ -70,6 +71,8 @@ class Loaded:
             if kwargs.get("disable") or not describe.is_called_by_user():
                 return made
             self.compiles = True
+            self.compile_arguments.clear()
+            self.compile_arguments.update(kwargs)
             if model is None or isinstance(model, nn.Module):
                 return made
 

@@ -45,8 +45,9 @@ def compiler_settings() -> dict[str, dict[str, Any]]:
     for name in _COMPILER_CONFIGS:
         config = sys.modules.get(name)
         entries = config._config.items() if config else ()
-        own = [key for key, entry in entries if entry.alias is None and not config._is_default(key)]  # type: ignore[union-attr]
-        found[name] = {key: getattr(config, key) for key in own}
+        defaults = {key: entry.default for key, entry in entries if entry.alias is None}
+        values = {key: getattr(config, key) for key in defaults}
+        found[name] = {key: value for key, value in values.items() if value != defaults[key]}
     return found
 
 

@@ -79,6 +79,12 @@ class TorchEngine:
         self.widen, self.parts = widen, []
         yield
 
+    def is_meant(self, path: str) -> bool:
+        return True
+
+    def why_left_out(self) -> str:
+        return ""
+
     def takes(self, path: str, outermost: bool) -> bool:
         return path in self.aim.modules if self.aim.modules else outermost
 

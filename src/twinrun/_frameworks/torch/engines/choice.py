@@ -21,7 +21,7 @@ AS_WRITTEN = Spec("the case's own torch.compile", "compile")
 class CompileSettings(Settings):
     usage = "compile[:BACKEND]"
     summary = "under torch.compile, by default with Inductor"
-    options = ("mode", "dynamic", "optimizer", "off")
+    options = ("mode", "dynamic", "optimizer", "only", "off")
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -69,13 +69,14 @@ def make(specs: Sequence[Spec], loaded: "Loaded", file: Path | None = None) -> "
     from twinrun._frameworks.torch.engines import compile, inductor
 
     if spec is AS_WRITTEN:
-        return compile.AsWritten()
+        return compile.AsWritten(loaded.compile_arguments)
     settings, mode = CompileSettings(spec), spec.options.get("mode")
     compiler = compile.Compiler(
         backend=settings.choice(spec.argument or "inductor", inductor.backends()),
         mode=mode and settings.choice(mode, inductor.modes()),
         dynamic=settings.dynamic,
         optimizer=settings.optimizer,
+        only=tuple(filter(None, spec.options.get("only", "").split(","))),
     )
     return compile.Compile(off | settings.off, own, compiler)
 

@@ -1,24 +1,24 @@
 """The engine behind `compile`, and behind a case that calls torch.compile itself."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from twinrun._drivers import paths
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import Unavailable, UsageError, suggest
 from twinrun._frameworks.torch.engines import inductor
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
-from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
+from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes, stretches
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim, Drawing, Float64, Pass
-from twinrun._report import count
+from twinrun._report import count, some
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
@@ -26,10 +26,12 @@ _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloa
 
 @dataclass(frozen=True)
 class Compiler:
-    backend: str = "inductor"
+    backend: Any = "inductor"
     mode: str | None = None
     dynamic: bool | None = None
     optimizer: bool = False
+    only: tuple[str, ...] = ()  # globs of the modules to compile, each by itself
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Compile(TorchEngine):
@@ -45,6 +47,27 @@ class Compile(TorchEngine):
         self._captured: dict[int, Callable[..., Any]] = {}
         self._called = ""
         self._pass_failed = False
+        self._earlier_complaints = inductor.complaints()
+
+    def attach(self, model: nn.Module) -> None:
+        super().attach(model)
+        known = list(self._paths.values())
+        for glob in self._compiler.only:
+            if not any(paths.matches(path, [glob]) for path in known):
+                fix = suggest(glob, known) or " Use a path from named_modules()."
+                raise UsageError(f"only={glob}: the model has no such module.{fix}")
+
+    def is_meant(self, path: str) -> bool:
+        return not self._compiler.only or paths.matches(path, self._compiler.only)
+
+    def takes(self, path: str, outermost: bool) -> bool:
+        return self.is_meant(path) and super().takes(path, outermost or bool(self._compiler.only))
+
+    def why_left_out(self) -> str:
+        reasons = inductor.complaints() - self._earlier_complaints
+        said = some(reason.splitlines()[0] for reason in reasons)
+        hint = "TORCH_LOGS=graph_breaks says more, and compile,only=GLOB compiles single modules."
+        return f"Dynamo says: {said}.\n{hint}" if said else hint
 
     @contextmanager
     def aimed(self, aim: Aim) -> Iterator[None]:
@@ -61,7 +84,8 @@ class Compile(TorchEngine):
         self._pass_failed = False
         with ExitStack() as stack:
             stack.enter_context(super().running(widen, draws))
-            stack.enter_context(inductor.configured(self._compiler.mode, draws))
+            compiler = self._compiler
+            stack.enter_context(inductor.configured(compiler.mode, compiler.options, draws))
             if self.off or self.aim.watch:
                 stack.enter_context(self._switches.applied(self.off))
             yield
@@ -103,7 +127,9 @@ class Compile(TorchEngine):
 
         def lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             traced_in, owner = self._running_module(), self._owner(self._running_module())
-            owners = {owner(node) for node in graph.graph.nodes if node.op.startswith("call_")}
+            bodies = (body for body in graph.modules() if isinstance(body, fx.GraphModule))
+            nodes = (node for body in bodies for node in body.graph.nodes)
+            owners = {owner(node) for node in nodes if node.op.startswith("call_")}
             self._graphs += 1
             if self.aim.watch:
                 self._drawn[0].extend(as_nodes(graph, owner, f"{self._graphs}/"))
@@ -150,6 +176,13 @@ class Compile(TorchEngine):
         """Dynamo names the modules around a node by their identities."""
 
         def owner(node: fx.Node) -> str:
+            # A checkpointed block is one node, which gets its body as its first argument.
+            held = node.args[0] if node.args else None
+            if isinstance(held, fx.Node) and held.op == "get_attr":
+                body = getattr(node.graph.owning_module, str(held.target), None)
+                inner = stretches(body, owner) if isinstance(body, fx.GraphModule) else []
+                if inner:
+                    return paths.common([path for path, _ in inner])
             stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
             numbers = (key.partition("@")[0] for key in reversed(stack))
             known = (self._paths.get(int(number)) for number in numbers if number.isdigit())
@@ -208,10 +241,7 @@ class Compile(TorchEngine):
 
     def evidence(self) -> str:
         if not self.covered:
-            raise Unavailable(
-                "it had no effect: the model ran uncompiled\n"
-                "Run with TORCH_LOGS=graph_breaks to see why."
-            )
+            raise Unavailable(f"it had no effect: the model ran uncompiled\n{self.why_left_out()}")
         found = [f"{count(self._graphs, 'graph')} compiled by {self._compiler.backend} ran"]
         if self._compiler.optimizer:
             if not self._update_graphs:
@@ -229,6 +259,8 @@ class Compile(TorchEngine):
         return super().drawing(culprit)
 
     def _script(self) -> str | None:
+        if not isinstance(self._compiler.backend, str):
+            return None
         arguments = f"backend={self._compiler.backend!r}, dynamic={self._compiler.dynamic}"
         return f"\n\ndef candidate(module):\n    return torch.compile(module, {arguments})\n"
 
@@ -236,8 +268,17 @@ class Compile(TorchEngine):
 class AsWritten(Compile):
     """The case's own calls of torch.compile, which the reference leaves out."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` come to be those of its latest call, with which a fault is then placed."""
         super().__init__(frozenset(), None, Compiler())
+        self._arguments = arguments
+
+    def attach(self, model: nn.Module) -> None:
+        super().attach(model)
+        names = ["backend", "dynamic"]
+        names += ["mode", "options"] if self._arguments.get("backend") in (None, "inductor") else []
+        given = {name: self._arguments.get(name) for name in names}
+        self._compiler = Compiler(**{n: value for n, value in given.items() if value is not None})
 
     def call(self, invocation: Invocation) -> Any:
         self._called, before = invocation.path, inductor.graphs_captured()

@@ -1,6 +1,7 @@
 """The private parts of torch.compile: its settings, and switches for the passes behind it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -34,15 +35,22 @@ def graphs_captured() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
-def backend(name: str, off: frozenset[str]) -> Callable[..., Any]:
+def complaints() -> Counter[str]:
+    """Why Dynamo has left code uncompiled, so far in this process."""
+    counters = torch._dynamo.utils.counters
+    return Counter(counters["unimplemented"]) + Counter(counters["graph_break"])
+
+
+def backend(name: Any, off: frozenset[str]) -> Callable[..., Any]:
     name = "eager" if AOT in off else "aot_eager" if INDUCTOR in off else name
     found: Callable[..., Any] = torch._dynamo.lookup_backend(name)
     return found
 
 
 @contextmanager
-def configured(mode: str | None, draws: bool) -> Iterator[None]:
+def configured(mode: str | None, options: Mapping[str, Any], draws: bool) -> Iterator[None]:
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
+    settings.update({name.replace("-", "_"): value for name, value in options.items()})
     # Random operators are then left to ATen, where both sides get the same numbers.
     settings.update({"fallback_random": True} if draws else {})
     with torch._inductor.config.patch(settings), torch._dynamo.config.patch(_ROOM):
