@@ -236,3 +236,28 @@ def test_a_misspelt_option(variant, words):
 @pytest.mark.parametrize("variant", ["cuda+compile", "cuda+compile,mode=reduce-overhead"])
 def test_on_a_gpu(variant):
     quiet(case(model=noisy), variant)
+
+
+def test_every_kind_of_draw_is_shared():
+    def forward(self, x):
+        y = torch.distributions.Normal(self.fc(x), 1.0).rsample()
+        return F.gumbel_softmax(y) + F.rrelu(y, training=True) + torch.empty(4).uniform_(1, 2)
+
+    quiet(case(model=lambda: Apply(forward, fc=nn.Linear(8, 4))), "compile:aot_eager")
+
+
+def test_a_lost_write_to_an_input_is_found():
+    def forward(self, x, cache):
+        cache.copy_(y := self.fc(x))
+        return y
+
+    def edit(node, graph):
+        if node.target == "copy_":
+            graph.erase_node(node)
+
+    base = inference(
+        model=lambda: Apply(forward, fc=nn.Linear(8, 4)),
+        batch=lambda step: ((torch.randn(6, 8), torch.zeros(6, 4)), None),
+    )
+    quiet(base, "compile:aot_eager")
+    assert "after the call" in str(finds(base, backend(edit), ("forward", "")))

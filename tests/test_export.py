@@ -209,7 +209,7 @@ def test_passes_from_the_command_line(cli, write, tmp_path):
     assert done.returncode == 1 and "was run and fails" in done.stdout
     before, after = (tmp_path / "g.dot").read_text().split("cluster_after")
     assert "CULPRIT\\nTanh" in before and "CULPRIT\\nSoftsign" in after
-    assert cli("check", "case.py", "--against", "passes,off=no_tanh").returncode == 3
+    assert cli("check", "case.py", "--against", "passes,off=no_tanh").returncode == 0
     assert "no pass 'tanh'" in cli("check", "case.py", "--against", "passes,off=tanh").stderr
     assert "has no list 'mine'" in cli("check", "case.py", "--against", "passes:mine").stderr
     assert "not an empty folder" in cli("check", "case.py", "--repro", "out").stderr
@@ -227,3 +227,32 @@ def test_a_folded_refactor_is_judged_by_its_outputs():
 
     assert "only outputs" in str(quiet(base, inference(model=lambda: folded(1e-5), batch=images)))
     assert twinrun.compare(base, inference(model=lambda: folded(1e-4), batch=images)).findings
+
+
+def test_onnx_loses_a_buffers_update():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(6, 8))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    base = inference(model=lambda: seq(fc=nn.Linear(8, 8), memory=Total()))
+    quiet(base, "export")
+    finds(base, "onnxruntime", ("state", "memory"))
+
+
+def test_onnx_cannot_share_draws():
+    noisy = inference(model=lambda: fn(lambda x: x + torch.randn_like(x)))
+    undecided(noisy, "onnxruntime", "draws random numbers")
+
+
+def test_frozen_python_state_is_not_blamed_on_a_child():
+    def forward(self, x):
+        self.calls = vars(self).get("calls", 0) + 1
+        return self.fc(x) * self.calls
+
+    counting = inference(model=lambda: Apply(forward, fc=nn.Linear(8, 4)))
+    (finding,) = twinrun.compare(counting, "export").findings
+    assert finding.where in ("", None) and "Python state" in str(finding)

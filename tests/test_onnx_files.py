@@ -9,6 +9,7 @@ import torch
 import zoo
 from helpers import finds, quiet, undecided
 from onnx import helper, numpy_helper, parser
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from safetensors.numpy import save_file
 
 import twinrun
@@ -121,7 +122,7 @@ def test_two_faults_give_two_findings(tmp_path):
 def test_a_factor_that_moves_past_a_node_is_harmless(tmp_path):
     before = small(tmp_path / "a.onnx", "a = Mul(x, k)  b = MatMul(a, w)  y = Tanh(b)", w=W, k=3)
     after = small(tmp_path / "b.onnx", "a = Identity(x)  b = MatMul(a, w)  y = Tanh(b)", w=W * 3)
-    assert "do not reach the outputs: a" in str(quiet(before, after))
+    assert "made up for later: a" in str(quiet(before, after))
 
 
 def test_another_shape_and_a_lost_output(tmp_path):
@@ -279,3 +280,64 @@ def test_names_stay_text_in_a_drawing_and_a_script(cli, write):
     done = cli("check", "a.onnx", "--against", other, "--dot", "g.dot", "--repro", "out")
     assert "was run and fails" in done.stdout
     assert 'Relu\\n\\"]; x -> y import sys; sys.exit(0) #\\\\"' in Path("g.dot").read_text()
+
+
+@pytest.mark.parametrize("float32_ends", [True, False])
+def test_a_float16_file_is_judged_by_its_rounding(tmp_path, float32_ends):
+    def half(path):
+        onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=float32_ends), path)
+        return path
+
+    body = "a = MatMul(x, w)  y = {}(a)"
+    before = small(tmp_path / "a.onnx", body.format("Tanh"), w=W)
+    quiet(before, half(small(tmp_path / "b.onnx", body.format("Tanh"), w=W)))
+    finds(before, half(small(tmp_path / "c.onnx", body.format("Erf"), w=W)), ("forward", "y"))
+
+
+def test_rescaled_weights_are_harmless(tmp_path):
+    body = "a = MatMul(x, w)  b = Relu(a)  y = MatMul(b, v)"
+    quiet(*(small(tmp_path / f"{k}.onnx", body, w=W * k, v=W / k) for k in (1, 3)))
+
+
+def test_a_sequence_output_is_compared(tmp_path):
+    body, outputs = (
+        "y = Relu(x)  a = {}(x)  s = SequenceConstruct(a, y)",
+        "float[N,4] y, seq(float) s",
+    )
+    files = [
+        small(tmp_path / f"{k}.onnx", body.format(k), outputs=outputs) for k in ("Tanh", "Erf")
+    ]
+    assert quiet(files[0], files[0]).verdict == "identical"
+    finds(*files, ("forward", "a"))
+
+
+def test_a_stray_cast_to_bfloat16(tmp_path):
+    before = small(tmp_path / "a.onnx", "y = Tanh(x)")
+    after = small(tmp_path / "b.onnx", "a = Tanh(x)  b = Cast<to=16>(a)  y = Cast<to=1>(b)")
+    assert "rounded to bfloat16" in str(finds(before, after, ("forward", "y")))
+
+
+def test_a_rule_inside_an_optimizer_is_named(tmp_path):
+    body = "one = Constant<value = int64 {1}>()  a = Div(one, x)  y = Mul(a, z)"
+    path = small(tmp_path / "a.onnx", body, "int64[2] x, int64[2] z", "int64[2] y")
+    inputs = {"x": np.array([2, 3]), "z": np.array([8, 9])}
+    report = finds(path, "onnxruntime", ("forward", "y"), inputs=inputs)
+    assert "disabled_optimizers=['DivMulFusion']" in str(report)
+    quiet(path, "onnxruntime,off=DivMulFusion", inputs=inputs)
+
+
+def test_an_error_that_only_the_outputs_show(tmp_path):
+    scale = np.array([1e8, 1, 1, 1])
+    ends = {"up": scale, "down": 1 / scale}
+    before = small(tmp_path / "a.onnx", "b = Mul(x, up)  y = Mul(b, down)", **ends)
+    body = "q = Mul(x, k)  b = Mul(q, up)  y = Mul(b, down)"
+    after = small(tmp_path / "b.onnx", body, k=[1, 1.2, 1.2, 1.2], **ends)
+    assert twinrun.compare(before, after).verdict == "diverged"
+
+
+def test_a_flip_is_rounding(tmp_path):
+    tail = "c = Greater(a, x)  y = Where(c, x, k)"
+    before = small(tmp_path / "a.onnx", f"a = Identity(x)  {tail}", k=7)
+    after = small(tmp_path / "b.onnx", f"p = Div(x, k)  a = Mul(p, k)  {tail}", k=7)
+    inputs = {"x": np.random.default_rng(0).standard_normal((500, 4))}
+    assert quiet(before, after, inputs=inputs).verdict == "rounding"

@@ -20,6 +20,11 @@ class Pass:
     name: str
     fired: bool
     about: str = ""
+    rules: tuple[str, ...] = ()  # parts of it that can be switched off by themselves
+
+
+def switches(passes: Sequence[Pass]) -> list[str]:
+    return [name for one in passes for name in (one.name, *one.rules)]
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,8 @@ class Engine(Passes, Protocol):
     @property
     def float64(self) -> Float64: ...
     @property
+    def shares_draws(self) -> bool: ...
+    @property
     def has_own_weights(self) -> bool: ...
     @property
     def parts(self) -> Sequence[str]:
@@ -133,6 +140,9 @@ class Graph(Protocol):
     def outputs(self) -> Sequence[str]: ...
     @property
     def constants(self) -> Arrays: ...
+
+    def cast(self, inputs: Arrays) -> Arrays:
+        """The inputs in the types that it takes."""
 
     def run(self, given: Arrays) -> Arrays:
         """Every tensor that it makes. Nodes read `given` in place of what was made."""

@@ -32,6 +32,7 @@ class Stored(Protocol):
     def load(self) -> Array: ...
 
 
+AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 Keep = Callable[[Array], Stored]
@@ -191,6 +192,7 @@ class Plan:
     widen: frozenset[str] = frozenset()  # run these types in float64
     round_to: str | None = None  # round every operation to this type
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
+    inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     keep: Keep | None = None  # take a snapshot after the step
 
 

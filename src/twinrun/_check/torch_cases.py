@@ -21,7 +21,7 @@ from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
 from twinrun._frameworks.torch.sides import Unbuilt, open_engine, open_sides
 from twinrun._frameworks.user_passes import check_known
-from twinrun._graph import Pass
+from twinrun._graph import Pass, switches
 from twinrun._report import Phase, Report, Verdict, agrees
 from twinrun._spec import Spec
 
@@ -145,7 +145,7 @@ def _opaque(request: Request, way: _Way, name: str, options: Options) -> Report:
     for spec in way.engines:
         if spec.name != "passes" and (off := spec.options.get("off")):
             known = _passes(request, replace(way, engines=tuple(map(_all_on, way.engines))))
-            check_known(spec.text, off.split(","), [one.name for one in known])
+            check_known(spec.text, off.split(","), switches(known))
     with open_engine(way.case, way.plain, way.engines, request.seed, way.file) as (plain, other):
         assert other.engine
         driver = Opaque(plain, other, other.engine, replace(options, mapping={}))

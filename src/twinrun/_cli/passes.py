@@ -10,6 +10,7 @@ from twinrun._check.request import make_candidate, make_request
 from twinrun._check.running import passes_of
 from twinrun._cli.shared import Exit, InputsOption
 from twinrun._errors import Unavailable
+from twinrun._graph import Pass
 from twinrun._render.terminal import Terminal
 from twinrun._report import count
 
@@ -28,7 +29,11 @@ def passes(
     except Unavailable as error:
         terminal.say(f"{variant}: {error}")
         raise typer.Exit(Exit.INCONCLUSIVE) from None
-    terminal.table({f"{'*' if one.fired else ' '} {one.name}": one.about for one in found})
+    terminal.table({f"{'*' if one.fired else ' '} {one.name}": _about(one) for one in found})
     fired = sum(one.fired for one in found)
     hint = " Switch one off with the option off=NAME, which may be repeated." if found else ""
     terminal.say(f"{fired} of {count(len(found), 'pass', 'passes')} fired (*).{hint}")
+
+
+def _about(one: Pass) -> str:
+    return f"{one.about}, with the rules {', '.join(one.rules)}" if one.rules else one.about

@@ -32,10 +32,17 @@ def minimal(names: Sequence[str], enough: Callable[[frozenset[str]], bool]) -> l
             return needed
 
 
-def guilty_passes(side: Passes, mends: Callable[[frozenset[str]], bool]) -> list[str]:
-    """A minimal set of passes whose removal restores agreement, or none."""
+def guilty_passes(
+    side: Passes, mends: Callable[[frozenset[str]], bool]
+) -> tuple[tuple[str, ...], Sequence[str]]:
+    """A minimal set of passes whose removal restores agreement, or none, and advice on them."""
     mends = cache(mends)
-    for names in side.suspects():
-        if names and mends(frozenset(names)):
-            return minimal(names, mends)
-    return []
+    enough = next((names for names in side.suspects() if names and mends(frozenset(names))), None)
+    if enough is None:
+        return (), side.advice(())
+    passes = least = minimal(enough, mends)
+    rules = {one.name: one.rules for one in side.passes()}
+    finer = [rule for name in passes for rule in rules.get(name) or [name]]
+    if finer != passes and mends(frozenset(finer)):
+        least = minimal(finer, mends)
+    return tuple(passes), side.advice(least)

@@ -62,6 +62,7 @@ class UserPasses(Generic[G]):
         self._accept, self._summary = accept, summary
         self._functions: dict[str, Callable[[G], Any]] = {}
         self._fired: set[str] = set()
+        self._left_out: set[str] = set()
         seen: Counter[str] = Counter()
         for function in functions:
             inner = getattr(function, "func", function)
@@ -77,6 +78,7 @@ class UserPasses(Generic[G]):
         """Changes `graph`."""
         for name, function in self._functions.items():
             if name in off:
+                self._left_out.add(name)
                 continue
             before, returned = self._summary(graph), function(graph)
             # None, or a flag or a count of changes, means that the pass worked in place.
@@ -95,6 +97,8 @@ class UserPasses(Generic[G]):
         return [Pass(name, name in self._fired, "your own") for name in self._functions]
 
     def evidence(self) -> str:
+        if not self._fired and self._left_out:
+            return f"the list ran without {some(sorted(self._left_out))}"
         if not self._fired:
             raise Unavailable("it had no effect: no pass of the list changed the graph")
         return f"the graph was changed by {some(n for n in self._functions if n in self._fired)}"

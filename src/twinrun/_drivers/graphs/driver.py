@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from twinrun._drivers import search
-from twinrun._drivers.graphs.explain import node_finding, tensor_finding
+from twinrun._drivers.graphs.explain import node_finding
 from twinrun._drivers.graphs.matching import Ran, pair_names
+from twinrun._drivers.graphs.outputs import has_flip, wrong_outputs
 from twinrun._drivers.graphs.trial import GraphTrial, Twin, precision
 from twinrun._drivers.sides import (
     ALL_BITS,
@@ -22,7 +23,7 @@ from twinrun._errors import Unavailable
 from twinrun._graph import Arrays, Cut, Drawing, Files, GraphSide
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float
-from twinrun._judge.ruling import GUILTY, Context, Outcome, Sample, judge
+from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, headline, some
 from twinrun._side import Array, Failed
 from twinrun._trace.store import digest
@@ -146,7 +147,7 @@ class Graphs:
         try:
             graph = self._candidate.graph(off)
             inputs = pair_names(graph.inputs, reference.graph.inputs)
-            batch = {own: reference.tensors[theirs] for own, theirs in inputs.items()}
+            batch = graph.cast({own: reference.tensors[theirs] for own, theirs in inputs.items()})
             untouched = self._candidate.run(batch, off)
             ran = Ran(graph, {**batch, **graph.run(batch)})
         except Failed as error:
@@ -164,9 +165,11 @@ class Graphs:
                 result.findings.append(node_finding(step, twin))
         # The graph that was looked into stands for the candidate only if it gives the same bits.
         faithful = _same_bits(untouched, ran.tensors, {n: n for n in untouched if n in ran.tensors})
-        if not result.notes and (not faithful or outputs.keys() - reference.makers.keys()):
-            outer = list(self._outer_findings(step, reference, outputs, untouched, ends))
-            result.findings = (result.findings or outer[:1]) if outer or faithful else []
+        if not result.notes and not (faithful and (result.findings or has_flip(trial))):
+            floors = limits.UNTAPPED_FLOORS if faithful else limits.OPAQUE_FLOORS
+            results = {name: (outputs[name], untouched[own]) for own, name in ends.items()}
+            outer = next(wrong_outputs(step, trial, results, floors), None)
+            result.findings = (result.findings or [outer]) if outer else []
         for name in outputs.keys() - set(ends.values()):
             if not any(fnmatchcase(name, glob) for glob in self._options.ignore):
                 details = (f"the candidate has no output {name}",)
@@ -175,32 +178,19 @@ class Graphs:
                         step=step, phase=Phase.FORWARD, where=None, tensor=name, details=details
                     )
                 )
-        if trial.healed:
-            names = some(sorted(trial.healed))
+        if healed := sorted(trial.healed.intersection(reference.tensors)):
             result.notes.append(
-                f"hold other values inside, which do not reach the outputs: {names}"
+                f"some tensors differ in a way that is made up for later: {some(healed)}"
             )
+        if [ends[name] for name in untouched if name in ends] != [
+            n for n in outputs if n in ends.values()
+        ]:
+            result.notes.append("the outputs are in another order, and were paired by name")
         return result
 
     def _is_ignored(self, twin: Twin) -> bool:
         names = twin.name, twin.nodes[-1].name, twin.nodes[-1].module or ""
         return any(fnmatchcase(name, glob) for name in names for glob in self._options.ignore)
-
-    def _outer_findings(
-        self, step: int, reference: Ran, outputs: Arrays, untouched: Arrays, ends: Mapping[str, str]
-    ) -> Iterator[Finding]:
-        graph, tensors = reference.graph, reference.tensors
-        exact = graph.run_wide({n: tensors[n] for n in graph.inputs}, graph.nodes, tensors).tensors
-        terms = max((graph.terms(node, tensors) for node in graph.nodes), default=1)
-        for own, name in ends.items():
-            wide = exact.get(name, outputs[name])
-            sample = Sample(outputs[name], untouched[own], wide, wide)
-            context = Context(
-                precision(*tensors.values()), terms=terms, floors=limits.OPAQUE_FLOORS
-            )
-            if (ruling := judge(sample, context)).outcome in GUILTY:
-                sample = replace(sample, wide_candidate=None)
-                yield tensor_finding(step, name, sample, ruling, f"the output {name}")
 
     def _blame(self, step: int, reference: Ran, outputs: Arrays, result: _Result) -> _Result:
         def examine(off: frozenset[str]) -> _Result | None:
@@ -213,12 +203,11 @@ class Graphs:
             again = examine(off)
             return again is not None and not again.findings
 
-        passes = search.guilty_passes(self._candidate, mends)
+        passes, advice = search.guilty_passes(self._candidate, mends)
         layout = self._candidate.layout_passes
         if layout and layout.isdisjoint(passes) and (closer := examine(layout)) and closer.findings:
             result = closer
-        advice = self._candidate.advice(passes)
-        findings = [replace(finding, passes=tuple(passes)) for finding in result.findings]
+        findings = [replace(finding, passes=passes) for finding in result.findings]
         findings[0] = replace(findings[0], details=(*findings[0].details, *advice))
         return replace(result, findings=findings)
 
@@ -238,7 +227,7 @@ class Graphs:
         if (trial := self._last.trial) is None or not self._last.findings:
             return
         finding = self._last.findings[0]
-        if finding.tensor is None:
+        if finding.tensor is None or finding.tensor not in trial.reference.tensors:
             return
         noise = limits.UNTAPPED_FLOORS * precision(trial.reference.tensors[finding.tensor])
         limit = min(noise, (finding.error or np.inf) * limits.FLIP_SHRINKS_TO)

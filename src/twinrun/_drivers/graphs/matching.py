@@ -61,7 +61,7 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
         or _is_close(candidate.tensors[name], reference.tensors[name])
         for name in named
     ]
-    trusted = 2 * sum(borne_out) >= len(named) > len(candidate.graph.outputs)
+    trusted = 2 * sum(borne_out) >= len(named) > len(named.keys() & ends.keys())
     paired = dict(ends)
     taken = set(paired.values())
     alike: dict[tuple[str, int], list[str]] = defaultdict(list)
@@ -77,11 +77,21 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
             if not (options and (trusted or _is_close(value, reference.tensors[name]))):
                 rivals = [n for n in alike[node.kind, place] if n not in taken]
                 rivals = [n for n in rivals if _fit(value, reference.tensors.get(n))]
+                # A namesake of the same kind has the better claim, unless the values say otherwise.
+                rivals = [
+                    n
+                    for n in rivals
+                    if n == name
+                    or n not in named
+                    or candidate.makers[n].kind != node.kind
+                    or _is_close(value, reference.tensors[n])
+                ]
                 options = _by_structure(node, rivals, reference, candidate, paired) or [
                     n
                     for n in rivals[:_LOOKAHEAD]
                     if not trusted and is_near(value, reference.tensors[n], limits.PLAUSIBLE_UNITS)
                 ]
+                options = options or [name] * (name in rivals)
             if options:
                 paired[name] = options[0]
                 taken.add(options[0])
@@ -118,7 +128,7 @@ def changed_meaning(reference: Ran, candidate: Ran, paired: Mapping[str, str]) -
         if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
         or (theirs is not None and not _is_close(own, theirs))
     }
-    tainted = far.intersection(candidate.graph.outputs)
+    tainted = {name for name in candidate.graph.outputs if name in far or name not in paired}
     for node in reversed(candidate.graph.nodes):
         if tainted.intersection(node.outputs):
             tainted.update(name for name in node.inputs if name in far or name not in paired)

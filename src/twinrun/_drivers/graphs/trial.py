@@ -118,6 +118,8 @@ class GraphTrial:
             sample = replace(sample, wide_candidate=sample.wide_reference)
         their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
         their_constants, own_constants = (_constants(ran, nodes) for ran, nodes, _ in sides)
+        # Over several nodes, other constants may be one factor that has moved.
+        is_reset = bool(twin.settings) and len(twin.nodes) == 1
         context = Context(
             precision=precision(*their_tensors, *own_tensors),
             narrowed=precision(*own_tensors) > precision(theirs),
@@ -126,7 +128,7 @@ class GraphTrial:
                 default=1,
             ),
             floors=limits.OPAQUE_FLOORS if len(twin.nodes) > 1 else limits.KERNEL_FLOORS,
-            rounded_constants=their_constants != own_constants and not twin.settings,
+            rounded_constants=their_constants != own_constants and not is_reset,
             scale=lambda: _scale(their_tensors),
         )
         ruling = judge(sample, context)

@@ -25,6 +25,7 @@ from twinrun._report import Phase
 
 # The tensors that are watched: those with the largest errors in floors.
 _WITNESSES = 4
+_NO_MODULE = "."
 EVERYTHING = range(2**31)
 
 History = Sequence[tuple[Stage, Recording]]
@@ -108,15 +109,15 @@ class Search:
         where, aim = (None, Aim()) if self._phase is Phase.UPDATE else self._place(called)
         if aim == Aim() and not self._shows_at_all(aim):
             return Blame(where, (), ("it did not show again in a fresh run",), aim)
-        passes = search.guilty_passes(
+        passes, advice = search.guilty_passes(
             self._engine, lambda off: self.shows(replace(aim, off=off)) is False
         )
-        remarks = list(self._engine.advice(passes))
+        remarks = list(advice)
         if self._replay:
             remarks.insert(0, "it shows only after the earlier steps have run")
         if passes and aim != Aim() and self.shows(Aim(off=frozenset(passes))) is not False:
             remarks.append("that mends this place, but the whole model still differs")
-        return Blame(where, tuple(passes), tuple(remarks), aim)
+        return Blame(where, passes, tuple(remarks), aim)
 
     def _shows_at_all(self, aim: Aim) -> bool:
         for replay in (False, True) if self._history else (False,):
@@ -136,6 +137,8 @@ class Search:
         # The capture itself is wrong, or the fault needs more than the graph.
         if not self._shows_at_all(Aim()):
             return None, Aim()
+        if self._shows_in(frozenset([_NO_MODULE])):
+            return None, Aim()  # earlier steps have left the two sides' Python state apart
         where, aim = "", Aim()
         while children := paths.outermost([p for p in called if paths.is_inside(p, where)]):
             if not self._shows_in(frozenset(children)):

@@ -61,7 +61,13 @@ class Opaque(TwoSides):
         wrong = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
         result.ignored = [t for t in wrong if is_ignored(t, ignore)]
         wrong = [t for t in wrong if not is_ignored(t, ignore)]
-        unshared = any(work.drew_unshared for work in recording.run.work.values())
+        work = recording.run.work.values()
+        if wrong and not self._engine.shares_draws and any(own.drew for own in work):
+            raise Stop(
+                "the deciding test was not possible: the model draws random numbers, and the "
+                "candidate cannot be given the same\nPass the noise in as an input."
+            )
+        unshared = any(own.drew_unshared for own in work)
         guilty = [t for t in wrong if t.ruling.outcome in GUILTY and not unshared]
         result.undecided = [(t, trial) for t in wrong if t not in guilty]
         # Nothing is replaced inside, so whatever follows the first fault may be inherited.

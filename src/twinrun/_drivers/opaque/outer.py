@@ -18,7 +18,7 @@ from twinrun._report import Phase
 from twinrun._side import Key
 from twinrun._trace.store import Store
 
-OUTER = Scope(depth=0)
+OUTER = Scope(depth=0, inputs_after=True)
 _FINE = (Outcome.ROUNDING, Outcome.LONG_SUM)
 
 
@@ -44,6 +44,7 @@ class Outer:
         terms += [own.backward_terms for own in work if tensor.phase is Phase.BACKWARD]
         return Context(
             precision=self.trial.precision,
+            narrowed=self.trial.narrowed,
             terms=max(terms, default=1),
             scale=lambda: self.trial.scale(tensor.phase, tensor.owner),
         )

@@ -38,6 +38,7 @@ class Scope:
     kept: frozenset[str] = frozenset()  # modules inside those that stay tapped
     steered: bool = True  # backward passes are compared one by one, and replaced
     bridged: frozenset[Key] = frozenset()
+    inputs_after: bool = False
     untouched: bool = False  # nothing is replaced, and there is no update
 
 

@@ -70,4 +70,4 @@ class Stage:
 
 
 def plan_for(scope: Scope) -> Plan:
-    return Plan(depth=scope.depth, update=not scope.untouched)
+    return Plan(depth=scope.depth, update=not scope.untouched, inputs_after=scope.inputs_after)

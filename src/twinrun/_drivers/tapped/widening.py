@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from twinrun._drivers.tapped.follower import Comparison
-from twinrun._drivers.tapped.stage import Recording, Runner
+from twinrun._drivers.tapped.stage import Recording, Runner, plan_for
 from twinrun._drivers.tapped.taps import Feeder
 from twinrun._report import Phase
 from twinrun._side import Failure, Plan, Stored, Work
@@ -30,7 +30,7 @@ class Widening:
         if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
             types = types.union(["float32"], *(own.types for own in work.values()))
         update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
-        self._plan = Plan(depth=trial.scope.depth, update=update, widen=frozenset(types))
+        self._plan = replace(plan_for(trial.scope), update=update, widen=frozenset(types))
 
     def _run(self, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
         run = runner.side.run(self._trial.stage.step, runner.state, runner.batch, plan, tap)

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from twinrun._frameworks.onnx import wide
-from twinrun._frameworks.onnx.protos import in_order, model_like, reads, value_info
+from twinrun._frameworks.onnx.protos import cast, in_order, model_like, reads, value_info
 from twinrun._frameworks.onnx.runtime import Runtime, Session
 from twinrun._graph import Arrays, Node, Wide
 from twinrun._side import Array
@@ -60,6 +60,9 @@ class OnnxGraph:
             known = onnx.defs.get_schema(proto.op_type, version, proto.domain).attributes.values()
             return [a.default_value for a in known if a.default_value.name]
         return []
+
+    def cast(self, inputs: Arrays) -> Arrays:
+        return cast(self.model, inputs)
 
     def run(self, given: Arrays) -> Arrays:
         made = [name for node in self.nodes for name in node.outputs]

@@ -74,17 +74,20 @@ def draw(graph: OnnxGraph, slots: list[Slot], seed: int, step: int) -> Arrays:
                 f"{_LARGEST_DRAWN:,} elements. Pass it with --inputs."
             )
         batch[slot.name] = np.array(
-            _values(graph, slot, tuple(shape), random), slot.dtype, order="C"
+            _values(graph, slot, tuple(shape), random, step), slot.dtype, order="C"
         )
     return batch
 
 
 def _values(
-    graph: OnnxGraph, slot: Slot, shape: tuple[int, ...], random: np.random.Generator
+    graph: OnnxGraph, slot: Slot, shape: tuple[int, ...], random: np.random.Generator, step: int
 ) -> Any:
     name = slot.name.lower()
     if "mask" in name:
-        return np.ones(shape)
+        mask = np.ones(shape)
+        if step and shape:
+            mask[..., shape[-1] - shape[-1] // 4 :] = 0  # padding
+        return mask
     if is_float(slot.dtype):
         return random.standard_normal(shape)
     if "position" in name and shape:

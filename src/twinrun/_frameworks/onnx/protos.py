@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 from onnx import helper
 
+from twinrun._graph import Arrays
 from twinrun._side import Array
 
 
@@ -12,6 +13,13 @@ def value_info(name: str, array: Array) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(
         name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
     )
+
+
+def cast(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
+    """The inputs in the types that the model takes."""
+    kinds = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    types = {name: helper.tensor_dtype_to_np_dtype(kinds[name]) for name in inputs}
+    return {name: array.astype(types[name], copy=False) for name, array in inputs.items()}
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -18,7 +18,7 @@ from twinrun._errors import Unavailable
 from twinrun._frameworks.onnx.settings import RuntimeSettings
 from twinrun._graph import Arrays, Pass
 from twinrun._report import Phase
-from twinrun._side import Failed, Failure
+from twinrun._side import Array, Failed, Failure
 
 CPU = "CPUExecutionProvider"
 LEVELS = {
@@ -29,7 +29,19 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 LAYOUT_PASSES = frozenset({"NchwcTransformer", "NhwcTransformer"})
+# Two of its optimizers are lists of rules, which can be switched off by name but are never logged.
+RULES = {
+    "Level1_RuleBasedTransformer": (
+        *("EliminateIdentity", "EliminateSlice", "UnsqueezeElimination", "EliminateDropout"),
+        *("ExpandElimination", "CastElimination", "PreShapeNodeElimination", "NoopElimination"),
+        *("DivMulFusion", "FuseReluClip", "GemmSumFusion", "GemmTransposeFusion", "NotWhereFusion"),
+        *("ConvAddFusion", "ConvMulFusion", "ConvBNFusion", "Pad_Fusion", "LabelEncoderFusion"),
+        "MatMul_BatchNormalization_Fusion",
+    ),
+    "Level2_RuleBasedTransformer": ("ClipQuantRewrite", "ReluQuantRewrite"),
+}
 _LOGGED = re.compile(rb"GraphTransformer (\S+) modified: (\d)")
+_FOREIGN = re.compile(r"bfloat16|float[48]|int[24]\b")  # types that it cannot hand to NumPy
 _INFO, _FATAL = 1, 4
 
 
@@ -81,7 +93,7 @@ class Runtime:
                 for raw, changed in _LOGGED.findall(log.read()):
                     name = raw.decode()
                     fired = changed == b"1" or (name in passes and passes[name].fired)
-                    passes[name] = Pass(name, fired, "ONNX Runtime")
+                    passes[name] = Pass(name, fired, "ONNX Runtime", RULES.get(name, ()))
             return onnx.load(path)
 
 
@@ -92,11 +104,33 @@ class Session:
 
     def run(self, inputs: Arrays) -> Arrays:
         """Its outputs that are tensors of numbers."""
-        names = [value.name for value in self._session.get_outputs()]
+        outputs = self._session.get_outputs()
+        found = self._run([v.name for v in outputs if not _FOREIGN.search(v.type)], inputs)
+        return {n: a for n, a in found.items() if isinstance(a, np.ndarray) and a.dtype != object}
+
+    def results(self, inputs: Arrays) -> Arrays:
+        """All of its outputs, with sequences, maps and text turned into tensors."""
+        found = self._run([value.name for value in self._session.get_outputs()], inputs)
+        return dict(pair for name, value in found.items() for pair in _as_arrays(name, value))
+
+    def _run(self, names: list[str], inputs: Arrays) -> dict[str, Any]:
+        given = {name: inputs[name] for name in self.inputs}
         with _as_failure(loading=False):
-            values = self._session.run(names, {name: inputs[name] for name in self.inputs})
-        found = zip(names, values, strict=True)
-        return {n: a for n, a in found if isinstance(a, np.ndarray) and a.dtype != object}
+            return dict(zip(names, self._session.run(names, given) if names else (), strict=True))
+
+
+def _as_arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, list):
+        yield f"{name}.length", np.array(len(value))
+        for number, item in enumerate(value):
+            yield from _as_arrays(f"{name}[{number}]", item)
+    elif isinstance(value, dict):
+        yield from _as_arrays(f"{name}.keys", np.array(list(value), object))
+        yield f"{name}.values", np.array(list(value.values()), np.float32)
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield name, value
+    else:
+        yield name, np.frombuffer(repr(np.asarray(value).tolist()).encode(), np.uint8)
 
 
 def _options(severity: int) -> Any:
@@ -114,7 +148,7 @@ def _as_failure(loading: bool) -> Iterator[None]:
     except Exception as error:
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : |/\S*onnxruntime\S+:\d+ ", "", str(error))
         lacks = loading and "NOT_IMPLEMENTED" in text
-        unsupported = lacks or "numpy type" in text or "Numpy_type" in text
+        unsupported = lacks or bool(re.search("numpy.type", text, re.IGNORECASE))
         raise Failed(Failure(Phase.FORWARD, None, text.strip()[:600], unsupported)) from None
 
 

@@ -74,7 +74,7 @@ class OnnxSide:
         return session
 
     def run(self, inputs: Arrays, off: frozenset[str] = _NONE) -> Arrays:
-        return self.session(off).run(inputs)
+        return self.session(off).results(inputs)
 
     def graph(self, off: frozenset[str] = _NONE) -> OnnxGraph:
         def make() -> OnnxGraph:
@@ -114,7 +114,7 @@ class OnnxSide:
 
     def advice(self, passes: Sequence[str]) -> list[str]:
         lines = self._own.advice(passes) if self._own else []
-        if names := [name for name in passes if name in self._passes]:
+        if names := [name for name in passes if not (self._own and name in self._own.names)]:
             lines += [
                 f"ONNX Runtime's optimizer is at fault: without {' and '.join(names)}, the two "
                 "agree",
@@ -128,6 +128,8 @@ class OnnxSide:
             found.append(f"it ran on {self.runtime.provider}")
         if fired := self._fired():
             found.append(f"ONNX Runtime applied {some(fired)}")
+        if self.runtime.off:
+            found.append(f"it ran without {some(sorted(self.runtime.off))}")
         if self._needs_evidence and not found:
             raise Unavailable("it had no effect: no optimizer of ONNX Runtime changed the graph")
         return found

@@ -15,7 +15,7 @@ from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.settings import RuntimeSettings
 from twinrun._frameworks.onnx.side import OnnxSide, onnx_passes
 from twinrun._frameworks.user_passes import PassesSettings, check_known
-from twinrun._graph import Arrays
+from twinrun._graph import Arrays, switches
 from twinrun._side import Failed
 from twinrun._spec import Spec
 
@@ -92,5 +92,5 @@ def _side(path: Path, model: onnx.ModelProto, specs: Sequence[Spec], alone: bool
             check_known(spec.text, off := settings.off, own.names)
     if runtime.off:
         known = OnnxSide(model, replace(runtime, level="all", off=frozenset())).passes()
-        check_known("onnxruntime", runtime.off, [one.name for one in known])
+        check_known("onnxruntime", runtime.off, switches(known))
     return OnnxSide(model, runtime.without(off), own, needs_evidence=alone)

@@ -19,7 +19,7 @@ from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.watch import Watch
-from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Seen, Site
+from twinrun._side import AFTERWARDS, GRADIENT_OF, Array, Call, Key, Role, Seen, Site
 
 OnGradient = Callable[[Tensor], Tensor | None]
 
@@ -126,6 +126,7 @@ class Boundaries:
 
         inputs = self._tap(Site(Role.INPUT, *call), leaves, values, again)
         versions = {key: private.version(tensor) for key, tensor in inputs.items()}
+        before = [private.version(leaf.value) for leaf in leaves if watch.plan.inputs_after]
         undo: trees.Undo = []
         watch.calls.append(call)
         try:
@@ -139,13 +140,24 @@ class Boundaries:
                     leaf.value.copy_(tapped)
                     versions[id(leaf.value)] = private.version(tapped)
             with watch.aside():
-                leaves = trees.leaves(output, everything=self._callers[call] is None)
+                after = self._inputs_after(leaves, before) if watch.plan.inputs_after else []
+                leaves = [*trees.leaves(output, everything=self._callers[call] is None), *after]
                 values = _read(leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
             return trees.swap(output, outputs) if outputs else output
         finally:
             watch.calls.pop()
             trees.unswap(undo)
+
+    def _inputs_after(self, leaves: list[trees.Leaf], versions: list[int]) -> list[trees.Leaf]:
+        """A cache that is passed in and written to is a result too."""
+        if not self._job.infers:
+            return [trees.Leaf(leaf.slot + AFTERWARDS, leaf.value, False) for leaf in leaves]
+        for leaf, version in zip(leaves, versions, strict=True):
+            note = f"the model writes to its input {leaf.slot}, which no ONNX model does"
+            if private.version(leaf.value) != version and note not in self._job.notes:
+                self._job.notes.append(note)
+        return []
 
     def _begin(self, path: str) -> Call:
         call = Call(path, self._calls[path])

@@ -28,12 +28,17 @@ _FACTORIES = {
     "randn": "normal_",
     "randn_like": "normal_",
 }
+# What a compiler makes of the fills, once it has removed in-place changes.
+_FACTORIES |= {fill.rstrip("_"): fill for fill in _FILLS - {"normal_"}}
+_FACTORIES["normal_functional"] = "normal_"
 _MASKS = {"bernoulli", "bernoulli_"}
 _WHOLE = {"randint", "randint_like", "randperm", "multinomial", "poisson", "binomial"}
 _WHOLE |= {
     "_standard_gamma",
     "_sample_dirichlet",
+    "random",
     "random_",
+    "rrelu_with_noise_functional",
     "rrelu_with_noise",
     "rrelu_with_noise_",
 }
@@ -115,7 +120,8 @@ class Draws:
             normal = numbers(result, "normal_").to(result.dtype)
             return result.copy_(normal * named.get("std", 1.0) + named["mean"])
         if name in _FACTORIES:
-            return result.copy_(numbers(result, _FACTORIES[name]))
+            parameters = () if name.startswith("rand") else args[1:]
+            return result.copy_(numbers(result, _FACTORIES[name], *parameters))
         return result.copy_(numbers(result, name, *args[1:]))
 
 

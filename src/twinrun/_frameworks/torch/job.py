@@ -35,6 +35,7 @@ class Job:
     parts: Parts = field(default_factory=Parts)
     widened: bool = False  # every run widens the model's requests for float32
     pruned: bool = False  # backward and update are left out
+    infers: bool = False  # both sides are pruned so, and their buffers can still be compared
     autocast: torch.dtype | None = None
     precision: str | None = None  # where the weights' type does not tell
     engine: "TorchEngine | None" = None

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -46,7 +47,9 @@ def compiler_settings() -> dict[str, dict[str, Any]]:
         config = sys.modules.get(name)
         entries = config._config.items() if config else ()
         defaults = {key: entry.default for key, entry in entries if entry.alias is None}
-        values = {key: getattr(config, key) for key in defaults}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # some are deprecated, and say so when they are read
+            values = {key: getattr(config, key) for key in defaults}
         found[name] = {key: value for key, value in values.items() if value != defaults[key]}
     return found
 

@@ -33,6 +33,10 @@ _NO_KERNEL = re.compile(
     r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not "
     r"create a primitive"
 )
+_NESTED = (
+    "nn.TransformerEncoder zeroes padded rows in eager inference, and captured graphs do not; "
+    "build it with enable_nested_tensor=False to compare the rest"
+)
 _COMPILED = (
     "the case compiles a function that runs outside its model, such as its loss or its step, and "
     "that ran uncompiled\nAll else agrees. Compile only the model, or parts of it."
@@ -134,6 +138,12 @@ class TorchSide:
                     weight.grad = None
         self._loaded.draws |= any(w.drew or w.drew_unshared for w in watch.work.values())
         self._blind |= self._loaded.ran_uncompiled and self.engine is not None
+        if (
+            plan.inputs_after
+            and "_nested_tensor_from_mask" in job.signs
+            and _NESTED not in job.notes
+        ):
+            job.notes.append(_NESTED)
         after = None
         if plan.keep and not failure:
             self._latest = after = Memory(job).snapshot(plan.keep)
@@ -205,7 +215,7 @@ class TorchSide:
         own = arrays.main_type(job.model.parameters()) or job.own_type
         if watch.autocast and own != torch.float64:
             return arrays.type_name(watch.autocast)
-        return job.precision or arrays.type_name(own)
+        return (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)
 
 
 def _leaves(batch: Any) -> list[trees.Leaf]:

@@ -190,9 +190,9 @@ class Training:
                 self._losses.append(returned.detach())
             if self._losses:
                 self._see_losses(Site(Role.TOTAL_LOSS), [functools.reduce(torch.add, self._losses)])
-        if job.pruned:
+        if job.pruned and not job.infers:
             return
-        for name in self._weights if watch.passes and not job.optimizers else ():
+        for name in self._weights if watch.passes and not (job.optimizers or job.pruned) else ():
             self._see_gradient(Site(Role.APPLIED_GRADIENT, name), 1.0)
         weights = self._weights if watch.plan.update or not job.optimizers else {}
         with watch.aside():

@@ -35,8 +35,10 @@ class TorchEngine:
     """A subclass says how to run a module whole, how to capture its graph, and how to lower it."""
 
     float64 = Float64.EXACT
+    shares_draws = True
     has_own_weights = False
     for_inference = False
+    precision: str | None = None  # if it is narrower than the model's
     covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str], own: "UserPasses[Any] | None") -> None:

@@ -85,7 +85,10 @@ class Compile(TorchEngine):
         with ExitStack() as stack:
             stack.enter_context(super().running(widen, draws))
             compiler = self._compiler
-            stack.enter_context(inductor.configured(compiler.mode, compiler.options, draws))
+            # The run in float64 asks only about formulas, and scalar code compiles much sooner.
+            scalar = {"cpp.simdlen": 1} if widen else {}
+            options = {**compiler.options, **scalar}
+            stack.enter_context(inductor.configured(compiler.mode, options, draws))
             if self.off or self.aim.watch:
                 stack.enter_context(self._switches.applied(self.off))
             yield

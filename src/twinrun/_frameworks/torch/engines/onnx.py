@@ -15,6 +15,7 @@ from twinrun._frameworks.onnx import scripts as onnx_scripts
 from twinrun._frameworks.onnx import wide
 from twinrun._frameworks.onnx.files import read_model
 from twinrun._frameworks.onnx.graph import OnnxGraph
+from twinrun._frameworks.onnx.protos import cast
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.side import OnnxSide
 from twinrun._frameworks.torch import arrays, private, trees
@@ -70,6 +71,7 @@ class _Exported:
 class OnnxExport(Export):
     float64 = Float64.ROUNDED
     for_inference = True
+    shares_draws = False
 
     def __init__(self, runtime: Runtime, own: "UserPasses[Any] | None", dynamic: bool) -> None:
         super().__init__(runtime.off, own, dynamic)
@@ -125,7 +127,7 @@ class OnnxExport(Export):
         if self.widen or KERNELS in self.off:
             made = self._by_reference(side, given)
         else:
-            made = side.run(given)
+            made = side.run(cast(side.model(), given))
         if self.aim.watch:
             before, after = OnnxGraph(side.model(), Runtime()).nodes, side.graph().nodes
             self._drawn = self._named(before, before, path), self._named(after, before, path)
@@ -133,10 +135,7 @@ class OnnxExport(Export):
 
     def _by_reference(self, side: OnnxSide, given: Arrays) -> Arrays:
         graph = OnnxGraph(side.model(), Runtime())
-        types = {value.name: value.type.tensor_type.elem_type for value in graph.model.graph.input}
-        narrow = {
-            n: a.astype(onnx.helper.tensor_dtype_to_np_dtype(types[n])) for n, a in given.items()
-        }
+        narrow = graph.cast(given)
         real = {**narrow, **graph.run(narrow)}
         made = wide.evaluate(
             graph.model, graph.protos, graph.constants, given, real, doubt=KERNELS not in self.off
@@ -169,13 +168,14 @@ class OnnxExport(Export):
         yield [FOLDING, KERNELS, *tried]
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
-        lines = self._side.advice(passes) if self._side else []
+        rest = [name for name in passes if name not in (FOLDING, KERNELS)]
+        lines = self._side.advice(rest) if self._side else []
         if FOLDING in passes:
             lines.append("the exporter's optimizer is at fault; export with optimize=False")
         if KERNELS in passes:
             lines.append("a kernel of ONNX Runtime is at fault: ONNX's reference evaluator agrees")
         return lines or [
-            "the exporter is at fault: its graph is wrong with every optimizer off, and in ONNX's "
+            "the exporter is at fault: its graph differs with every optimizer off, and in ONNX's "
             "reference evaluator too"
         ]
 
@@ -205,10 +205,13 @@ class OnnxFile(OnnxExport):
     def __init__(self, path: Path, runtime: Runtime, own: "UserPasses[Any] | None") -> None:
         super().__init__(runtime, own, dynamic=False)
         self._path, self._model = path, read_model(path)
+        self._graph = OnnxGraph(self._model, Runtime())
+        if any(array.dtype == np.float16 for array in self._graph.constants.values()):
+            self.precision = "float16"
 
     def call(self, invocation: Invocation) -> Any:
         side: OnnxSide = self._cached("file", lambda: self._open(self._model))
-        names = OnnxGraph(self._model, Runtime()).inputs
+        names = self._graph.inputs
         by_name = {leaf.slot: leaf.value for leaf in trees.leaves(invocation.kwargs)}
         tensors = (
             [by_name[n] for n in names] if by_name.keys() >= set(names) else inputs_of(invocation)

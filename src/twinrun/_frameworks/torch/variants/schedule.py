@@ -194,7 +194,7 @@ class Inference(_WithoutGradients):
         if has_backward(job.case) or any(module.training for module in job.model.modules()):
             job.notes.append("an ONNX model only infers, so both sides ran forward, in eval mode")
         job.model.eval()
-        job.pruned = True
+        job.pruned = job.infers = True
 
 
 class _WithoutNoise(Variant):
