@@ -21,6 +21,7 @@ from twinrun._side import Array
 # The sizes of free axes: the first, a picture's sides, and any other.
 _BATCH, _SIDE, _LENGTH = 2, 64, 16
 _LARGEST_DRAWN = 1 << 28
+_INDEXES = ("Gather", "Scatter", "OneHot", "Embed", "Loss", "Loop", "If", "Scan")
 _KEEPS_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
@@ -92,7 +93,9 @@ def _values(
         return random.standard_normal(shape)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
-    most = 256 if slot.dtype == np.uint8 else 2
+    # It may reach a table by a road that is not followed, and every table has rows 0 and 1.
+    may_index = any(word in node.kind for node in graph.nodes for word in _INDEXES)
+    most = 256 if slot.dtype == np.uint8 else 2 if may_index or slot.dtype == bool else 10
     return random.integers(0, min(_table_sizes(graph, slot.name), default=most), shape)
 
 
