@@ -254,3 +254,11 @@ def test_a_scheduler_that_needs_the_loss():
 
     quiet(plateau(0.5), "fused-optimizer", steps=3)
     assert finds(plateau(0.5), plateau(0.1), ("update", None), steps=3).findings[0].step == 2
+
+
+def test_schedulers_that_part_only_later_are_noted():
+    def decaying(gamma):
+        return case(scheduler=lambda o: torch.optim.lr_scheduler.MultiStepLR(o, [3], gamma))
+
+    assert "gamma 0.1 -> 0.5" in str(quiet(decaying(0.1), decaying(0.5)))
+    finds(decaying(0.1), decaying(0.5), ("update", None), steps=4)

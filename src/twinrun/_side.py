@@ -171,6 +171,7 @@ class Layout:
 
     modules: Mapping[str, ModuleInfo]
     tensors: Mapping[str, TensorInfo]
+    schedule: Mapping[str, object] = field(default_factory=dict)  # its schedulers' settings
 
 
 @dataclass(frozen=True)

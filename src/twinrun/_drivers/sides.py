@@ -17,6 +17,7 @@ from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
+from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, Report, Verdict, module_name
 from twinrun._side import Failed, Failure, Plan, Side, Snapshot
 from twinrun._trace.store import Store
@@ -93,6 +94,8 @@ class TwoSides:
         sides = self._reference, self._candidate
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
+        if schedule := changed_settings(sides[0].layout.schedule, sides[1].layout.schedule):
+            notes.append(f"the schedulers differ, which more steps may show: {', '.join(schedule)}")
         findings = tuple(self._findings.values())
         if self._options.swapped and findings:
             notes.append("the reference splits its batch, so the findings call it the candidate")

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -63,7 +64,7 @@ def sources(model: nn.Module, births: "WeakKeyDictionary[nn.Module, str]") -> di
     return found
 
 
-def layout(model: nn.Module, lines: Mapping[str, str | None]) -> Layout:
+def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequence[Any]) -> Layout:
     modules = {
         path: ModuleInfo(type(module).__name__, lines.get(path), _settings(module))
         for path, module in model.named_modules()
@@ -85,7 +86,17 @@ def layout(model: nn.Module, lines: Mapping[str, str | None]) -> Layout:
             first = homes.setdefault(arrays.place(tensor), name)
             shared = None if first == name else first
             tensors[name] = TensorInfo(tuple(found), id(tensor) in weights, shared)
-    return Layout(modules, tensors)
+    return Layout(modules, tensors, _schedule(schedulers))
+
+
+def _schedule(schedulers: Sequence[Any]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for scheduler in schedulers:
+        for name, value in getattr(scheduler, "__dict__", {}).items():
+            plain = tuple(value) if isinstance(value, list | Counter) else value
+            if not name.startswith("_") and _is_setting(plain):
+                found.setdefault(name, plain)
+    return found
 
 
 def _settings(module: nn.Module) -> dict[str, object]:

@@ -58,7 +58,7 @@ class TorchSide:
         self.engine = engine
         self._all_variants = (*variants, *helpers)
         self._job, lines = loaded.build(self._all_variants)
-        self.layout = describe.layout(self._job.model, lines)
+        self.layout = describe.layout(self._job.model, lines, self._job.schedulers)
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
         self._blind = False
