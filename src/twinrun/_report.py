@@ -138,7 +138,8 @@ def _finding_lines(finding: Finding) -> list[str]:
 
 def _extent(coverage: Coverage) -> str:
     kind = "training step" if Phase.BACKWARD in coverage.phases else "step"
-    return f"{count(coverage.steps, kind)}, {count(coverage.tensors, 'tensor')}"
+    tensors = count(coverage.tensors, "tensor")
+    return f"{count(coverage.steps, kind)}, {tensors}" if coverage.steps else tensors
 
 
 def _divergence_lines(report: Report) -> list[str]:

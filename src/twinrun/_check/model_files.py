@@ -24,7 +24,7 @@ VARIANTS = ("onnxruntime:basic", "onnxruntime:extended", "onnxruntime:all")
 def _open(request: Request, candidate: Candidate) -> "Opened":
     case, other = request.case, candidate.case
     assert isinstance(case, Path)
-    if fix := missing("onnx", "onnxruntime", "safetensors"):
+    if fix := missing("onnx", "onnxruntime"):
         raise UsageError(f"{case} needs ONNX support: {fix}.")
     from twinrun._frameworks.onnx.sides import open_files
 

@@ -9,6 +9,7 @@ import typer
 
 from twinrun._cli.check import check
 from twinrun._cli.demo import demo
+from twinrun._cli.diff import diff
 from twinrun._cli.passes import passes
 from twinrun._cli.shared import Exit
 from twinrun._cli.variants import variants
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (check, variants, passes, demo):
+for command in (check, diff, variants, passes, demo):
     app.command()(command)
 
 

@@ -1,6 +1,5 @@
 """`twinrun check`."""
 
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +10,9 @@ import typer
 from twinrun._case import check_file
 from twinrun._check.request import Candidate, Request, make_candidate, make_request
 from twinrun._check.running import report_on, try_candidate
+from twinrun._cli.outputs import JsonOption, check_empty, check_writable, write_json
 from twinrun._cli.shared import InputsOption, every_variant, exit_code, progress_bar
 from twinrun._errors import Unavailable, UsageError
-from twinrun._render.json import to_json
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, Verdict, agrees, count
 
@@ -58,9 +57,7 @@ def check(
         Path | None,
         typer.Option(metavar="DIR", help="Write a standalone script that shows the fault."),
     ] = None,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the reports as JSON.")
-    ] = None,
+    json: JsonOption = None,
 ) -> None:
     """Run a case beside a variant of it, or beside another case.
 
@@ -74,9 +71,9 @@ def check(
         check_file(file)
     for option, path in (("--json", json), ("--dot", dot)):
         if path:
-            _check_writable(option, path, [*files, *filter(None, [inputs])])
+            check_writable(option, path, [*files, *filter(None, [inputs])])
     if repro:
-        _check_empty(repro)
+        check_empty(repro)
     if json and dot and json.resolve() == dot.resolve():
         raise UsageError(f"--json and --dot both name {json}. Give each its own file.")
     if (dot or repro) and len(against or ()) != 1:
@@ -95,7 +92,7 @@ def check(
             _sweep(request, candidates, terminal, reports, skipped)
     finally:
         if json and (reports or skipped):
-            _write(json, to_json(reports, skipped))
+            write_json(json, reports, skipped)
     raise typer.Exit(exit_code(reports))
 
 
@@ -133,29 +130,3 @@ def _mapping(entries: list[str]) -> dict[str, str]:
         if entry.count("=") != 1:
             raise UsageError(f"--map {entry!r} is not OLD=NEW. Write it as --map blocks=layers.")
     return {old: new for old, _, new in (entry.partition("=") for entry in entries)}
-
-
-def _check_writable(option: str, path: Path, inputs: list[Path]) -> None:
-    if path.is_dir():
-        raise UsageError(f"{option} {path} is a folder. Name a file in it.")
-    is_input = path.exists() and any(file.exists() and path.samefile(file) for file in inputs)
-    if is_input or path.suffix.lower() in (".py", ".onnx"):
-        raise UsageError(
-            f"{option} {path} would overwrite a case or its inputs. Name another file."
-        )
-    if not path.parent.is_dir():
-        raise UsageError(f"{option} {path}: there is no folder {path.parent}. Make it first.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{option} {path} cannot be written. Name another file.")
-
-
-def _check_empty(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise UsageError(f"--repro {folder} is not an empty folder. Name a new one.")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--json {path} cannot be written: {error.strerror}.") from None

@@ -1,7 +1,7 @@
 """What the commands share: exit codes, the progress bar, and the list of variants."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -53,10 +53,16 @@ def every_variant(case: Path) -> dict[str, str]:
 
 
 @contextmanager
-def progress_bar(name: str, steps: int) -> Iterator[Progress | None]:
+def progress_bar(name: str, steps: int) -> Iterator[Progress]:
+    with share_bar(f"{name}: building") as show:
+        yield lambda step, doing: show(step / steps, f"{name}, step {step}: {doing}")
+
+
+@contextmanager
+def share_bar(first: str = "") -> Iterator[Callable[[float, str], None]]:
     """A bar on standard error, if that is a terminal. It leaves no trace."""
     if not sys.stderr.isatty():
-        yield None
+        yield lambda share, doing: None
         return
     from rich import progress
     from rich.console import Console
@@ -69,9 +75,6 @@ def progress_bar(name: str, steps: int) -> Iterator[Progress | None]:
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     )
-    name = harmless(name)
-    task = bar.add_task(f"{name}: building", total=steps)
+    task = bar.add_task(harmless(first), total=1)
     with bar:
-        yield lambda step, doing: bar.update(
-            task, completed=step, description=f"{name}, step {step}: {doing}"
-        )
+        yield lambda share, doing: bar.update(task, completed=share, description=harmless(doing))

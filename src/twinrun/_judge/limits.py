@@ -79,6 +79,9 @@ UPDATE_UNITS = 8
 # x * (1 / 255), or a table of frequencies.
 START_UNITS = 8
 
+# A stored tensor may have been cast by truncating, which is off by up to two rounding units.
+STORED_UNITS = 2
+
 # Optimizer settings that agree this closely are one number, computed in two ways.
 SETTING_TOLERANCE = 2 * FLOAT32
 

@@ -1,0 +1,1 @@
+"""The driver for two files of weights."""

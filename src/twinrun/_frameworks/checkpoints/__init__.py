@@ -1,0 +1,1 @@
+"""Files of weights, opened by their content. Tensors are read one at a time, when asked for."""

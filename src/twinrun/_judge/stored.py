@@ -1,0 +1,34 @@
+"""The ruling on two stored tensors. With no run to repeat, only their types' rounding is known."""
+
+import ml_dtypes
+import numpy as np
+
+from twinrun._judge import limits
+from twinrun._judge.distance import blocks, is_float, unit
+from twinrun._side import Array
+
+
+def same_bits(own: Array, theirs: Array) -> bool:
+    if own.dtype != theirs.dtype or own.shape != theirs.shape:
+        return False
+    flat = [np.ascontiguousarray(a).reshape(-1).view(np.uint8).data for a in (own, theirs)]
+    size = 1 << 20
+    return all(
+        bytes(flat[0][at : at + size]) == bytes(flat[1][at : at + size])
+        for at in range(0, own.nbytes, size)
+    )
+
+
+def beyond_rounding(own: Array, theirs: Array) -> int:
+    """How many elements differ by more than storing them in the narrower type explains."""
+    if not (is_float(own.dtype) and is_float(theirs.dtype)):
+        return int(np.count_nonzero(own != theirs))
+    narrow = max(own.dtype, theirs.dtype, key=unit)
+    share = limits.STORED_UNITS * unit(narrow)
+    least = max(float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (own, theirs))
+    wrong = 0
+    with np.errstate(all="ignore"):
+        for a, b in blocks(own, theirs):
+            near = np.isfinite(b) & (np.abs(a - b) <= np.maximum(share * np.abs(b), least))
+            wrong += int(np.count_nonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b)))))
+    return wrong
