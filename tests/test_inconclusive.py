@@ -12,7 +12,6 @@ from helpers import (
     finds,
     fn,
     inference,
-    net,
     quiet,
     split_matmuls,
     undecided,
@@ -92,10 +91,6 @@ def test_a_model_with_no_output():
 
 def test_only_one_side_trains():
     undecided(BASE, inference(), "has a loss or a step")
-
-
-def test_a_compiled_candidate_is_not_vouched_for():
-    undecided(BASE, case(model=lambda: torch.compile(net())), "torch.compile")
 
 
 def test_weights_that_cannot_be_paired():

@@ -98,11 +98,13 @@ def align_state(
     return replace(candidate, arrays=arrays)
 
 
-def nudged(snapshot: Snapshot, names: Mapping[str, object], attempt: int, grain: float) -> Snapshot:
+def nudged(
+    snapshot: Snapshot, names: Mapping[str, object], attempt: int, grain: float, by: float
+) -> Snapshot:
     """Move each named float tensor a little, the same way at every read. Whole numbers stay."""
 
     def nudge(stored: Stored, number: int) -> Stored:
-        share = max(limits.NUDGE, limits.NUDGE_UNITS * max(unit(stored.dtype), grain))
+        share = max(by, limits.NUDGE_UNITS * max(unit(stored.dtype), grain))
 
         def move(values: Array) -> Array:
             noise = np.random.default_rng([attempt, number]).random(values.shape, np.float32)

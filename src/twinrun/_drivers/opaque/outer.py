@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from twinrun._drivers.tapped.faults import is_ignored
+from twinrun._drivers.tapped.flips import everyday_flips, is_steady
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial, rule_on_absence
@@ -100,31 +101,33 @@ def _nudge(
     outer: Outer, means: Means, doubtful: dict[Key, Reading], rulings: dict[Key, Ruling]
 ) -> set[Key]:
     """Clear what goes away when the weights move, and give the rest their mildest outcome."""
-    trial, left = outer.trial, set(doubtful)
+    trial = outer.trial
+    tries = {t.comparison.key: [t] for t in outer.differing if t.comparison.key in doubtful}
     for attempt in range(limits.NUDGES):
-        if not left:
+        if not tries:
             break
         stage = trial.stage.nudged(attempt, trial.precision, weights=not means.has_own_weights)
         again = Outer(stage, stage.record(OUTER))
         if again.trial.run.failure or again.trial.recording.run.failure:
             break
-        for tensor in (t for t in again.trial.tensors if t.comparison.key in left):
+        for tensor in (t for t in again.trial.tensors if t.comparison.key in tries):
             key = tensor.comparison.key
+            tries[key].append(tensor)
             now = None if tensor.comparison.identical else again.read(tensor)
             if now is None or went_away(doubtful[key], now):
                 rulings[key] = replace(rulings[key], outcome=Outcome.ROUNDING)
-                left.remove(key)
-            elif now.ruling.outcome in _FINE and not _is_masked(now.ruling, rulings[key]):
-                rulings[key] = replace(rulings[key], outcome=now.ruling.outcome)
-    return left
-
-
-def _is_masked(now: Ruling, before: Ruling) -> bool:
-    """The very same error, beside a floor that a flip in the reference has swollen."""
-    if not (now.error and before.error and now.floors and before.floors):
-        return False
-    steady = abs(now.error - before.error) <= limits.UNSTEADY_SHARE * before.error
-    return steady and now.floors < limits.UNSTEADY_SHARE * before.floors
+                del tries[key]
+            elif now.ruling.outcome in _FINE:
+                # The very same error is not excused by a floor that a flip has swollen.
+                swollen = (now.ruling.floors or 0) < limits.UNSTEADY_SHARE * (
+                    rulings[key].floors or 0
+                )
+                if not (swollen and is_steady(tries[key][0], tensor)):
+                    rulings[key] = replace(rulings[key], outcome=now.ruling.outcome)
+    guilty = {key: found for key, found in tries.items() if rulings[key].outcome is Outcome.KERNEL}
+    for key in everyday_flips(trial, guilty):
+        rulings[key] = replace(rulings[key], outcome=Outcome.ROUNDING)
+    return set(tries)
 
 
 def _in_float64(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
+from twinrun._drivers.tapped.flips import everyday_flips
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.repeat import is_unsteady
 from twinrun._drivers.tapped.stage import Recording, Stage
@@ -149,6 +150,7 @@ class Examination:
             and not (trial.scope.untouched and t.ruling.outcome is Outcome.UNDECIDED)
         }
         flips = set()
+        tries = {t.comparison.key: [t] for t in tensors if t.comparison.key in suspects}
         for attempt in range(limits.NUDGES):
             if not suspects:
                 break
@@ -163,6 +165,10 @@ class Examination:
             }
             flips |= fine & suspects.keys()
             suspects = {key: group for key, group in suspects.items() if key not in fine}
+            for tensor in (t for t in again.tensors if t.comparison.key in suspects):
+                tries[tensor.comparison.key].append(tensor)
+        if trial.scope.opaque or not trial.follower.steered or trial.scope.depth is not None:
+            flips |= everyday_flips(trial, {key: tries[key] for key in suspects})
         return [t for t in tensors if t.comparison.key not in flips]
 
     def _retry(self, scope: Scope, floors: float) -> list[Fault] | None:

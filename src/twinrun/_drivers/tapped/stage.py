@@ -7,6 +7,7 @@ from twinrun._drivers import state
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.taps import Recorder
+from twinrun._judge import limits
 from twinrun._side import (
     Draw,
     Plan,
@@ -53,13 +54,15 @@ class Stage:
             tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
         )
 
-    def nudged(self, attempt: int, grain: float, weights: bool = True) -> "Stage":
+    def nudged(
+        self, attempt: int, grain: float, weights: bool = True, share: float = limits.NUDGE
+    ) -> "Stage":
         reference, candidate = self.reference, self.candidate
         layout = reference.side.layout
         names = {n: info for n, info in layout.tensors.items() if weights and info.is_weight}
-        moved = state.nudged(reference.state, names, attempt, grain)
+        moved = state.nudged(reference.state, names, attempt, grain, share)
         inputs = {entry.name: None for entry in reference.batch.arrays}
-        batch = state.nudged(reference.batch, inputs, attempt, grain)
+        batch = state.nudged(reference.batch, inputs, attempt, grain, share)
         aligned = state.align_state(moved, candidate.state, self.pairing, layout)
         return replace(
             self,
