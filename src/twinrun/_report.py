@@ -111,6 +111,13 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def bytes_text(number: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if number >= size:
+            return f"{number / size:,.1f} {unit}"
+    return f"{math.ceil(number / 1e3)} kB"
+
+
 def some(names: Iterable[str]) -> str:
     unique = list(dict.fromkeys(names))
     more = len(unique) - _NAMES_LISTED

@@ -218,6 +218,8 @@ class Work:
     not_widened: set[str] = field(default_factory=set)  # operators with no float64 kernel
     drew: bool = False
     drew_unshared: bool = False
+    compiled: bool = False  # a script ran it through a compiler, out of sight
+    readings: set[float] = field(default_factory=set)  # that an update took out of its tensors
 
 
 @dataclass(frozen=True)

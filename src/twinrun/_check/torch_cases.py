@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from twinrun._case import Case, is_model_file
+from twinrun._check import resuming
 from twinrun._check.extras import with_extras, without_extras
 from twinrun._check.request import Candidate, Request, split
 from twinrun._drivers.opaque.driver import Opaque
@@ -77,6 +78,24 @@ def check(request: Request, candidate: Candidate, options: Options, sweeping: bo
 
 
 def _legs(
+    request: Request, candidate: Candidate, options: Options, sweeping: bool
+) -> Iterator[Report]:
+    if any(spec.name in resuming.NAMES for spec in request.reference):
+        raise UsageError("reload and resume are candidates. Give them to --against.")
+    savings = [spec for spec in candidate.specs if spec.name in resuming.NAMES]
+    rest = replace(candidate, specs=tuple(s for s in candidate.specs if s not in savings))
+    if savings and is_model_file(rest.case):
+        raise UsageError(f"{savings[0].text!r} is for PyTorch cases, not for {rest.case}.")
+    if not savings or rest.case is not None or rest.specs != request.reference:
+        yield from _running_legs(request, rest, options, sweeping)
+    own = _way(request, rest)
+    for saving in savings:
+        report = resuming.check(own.case, own.plain, saving, request.seed, options)
+        notes = [f"{saving.text} was checked without {spec.text}" for spec in own.engines]
+        yield replace(report, candidate=candidate.name, notes=(*report.notes, *notes))
+
+
+def _running_legs(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)

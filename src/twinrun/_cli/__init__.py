@@ -11,6 +11,8 @@ from twinrun._cli.check import check
 from twinrun._cli.demo import demo
 from twinrun._cli.diff import diff
 from twinrun._cli.passes import passes
+from twinrun._cli.record import record
+from twinrun._cli.replay import replay
 from twinrun._cli.shared import Exit
 from twinrun._cli.variants import variants
 from twinrun._errors import UsageError
@@ -23,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (check, diff, variants, passes, demo):
+for command in (check, record, replay, diff, variants, passes, demo):
     app.command()(command)
 
 

@@ -11,7 +11,15 @@ from twinrun._case import check_file
 from twinrun._check.request import Candidate, Request, make_candidate, make_request
 from twinrun._check.running import report_on, try_candidate
 from twinrun._cli.outputs import JsonOption, check_empty, check_writable, write_json
-from twinrun._cli.shared import InputsOption, every_variant, exit_code, progress_bar
+from twinrun._cli.shared import (
+    IgnoreOption,
+    InputsOption,
+    MapOption,
+    every_variant,
+    exit_code,
+    mapping_of,
+    progress_bar,
+)
 from twinrun._errors import Unavailable, UsageError
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, Verdict, agrees, count
@@ -36,16 +44,8 @@ def check(
     ] = None,
     steps: Annotated[int, typer.Option(metavar="N", help="How many steps to run.")] = 3,
     seed: Annotated[int, typer.Option(metavar="N", help="Seeds the global generators.")] = 0,
-    ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GLOB", help="Modules or tensors whose differences are no findings."),
-    ] = None,
-    map_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--map", metavar="OLD=NEW", help="Pair a module of the reference with the candidate's."
-        ),
-    ] = None,
+    ignore: IgnoreOption = None,
+    map_: MapOption = None,
     inputs: InputsOption = None,
     dot: Annotated[
         Path | None,
@@ -63,7 +63,9 @@ def check(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
-    request = make_request(case, steps, seed, reference, ignore or (), _mapping(map_ or []), inputs)
+    request = make_request(
+        case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs
+    )
     request = replace(request, dot=dot, repro=repro)
     candidates = [make_candidate(text) for text in against or every_variant(case)]
     files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
@@ -123,10 +125,3 @@ def _sweep(
         f"{count(len(reports), 'variant')} checked{f' ({tally})' if tally else ''}, "
         f"{len(skipped)} skipped."
     )
-
-
-def _mapping(entries: list[str]) -> dict[str, str]:
-    for entry in entries:
-        if entry.count("=") != 1:
-            raise UsageError(f"--map {entry!r} is not OLD=NEW. Write it as --map blocks=layers.")
-    return {old: new for old, _, new in (entry.partition("=") for entry in entries)}

@@ -13,14 +13,14 @@ from twinrun._render.terminal import Terminal
 
 
 def diff(
-    first: Annotated[Path, typer.Argument(metavar="A", help="The reference's weights.")],
+    first: Annotated[Path, typer.Argument(metavar="A", help="The reference's weights or trace.")],
     second: Annotated[Path, typer.Argument(metavar="B", help="The candidate's.")],
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Names to leave out.")
     ] = None,
     json: JsonOption = None,
 ) -> None:
-    """Compare two files of weights or two checkpoints, in any mix of formats.
+    """Compare two files of weights or checkpoints, in any mix of formats, or two traces.
 
     Exits 0 if they agree, 1 if they diverge, 2 if one cannot be read, 3 if nothing was compared.
     """

@@ -13,6 +13,7 @@ from twinrun._case import is_model_file
 from twinrun._check import model_files
 from twinrun._check.request import require_torch
 from twinrun._drivers.sides import Progress
+from twinrun._errors import UsageError
 from twinrun._frameworks.torch.engines import choice
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
@@ -20,6 +21,20 @@ from twinrun._report import Report, Verdict
 InputsOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="An ONNX model's inputs: .npz, .npy or .safetensors."),
+]
+IgnoreOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Modules or tensors whose differences are no findings."),
+]
+MapOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--map", metavar="OLD=NEW", help="Pair a module of the reference with the candidate's."
+    ),
+]
+CommandArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="-- COMMAND...", help="As you would run it: python train.py --lr 0.1"),
 ]
 
 
@@ -36,6 +51,13 @@ def exit_code(reports: Sequence[Report]) -> Exit:
     if Verdict.DIVERGED in verdicts:
         return Exit.DIVERGED
     return Exit.INCONCLUSIVE if Verdict.INCONCLUSIVE in verdicts or not reports else Exit.AGREE
+
+
+def mapping_of(entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if entry.count("=") != 1:
+            raise UsageError(f"--map {entry!r} is not OLD=NEW. Write it as --map blocks=layers.")
+    return {old: new for old, _, new in (entry.partition("=") for entry in entries)}
 
 
 def every_variant(case: Path) -> dict[str, str]:

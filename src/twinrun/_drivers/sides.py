@@ -34,6 +34,7 @@ class Options:
     ignore: tuple[str, ...] = ()
     mapping: Mapping[str, str] = field(default_factory=dict)
     progress: Progress | None = None
+    exact: bool = False  # a replayed script must give the trace's bits
     swapped: bool = False  # the user's reference is this driver's candidate
 
 
@@ -67,7 +68,7 @@ class TwoSides:
         store = Store()
         self._states = reference.start(store.keep), candidate.start(store.keep)
         theirs, own = (
-            Model(side.layout, start, partial(call_order, side, start))
+            Model(side.layout, start, partial(self._call_order, side, start))
             for side, start in zip((reference, candidate), self._states, strict=True)
         )
         self._pairing = pair(theirs, own, options.mapping)
@@ -85,8 +86,18 @@ class TwoSides:
                 self._step(step)
             self._finish()
         except Stop as stop:
-            self._stopped = True
-            self._doubts[:0] = stop.args
+            self._halt(stop)
+        return self.conclusion(name)
+
+    def _halt(self, stop: Stop) -> None:
+        self._stopped = True
+        self._doubts[:0] = stop.args
+
+    def _call_order(self, side: Side, start: Snapshot) -> list[str]:
+        return call_order(side, start)
+
+    def conclusion(self, name: str) -> Report:
+        """The report on the steps so far."""
         self._doubts += filter(
             None, [self._candidate.traits.blind_spot, self._reference.traits.blind_spot]
         )
@@ -161,11 +172,14 @@ class TwoSides:
             )
         for finding in given.state_findings(wrong):
             self._add(finding)
+        self._compare_tying(0)
+
+    def _compare_tying(self, step: int) -> None:
         for name, text in self._pairing.retied.items():
             if not paths.matches(name, self._options.ignore):
                 where, details = paths.parent(name), (f"{name}: {text}",)
                 self._add(
-                    Finding(step=0, phase=Phase.STATE, where=where, tensor=name, details=details)
+                    Finding(step=step, phase=Phase.STATE, where=where, tensor=name, details=details)
                 )
 
     def _agrees(self, tensor: state.Given) -> bool:
@@ -251,7 +265,9 @@ class TwoSides:
             if trial.wide_failure:
                 why = f"the run in float64 fails\n{trial.wide_failure.text}"
             elif any(work[tensor.owner].drew_unshared for work in trial.work):
-                why = "a fused kernel draws its own dropout mask. Set that dropout to 0"
+                why = "the two sides cannot share its random numbers. Set that dropout to 0"
+            elif any(own.compiled for work in trial.work for own in work.values()):
+                why = "compiled code cannot be run again. Use `twinrun check --against compile`"
             else:
                 why = "float64 gives no trustworthy noise floor for it"
             name = subject(replace(tensor, owner=None))

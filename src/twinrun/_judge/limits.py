@@ -120,6 +120,14 @@ SAME_ROWS = 2e-2
 # small the kernel. NNPACK's is 35 floors from a direct 3 x 3 convolution.
 CONVOLUTION_TILE = 256
 
+# A script's tape misses what a kernel does behind PyTorch's back. Its float64 run is then stale,
+# which shows as a floor of more than this share of the module's tensors, or of an update's change.
+STALE_SHARE = 0.25
+
+# A resumed script that matches no step exactly is lined up with a later step than the first only
+# if that is nearer by this factor. Other starting weights are about as far from every step.
+NEARER = 2
+
 
 def long_sum_floors(terms: int) -> float:
     """The floors that adding so many terms one by one in float32 can explain.

@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 import xxhash
@@ -15,13 +15,13 @@ _MEMORY = 128 << 20
 _ALWAYS_IN_MEMORY = 4096
 
 
-def _bytes(array: Array) -> memoryview:
+def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def digest(array: Array) -> bytes:
     hashed = xxhash.xxh3_128(f"{array.dtype.name}{array.shape}".encode())
-    hashed.update(_bytes(array))
+    hashed.update(raw_bytes(array))
     return hashed.digest()
 
 
@@ -38,14 +38,14 @@ class _Spill:
 
     def write(self, array: Array) -> int:
         offset = self._file.seek(0, 2)
-        self._file.write(_bytes(array))
+        self._file.write(raw_bytes(array))
         self._file.flush()
         return offset
 
     def read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
         array = np.empty(shape, dtype)
         self._file.seek(offset)
-        self._file.readinto(_bytes(array))  # type: ignore[attr-defined]
+        self._file.readinto(raw_bytes(array))  # type: ignore[attr-defined]
         return array
 
 
@@ -61,6 +61,15 @@ class _Kept:
             spill, offset = self.place
             return spill.read(offset, self.shape, self.dtype)
         return self.place
+
+
+def glance(array: Array) -> Stored:
+    """No copy is made, so it holds only until the array changes."""
+    return _Kept(digest(array), array.shape, array.dtype, array)
+
+
+class Keeper(Protocol):
+    def keep(self, array: Array, known_digest: bytes | None = None) -> Stored: ...
 
 
 class Store:

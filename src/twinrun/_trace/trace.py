@@ -24,6 +24,7 @@ class Trace:
     fixed: set[Key] = field(default_factory=set)
     without_gradients: set[Call] = field(default_factory=set)
     optimizers: dict[Site, Optimizer] = field(default_factory=dict)
+    given: set[Key] = field(default_factory=set)  # a script's inputs that no weight has touched
     draws: list[tuple[Call | None, Draw]] = field(default_factory=list)
 
     def get(self, key: Key) -> Stored | None:

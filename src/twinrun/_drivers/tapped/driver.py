@@ -27,6 +27,12 @@ class Lockstep(TwoSides):
             if calls.split is None and not self._options.swapped:
                 raise SplitReference
             raise Stop("each side splits its batch another way. Compare each with the whole batch")
+        self._weigh(result)
+        if step == 0:
+            self._gather_evidence(result)
+        self._advance(result.trial)
+
+    def _weigh(self, result: Result) -> None:
         self._tally.add_step(result)
         lone = self._unpaired.judge(result)
         for finding in [
@@ -42,9 +48,6 @@ class Lockstep(TwoSides):
             raise Stop(lone.doubt)
         if self._pairing.entangled and self._findings:
             raise Stop  # one memory cannot be given two of the reference's tensors
-        if step == 0:
-            self._gather_evidence(result)
-        self._advance(result.trial)
 
     def _add_failure(self, result: Result, failure: Failure) -> None:
         trial = result.trial

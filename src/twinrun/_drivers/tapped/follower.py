@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -86,7 +87,8 @@ class Follower(Listener):
 
     @property
     def steered(self) -> bool:
-        return self._scope.steered and self.calls.split is None and not self._scope.untouched
+        whole = self.calls.split is None and not self.calls.reference_is_split
+        return self._scope.steered and whole and not self._scope.untouched
 
     def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
         if fresh and own.seed not in self.draws:
@@ -112,7 +114,8 @@ class Follower(Listener):
                     own = theirs if same else self._store.keep(array, digests[slot])
                 fixed = slot in seen.fixed
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
-            if self._scope.untouched or slot in seen.fixed or site.role in _NEVER_REPLACED:
+            idle = self._scope.untouched or self.calls.reference_is_split
+            if idle or slot in seen.fixed or site.role in _NEVER_REPLACED:
                 continue
             self.forced[key] = source
             if not same:
@@ -223,6 +226,21 @@ class Follower(Listener):
                 theirs = source.read(self._reference)
                 if array is None or theirs is None or array.shape == theirs.shape:
                     yield slot, source
+
+    def expects_gradient(self, key: Key, in_pass: int | None) -> bool:
+        twin = self._gradient_twin(key) if self.steered else None
+        for site in self._gradient_sites.get(twin.site, ()) if twin else ():
+            stored = self._reference.sites[site].get(twin.slot) if twin else None
+            if in_pass in (None, site.turn[0]) and stored and np.any(stored.load()):
+                return True
+        return False
+
+    @cached_property
+    def _gradient_sites(self) -> dict[Site, list[Site]]:
+        found: dict[Site, list[Site]] = {}
+        for site in (site for site in self._reference.sites if site.role in VALUE_OF):
+            found.setdefault(site._replace(turn=(0, 0)), []).append(site)
+        return found
 
     def missing_gradients(self) -> frozenset[Key]:
         """Boundaries that a gradient passed in the reference, and none did in the candidate."""

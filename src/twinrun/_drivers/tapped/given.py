@@ -12,28 +12,30 @@ from twinrun._report import Finding, Phase, count
 _MANY_MODULES = 4
 
 
-def state_findings(wrong: list[Given]) -> list[Finding]:
+def state_findings(wrong: list[Given], step: int = 0) -> list[Finding]:
     first: dict[str, Given] = {}
     for given in wrong:
         first.setdefault(paths.parent(given.name), given)
-    findings = [_finding(g, 0, Phase.STATE, owner, " at the start") for owner, g in first.items()]
+    findings = [
+        finding_in(g, step, Phase.STATE, owner, " at the start") for owner, g in first.items()
+    ]
     if len(findings) < _MANY_MODULES:
         return findings
     text = (
         f"so do {count(len(findings) - 1, 'more module')}: layers that are built in another order "
         "draw other starting weights, so build them in the same order or load one checkpoint"
     )
-    return [_finding(wrong[0], 0, Phase.STATE, findings[0].where, " at the start", text)]
+    return [finding_in(wrong[0], step, Phase.STATE, findings[0].where, " at the start", text)]
 
 
 def batch_finding(step: int, wrong: Given, earlier: dict[bytes, int]) -> Finding:
     """`earlier` gives the step of each of the reference's earlier batches, by digest."""
     seen = earlier.get(wrong.candidate.digest) if wrong.candidate else None
     clues = [] if seen is None else [f"it is the reference's from step {seen}"]
-    return _finding(wrong, step, Phase.DATA, None, "", *clues)
+    return finding_in(wrong, step, Phase.DATA, None, "", *clues)
 
 
-def _finding(
+def finding_in(
     given: Given, step: int, phase: Phase, where: str | None, when: str, *clues: str
 ) -> Finding:
     error = pattern = None

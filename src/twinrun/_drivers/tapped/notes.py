@@ -33,7 +33,7 @@ class Tally:
 
     def add_given(self, phase: Phase, given: list[Given]) -> list[Given]:
         """Count the tensors, and give back those that are not ignored."""
-        self._use_globs(g.name for g in given)
+        self.use_globs(g.name for g in given)
         given = [g for g in given if not paths.matches(g.name, self._ignore)]
         self.tensors += len(given)
         self.identical += sum(g.identical for g in given)
@@ -41,13 +41,13 @@ class Tally:
         self._phases |= {phase} if given else set()
         return given
 
-    def _use_globs(self, names: Iterable[str]) -> None:
+    def use_globs(self, names: Iterable[str]) -> None:
         for name in names if self._unused_globs else ():
             self._unused_globs -= {g for g in self._unused_globs if paths.matches(name, [g])}
 
     def add_step(self, result: Result) -> None:
         trial = result.trial
-        self._use_globs(name for t in trial.tensors for name in ignorable_names(t))
+        self.use_globs(name for t in trial.tensors for name in ignorable_names(t))
         tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
         self.steps += 1

@@ -25,6 +25,7 @@ class Owners:
         role, caller = site.role, self._reference.callers.get(site.call)
         if role is Role.INPUT:
             is_batch = site.call == next(iter(self._reference.callers))
+            is_batch |= comparison.source.key in self._reference.given
             return Phase.DATA if is_batch else Phase.FORWARD, self.of_call(caller)
         if role is Role.OUTPUT:
             return Phase.FORWARD, site.path
@@ -89,5 +90,7 @@ def _gather(
         sum_.constants |= own.constants
         sum_.not_widened |= own.not_widened
         sum_.drew |= own.drew
+        sum_.compiled |= own.compiled
+        sum_.readings |= own.readings
         sum_.drew_unshared |= own.drew_unshared
     return total

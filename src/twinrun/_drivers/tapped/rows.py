@@ -41,6 +41,11 @@ class Split:
         # Equal inputs may have been taken for each other, which their outputs then show.
         self._searched: set[tuple[int, int]] = set()
 
+    @property
+    def rows(self) -> tuple[int, int]:
+        """In the parts so far, and in the reference's batch."""
+        return self._done, self._batch
+
     def begin_part(self, part: Array, whole: Array, axis: int) -> None:
         size, self._batch = part.shape[axis], whole.shape[axis]
         in_order = Rows(axis, np.arange(self._done, self._done + size) % self._batch)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from twinrun._drivers import state
 from twinrun._drivers.pairing import Pairing
-from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.follower import Follower, Scope
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._judge import limits
 from twinrun._side import (
@@ -45,14 +45,22 @@ class Stage:
     progress: Callable[[str], None]
     store: Store = field(default_factory=Store)
     draws: dict[int, Draw] = field(default_factory=dict)
+    taped: bool = False  # the sides are scripts, and what runs again is their tapes
+    recorded: Recording | None = None  # the reference's own run, if it cannot be made again
 
     def record(self, scope: Scope, keep: Store | None = None) -> Recording:
+        if self.recorded:
+            return self.recorded
         self.progress("the reference")
         tap, runner = Recorder(self.store), self.reference
         plan = replace(plan_for(scope), keep=keep.keep if keep else None)
         return Recording(
             tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
         )
+
+    def follower(self, scope: Scope, recording: Recording) -> Follower:
+        layout = self.reference.side.layout
+        return Follower(recording.trace, layout, self.pairing, scope, self.store, self.draws)
 
     def nudged(
         self, attempt: int, grain: float, weights: bool = True, share: float = limits.NUDGE
@@ -69,6 +77,7 @@ class Stage:
             reference=Runner(reference.side, moved, batch),
             candidate=Runner(candidate.side, aligned, state.align_batch(batch, candidate.batch)),
             store=Store(),
+            recorded=None,
         )
 
 

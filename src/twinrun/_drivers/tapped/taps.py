@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from twinrun._side import Array, Call, Draw, Key, Role, Seen, Site
-from twinrun._trace.store import Store, digest
+from twinrun._trace.store import Keeper, Store, digest
 from twinrun._trace.trace import Source, Trace
 
 
@@ -57,7 +57,7 @@ class Listener:
 class Recorder(Listener):
     """Keeps every tensor."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Keeper) -> None:
         super().__init__()
         self._store = store
 

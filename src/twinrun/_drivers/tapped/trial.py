@@ -12,6 +12,7 @@ from twinrun._drivers.tapped.widening import Widening
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.taped import judge_compiled, without_stale
 from twinrun._judge.update import changed_settings, judge_update
 from twinrun._report import Phase
 from twinrun._side import (
@@ -21,6 +22,7 @@ from twinrun._side import (
     Failure,
     Key,
     Role,
+    Run,
     Stored,
     Work,
 )
@@ -52,23 +54,30 @@ class Trial:
     """The candidate's run beside a recording. `judge` makes the float64 runs and the rulings."""
 
     def __init__(
-        self, stage: Stage, scope: Scope, recording: Recording, keep: Store | None = None
+        self,
+        stage: Stage,
+        scope: Scope,
+        recording: Recording,
+        keep: Store | None = None,
+        made: tuple[Follower, Run] | None = None,
     ) -> None:
+        """`made` is the candidate's run, if it has been made already."""
         self.stage, self.scope, self.recording = stage, scope, recording
         self.layout = stage.reference.side.layout
-        self.follower = Follower(
-            recording.trace, self.layout, stage.pairing, scope, stage.store, stage.draws
-        )
-        stage.progress("the candidate")
-        plan = replace(plan_for(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
-        runner = stage.candidate
-        self.run = runner.side.run(stage.step, runner.state, runner.batch, plan, self.follower)
+        self.follower, self.run = made or self._follow(keep)
         self.owners = Owners(recording.trace, self.layout, self.follower)
         self.tensors = [Tensor(c, *self.owners.place(c)) for c in self.follower.comparisons]
         if scope.untouched and recording.trace.optimizers:
             self.tensors = [t for t in self.tensors if t.phase is not Phase.UPDATE]
         self.wide_failure: Failure | None = None
         self._scales: dict[tuple[Phase, str | None], Norms] = {}
+
+    def _follow(self, keep: Store | None) -> tuple[Follower, Run]:
+        stage, scope, runner = self.stage, self.scope, self.stage.candidate
+        follower = stage.follower(scope, self.recording)
+        stage.progress("the candidate")
+        plan = replace(plan_for(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
+        return follower, runner.side.run(stage.step, runner.state, runner.batch, plan, follower)
 
     @cached_property
     def narrowed(self) -> bool:
@@ -156,10 +165,13 @@ class Trial:
             theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin, modelled))
         )
         context = self._context(tensor, wide, floors)
-        if tensor.phase is Phase.UPDATE and not self.scope.untouched:
-            ruling = judge_update(sample, self.before_update(comparison), context)
-        else:
-            ruling = judge(sample, context)
+        updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
+        before = self.before_update(comparison) if updated else None
+        if self.stage.taped:
+            sample = without_stale(sample, before, tensor.phase, context)
+        ruling = judge_update(sample, before, context) if updated else judge(sample, context)
+        if self.stage.taped and any(self.work[1][o].compiled for o in self._makers(tensor, wide)):
+            ruling = judge_compiled(sample, tensor.phase, context, ruling)
         if self.stage.candidate.side.traits.exact and not comparison.identical:
             ruling = replace(ruling, outcome=Outcome.PLAIN)
         return replace(tensor, ruling=ruling)
@@ -181,15 +193,23 @@ class Trial:
         stored = arranged(parts, source.arrange)
         return stored.load() if stored else None
 
+    def _makers(self, tensor: Tensor, wide: Widening) -> list[str | None]:
+        """The modules whose code has had a part in it since the last replacement."""
+        role = tensor.key.site.role
+        if tensor.phase is Phase.BACKWARD and not self.follower.steered:
+            return list({*wide.work[0], *wide.work[1]})
+        if self.stage.taped and role is Role.FINAL and tensor.phase is Phase.STATE:
+            return [tensor.owner, self.owners.of_weight(tensor.key.site.path)]
+        return [tensor.owner]
+
     def _context(self, tensor: Tensor, wide: Widening, floors: float) -> Context:
         role = tensor.key.site.role
         maker = self.owners.of_weight(tensor.key.site.path) if role is Role.FINAL else tensor.owner
         terms = max(side[maker].forward_terms for side in self.work)
         if tensor.phase is Phase.BACKWARD:
             terms = max(terms, *(side[maker].backward_terms for side in self.work))
-        owners: list[str | None] = [tensor.owner]
+        owners = self._makers(tensor, wide)
         if tensor.phase is Phase.BACKWARD and not self.follower.steered:
-            owners = list({*wide.work[0], *wide.work[1]})  # errors travel through all of backward
             floors = max(floors, limits.UNTAPPED_FLOORS)
         theirs, own = ([side[owner] for owner in owners] for side in wide.work)
         constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
@@ -198,6 +218,7 @@ class Trial:
             optimizers = self.recording.trace.optimizers, self.follower.trace.optimizers
             a, b = optimizers[0].get(tensor.key.site), optimizers[1].get(tensor.comparison.key.site)
             constants = bool(a and b and (a.kind, a.settings) != (b.kind, b.settings))
+            constants |= self.work[0][None].readings != self.work[1][None].readings
         return Context(
             precision=self.precision,
             narrowed=self.narrowed,

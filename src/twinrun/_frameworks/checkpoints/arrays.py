@@ -9,24 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from twinrun._errors import UsageError
 from twinrun._side import Array
+from twinrun._trace.shards import TYPES
 from twinrun._weights import Weights
 
 _TYPES: dict[str, Any] = {
-    "BOOL": np.bool_,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    **TYPES,
     "F8_E8M0": np.uint8,  # powers of two, which have no rounding to allow for
     "C64": "<c8",
-    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
 }
 
 

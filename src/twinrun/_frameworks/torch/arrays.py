@@ -88,6 +88,10 @@ def _from_array(array: Array, like: Tensor) -> Tensor:
     return torch.view_as_complex(values) if like.is_complex() else values
 
 
+def new_tensor(array: Array) -> Tensor:
+    return _from_array(np.array(array), torch.empty(0))
+
+
 def write(array: Array, into: Tensor) -> Tensor:
     """Copy values into a tensor. A mask at the edge of one type's range goes to the other's."""
     values = _from_array(array, into)

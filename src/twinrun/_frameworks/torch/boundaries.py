@@ -53,7 +53,7 @@ def _positional_names(forward: Any) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
-def _input_leaves(
+def input_leaves(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[trees.Leaf]:
     """Arguments go by name, however they were passed."""
@@ -87,21 +87,32 @@ class Boundaries:
             path = self._paths.get(id(module))
             if path is None:
                 return plain(module, *args, **kwargs)
-            self._depth += 1
             engine, run = self._job.engine, partial(plain, module)
-            if engine and engine.takes(path, outermost=self._depth == 1):
+            if engine and engine.takes(path, outermost=self._depth == 0):
                 run = partial(through, engine, module, path)
-            try:
-                return self._call(run, module, path, args, kwargs)
-            except Exception as error:
-                if self._watch.failed_in is None or self._watch.failed_in[0] is not error:
-                    self._watch.failed_in = error, path
-                raise
-            finally:
-                self._depth -= 1
+            return self.around(run, module, args, kwargs)
 
         with patched(nn.Module, "__call__", call):
             yield
+
+    def around(
+        self,
+        run: Callable[..., Any],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Tap one call of one of the model's modules, which `run` makes."""
+        path = self._paths[id(module)]
+        self._depth += 1
+        try:
+            return self._call(run, module, path, args, kwargs)
+        except Exception as error:
+            if self._watch.failed_in is None or self._watch.failed_in[0] is not error:
+                self._watch.failed_in = error, path
+            raise
+        finally:
+            self._depth -= 1
 
     def _call(
         self,
@@ -118,7 +129,7 @@ class Boundaries:
         if (too_deep and not again) or private.in_function_transform():
             return run(*args, **kwargs)
         with watch.aside():
-            leaves = _input_leaves(module, args, kwargs)
+            leaves = input_leaves(module, args, kwargs)
             values = _read(leaves)
             call = watch.tap.recall(path, values) if again else self._begin(path)
         if call is None:
@@ -199,38 +210,48 @@ class Boundaries:
                 )
                 if array is not None:
                     found[identity] = arrays.made_like(array, tensor)
-                bridged = Key(site, slot) in watch.plan.bridged
+                bridged = self._is_bridged(Key(site, slot), seen)
                 if bridged or slot in seen.tracked:
                     # `.data` shares the memory but is no view, which could not be changed in place.
                     box = [found.get(identity, tensor.data)]
                     found[identity] = self._passage(Key(site, slot), tensor, box, bridged)
             return found
 
+    def _is_bridged(self, key: Key, seen: Seen) -> bool:
+        return key in self._watch.plan.bridged
+
     def _passage(self, key: Key, tensor: Tensor, box: list[Tensor], bridged: bool) -> Tensor:
         anchor = torch.zeros((), requires_grad=True) if bridged else None
         with torch.enable_grad():
             passed: Tensor = _Passage.apply(tensor, anchor, box, partial(self._on_gradient, key))
-            if bridged:
-                self._watch.bridges.append(passed.sum())
+            self._note_passage(key, passed, bridged)
         return passed
+
+    def _note_passage(self, key: Key, passed: Tensor, bridged: bool) -> None:
+        if bridged:
+            self._watch.bridges.append(passed.sum())
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
         watch, (role, path, number, _) = self._watch, key.site
-        call, differentiable = Call(path, number), gradient.requires_grad
+        call = Call(path, number)
         watch.in_backward_of = call if role is Role.OUTPUT else self._callers[call]
         site = Site(GRADIENT_OF[role], path, number, (watch.passes, self._turns[key, watch.passes]))
         self._turns[key, watch.passes] += 1
-        if not arrays.is_plain(gradient):
-            return gradient
+        return (
+            self._see_gradient(site, key.slot, gradient) if arrays.is_plain(gradient) else gradient
+        )
+
+    def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
+        watch = self._watch
         with watch.aside():
-            answer = watch.tap.see(site, Seen({key.slot: watch.read(gradient, watch.loss_scale)}))
-            if key.slot not in answer:
+            answer = watch.tap.see(site, Seen({slot: watch.read(gradient, watch.loss_scale)}))
+            if slot not in answer:
                 return gradient
-            if (array := answer[key.slot]) is None:
+            if (array := answer[slot]) is None:
                 return None
             value = arrays.made_like(array, gradient)
             value = value if watch.loss_scale == 1 else value.mul_(watch.loss_scale)
-        if not differentiable:
+        if not gradient.requires_grad:
             return value
         # A gradient penalty differentiates the gradient again.
         passed: Tensor = _Passage.apply(gradient, None, [value], _unchanged)

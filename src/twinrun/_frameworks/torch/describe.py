@@ -86,10 +86,10 @@ def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequen
             first = homes.setdefault(arrays.place(tensor), name)
             shared = None if first == name else first
             tensors[name] = TensorInfo(tuple(found), id(tensor) in weights, shared)
-    return Layout(modules, tensors, _schedule(schedulers))
+    return Layout(modules, tensors, schedule(schedulers))
 
 
-def _schedule(schedulers: Sequence[Any]) -> dict[str, object]:
+def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
     found: dict[str, object] = {}
     for scheduler in schedulers:
         for name, value in getattr(scheduler, "__dict__", {}).items():

@@ -98,6 +98,18 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def generator_states() -> tuple[Any, ...]:
+    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), devices
+
+
+def set_generator_states(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    torch.cuda.set_rng_state_all(states[3])
+
+
 @contextmanager
 def generators_kept() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()

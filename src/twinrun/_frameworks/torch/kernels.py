@@ -31,7 +31,7 @@ class Kernels(private.TorchDispatchMode):
         narrow: Narrow | None,
     ) -> None:
         super().__init__()
-        self._work, self._signs, self._draws = work, signs, draws
+        self._work, self._notes, self._draws = work, Notes(signs), draws
         self._widen, self._narrow = widen, narrow
 
     @classmethod
@@ -51,13 +51,20 @@ class Kernels(private.TorchDispatchMode):
         else:
             result = run(*args, **kwargs)
         if known.computes or known.name == "_to_copy":
-            self._note(known, args, result, work)
+            self._notes.add(known, args, result, work)
         return result
 
     def _draw(self, func: Any, known: Facts, work: Work, /, *args: Any, **kwargs: Any) -> Any:
         return self._draws(func, known, args, kwargs, work)
 
-    def _note(self, known: Facts, args: Arguments, result: Any, work: Work) -> None:
+
+class Notes:
+    """What an operator says of its module's work, and of the variants in effect."""
+
+    def __init__(self, signs: set[str]) -> None:
+        self._signs = signs
+
+    def add(self, known: Facts, args: Arguments, result: Any, work: Work) -> None:
         signs, made = self._signs, first_tensor(result)
         signs.add(known.name)
         if made is None or made.is_nested:

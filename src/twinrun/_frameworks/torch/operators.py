@@ -21,6 +21,7 @@ Terms = Callable[[Arguments, Any], float]
 class Facts:
     name: str
     names: tuple[str, ...]  # of its arguments
+    positional: int  # how many of them come before the keywords
     written: frozenset[str]
     computes: bool  # it is no view, copy or allocation
     seeded: bool
@@ -43,6 +44,7 @@ def facts(operator: private.Operator) -> Facts:
     return Facts(
         name=name,
         names=tuple(argument for argument, _ in arguments),
+        positional=private.positional(operator),
         written=frozenset(argument for argument, written in arguments if written),
         computes=not operator.is_view and not _MOVES.match(name),
         seeded=torch.Tag.nondeterministic_seeded in operator.tags,

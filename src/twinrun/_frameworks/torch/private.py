@@ -4,10 +4,12 @@ import copy
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.fx.graph_module import _format_import_block
 from torch.package.importer import sys_importer
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -20,6 +22,8 @@ _COMPILER_CONFIGS = [
     f"torch.{n}.config" for n in ("compiler", "_dynamo", "_functorch", "_inductor")
 ]
 COMPILED_ATTRIBUTE = "_compiled_call_impl"
+# In torch.autograd: what backward() and grad() both call, with their roots as first argument.
+RUN_BACKWARD = "_engine_run_backward"
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -63,6 +67,35 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def running_node() -> Any:
+    """The node of the backward graph that is running, or whose results are being added up."""
+    return torch._C._current_autograd_node()
+
+
+def in_compiled_backward() -> bool:
+    return type(running_node()).__name__ == "CompiledFunctionBackward"
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch.compiler.disable, but the compiler is imported only at the first call."""
+    made: Callable[..., Any] = _disable_dynamo(lambda *args: function(*args))
+    return made
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """What torch.compile was given."""
+    wrapped = type(module).__name__ == "OptimizedModule"
+    inner: torch.nn.Module = module.get_submodule("_orig_mod") if wrapped else module
+    return inner
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    generators = getattr(torch.get_device_module(device), "default_generators", ())
+    return generators[device.index or 0] if generators else None
+
+
 def in_function_transform() -> bool:
     """Under vmap or torch.func.grad, tensors are wrappers whose values cannot be read."""
     return bool(torch._C._are_functorch_transforms_active())
@@ -77,6 +110,10 @@ def arguments(operator: Operator) -> list[tuple[str, bool]]:
     """Each argument's name, and whether the operator writes to it."""
     schema = operator._schema
     return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
+
+
+def positional(operator: Operator) -> int:
+    return sum(not argument.kwarg_only for argument in operator._schema.arguments)
 
 
 def convolution_backend(args: tuple[Any, ...]) -> str:

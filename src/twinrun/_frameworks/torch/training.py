@@ -2,8 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -36,17 +36,23 @@ class Training:
         self._updating = False
 
     @contextmanager
-    def tapped(self) -> Iterator[None]:
+    def passes_tapped(self) -> Iterator[None]:
         plain_backward, plain_scale = torch.autograd.backward, torch.amp.GradScaler.scale
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             self._next_scale = scaler.get_scale()
             return plain_scale(scaler, outputs)
 
+        with (
+            patched(torch.autograd, "backward", functools.partial(self._backward, plain_backward)),
+            patched(torch.amp.GradScaler, "scale", scale),
+        ):
+            yield
+
+    @contextmanager
+    def tapped(self) -> Iterator[None]:
         with ExitStack() as stack:
-            backward = functools.partial(self._backward, plain_backward)
-            stack.enter_context(patched(torch.autograd, "backward", backward))
-            stack.enter_context(patched(torch.amp.GradScaler, "scale", scale))
+            stack.enter_context(self.passes_tapped())
             for optimizer in self._job.optimizers.values():
                 engine = self._job.engine
                 plain = engine.update(optimizer.step) if engine else optimizer.step
@@ -80,20 +86,20 @@ class Training:
             return plain(tensors, grad_tensors, *args, **kwargs)
         number, watch.passes = watch.passes, watch.passes + 1
         watch.loss_scale, self._next_scale = self._next_scale, 1.0
-        with watch.aside():
+        with self._reckoning():
             losses = [root.detach() / watch.loss_scale for root in roots]
             self._losses += [loss.reshape(()) for loss in losses if loss.numel() == 1]
-            self._see_losses(Site(Role.LOSS, number=number), losses)
+        self._see_losses(Site(Role.LOSS, number=number), losses)
         if self._job.pruned:
             if self._job.case.step:
                 raise Pruned
             return None
         for name in self._weights:
             self._see_gradient(Site(Role.CARRIED_GRADIENT, name, number), watch.loss_scale)
-        if bridges := watch.bridges:
+        if bridges := self._bridges(roots):
             given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
-            grad_tensors = [*(given or [None] * len(roots)), *map(torch.zeros_like, bridges)]
-            tensors, watch.bridges = [*roots, *bridges], []
+            grad_tensors = [*(given or [None] * len(roots)), *(zeros for _, zeros in bridges)]
+            tensors = [*roots, *(start for start, _ in bridges)]
         watch.in_backward_of = None
         with self._phase(Phase.BACKWARD):
             plain(tensors, grad_tensors, *args, **kwargs)
@@ -102,12 +108,28 @@ class Training:
         watch.loss_scale = 1.0
         return None
 
+    def _reckoning(self) -> AbstractContextManager[Any]:
+        """Around twinrun's own arithmetic on the losses."""
+        return self._watch.aside()
+
+    def _bridges(self, roots: Sequence[Tensor]) -> list[tuple[Any, Tensor]]:
+        """Where else this backward pass starts, and with what."""
+        bridges, self._watch.bridges = self._watch.bridges, []
+        return [(bridge, torch.zeros_like(bridge)) for bridge in bridges]
+
     def _see_losses(self, site: Site, losses: list[Tensor]) -> None:
-        found = {
-            str(i) if i else "": self._watch.read(loss.reshape(()) if loss.numel() == 1 else loss)
-            for i, loss in enumerate(losses)
-        }
-        self._watch.tap.see(site, Seen(found))
+        with self._reckoning():
+            found = {
+                str(i) if i else "": loss.reshape(()) if loss.numel() == 1 else loss
+                for i, loss in enumerate(losses)
+            }
+        self._show(site, found)
+
+    def _show(self, site: Site, tensors: Mapping[str, Tensor]) -> None:
+        """For tensors that are never replaced."""
+        with self._watch.aside():
+            values = {slot: self._watch.read(tensor) for slot, tensor in tensors.items()}
+            self._watch.tap.see(site, Seen(values))
 
     def _see_gradient(self, site: Site, scale: float) -> None:
         weight = self._weights[site.path]
@@ -135,20 +157,10 @@ class Training:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that
-        # overflowed.
-        overflow, scale = (getattr(optimizer, name, None) for name in ("found_inf", "grad_scale"))
-        if self._updating or (overflow is not None and overflow.item()):
+        if self._updating or overflowed(optimizer):
             return plain(*args, **kwargs)
         has_closure = any(map(callable, (*args, *kwargs.values())))
-        weights = []
-        for group in optimizer.param_groups:
-            described = _describe(optimizer, group)
-            for name in filter(None, (self._names.get(id(w)) for w in group["params"])):
-                weights.append((Site(Role.APPLIED_GRADIENT, name, self._updates[name]), described))
-                self._updates[name] += 1
-        for site, _ in () if has_closure else weights:
-            self._see_gradient(site, 1.0 if scale is None else float(scale))
+        weights = self._begin_update(optimizer, with_gradients=not has_closure)
 
         result, runs = None, self._watch.plan.update or has_closure
         if runs:
@@ -167,14 +179,23 @@ class Training:
             )
         return result
 
+    def _begin_update(
+        self, optimizer: torch.optim.Optimizer, with_gradients: bool
+    ) -> list[tuple[Site, Optimizer]]:
+        weights, scale = [], getattr(optimizer, "grad_scale", None)
+        for group in optimizer.param_groups:
+            described = _describe(optimizer, group)
+            for name in filter(None, (self._names.get(id(w)) for w in group["params"])):
+                weights.append((Site(Role.APPLIED_GRADIENT, name, self._updates[name]), described))
+                self._updates[name] += 1
+        for site, _ in weights if with_gradients else ():
+            self._see_gradient(site, 1.0 if scale is None else float(scale))
+        return weights
+
     def _see_update(
         self, site: Site, optimizer: torch.optim.Optimizer | None, described: Optimizer
     ) -> None:
-        weight = self._weights[site.path]
-        state = optimizer.state.get(weight) if optimizer else None
-        tensors = {"": weight} | {
-            str(slot): value for slot, value in (state or {}).items() if arrays.is_plain(value)
-        }
+        tensors = with_state(self._weights[site.path], optimizer)
         with self._watch.aside():
             values: dict[str, Array | None] = {s: arrays.to_array(t) for s, t in tensors.items()}
             for slot, array in self._watch.tap.see(site, Seen(values, optimizer=described)).items():
@@ -184,7 +205,7 @@ class Training:
     def finish(self, returned: Any) -> None:
         """Show what can be seen only when the step is over."""
         job, watch = self._job, self._watch
-        with watch.aside():
+        with self._reckoning():
             if not watch.passes and isinstance(returned, Tensor):
                 self._see_losses(Site(Role.LOSS), [returned])
                 self._losses.append(returned.detach())
@@ -195,22 +216,40 @@ class Training:
         for name in self._weights if watch.passes and not (job.optimizers or job.pruned) else ():
             self._see_gradient(Site(Role.APPLIED_GRADIENT, name), 1.0)
         weights = self._weights if watch.plan.update or not job.optimizers else {}
-        with watch.aside():
-            for name, tensor in (*weights.items(), *job.model.named_buffers()):
-                watch.tap.see(Site(Role.FINAL, name), Seen({"": watch.read(tensor)}))
+        for name, tensor in (*weights.items(), *job.model.named_buffers()):
+            self._show(Site(Role.FINAL, name), {"": tensor})
 
 
-def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimizer:
+def overflowed(optimizer: torch.optim.Optimizer) -> bool:
+    """A GradScaler leaves it to a fused optimizer to unscale, and to skip such a step."""
+    overflow = getattr(optimizer, "found_inf", None)
+    return overflow is not None and bool(overflow.item())
+
+
+def with_state(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
+    state = optimizer.state.get(weight) if optimizer else None
+    return {"": weight} | {
+        str(slot): value for slot, value in (state or {}).items() if arrays.is_plain(value)
+    }
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> str:
     lineage = type(optimizer).__mro__
     standard = [
         k for k in lineage if k.__module__.startswith("torch.") and k is not torch.optim.Optimizer
     ]
+    return (standard or lineage)[0].__name__
+
+
+def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimizer:
+    own = type(optimizer)
     settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
     return Optimizer(
         name=type(optimizer).__name__,
-        kind=(standard or lineage)[0].__name__,
+        kind=kind_of(optimizer),
         code=(
-            type(optimizer),
+            # Two files may each define a class of one name, so only PyTorch's go by it.
+            own.__name__ if own.__module__.startswith("torch.") else own,
             *(group.get(n) for n in (*_KERNEL_CHOICES, "decoupled_weight_decay")),
         ),
         settings={name: value for name, value in settings.items() if value is not None},

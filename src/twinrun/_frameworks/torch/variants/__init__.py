@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.torch.engines.choice import NAMES
-from twinrun._frameworks.torch.variants import backends, optimizers, precision, schedule
+from twinrun._frameworks.torch.variants import backends, optimizers, precision, saving, schedule
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._spec import Spec
 
@@ -27,6 +27,8 @@ ALL: tuple[type[Variant], ...] = (
     schedule.Accumulate,
     schedule.Eval,
     schedule.ForwardOnly,
+    saving.Reload,
+    saving.Resume,
 )
 _BY_NAME = {kind.name(): kind for kind in ALL}
 

@@ -1,0 +1,73 @@
+"""Python imports this at start-up, while its folder is on PYTHONPATH. It waits for `import torch`.
+
+It may run in any interpreter, so it uses only the standard library.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+
+
+def _attach(scratch: str) -> None:
+    """The twinrun that started the command, whichever the script's environment has."""
+    try:
+        if "twinrun" not in sys.modules:
+            start = os.path.join(_PACKAGE, "__init__.py")
+            spec: Any = importlib.util.spec_from_file_location("twinrun", start)
+            sys.modules["twinrun"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["twinrun"])
+        importlib.import_module("twinrun._check.scripts.inside").attach(scratch)
+    except Exception as error:
+        with open(os.path.join(scratch, "unattached"), "w", encoding="utf-8") as file:
+            file.write(f"twinrun cannot run in {sys.executable} ({error!r})")
+
+
+class _Waiter:
+    def __init__(self, scratch: str) -> None:
+        self._scratch, self._searching = scratch, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        plain = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            plain(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _attach(self._scratch)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+def _start() -> None:
+    scratch = os.environ.get("TWINRUN_SCRATCH")
+    if scratch and os.path.isdir(scratch):
+        sys.meta_path.insert(0, _Waiter(scratch))
+    # The environment may have a sitecustomize of its own, which this one hides.
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    own = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__):
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, own)
+
+
+if __name__ == "sitecustomize":
+    _start()

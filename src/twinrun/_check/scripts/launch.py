@@ -1,0 +1,104 @@
+"""Run the user's command with twinrun waiting inside it."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
+from twinrun._errors import UsageError
+
+_BOOT = Path(__file__).with_name("boot")
+_PASSED_ON = [getattr(signal, n) for n in ("SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, n)]
+
+
+class InnerFault(Exception):
+    """A fault of twinrun's own, in the script's process."""
+
+
+def check_command(command: Sequence[str]) -> None:
+    if not command:
+        raise UsageError("There is no command. Put it after `--`, as in `-- python train.py`.")
+    if shutil.which(command[0]) is None:
+        is_script = command[0].endswith(".py")
+        fix = f"Write `python {command[0]}`." if is_script else "Check its name, and PATH."
+        raise UsageError(f"{command[0]!r} is not a program that can be run. {fix}")
+
+
+@contextmanager
+def mailbox_with(order: Mapping[str, Any]) -> Iterator[Mailbox]:
+    with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
+        mailbox = Mailbox(Path(scratch))
+        mailbox.put("order", order)
+        yield mailbox
+
+
+def run(command: Sequence[str], mailbox: Mailbox, **streams: Any) -> int:
+    """Gives the exit status as a shell would. Raises `KeyboardInterrupt` once the command ends."""
+    path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, VARIABLE: str(mailbox.folder)}
+    try:
+        process = subprocess.Popen(command, env=environment, close_fds=False, **streams)
+    except OSError as error:
+        raise UsageError(f"{command[0]!r} cannot be run: {error.strerror}.") from None
+
+    def pass_on(number: int, frame: object) -> None:
+        mailbox.touch("interrupted")
+        # A terminal has sent its Ctrl-C to the command already.
+        if number != signal.SIGINT or not _is_in_foreground():
+            process.send_signal(number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, *_PASSED_ON) if in_main}
+    try:
+        status = process.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return status if status >= 0 else 128 - status
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def raise_inner_error(mailbox: Mailbox) -> None:
+    if text := mailbox.get("fault"):
+        raise InnerFault(f"in the script's process:\n{text}")
+    if text := mailbox.get("refusal"):
+        raise UsageError(
+            f"{text[0].upper()}{text[1:]}." if text.startswith(("a ", "the ")) else text
+        )
+
+
+def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
+    """`trains` is the kind of step that was looked for, if only one would do."""
+    if mailbox.has("unattached") and not mailbox.has("claimed"):
+        cause = (mailbox.folder / "unattached").read_text("utf-8")
+        return f"{cause}\nInstall twinrun and torch 2.13 or newer in that environment."
+    if not mailbox.has("attached"):
+        return (
+            "no Python process of the command imported torch\n"
+            "twinrun gets in through PYTHONPATH, which python -I, -E and -S, sudo and containers "
+            "shut out."
+        )
+    if mailbox.has("claimed"):
+        return "the script called its model, and no optimizer's step followed"
+    if trains is False:
+        return "the trace is of inference, and the script trains or calls no model"
+    return (
+        f"the script {'never trained' if trains else 'called no'} {'a ' * bool(trains)}"
+        "torch.nn.Module with weights\n"
+        "A model that is called only inside a compiled function is out of sight: compile the "
+        "model itself."
+    )

@@ -1,0 +1,57 @@
+"""`twinrun record`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twinrun._check.scripts import record as recording
+from twinrun._cli.shared import CommandArgument, Exit
+from twinrun._drivers.recorded.recording import Wanted
+from twinrun._errors import UsageError
+from twinrun._render.terminal import Terminal
+
+_DEFAULT_STEPS = 10
+
+
+def record(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="TRACE", help="The folder to write.")
+    ],
+    command: CommandArgument = None,
+    steps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|A:B",
+            help=f"The first N, or from A up to B. Default: {_DEFAULT_STEPS}; with --light, all.",
+        ),
+    ] = None,
+    light: Annotated[
+        bool, typer.Option("--light", help="Keep only hashes and norms, for `twinrun diff`.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a trace that is there.")] = False,
+) -> None:
+    """Record an unchanged training or inference script.
+
+    Exits as the command does. If that succeeds and nothing was recorded, it exits 3.
+    """
+    first, end = (0, None if light else _DEFAULT_STEPS) if steps is None else _span(steps)
+    done = recording.record(command or [], Wanted(output, first, end, light), force)
+    terminal = Terminal(sys.stderr)
+    if done.fault:
+        terminal.say(f"{done.fault}twinrun: this is a fault in twinrun. Please report it.")
+    terminal.say(f"twinrun: {done.text}")
+    own = Exit.FAULT if done.fault else Exit.AGREE if done.steps else Exit.INCONCLUSIVE
+    raise typer.Exit(done.status or own)
+
+
+def _span(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(?:([0-9]{1,12}):)?([0-9]{1,12})", text)
+    if not found or int(found[1] or 0) >= int(found[2]):
+        raise UsageError(
+            f"--steps {text!r} names no step. Give a count such as 10, or A:B with A below B, "
+            "such as 100:103."
+        )
+    return int(found[1] or 0), int(found[2])

@@ -1,0 +1,49 @@
+"""`twinrun replay`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from twinrun._check.scripts import launch
+from twinrun._check.scripts import replay as replaying
+from twinrun._cli.outputs import JsonOption, check_writable, write_json
+from twinrun._cli.shared import CommandArgument, IgnoreOption, MapOption, exit_code, mapping_of
+from twinrun._render.terminal import Terminal
+
+
+def replay(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="From `twinrun record`.")],
+    command: CommandArgument = None,
+    from_step: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The step with which the script begins. Default: found out."
+        ),
+    ] = None,
+    ignore: IgnoreOption = None,
+    map_: MapOption = None,
+    json: JsonOption = None,
+) -> None:
+    """Run a script in lockstep with a trace.
+
+    Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
+    """
+    request = replaying.Replay(
+        trace, command or [], from_step, tuple(ignore or ()), mapping_of(map_ or [])
+    )
+    opened = replaying.open_trace(trace)
+    launch.check_command(request.command)
+    if json:
+        check_writable("--json", json, [*opened.folder.iterdir()])
+    if opened.numbers:
+        Terminal(sys.stderr).say(
+            "twinrun: this is a replay, not real training: the script's numbers are steered by "
+            "the trace, and the files that it writes will be put back as they were."
+        )
+    report = replaying.replay(request, opened)
+    Terminal(sys.stdout).report(report)
+    if json:
+        write_json(json, [report], {})
+    raise typer.Exit(exit_code([report]))

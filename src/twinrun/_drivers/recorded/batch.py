@@ -1,0 +1,73 @@
+"""A script's batch, which is never seen whole: what enters the model, and what the loss reads."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from twinrun._drivers.slots import pair_slots, same_kind
+from twinrun._drivers.state import Given
+from twinrun._drivers.tapped.follower import Follower
+from twinrun._drivers.tapped.given import finding_in
+from twinrun._judge import limits
+from twinrun._judge.distance import is_near
+from twinrun._report import Finding, Phase, count
+from twinrun._script import Program
+from twinrun._side import Key, Stored
+from twinrun._trace.trace import Arranged, Trace
+
+
+def inputs_of(trace: Trace) -> dict[Key, Stored]:
+    keys = (Key(site, slot) for site, slots in trace.sites.items() for slot in slots)
+    return {key: stored for key in keys if key in trace.given and (stored := trace.get(key))}
+
+
+def with_origin(finding: Finding, own: Trace, batches: Mapping[int, set[bytes]]) -> Finding:
+    """`batches` has the digests of each recorded step's inputs."""
+    digests = {stored.digest for stored in inputs_of(own).values()} - batches[finding.step]
+    steps = [number for number, theirs in batches.items() if digests and digests <= theirs]
+    if not steps:
+        return finding
+    number = min(steps, key=lambda number: abs(number - finding.step))
+    text = f"the batch at step {finding.step} is the one from step {number}"
+    return replace(finding, details=(text, *finding.details[:1]), pattern=None)
+
+
+def misshapen(step: int, reference: Trace, own: Trace, follower: Follower) -> Finding | None:
+    """Such a batch cannot be replaced, so nothing after it can be judged."""
+    if split := follower.calls.split:
+        rows, theirs = split.rows
+        text = f"the step has {count(rows, 'row')} in all, and the reference's has {theirs:,}"
+        details = text, "look at the batch size, and at the number of batches in one update"
+        finding = Finding(step=step, phase=Phase.DATA, where=None, details=details)
+        return None if rows % theirs == 0 and rows >= theirs else finding
+    first = [next(iter(inputs_of(trace)), None) for trace in (own, reference)]
+    if first[0] is None or first[1] is None or first[0].site.call not in follower.calls.matched:
+        return None
+    slots, their_slots = own.sites[first[0].site], reference.sites[first[1].site]
+    for slot, twin in pair_slots(slots, their_slots, lambda a, b: len(a) == len(b)).items():
+        given = Given(f"input {twin}", their_slots[twin], slots[slot])
+        if not given.fits:
+            return finding_in(given, step, Phase.DATA, None, "")
+    return None
+
+
+def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Finding | None:
+    """Two losses may flatten one target in two ways, so only the values count."""
+    theirs, mine = (
+        [
+            Arranged([stored], lambda parts: parts[0].reshape(-1))
+            for stored in (program.constants[index] for index in program.targets)
+            if (size := math.prod(stored.shape)) > 1 and size % max(rows, 1) == 0
+        ]
+        for program in (reference, own)
+    )
+    for target in theirs:
+        alike = [
+            other for other in mine if other.shape == target.shape and same_kind(other, target)
+        ]
+        if alike and not any(is_near(o.load(), target.load(), limits.START_UNITS) for o in alike):
+            clue = "the model's inputs agree; this is a tensor that only the loss reads"
+            return finding_in(
+                Given("the target", target, alike[0]), step, Phase.DATA, None, "", clue
+            )
+    return None

@@ -1,0 +1,194 @@
+"""Two traces side by side: the first step and tensor whose bits differ."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from twinrun._drivers import paths
+from twinrun._drivers.recorded.replaying import changed_environment
+from twinrun._errors import UsageError
+from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, module_name, some
+from twinrun._script import Fingerprint, print_name
+from twinrun._side import GRADIENT_OF, VALUE_OF, Key, Role
+from twinrun._trace.codec import Step
+from twinrun._trace.folder import Reader
+from twinrun._trace.prints import Prints
+
+_START = "at the start"
+_PHASES = {
+    Role.LOSS: (Phase.LOSS, ""),
+    Role.GRADIENT: (Phase.BACKWARD, "gradient"),
+    Role.APPLIED_GRADIENT: (Phase.BACKWARD, "gradient for the optimizer"),
+    Role.AFTER_UPDATE: (Phase.UPDATE, "after the update"),
+}
+_NO_VERDICT = (
+    "bits alone cannot tell rounding from a bug: record step {0} in full (--steps {0}:{1}), and "
+    "replay the other script against it"
+)
+
+
+class _Name(NamedTuple):
+    phase: Phase
+    what: str
+    number: int
+    name: str
+
+    @property
+    def is_boundary(self) -> bool:
+        return self.what.startswith(("input", "output"))
+
+
+def _parsed(text: str) -> _Name:
+    phase, what, number, name = text.split("|", 3)
+    return _Name(Phase(phase), what, int(number), name)
+
+
+def _prints_of(step: Step, first: bool) -> Prints:
+    """A full step, as a light one would have it, with every module."""
+    found = {
+        print_name(Phase.STATE, entry.name, _START, 0): stored
+        for entry, stored in step.state.arrays.items()
+        if first and not entry.slot
+    }
+    for site, slots in step.trace.sites.items():
+        for slot, stored in slots.items():
+            value = VALUE_OF.get(site.role, site.role)
+            if value in GRADIENT_OF:
+                what = f"{value.name.lower()} {slot}".strip()
+                given = Key(site, slot) in step.trace.given
+                phase = Phase.DATA if given else Phase.FORWARD
+                phase, what = (
+                    (phase, what) if value is site.role else (Phase.BACKWARD, what + ".grad")
+                )
+            elif site.role is Role.FINAL:
+                phase, what = Phase.STATE, "after the step"
+            elif site.role in _PHASES:
+                phase, what = _PHASES[site.role]
+                what = f"{slot} {what}".strip()
+            else:
+                continue
+            name = "loss" if site.role is Role.LOSS else site.path
+            found |= {print_name(phase, name, what, site.number): stored} if stored else {}
+    return {name: Fingerprint(stored.digest, float("nan")) for name, stored in found.items()}
+
+
+def _steps(trace: Reader) -> Iterator[tuple[int, Prints]]:
+    if trace.header.light:
+        return trace.log()
+    return ((n, _prints_of(trace.step(n), n == trace.numbers[0])) for n in trace.numbers)
+
+
+def _digests(prints: Prints, what: str) -> dict[str, bytes]:
+    names = ((_parsed(text), own) for text, own in prints.items())
+    return {name.name: own.digest for name, own in names if name.what == what}
+
+
+def _offset(reference: Reader, candidate: Reader) -> int:
+    """What to add to the candidate's step numbers, if it resumes the reference."""
+    number, prints = next(_steps(candidate), (0, {}))
+    start = _digests(prints, _START)
+    for theirs, found in _steps(reference) if reference.header.trains and start else ():
+        if _digests(found, _START) == start:
+            return theirs - number
+        if (after := _digests(found, "after the step")) and after == start:
+            return theirs + 1 - number
+    return 0
+
+
+def _finding(step: int, text: str, theirs: Fingerprint | None, own: Fingerprint | None) -> Finding:
+    name = _parsed(text)
+    tensor = paths.join(name.name, name.what.replace(" ", ".")) if name.is_boundary else name.name
+    subject = f"the {name.what} of {module_name(name.name)}"
+    if not (name.is_boundary or name.what.startswith("gradient")):
+        subject = "the loss" if name.phase is Phase.LOSS else f"{name.name} {name.what}"
+    subject += f" (number {name.number + 1} in the step)" if name.number else ""
+    if not (theirs and own):
+        details = [f"only the {'reference' if theirs else 'candidate'} has {subject}"]
+    else:
+        details = [f"the first bits that differ are in {subject}"]
+        if theirs.norm == theirs.norm or own.norm == own.norm:
+            details.append(f"its norm is {own.norm:.9g}, and the reference's {theirs.norm:.9g}")
+    placed = name.phase not in (Phase.DATA, Phase.LOSS)
+    where = (name.name if name.is_boundary else paths.parent(name.name)) if placed else None
+    return Finding(step=step, phase=name.phase, where=where, tensor=tensor, details=tuple(details))
+
+
+def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
+    return bool(ignore) and paths.matches(_parsed(text).name, ignore)
+
+
+def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Report:
+    if reference.header.light != candidate.header.light:
+        raise UsageError(
+            f"One of {reference.folder} and {candidate.folder} is a light trace, and the other is "
+            "not. Record both the same way."
+        )
+    offset = _offset(reference, candidate)
+    notes = changed_environment(reference.header.environment, candidate.header.environment)
+    notes += [f"its step 0 is the reference's step {offset}"] if offset else []
+    own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
+    tally, lone, phases = Coverage(), dict[str, None](), set[Phase]()
+    report = Report(candidate=str(candidate.folder), verdict=Verdict.INCONCLUSIVE, reason="")
+    for number, theirs, own in _in_step(_steps(reference), own_steps, notes):
+        names = [text for text in {**theirs, **own} if not _is_ignored(text, ignore)]
+        shared = [text for text in names if text in theirs and text in own]
+        lone |= {t: None for t in names if (t in theirs) != (t in own) and _START not in t}
+        wrong = [text for text in shared if theirs[text].digest != own[text].digest]
+        # Other names inside the model, or other parts of a batch, are no difference in themselves.
+        wrong += [t for t in lone if t in names and _lacks_gradient(t, theirs, own)]
+        phases |= {Phase(text.partition("|")[0]) for text in shared}
+        tally = replace(
+            tally,
+            steps=tally.steps + 1,
+            tensors=tally.tensors + len(shared),
+            identical_tensors=tally.identical_tensors + len(set(shared) - set(wrong)),
+        )
+        if wrong:
+            first = next(text for text in names if text in set(wrong))
+            findings = (_finding(number, first, theirs.get(first), own.get(first)),)
+            reason = "the comparison ends at the first difference"
+            report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
+            notes.append(_NO_VERDICT.format(number, number + 1))
+            break
+    unmatched = tuple(dict.fromkeys(_parsed(text).name for text in lone))
+    notes += [f"only one trace has tensors of {some(map(module_name, unmatched))}"] if lone else []
+    coverage = replace(
+        tally,
+        phases=tuple(phase for phase in Phase if phase in phases),
+        modules=len(reference.header.layout.modules),
+        unmatched=unmatched,
+    )
+    if not report.findings:
+        report = _agreement(report, coverage, [_parsed(text) for text in lone])
+    return replace(report, coverage=coverage, notes=tuple(notes))
+
+
+def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:
+    name = _parsed(text)
+    weight = (print_name(p, name.name, "after the step", 0) for p in (Phase.UPDATE, Phase.STATE))
+    in_both = any(other in theirs and other in own for other in weight)
+    return name.what == "gradient" and not name.number and in_both
+
+
+def _agreement(report: Report, coverage: Coverage, lone: list[_Name]) -> Report:
+    if not coverage.tensors:
+        why = "hold no tensor of the same name" if coverage.steps else "have no step in common"
+        return replace(report, reason=f"nothing was compared: the two traces {why}")
+    if weights := [name.name for name in lone if name.what == "after the step"]:
+        return replace(report, reason=f"only one trace has {some(weights)}, and all else agrees")
+    return replace(report, verdict=Verdict.IDENTICAL, reason="every compared bit is equal")
+
+
+def _in_step(
+    theirs: Iterator[tuple[int, Prints]], own: Iterator[tuple[int, Prints]], notes: list[str]
+) -> Iterator[tuple[int, Prints, Prints]]:
+    a, b = next(theirs, None), next(own, None)
+    while a and b:
+        if a[0] == b[0]:
+            yield a[0], a[1], b[1]
+        behind = a[0] <= b[0], b[0] <= a[0]
+        a, b = next(theirs, None) if behind[0] else a, next(own, None) if behind[1] else b
+    if rest := sum(1 for _ in itertools.chain(filter(None, (a, b)), theirs, own)):
+        who = "reference" if a else "candidate"
+        notes.append(f"the {who} goes on for {count(rest, 'more step')}")

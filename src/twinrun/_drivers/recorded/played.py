@@ -1,0 +1,120 @@
+"""A step that has been taken, as a side: running it again plays its tape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from twinrun._script import Program, Script
+from twinrun._side import (
+    GRADIENT_OF,
+    VALUE_OF,
+    Array,
+    Call,
+    Draw,
+    Keep,
+    Key,
+    Layout,
+    Plan,
+    Run,
+    Seen,
+    Site,
+    Snapshot,
+    Tap,
+    Traits,
+    Work,
+)
+from twinrun._trace.trace import Trace
+
+
+@dataclass(frozen=True)
+class Tape:
+    """A step as it was taken."""
+
+    trace: Trace
+    run: Run
+    program: Program
+
+
+@dataclass(frozen=True)
+class Played:
+    layout: Layout
+    state: Snapshot
+    script: Script
+    tape: Tape | None = None
+    elsewhere: bool = False  # this machine's kernels must not stand in for those that it ran
+    notes: tuple[str, ...] = ()
+    exact: bool = False
+    variants = ()
+    engine = None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(backward=True, own_step=True, exact=self.exact, by_design=False)
+
+    def start(self, keep: Keep, anew: bool = False) -> Snapshot:
+        return self.state
+
+    def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        return Snapshot({})  # the tape holds it
+
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
+        assert self.tape
+        taken, informed = self.tape.run, _Informed(tap, self.tape.trace, plan.depth)
+        ideal = self.elsewhere and not (plan.widen or plan.round_to)
+        played = self.script.play(self.tape.program, state, plan, informed, ideal)
+        work = {
+            path: replace(
+                own,
+                constants=own.constants | played.work.get(path, Work()).constants,
+                not_widened=played.work.get(path, Work()).not_widened,
+            )
+            for path, own in taken.work.items()
+        }
+        return replace(taken, work=work, failure=played.failure)
+
+
+class _Informed:
+    """A tape has only the values. The rest of what a tap is told is as it was the first time."""
+
+    def __init__(self, tap: Tap, trace: Trace, depth: int | None) -> None:
+        self._tap, self._trace, self._depth = tap, trace, depth
+
+    def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
+        trace, keys = self._trace, [Key(site, slot) for slot in seen.arrays]
+        at_boundary = site.role in GRADIENT_OF or site.role in VALUE_OF
+        depth = len(trace.lineage(site.call)) - 1 if at_boundary else 0
+        if self._depth is not None and depth > self._depth:
+            return {}
+        informed = replace(
+            seen,
+            caller=trace.callers.get(site.call),
+            twins=trace.twins.get(site, {}),
+            tracked=frozenset(key.slot for key in keys if key in trace.tracked),
+            fixed=frozenset(key.slot for key in keys if key in trace.fixed),
+            gradients_on=site.call not in trace.without_gradients,
+            optimizer=trace.optimizers.get(site),
+        )
+        return self._tap.see(site, informed)
+
+    def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
+        return self._tap.recall(path, inputs)
+
+    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+        return self._tap.draw(call, own, fresh)
+
+
+class Both:
+    """The tap of a replayed step: one keeps the script's own tensors, and the other steers."""
+
+    def __init__(self, keeper: Tap, guide: Tap) -> None:
+        self._keeper, self._guide = keeper, guide
+
+    def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
+        self._keeper.see(site, seen)
+        return self._guide.see(site, seen)
+
+    def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
+        return self._guide.recall(path, inputs)
+
+    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+        self._keeper.draw(call, own, fresh)
+        return self._guide.draw(call, own, fresh)

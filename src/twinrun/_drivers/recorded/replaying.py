@@ -1,0 +1,118 @@
+"""The observer that holds a script to a trace, and stops it when the trace ends."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from twinrun._drivers.recorded import lineup
+from twinrun._drivers.recorded.lockstep import Replayed
+from twinrun._drivers.sides import Options, Stop
+from twinrun._report import Report, Verdict
+from twinrun._script import Fingerprint, Script, Steering, Taken
+from twinrun._side import Failure
+from twinrun._trace.folder import Reader
+from twinrun._trace.store import glance
+
+# Not 0, so that `train && upload` goes no further. It is EX_TEMPFAIL.
+STOPPED = 75
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The answer if the script were to end now."""
+
+    report: Report | None  # None until a step has been compared
+    step: int  # the next one
+    over: bool  # nothing more will be compared
+
+
+def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> list[str]:
+    changes = [
+        f"{name} {theirs.get(name, 'none')} -> {own.get(name, 'none')}"
+        for name in {**theirs, **own}
+        if theirs.get(name) != own.get(name)
+    ]
+    return [f"the environment differs: {', '.join(changes)}"] if changes else []
+
+
+class Replaying:
+    def __init__(
+        self,
+        trace: Reader,
+        name: str,
+        options: Options,
+        first: int | None,
+        tell: Callable[[Standing], None],
+    ) -> None:
+        """`first` is the step with which the script begins, if the user has said so."""
+        self._trace, self._name, self._options, self._tell = trace, name, options, tell
+        self._first, self._next = first, first or 0
+        self._driver: Replayed | None = None
+        self._began = self._over = False
+
+    def wants(self, trains: bool) -> bool:
+        return trains == self._trace.header.trains
+
+    def begin(self, script: Script) -> Steering | None:
+        if not self._began:
+            self._began = True
+            self._line_up(script)
+        if not self._over and self._next < self._trace.numbers[0]:
+            return None
+        if not self._over:
+            self._driver = self._driver or self._start(script)
+            try:
+                return self._driver.begin(script, self._next)
+            except Stop as stop:
+                self._driver.stop(stop)
+                self._publish(over=True)
+        raise SystemExit(STOPPED)
+
+    def _line_up(self, script: Script) -> None:
+        last = self._trace.numbers[-1]
+        if self._first is None:
+            own, mapping = script.state(glance), self._options.mapping
+            self._first = self._next = lineup.first_step(self._trace, own, script.layout, mapping)
+        self._tell(Standing(None, self._next, over=False))
+        if self._next > last:
+            reason = (
+                f"the script begins after step {last}, where the trace ends\n"
+                "Record more steps with --steps, or resume from an earlier checkpoint."
+            )
+            report = Report(candidate=self._name, verdict=Verdict.INCONCLUSIVE, reason=reason)
+            self._over = True
+            self._tell(Standing(report, self._next, over=True))
+
+    def _start(self, script: Script) -> Replayed:
+        driver = Replayed(self._trace, script, self._first or 0, self._options)
+        if self._first:
+            driver.note(f"the script begins at step {self._first} of the trace")
+        for text in changed_environment(self._trace.header.environment, script.environment()):
+            driver.note(text)
+        return driver
+
+    def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
+        self._next += 1
+        if self._driver is None or taken is None:
+            self._tell(Standing(None, self._next, over=False))
+            return
+        try:
+            self._driver.end(script, taken)
+        except Stop as stop:
+            self._driver.stop(stop)
+            self._over = True
+        self._publish(over=self._over or self._next > self._trace.numbers[-1])
+
+    def crashed(self, failure: Failure) -> None:
+        if self._driver and not self._over:
+            self._driver.crashed(self._next, failure)
+            self._publish(over=True)
+
+    def abandon(self) -> NoReturn:
+        """A script that has been steered must not go on as if it were training."""
+        raise SystemExit(STOPPED)
+
+    def _publish(self, over: bool) -> None:
+        assert self._driver
+        self._over = over
+        self._tell(Standing(self._driver.conclusion(self._name), self._next, over))

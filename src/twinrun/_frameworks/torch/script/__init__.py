@@ -1,0 +1,1 @@
+"""An unchanged PyTorch script, watched from inside its own process."""

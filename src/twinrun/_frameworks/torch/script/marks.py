@@ -1,0 +1,153 @@
+"""The taps of a script's step. Each also marks the tape, so that a later run can stop there too."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.boundaries import Boundaries
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.script.sums import Sums, nodes_behind
+from twinrun._frameworks.torch.script.tape import Tape
+from twinrun._frameworks.torch.training import Training, with_state
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._script import Guide
+from twinrun._side import Array, Key, Optimizer, Role, Seen, Site
+
+
+class Gaps:
+    """Boundaries that the reference's gradient passes and the script's would not.
+
+    Backward is made to visit them, so that the modules behind a lost gradient are spared.
+    """
+
+    def __init__(self, guide: Guide | None) -> None:
+        self._guide = guide
+        self._edges: dict[Key, tuple[GradientEdge, Tensor]] = {}
+        self.bridged: set[Key] = set()
+
+    def is_cut_off(self, key: Key, seen: Seen) -> bool:
+        loose = seen.gradients_on and key.slot not in seen.tracked
+        if self._guide and loose and not seen.again and self._guide.expects_gradient(key, None):
+            self.bridged.add(key)
+        return loose and key in self.bridged
+
+    def add(self, key: Key, passed: Tensor) -> None:
+        if self._guide and not private.in_backward():
+            zeros = passed.new_zeros(()).expand(passed.shape)
+            self._edges[key] = get_gradient_edge(passed), zeros
+
+    def bridges(self, roots: Sequence[Tensor], in_pass: int) -> list[tuple[Any, Tensor]]:
+        if self._guide is None:
+            return []
+        reached = nodes_behind(roots)
+        keys = [
+            key
+            for key, (edge, _) in self._edges.items()
+            if edge.node not in reached and self._guide.expects_gradient(key, in_pass)
+        ]
+        self.bridged.update(keys)
+        return [self._edges[key] for key in keys]
+
+
+class MarkedBoundaries(Boundaries):
+    def __init__(self, job: Job, watch: Watch, tape: Tape, sums: Sums, gaps: Gaps) -> None:
+        super().__init__(job, watch)
+        self._tape, self._sums, self._gaps = tape, sums, gaps
+        self.given: set[Key] = set()
+
+    def _is_bridged(self, key: Key, seen: Seen) -> bool:
+        return self._gaps.is_cut_off(key, seen)
+
+    def _note_passage(self, key: Key, passed: Tensor, bridged: bool) -> None:
+        self._gaps.add(key, passed)
+
+    def _tap(
+        self, site: Site, leaves: list[trees.Leaf], values: Mapping[str, Array], again: bool
+    ) -> dict[int, Tensor]:
+        found, tape = super()._tap(site, leaves, values, again), self._tape
+        enters = site.role is Role.INPUT and self._callers[site.call] is None
+        with self._watch.aside():
+            slots, passed = {}, {}
+            for slot, value, replaceable in (leaf for leaf in leaves if leaf.slot in values):
+                if enters and not tape.is_live(value):
+                    self.given.add(Key(site, slot))
+                before = tape.shown(value if isinstance(value, Tensor) else values[slot])
+                if replaceable and id(value) not in found and type(value) is Tensor:
+                    # Integers keep their identity: they have no rounding for a tap to take away.
+                    found |= {id(value): value.data} if value.is_floating_point() else {}
+                if replaceable and id(value) in found and id(value) not in passed:
+                    passed[id(value)] = tape.passed(found[id(value)])
+                slots[slot] = [before, passed.get(id(value)) if replaceable else None]
+            tape.mark(site, slots, {"again": True} if again else {})
+        return found
+
+    def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
+        result, tape = super()._see_gradient(site, slot, gradient), self._tape
+        replaced = result is not gradient
+        if result is not None and not replaced:
+            with private.unobserved():
+                result = gradient.view_as(gradient) if gradient.requires_grad else gradient.data
+        with self._watch.aside():
+            views = [tape.shown(gradient), None if result is None else tape.passed(result)]
+            tape.mark(site, {slot: views}, _scaled(self._watch.loss_scale))
+            self._sums.leaving(result, replaced)
+        return result
+
+
+class MarkedTraining(Training):
+    def __init__(self, job: Job, watch: Watch, tape: Tape, gaps: Gaps) -> None:
+        super().__init__(job, watch, lambda: None)
+        self._tape, self._gaps = tape, gaps
+        self._pending: list[tuple[Site, Optimizer]] = []
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._pending = self._begin_update(optimizer, with_gradients=True)
+        for site, described in self._pending:
+            super()._see_update(site._replace(role=Role.BEFORE_UPDATE), optimizer, described)
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        for site, described in self._pending:
+            self._see_update(site._replace(role=Role.AFTER_UPDATE), optimizer, described)
+        self._pending = []
+
+    def _reckoning(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def _bridges(self, roots: Sequence[Tensor]) -> list[tuple[Any, Tensor]]:
+        self._tape.late = True
+        return self._gaps.bridges(roots, self._watch.passes)
+
+    def _show(self, site: Site, tensors: Mapping[str, Tensor]) -> None:
+        super()._show(site, tensors)
+        with self._watch.aside():
+            slots = {slot: [self._tape.shown(tensor), None] for slot, tensor in tensors.items()}
+            self._tape.mark(site, slots, {})
+
+    def _see_gradient(self, site: Site, scale: float) -> None:
+        weight, tape = self._weights[site.path], self._tape
+        with self._watch.aside():
+            before = tape.shown(own := weight.grad)
+        super()._see_gradient(site, scale)
+        with self._watch.aside():
+            after = None
+            if arrays.is_plain(weight.grad):
+                after = before if weight.grad is own else tape.made(weight.grad)
+            tape.mark(site, {"": [before, after]}, _scaled(scale))
+
+    def _see_update(
+        self, site: Site, optimizer: torch.optim.Optimizer | None, described: Optimizer
+    ) -> None:
+        with self._watch.aside():
+            tensors = with_state(self._weights[site.path], optimizer)
+            views = {slot: [self._tape.shown(tensor)] * 2 for slot, tensor in tensors.items()}
+            self._tape.mark(site, views, {})
+        super()._see_update(site, optimizer, described)
+
+
+def _scaled(scale: float) -> dict[str, float]:
+    return {} if scale == 1 else {"scale": scale}

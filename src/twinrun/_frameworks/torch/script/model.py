@@ -1,0 +1,145 @@
+"""A script's model and optimizers, found among all that it has made."""
+
+import os
+import platform
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinrun._case import Case
+from twinrun._frameworks.torch import arrays, describe, flags
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.script import player
+from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
+from twinrun._frameworks.torch.training import kind_of, with_state
+from twinrun._report import some
+from twinrun._script import OPTIMIZER, SCALER, SCHEDULER, Program, Settings
+from twinrun._side import Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
+
+_LIBRARIES = ["torch", "numpy", "transformers", "accelerate", "lightning", "pytorch_lightning"]
+_LIBRARIES += ["timm", "peft", "diffusers", "torchvision", "triton"]
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA")
+# The script owns its step, and twinrun never calls these.
+_OWN_STEP = Case(model=lambda: None, batch=lambda step: None, step=lambda *given: None)
+
+
+def find(census: Census, trains: bool) -> "Found | None":
+    """In training, the modules that an optimizer works on. Otherwise all that have weights."""
+    roots = [root for root in census.roots() if any(True for _ in root.parameters())]
+    held = census.held()
+    chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
+    others = [type(root).__name__ for root in roots if not any(root is c for c in chosen)]
+    return Found(census, chosen, others, trains) if chosen else None
+
+
+class _Several(nn.Module):
+    """Holds a script's models by the names of their classes, unknown to the census."""
+
+    def __init__(self, roots: list[nn.Module]) -> None:
+        nn.Module.__init__.__wrapped__(self)  # type: ignore[attr-defined]
+        seen: Counter[str] = Counter()
+        for root in roots:
+            seen[kind := type(root).__name__] += 1
+            self._modules[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
+
+
+class Found:
+    def __init__(
+        self, census: Census, roots: list[nn.Module], others: list[str], trains: bool
+    ) -> None:
+        self._census, self.trains = census, trains
+        model = roots[0] if len(roots) == 1 else _Several(roots)
+        self.paths = {id(module): path for path, module in model.named_modules()}
+        own = {id(weight) for weight in model.parameters()}
+        optimizers = [
+            optimizer
+            for optimizer in (census.optimizers() if trains else ())
+            if any(id(w) in own for group in optimizer.param_groups for w in group["params"])
+        ]
+        own_type = arrays.main_type(model.parameters()) or torch.float32
+        named = {str(number): optimizer for number, optimizer in enumerate(optimizers)}
+        self.job = Job(_OWN_STEP, "the script", model, own_type, named)
+        text = f"no optimizer holds these, so they count as code outside the model: {some(others)}"
+        self.notes = (text,) if others else ()
+
+    @cached_property
+    def layout(self) -> Layout:
+        model = self.job.model
+        return describe.layout(model, describe.sources(model, self._census.births), ())
+
+    def environment(self) -> Mapping[str, str]:
+        device = self.job.device
+        found = {"python": platform.python_version(), "machine": platform.machine()}
+        for name in _LIBRARIES:
+            if version := getattr(sys.modules.get(name), "__version__", None):
+                found[name] = str(version)
+        found["device"] = device.type
+        if device.type == "cuda":
+            found["gpu"] = torch.cuda.get_device_name(device)
+            found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        found["cpu"] = torch.backends.cpu.get_cpu_capability()
+        found |= {name: str(on) for name, on in flags.current().items() if name != "gradients"}
+        return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+    def tensors(self) -> dict[Entry, Tensor]:
+        weights = self.job.weights()
+        named = (*weights.items(), *self.job.model.named_buffers())
+        found = {Entry(name): t for name, t in named if not nn.parameter.is_lazy(t)}
+        for optimizer in self.job.optimizers.values():
+            for name, weight in weights.items():
+                found |= {Entry(name, s): t for s, t in with_state(weight, optimizer).items() if s}
+        return {entry: tensor for entry, tensor in found.items() if arrays.is_plain(tensor)}
+
+    def state(self, keep: Keep) -> Snapshot:
+        return Snapshot({entry: keep(arrays.to_array(t)) for entry, t in self.tensors().items()})
+
+    def helpers(self) -> Mapping[str, Settings]:
+        optimizers = [*self.job.optimizers.values()]
+        found: dict[str, Settings] = {OPTIMIZER: {"kind": " and ".join(map(kind_of, optimizers))}}
+        groups = {id(group) for optimizer in optimizers for group in optimizer.param_groups}
+        schedulers = [
+            scheduler
+            for scheduler in self._census.every(SCHEDULERS)
+            if any(id(g) in groups for g in getattr(scheduler.optimizer, "param_groups", ()))
+        ]
+        if schedulers:
+            found[SCHEDULER] = describe.schedule(schedulers)
+        for scaler in self._census.every(torch.amp.GradScaler):
+            if state := scaler.state_dict():
+                found[SCALER] = {name.lstrip("_"): value for name, value in state.items()}
+        return found
+
+    def adopt(self, values: Mapping[Entry, Stored]) -> None:
+        tensors, weights = self.tensors(), self.job.weights()
+        holders: dict[int, Any] = {
+            id(weight): optimizer
+            for optimizer in self.job.optimizers.values()
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        }
+        with torch.inference_mode(False), torch.no_grad():
+            for entry, stored in values.items():
+                if (tensor := tensors.get(entry)) is not None:
+                    with torch.inference_mode(tensor.is_inference()):
+                        arrays.write(stored.load(), tensor.data)
+                elif (weight := weights.get(entry.name)) is not None and id(weight) in holders:
+                    holder = holders[id(weight)]
+                    holder.state[weight][entry.slot] = _state_like(stored, weight, holder)
+
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        return player.play(program, state, plan, tap, ideal)
+
+
+def _state_like(stored: Stored, weight: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+    values = arrays.new_tensor(stored.load())
+    if values.shape == weight.shape:
+        return torch.empty_like(weight, dtype=values.dtype, requires_grad=False).copy_(values)
+    beside = values.ndim or any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
+    return values.to(weight.device) if beside else values

@@ -1,0 +1,294 @@
+"""Find where a script's steps begin and end, and report each to an observer.
+
+A step begins when the model is called. In training it ends when every optimizer that has gradients
+has stepped; where one never does, as in a GAN, the model's next call ends it.
+"""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.torch.script.census import Census
+from twinrun._frameworks.torch.script.light import Light
+from twinrun._frameworks.torch.script.model import Found, find
+from twinrun._frameworks.torch.script.step import Arguments, Unwatched, Watched
+from twinrun._frameworks.torch.training import overflowed
+from twinrun._frameworks.torch.watch import Escape
+from twinrun._script import Enough, Observer
+
+
+class Session:
+    """It lasts as long as the process."""
+
+    current: ClassVar["Session | None"] = None
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._census = observer, Census()
+        self._plain = nn.Module.__call__
+        self._step: Unwatched | None = None
+        self._found: Found | None = None
+        self._owner = 0, 0  # the process and thread of the step
+        self._first_called = 0
+        self._depth = self._stepping = 0
+        self._stepped: set[int] = set()
+        self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._strangers_as_of = (0, False)
+        self._seeds: set[int] = set()
+        self._began = self._compiling = self._paced = False
+        self._over = False
+
+    def attach(self) -> None:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return plain(module, *args, **kwargs)
+            return self._call(module, (args, kwargs))
+
+        plain, Session.current = self._plain, self
+        nn.Module.__call__ = call  # type: ignore[method-assign]
+        torch.compile = self._noting(torch.compile)
+        register_optimizer_step_pre_hook(private.uncompiled(self._before_step))
+        register_optimizer_step_post_hook(private.uncompiled(self._after_step))
+        atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._forked)
+
+    def paced(self) -> "Session":
+        """For a script of twinrun's own, which says where each step begins and ends."""
+        self._paced = True
+        return self
+
+    def found(self, model: nn.Module) -> Found:
+        return Found(self._census, [model], [], self._census.trains())
+
+    def scalers(self) -> list[torch.amp.GradScaler]:
+        return [
+            scaler for scaler in self._census.every(torch.amp.GradScaler) if scaler.is_enabled()
+        ]
+
+    @contextmanager
+    def step(self, model: nn.Module) -> Iterator[None]:
+        with self._guarded():
+            if not self._over:
+                self._open(self.found(model), model)
+        try:
+            yield
+        except BaseException:
+            self._stop()
+            raise
+        with self._guarded():
+            self._close()
+
+    def _forked(self) -> None:
+        self._over |= self._began
+        self._step = None
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Around twinrun's own work. What goes wrong there ends the watching, not the script."""
+        try:
+            yield
+        except Enough:
+            self._stop()
+        except (Exception, Escape) as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._stop()
+        self._observer.fail((error.__cause__ or error) if isinstance(error, Escape) else error)
+
+    def _stop(self) -> None:
+        step, self._step, self._found, self._over = self._step, None, None, True
+        if step:
+            step.leave()
+        if nn.Module.__call__.__module__ == __name__:
+            nn.Module.__call__ = self._plain  # type: ignore[method-assign]
+
+    def _is_elsewhere(self) -> bool:
+        return self._owner != (os.getpid(), threading.get_ident()) and not private.in_backward()
+
+    def _call(self, module: nn.Module, given: Arguments) -> Any:
+        run: Callable[..., Any] = functools.partial(self._plain, module)
+        if not (self._over or self._paced or self._depth or private.in_backward()):
+            with self._guarded():
+                self._turn(private.unwrapped(module))
+        step, found = self._step, self._found
+        if step and self._is_elsewhere():
+            return run(*given[0], **given[1])
+        if private.is_compiled(module):
+            run = functools.partial(self._compiled, run)
+        if id(module) not in (found.paths if found else ()):
+            module = private.unwrapped(module)
+        if not (step and found and id(module) in found.paths):
+            return run(*given[0], **given[1])
+        self._depth += 1
+        try:
+            result = step.call(run, module, given)
+        finally:
+            self._depth -= 1
+        infers = not (found.trains or self._paced or torch.is_grad_enabled())
+        if infers and not self._depth and module is found.job.model:
+            with self._guarded():
+                self._close()
+        return result
+
+    def _compiled(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        step = self._step if self._step and not self._is_elsewhere() else Unwatched()
+        compiling, self._compiling = self._compiling, True
+        try:
+            with patched(nn.Module, "__call__", self._plain):
+                result = step.compiled(run, (args, kwargs))
+        finally:
+            self._compiling = compiling
+        with self._guarded():
+            self._close_if_updated()
+        return result
+
+    def _noting(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def compile_(model: Any = None, **kwargs: Any) -> Any:
+            made = plain(model, **kwargs)
+            if model is None or made is model or isinstance(model, nn.Module | type):
+                return made
+
+            @functools.wraps(made)
+            def compiled(*args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling():
+                    return made(*args, **kwargs)
+                return self._compiled(made, *args, **kwargs)
+
+            return compiled
+
+        return compile_
+
+    def _turn(self, module: nn.Module) -> None:
+        """An outermost call may end one step, and may begin the next."""
+        trains = torch.is_grad_enabled() and self._census.trains()
+        if self._step and self._found:
+            if self._is_elsewhere():
+                return
+            self._step.check()
+            again = id(module) == self._first_called or trains
+            is_over = (self._stepped and not self._stepping) if self._found.trains else again
+            if not is_over or (self._found.trains and id(module) not in self._found.paths):
+                return
+            self._close()
+        if self._over or not self._observer.wants(trains) or torch.utils.data.get_worker_info():
+            return
+        if self._strangers_as_of != (now := (self._census.version, trains)):
+            self._strangers_as_of = now
+            self._strangers.clear()
+        if id(module) in self._strangers or private.in_function_transform():
+            return
+        found = find(self._census, trains)
+        if found is None or id(module) not in found.paths:
+            self._strangers[id(module)] = module
+        elif not any(map(nn.parameter.is_lazy, found.job.model.parameters())):
+            self._open(found, module)
+
+    def _open(self, found: Found, module: nn.Module) -> None:
+        self._began = True
+        steering = self._observer.begin(found)
+        self._found, self._first_called = found, id(module)
+        self._owner = os.getpid(), threading.get_ident()
+        if steering is None:
+            self._step = Unwatched()
+        elif self._observer.light:
+            self._step = Light(found, steering.first)
+        else:
+            self._step = Watched(found, steering, self._seeds)
+
+    def _close(self) -> None:
+        step, found = self._step, self._found
+        if step and found:
+            taken, prints = step.finish()
+            self._step = self._found = None
+            self._stepped.clear()
+            self._observer.end(found, taken, prints)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        # An optimizer that wraps another, or calls its base class, comes here twice.
+        self._stepping += 1
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if self._over or self._stepping > 1:
+            return None
+        if not callable(closure):
+            self._begin_update(optimizer)
+            return None
+
+        def evaluate(*given: Any, **named: Any) -> Any:
+            if evaluations:
+                with (self._step or Unwatched()).evaluating():
+                    return closure(*given, **named)
+            evaluations.append(None)
+            stepping, self._stepping = self._stepping, 0
+            try:
+                loss = closure(*given, **named)
+            finally:
+                self._stepping = stepping
+            self._begin_update(optimizer)
+            return loss
+
+        evaluations: list[None] = []
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _is_ours(self, optimizer: Any) -> bool:
+        optimizers = self._found.job.optimizers.values() if self._found else ()
+        return any(optimizer is other for other in optimizers) and not overflowed(optimizer)
+
+    def _begin_update(self, optimizer: Any) -> None:
+        with self._guarded():
+            if self._step and self._is_ours(optimizer):
+                self._stepped.add(id(optimizer))
+                self._step.before_update(optimizer)
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._stepping -= 1
+        if self._stepping or not (self._step and self._found and self._is_ours(optimizer)):
+            return
+        with self._guarded():
+            self._step.after_update(optimizer)
+            self._close_if_updated()
+
+    def _close_if_updated(self) -> None:
+        busy = self._stepping or self._compiling or self._depth or self._paced
+        if busy or not (self._found and self._stepped):
+            return
+        weights = [
+            (id(optimizer) in self._stepped, weight)
+            for optimizer in self._found.job.optimizers.values()
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        ]
+        done = {id(weight) for stepped, weight in weights if stepped}
+        if all(id(weight) in done or weight.grad is None for _, weight in weights):
+            self._close()
+
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, Escape):
+            with suppress(SystemExit):
+                self._fail(error)
+        elif error is not None and self._began and not self._over:
+            failure = self._step.failure(error) if self._step else Unwatched().failure(error)
+            self._stop()
+            self._observer.crashed(failure)
+        with suppress(SystemExit), self._guarded():
+            if self._found and (self._stepped or not self._found.trains):
+                self._close()
+        self._stop()

@@ -1,0 +1,143 @@
+"""One step of a script, from its model's first call to its optimizer's last update."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from twinrun._errors import UsageError, user_traceback
+from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.script.draws import Draws
+from twinrun._frameworks.torch.script.marks import Gaps, MarkedBoundaries, MarkedTraining
+from twinrun._frameworks.torch.script.model import Found
+from twinrun._frameworks.torch.script.sums import Sums
+from twinrun._frameworks.torch.script.tape import MOST_ENTRIES, Tape
+from twinrun._frameworks.torch.script.taping import Taping
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._report import Phase
+from twinrun._script import Fingerprint, Steering, Taken
+from twinrun._side import Failure, Plan, Run
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Unwatched:
+    """A step that is only counted."""
+
+    def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
+        return run(*given[0], **given[1])
+
+    def compiled(self, run: Callable[..., Any], given: Arguments) -> Any:
+        return run(*given[0], **given[1])
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """An optimizer's closure runs."""
+        yield
+
+    def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
+        return None, {}
+
+    def check(self) -> None:
+        """Raises if the step can be watched no further."""
+
+    def failure(self, error: BaseException) -> Failure:
+        return Failure(Phase.STATE, None, user_traceback(error, (private.TORCH_FOLDER,)))
+
+    def leave(self) -> None:
+        """Take every patch away. The script's own state is left as it is."""
+
+
+class Watched(Unwatched):
+    def __init__(self, found: Found, steering: Steering, seeds: set[int]) -> None:
+        self._job = job = found.job
+        self._watch = watch = Watch(steering.tap, Plan())
+        self._tape = tape = Tape(steering.keep)
+        for entry, tensor in found.tensors().items():
+            tape.hold(entry, tensor, learnt=bool(entry.slot) or isinstance(tensor, nn.Parameter))
+        sums, self._gaps = Sums(), Gaps(steering.guide)
+        self._boundaries = MarkedBoundaries(job, watch, tape, sums, self._gaps)
+        self._training = MarkedTraining(job, watch, tape, self._gaps)
+        self._draws = Draws(watch, tape, steering, seeds)
+        self._mode = Taping(watch, tape, self._draws, sums, job.signs)
+        self._stack = ExitStack()
+        self._stack.enter_context(self._training.passes_tapped())
+        self._stack.enter_context(sums.watching())
+        self._stack.enter_context(self._mode)
+
+    def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
+        return self._boundaries.around(run, module, *given)
+
+    def compiled(self, run: Callable[..., Any], given: Arguments) -> Any:
+        """A compiler must not trace the taps, and its kernels are out of the tape's sight."""
+        self._watch.current_work().compiled = True
+        with private.no_modes():
+            result = run(*given[0], **given[1])
+        with self._watch.aside():
+            self._tape.after_compiled([*trees.tensors(result)])
+        return result
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._training.before_update(optimizer)
+        self._watch.phase = Phase.UPDATE
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._training.after_update(optimizer)
+        self._watch.phase = Phase.FORWARD
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        before, self._watch.phase = self._watch.phase, Phase.FORWARD
+        yield
+        self._watch.phase = before
+
+    def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
+        job, watch = self._job, self._watch
+        self.check()
+        self._training.finish(None)
+        self.leave()
+        own = arrays.main_type(job.model.parameters()) or job.own_type
+        precision = watch.autocast if watch.autocast and own != torch.float64 else own
+        name = arrays.type_name(precision)
+        if name == "float32" and job.device.type == "cuda" and _uses_tf32(job.signs):
+            name = "tf32"
+        taken = Taken(
+            Run(name, dict(watch.work), frozenset(job.signs)),
+            self._tape.program(),
+            frozenset(self._boundaries.given),
+            frozenset(self._gaps.bridged),
+            job.device.type,
+            frozenset(self._draws.redrawn),
+        )
+        return taken, {}
+
+    def check(self) -> None:
+        if len(self._tape) > MOST_ENTRIES:
+            raise UsageError(
+                f"a step ran over {MOST_ENTRIES:,} operators, which is the limit. Is "
+                "optimizer.step() missing, or does an evaluation run with gradients on?"
+            )
+
+    def failure(self, error: BaseException) -> Failure:
+        watch = self._watch
+        path = watch.failed_in[1] if watch.failed_in and watch.failed_in[0] is error else None
+        outside = path is None and watch.phase is Phase.FORWARD
+        return Failure(Phase.LOSS if outside else watch.phase, path, super().failure(error).text)
+
+    def leave(self) -> None:
+        self._mode.resting = True
+        self._stack.close()
+
+
+def _uses_tf32(signs: set[str]) -> bool:
+    backends: Any = torch.backends
+    convolves = "convolution" in signs and backends.cudnn.conv.fp32_precision == "tf32"
+    return bool(convolves or backends.cuda.matmul.fp32_precision == "tf32")

@@ -1,0 +1,82 @@
+"""Keep the order in which backward adds up gradients, although taps stand in the graph.
+
+A tap at a module's input first adds up the module's own uses of it: r + (a + b), where the plain
+run has (r + a) + b. The last bits would differ, so the terms are kept and added in the old order.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch.operators import Arguments, Keywords
+from twinrun._frameworks.torch.patching import patched
+
+_ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+
+
+def is_tap(node: Any) -> bool:
+    return hasattr(node, "on_gradient")
+
+
+def nodes_behind(roots: Iterable[Any]) -> set[Any]:
+    """The backward graph from some tensors or gradient edges."""
+    waiting = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    found = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return found
+
+
+class Sums:
+    def __init__(self) -> None:
+        self._terms: dict[Any, list[Tensor]] = defaultdict(list)  # of each tap still to run
+        self._latest: tuple[Any, Tensor, list[Tensor]] | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        plain = getattr(torch.autograd, private.RUN_BACKWARD)
+
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                for node in nodes_behind(roots):
+                    edges = [(i, to) for i, (to, _) in enumerate(node.next_functions) if is_tap(to)]
+                    if edges:
+                        stack.enter_context(node.register_hook(partial(self._gather, edges)))
+                        for _, tap in edges:
+                            stack.callback(self._terms.pop, tap, None)
+                return plain(roots, *args, **kwargs)
+
+        with patched(torch.autograd, private.RUN_BACKWARD, run_backward):
+            yield
+
+    def _gather(self, edges: list[tuple[int, Any]], gradients: Any, _: Any) -> None:
+        for index, tap in edges:
+            if gradients[index] is not None:
+                self._terms[tap] += self._terms_of(gradients[index]) or [gradients[index]]
+
+    def _terms_of(self, gradient: Any) -> list[Tensor]:
+        node, total, terms = self._latest or (None, None, [])
+        return terms if total is gradient and private.running_node() is node else []
+
+    def leaving(self, gradient: Tensor | None, replaced: bool) -> None:
+        """The running tap hands on this gradient."""
+        node, self._latest = private.running_node(), None
+        terms = self._terms.pop(node, [])
+        if gradient is None or replaced or len(terms) < 2 or not all(map(arrays.is_plain, terms)):
+            return
+        # A hook of the script's may have changed the sum.
+        if torch.equal(reduce(torch.add, terms), gradient):
+            self._latest = node, gradient, terms
+
+    def run(self, operator: private.Operator, args: Arguments, kwargs: Keywords) -> Any:
+        if self._latest and operator in _ADDS and (terms := self._terms_of(args[1])):
+            return reduce(operator, terms, args[0])
+        return operator(*args, **kwargs)

@@ -1,0 +1,130 @@
+"""The seam between drivers and a script that twinrun watches but does not own.
+
+A script's step cannot be asked for again. So while it runs, its operators are written down as a
+program, and that can be run again under any plan, by the process that recorded it or by another.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from twinrun._report import Phase
+from twinrun._side import Entry, Failure, Keep, Key, Layout, Plan, Run, Snapshot, Stored, Tap
+
+Settings = Mapping[str, object]
+
+OPTIMIZER, SCHEDULER, SCALER = "optimizer", "scheduler", "GradScaler"
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """The random numbers of one operator. Equal kinds with equal parameters are interchangeable."""
+
+    kind: str
+    parameters: tuple[float, ...]
+    values: Stored | None  # None if they depend on a tensor, or a fused kernel keeps them
+
+
+@dataclass(frozen=True)
+class Program:
+    """One step's operators. Only the framework that wrote `code` can read it."""
+
+    code: Any
+    constants: Sequence[Stored]
+    targets: tuple[int, ...] = ()  # the constants that code outside the model read for the loss
+    draws: Mapping[int, Drawn] = field(default_factory=dict)  # by seed
+
+
+@dataclass(frozen=True)
+class Taken:
+    """What is known once a script has taken a step."""
+
+    run: Run
+    program: Program
+    given: frozenset[Key]
+    bridged: frozenset[Key]
+    device: str
+    redrawn: frozenset[int]  # seeds whose own numbers were not those that it was handed
+
+
+class Fingerprint(NamedTuple):
+    """What a light trace keeps of a tensor."""
+
+    digest: bytes
+    norm: float
+
+
+def print_name(phase: Phase, name: str, what: str, number: int) -> str:
+    """`name` is a module's path or a weight's, and `number` counts repeats within the step."""
+    return f"{phase}|{what}|{number}|{name}"
+
+
+@dataclass(frozen=True)
+class Steering:
+    """How a step is to be watched."""
+
+    tap: Tap
+    keep: Keep
+    draws: Mapping[int, Drawn] = field(default_factory=dict)  # that the tap may hand out
+    guide: "Guide | None" = None
+    first: bool = False  # no step has been watched before
+
+
+class Guide(Protocol):
+    def expects_gradient(self, key: Key, in_pass: int | None) -> bool:
+        """Whether the reference has a gradient at this boundary, in one backward pass or any."""
+
+
+class Script(Protocol):
+    """A script's model and optimizers, between two steps."""
+
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def trains(self) -> bool:
+        """Its steps end with an optimizer's. Otherwise each call of the model is one."""
+
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    def environment(self) -> Mapping[str, str]: ...
+
+    def state(self, keep: Keep) -> Snapshot:
+        """Weights, buffers and optimizer state."""
+
+    def helpers(self) -> Mapping[str, Settings]:
+        """The plain state of schedulers and gradient scalers, and each optimizer's kind."""
+
+    def adopt(self, arrays: Mapping[Entry, Stored]) -> None:
+        """Take on these values. State that an optimizer lacks is added to it."""
+
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        """`ideal` computes in float64 and rounds only what the tap sees, on any machine alike."""
+
+
+class Enough(Exception):
+    """An observer wants no more steps."""
+
+
+class Observer(Protocol):
+    """What a script's steps are reported to. Either method may raise `Enough`."""
+
+    @property
+    def light(self) -> bool: ...
+
+    def begin(self, script: Script) -> Steering | None:
+        """None lets the step go by unwatched. `SystemExit` ends the script."""
+
+    def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
+        """A light observer gets `prints`, and any other `taken`, unless it was not watching."""
+
+    def wants(self, trains: bool) -> bool:
+        """Whether a step of this kind counts."""
+
+    def crashed(self, failure: Failure) -> None:
+        """The script's own code raised, and the process is ending."""
+
+    def fail(self, error: BaseException) -> None:
+        """Watching went wrong, and has stopped."""

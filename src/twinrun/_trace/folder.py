@@ -1,0 +1,184 @@
+"""A trace on disk: a manifest, and the files that it lists. docs/traces.md describes the format."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from twinrun._errors import UsageError
+from twinrun._side import Entry, Layout
+from twinrun._trace import codec, files, prints, shards
+from twinrun._trace.codec import Step, typed
+from twinrun._trace.files import Listed
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_KIND = "twinrun trace"
+_OWN_FILES = ("tensors-*.safetensors", "step-*.json", prints.LOG, "*.json.partial")
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known of a recording before its first step."""
+
+    light: bool = False
+    trains: bool = True
+    origin: str = ""  # the digest of the weights with which the script began
+    environment: Mapping[str, str] = field(default_factory=dict)
+    layout: Layout = field(default_factory=lambda: Layout({}, {}))
+
+
+def is_trace(path: Path) -> bool:
+    manifest = path / MANIFEST if path.is_dir() else path
+    if manifest.name == MANIFEST and manifest.is_file():
+        with suppress(OSError), manifest.open("rb") as file:
+            if _KIND.encode() in file.read(256):
+                return True
+    return path.is_dir() and any(any(path.glob(name)) for name in _OWN_FILES[1:3])
+
+
+def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = None) -> bytes:
+    body = {
+        "kind": _KIND,
+        "format": FORMAT,
+        "light": header.light,
+        "trains": header.trains,
+        "origin": header.origin,
+        "environment": header.environment,
+        "logged": logged,
+        "steps": steps,
+        "layout": codec.layout_out(header.layout),
+    }
+    return files.encoded(body | {"checksum": files.checksum(files.encoded(body))}, indent=1) + b"\n"
+
+
+def create(folder: Path) -> None:
+    """An empty trace, which appears all at once. Raises `OSError`."""
+    if folder.exists():
+        files.write_whole(folder / MANIFEST, _manifest(Header(), []))
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".twinrun-") as scratch:
+        (made := Path(scratch, "trace")).mkdir()
+        (made / MANIFEST).write_bytes(_manifest(Header(), []))
+        os.rename(made, folder)
+
+
+class Writer:
+    """Replaces the trace in a folder. After any moment's interruption, finished steps are whole."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        self._folder, self._header = folder, header
+        self._steps: list[dict[str, Any]] = []
+        self._listed: set[str] = set()
+        self._logged = 0
+        self.tensors = shards.ShardWriter(folder)
+        self._log = prints.LogWriter(folder)
+        files.write_whole(folder / MANIFEST, _manifest(Header(), []))
+        self.tidy()
+        files.write_whole(folder / MANIFEST, _manifest(header, []))
+
+    def add(self, step: Step) -> int:
+        """Gives the bytes that it took. Raises `OSError`."""
+        written = self.tensors.flush()
+        content = files.encoded(codec.step_out(step))
+        index = Listed(f"step-{step.number:06}.json", len(content), files.checksum(content))
+        files.write_whole(self._folder / index.name, content)
+        entry = {"step": step.number, "index": asdict(index), "tensors": [*map(asdict, written)]}
+        files.write_whole(self._folder / MANIFEST, _manifest(self._header, [*self._steps, entry]))
+        self._steps.append(entry)
+        self._listed |= {file.name for file in (index, *written)}
+        return sum(file.size for file in (index, *written))
+
+    def add_prints(self, number: int, found: prints.Prints) -> int:
+        size = self._log.add(number, found)
+        self._logged += 1
+        self._listed.add(prints.LOG)
+        return size
+
+    def tidy(self) -> None:
+        """Remove what an unfinished step left."""
+        for path in (path for name in _OWN_FILES for path in [*self._folder.glob(name)]):
+            if path.name not in self._listed:
+                path.unlink()
+
+    def close(self) -> None:
+        self.tidy()
+        if self._header.light:
+            files.write_whole(self._folder / MANIFEST, _manifest(self._header, [], self._logged))
+
+
+class Reader:
+    """Raises `UsageError` for a trace that is damaged, with the file and the cause."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = folder = path.parent if path.name == MANIFEST and path.is_file() else path
+        if not folder.is_dir():
+            if folder.is_file():
+                files.size_of(folder)
+            what = "is a file" if folder.exists() else "does not exist"
+            raise UsageError(f"{folder} {what}. A trace is a folder that `twinrun record` made.")
+        if not (folder / MANIFEST).exists():
+            raise UsageError(
+                f"{folder} has no {MANIFEST}. Name a folder that `twinrun record` made."
+            )
+        data = files.read_json(manifest := files.inside(folder, MANIFEST))
+        if not isinstance(data, dict) or data.get("kind") != _KIND:
+            raise UsageError(f"{manifest} is not a trace's. Name a folder from `twinrun record`.")
+        with files.parsing(manifest):
+            if typed(int, data["format"]) > FORMAT:
+                raise UsageError(
+                    f"{manifest} is in format {data['format']}, which is newer than this twinrun "
+                    f"reads ({FORMAT}). Upgrade twinrun."
+                )
+            self._read(data)
+            if data.pop("checksum") != files.checksum(files.encoded(data)):
+                raise files.altered(manifest)
+
+    def _read(self, data: Any) -> None:
+        def listed(entry: Any) -> Listed:
+            files.inside(self.folder, entry["name"])
+            return Listed(entry["name"], typed(int, entry["size"]), typed(str, entry["checksum"]))
+
+        self.header = Header(
+            typed(bool, data["light"]),
+            typed(bool, data["trains"]),
+            typed(str, data["origin"]),
+            {name: typed(str, text) for name, text in data["environment"].items()},
+            codec.layout_in(data["layout"]),
+        )
+        self._logged = None if data["logged"] is None else typed(int, data["logged"])
+        self._indexes = {typed(int, step["step"]): listed(step["index"]) for step in data["steps"]}
+        self._shards = [listed(shard) for step in data["steps"] for shard in step["tensors"]]
+        self.numbers = [*self._indexes]
+        if self.numbers and self.numbers != [self.numbers[0] + n for n in range(len(self.numbers))]:
+            raise ValueError
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, shards.OnDisk]:
+        return shards.read_shards(self.folder, self._shards)
+
+    def step(self, number: int) -> Step:
+        listed = self._indexes[number]
+        data = files.read_json(path := files.inside(self.folder, listed.name), listed)
+        tensors = self._tensors
+        with files.parsing(path):
+            step = codec.step_in(number, data, tensors)
+            if any(Entry(name) not in step.state.arrays for name in self.header.layout.tensors):
+                raise ValueError
+        return step
+
+    def log(self) -> Iterator[tuple[int, prints.Prints]]:
+        return prints.read_log(self.folder, self._logged)
+
+    def verify(self) -> None:
+        """Read every byte."""
+        shards.verify(self._tensors.values())
+        for number in self.numbers:
+            self.step(number)
+        for _ in self.log() if self.header.light else ():
+            pass
