@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import pytest
 import torch
 from hypothesis import settings
 
+from scripting import Scripts, forked_run
+from twinrun._check.scripts import launch
 from twinrun._cli import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,3 +66,16 @@ def cli(monkeypatch, capsys):
         return subprocess.CompletedProcess(words, stop.value.code, *capsys.readouterr())
 
     return cli
+
+
+@pytest.fixture
+def forked(monkeypatch, tmp_path):
+    """Scripts start as forks of this process, in a new working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(launch, "run", forked_run)
+
+
+@pytest.fixture
+def scripts(cli, forked):
+    return Scripts(cli)

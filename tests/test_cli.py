@@ -51,7 +51,7 @@ def test_the_worst_verdict_gives_the_exit_code(cli, write, candidates, code):
     assert [report["candidate"] for report in strict_json("r.json")["reports"]] == candidates
 
 
-def test_without_a_candidate_every_variant_is_tried_or_skipped(cli, write):
+def test_without_a_candidate_every_variant_is_tried_or_skipped(cli, write, forked):
     done = cli("check", write("case.py"), "--steps", "1", "--json", "r.json")
     document = strict_json("r.json")
     skipped = {entry["candidate"]: entry["reason"] for entry in document["skipped"]}

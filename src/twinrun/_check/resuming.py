@@ -90,7 +90,8 @@ class _Check:
 
     def _replayed(self, role: str, first: int, doing: str) -> Report:
         command = self._command(role, doing)
-        request = Replay(self._trace, command, first, self._options.ignore, exact=True)
+        spared = (str(self._todo.folder),)
+        request = Replay(self._trace, command, first, self._options.ignore, {}, True, spared)
         return replay(request, Reader(self._trace), **_UNSEEN)
 
     def _resumed(self) -> Report:

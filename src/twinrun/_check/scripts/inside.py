@@ -52,7 +52,7 @@ class _Observer:
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
         name, first = order["name"], order["first"]
         self._inner = Replaying(trace, name, options, first, lambda now: self._tell(asdict(now)))
-        self._guard = Guard(Path(order["keeping"]), spared=(mailbox.folder,))
+        self._guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
         savers.announce(self._guard.protect)
 
     def _tell(self, standing: object) -> None:

@@ -27,6 +27,7 @@ class Replay:
     ignore: tuple[str, ...] = ()
     mapping: Mapping[str, str] = field(default_factory=dict)
     exact: bool = False  # one changed bit is a finding
+    spared: tuple[str, ...] = ()  # folders in which the script's changes stand
 
 
 def open_trace(path: Path) -> Reader:
@@ -62,7 +63,7 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
         "ignore": request.ignore,
         "mapping": request.mapping,
     }
-    options |= {"exact": request.exact, "keeping": str(keeping)}
+    options |= {"exact": request.exact, "keeping": str(keeping), "spared": request.spared}
     with launch.mailbox_with(order | options) as mailbox:
         try:
             status = launch.run(request.command, mailbox, **streams)

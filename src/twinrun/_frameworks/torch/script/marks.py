@@ -1,5 +1,6 @@
 """The taps of a script's step. Each also marks the tape, so that a later run can stop there too."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,7 +17,7 @@ from twinrun._frameworks.torch.script.tape import Tape
 from twinrun._frameworks.torch.training import Training, with_state
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._script import Guide
-from twinrun._side import Array, Key, Optimizer, Role, Seen, Site
+from twinrun._side import Array, Call, Key, Optimizer, Role, Seen, Site
 
 
 class Gaps:
@@ -59,6 +60,18 @@ class MarkedBoundaries(Boundaries):
         super().__init__(job, watch)
         self._tape, self._sums, self._gaps = tape, sums, gaps
         self.given: set[Key] = set()
+        self._casts: Counter[torch.dtype | None] = Counter()
+
+    def _begin(self, path: str) -> Call:
+        if self._watch.calls:
+            kind = self._job.device.type
+            self._casts[torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None] += 1
+        return super()._begin(path)
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        """Around the model, or around most of its layers: Accelerate wraps forward itself."""
+        return self._watch.autocast or max(self._casts, key=self._casts.__getitem__, default=None)
 
     def _is_bridged(self, key: Key, seen: Seen) -> bool:
         return self._gaps.is_cut_off(key, seen)

@@ -105,7 +105,7 @@ class Watched(Unwatched):
         self._training.finish(None)
         self.leave()
         own = arrays.main_type(job.model.parameters()) or job.own_type
-        precision = watch.autocast if watch.autocast and own != torch.float64 else own
+        precision = own if own == torch.float64 else self._boundaries.autocast or own
         name = arrays.type_name(precision)
         if name == "float32" and job.device.type == "cuda" and _uses_tf32(job.signs):
             name = "tf32"

@@ -1,0 +1,133 @@
+"""Scripts for record and replay, and a quick way to start them."""
+
+import atexit
+import json
+import os
+import runpy
+import sys
+import textwrap
+import traceback
+from pathlib import Path
+
+import torch
+import torch._dynamo
+
+from twinrun._check.scripts import inside
+
+# A test redefines some of its names where it says CHANGES.
+SCRIPT = """\
+import os, sys
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+torch.manual_seed(0)
+model = nn.Sequential(
+    nn.Linear(8, 16), nn.LayerNorm(16), nn.Dropout(0.1), nn.Tanh(), nn.Linear(16, 4)
+)
+optimizer_of = lambda: torch.optim.AdamW(model.parameters(), lr=1e-2)
+steps = range(3)
+
+def batch(step):
+    own = torch.Generator().manual_seed(step)
+    return torch.randn(8, 8, generator=own), torch.randint(4, (8,), generator=own)
+
+def train(step, x, y):
+    optimizer.zero_grad()
+    F.cross_entropy(model(x), y).backward()
+    optimizer.step()
+
+def before():
+    pass
+
+def after():
+    pass
+
+CHANGES
+optimizer = optimizer_of()
+before()
+for step in steps:
+    train(step, *batch(step))
+after()
+"""
+
+
+def forked_run(command, mailbox, **streams):
+    """Stands in for starting Python, which takes seconds. All that follows is the real thing."""
+    sys.stdout.flush()
+    if pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return status if status >= 0 else 128 - status
+    status = 1
+    try:
+        atexit._clear()
+        torch.set_num_threads(1)
+        sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
+        vars(sys).pop("last_value", None)
+        inside.attach(str(mailbox.folder))
+        as_module = command[1] == "-m"
+        sys.argv = list(command[1 + as_module :])
+        sys.modules.pop(sys.argv[0], None)
+        try:
+            (runpy.run_module if as_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+            status = 0
+        except SystemExit as stop:
+            status = stop.code or 0
+        except BaseException as error:
+            sys.last_value = error
+            traceback.print_exc()
+        atexit._run_exitfuncs()
+    finally:
+        os._exit(status)
+
+
+class Scripts:
+    """Writes scripts in the working folder, and runs twinrun's commands on them."""
+
+    def __init__(self, cli):
+        self.cli, self._count = cli, 0
+
+    def write(self, *changes):
+        self._count += 1
+        text = SCRIPT.replace("CHANGES", "\n".join(map(textwrap.dedent, changes)))
+        Path(name := f"script{self._count}.py").write_text(text)
+        return ["--", sys.executable, name]
+
+    @property
+    def output(self):
+        return Path("output.txt").read_text() if Path("output.txt").exists() else ""
+
+    def record(self, *changes, trace="trace", options=(), status=0):
+        done = self.cli("record", "-o", trace, *options, *self.write(*changes))
+        assert done.returncode == status, done.stderr + self.output
+        return done
+
+    def answer(self, *words):
+        Path("answer.json").unlink(missing_ok=True)
+        done = self.cli(words[0], "--json", "answer.json", *words[1:])
+        assert Path("answer.json").exists(), done.stderr + self.output
+        return Answer(json.loads(Path("answer.json").read_text())["reports"][0], done, self.output)
+
+    def replay(self, *changes, trace="trace", options=()):
+        return self.answer("replay", trace, *options, *self.write(*changes))
+
+    def against(self, both, *changes):
+        self.record(both)
+        return self.replay(both, *changes)
+
+
+class Answer:
+    def __init__(self, report, done, output):
+        self.report, self.text, self.status = report, done.stdout, done.returncode
+        self._shown = done.stdout + output
+
+    def is_(self, verdict, *words):
+        assert self.report["verdict"] == verdict, self._shown
+        assert self.status == {"diverged": 1, "inconclusive": 3}.get(verdict, 0)
+        assert all(text in self.text for text in words), self._shown
+        return self
+
+    def finds(self, *expected, words=()):
+        found = [(f["step"], f["phase"], f["where"]) for f in self.report["findings"]]
+        assert found == list(expected), self._shown
+        return self.is_("diverged", *([words] if isinstance(words, str) else words))

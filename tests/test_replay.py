@@ -1,0 +1,257 @@
+"""Two scripts, through record and replay."""
+
+import pytest
+import torch
+
+SPLIT_MATMUL = """
+    def forward(self, x):
+        return F.linear(x[:, 4:], self.weight[:, 4:], self.bias) + F.linear(x[:, :4], self.weight[:, :4])
+    nn.Linear.forward = forward
+"""  # noqa: E501
+ACCUMULATE = """
+    def train(step, x, y):
+        optimizer.zero_grad()
+        for part, target in zip(x.chunk(2), y.chunk(2)):
+            (F.cross_entropy(model(part), target) * SHARE).backward()
+        optimizer.step()
+"""
+NO_DROPOUT = "model[2].p = 0"
+CUSTOM_KERNEL = """
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x.clone()
+            y.numpy()[...] *= FACTOR
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    model[3].forward = Scale.apply
+"""
+
+
+def test_the_same_script_is_identical(scripts):
+    answer = scripts.against("").is_("identical", "3 training steps")
+    assert len(answer.report["coverage"]["phases"]) == 6 and not answer.report["notes"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        SPLIT_MATMUL,
+        "optimizer_of = lambda: torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True)",
+        "F.cross_entropy = lambda z, y: (z.logsumexp(-1) - z.gather(1, y[:, None])[:, 0]).mean()",
+        "SHARE = 0.5" + ACCUMULATE.replace("\n    ", "\n"),
+        "model.forward = torch.autocast('cpu', torch.bfloat16)(model.forward)",
+    ],
+    ids=["matmul", "fused", "loss", "accumulate", "autocast"],
+)
+def test_harmless_changes_are_rounding(scripts, change):
+    scripts.against("", change).is_("rounding")
+
+
+@pytest.mark.parametrize(
+    ("change", "place", "words"),
+    [
+        ("model[1].eps = 1e-6", (0, "forward", "1"), "eps 1e-05 -> 1e-06"),
+        ("model[2].p = 0.101", (0, "forward", "2"), "p 0.1 -> 0.101"),
+        ("model[3].forward = lambda x: x.tanh().detach()", (0, "backward", "3"), "is missing"),
+        ("model[4].bias.data += 1e-3", (0, "state", "4"), "4.bias is off"),
+        (
+            "optimizer_of = lambda: torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-7)",
+            (0, "update", None),
+            "eps 1e-08 -> 1e-07",
+        ),
+        (
+            "plain = batch; batch = lambda step: plain(step % 2)",
+            (2, "data", None),
+            "the batch at step 2 is the one from step 0",
+        ),
+        (
+            "plain = batch; batch = lambda step: (plain(step)[0], plain(step)[1].roll(1))",
+            (0, "data", None),
+            "the target differs",
+        ),
+        (
+            "plain = batch; batch = lambda step: [part[:4] for part in plain(step)]",
+            (0, "data", None),
+            "4 rows in all",
+        ),
+        ("torch.manual_seed(1)", (0, "state", None), "the generator is in another state"),
+        (
+            "model[3].forward = lambda x: x.tanh() if step < 1 else x.no_such_method()",
+            (1, "forward", "3"),
+            "no_such_method",
+        ),
+    ],
+    ids=lambda value: "-".join(map(str, value)) if isinstance(value, tuple) else "",
+)
+def test_a_bug_is_placed(scripts, change, place, words):
+    scripts.against("", change).finds(place, words=words)
+
+
+def test_two_bugs_among_rounding_are_two_findings(scripts):
+    bugs = "model[1].eps = 1e-6; model[3].forward = lambda x: (x * 1.001 - x.detach() * 0.001).tanh()"
+    answer = scripts.against("", SPLIT_MATMUL, bugs)
+    answer.finds((0, "forward", "1"), (0, "backward", "3"))
+
+
+def test_a_change_between_two_steps_is_found(scripts):
+    clamp = """
+        plain = train
+        def train(*args):
+            plain(*args)
+            model[0].weight.data.clamp_(-0.3, 0.3)
+    """
+    scripts.against("", clamp).finds((1, "state", "0"), words="between two steps")
+
+
+def test_parts_that_are_summed_are_found(scripts):
+    answer = scripts.against("", "SHARE = 1", ACCUMULATE)
+    answer.finds((0, "loss", None))
+
+
+def test_a_whole_batch_is_matched_with_recorded_parts(scripts):
+    scripts.record(NO_DROPOUT, "SHARE = 0.5", ACCUMULATE)
+    scripts.replay(NO_DROPOUT).is_("rounding")
+    scripts.replay(NO_DROPOUT, "model[1].eps = 1e-6").finds((0, "forward", "1"))
+    scripts.replay(NO_DROPOUT, "SHARE = 0.5", ACCUMULATE).is_("identical")
+
+
+def test_dropout_cannot_be_shared_with_recorded_parts(scripts):
+    scripts.record("SHARE = 0.5; model[3] = nn.Dropout()", ACCUMULATE)
+    scripts.replay("model[3] = nn.Dropout()").is_("inconclusive", "random numbers")
+
+
+def test_a_wrapped_and_renamed_model_is_paired(scripts):
+    wrapped = "model = nn.Sequential(model[:2], model[2:]); model[0][1].eps = 1e-6"
+    scripts.against("", wrapped).finds((0, "forward", "1"), words="in the candidate it is 0.1")
+
+
+def test_ignored_differences_are_a_note(scripts):
+    scripts.record()
+    changes = "model[1].eps = 1e-6; torch.manual_seed(1)"
+    answer = scripts.replay(changes, options=("--ignore", "1", "--ignore", "generator"))
+    answer.is_("rounding", "ignored on request")
+
+
+def test_a_change_behind_the_tapes_back_is_not_cleared(scripts):
+    scripts.record("FACTOR = 1.5", CUSTOM_KERNEL)
+    scripts.replay("FACTOR = 1.5", CUSTOM_KERNEL).is_("identical")
+    scripts.replay("FACTOR = 1.52", CUSTOM_KERNEL).finds((0, "forward", "3"))
+    scripts.replay("FACTOR = 1.50005", CUSTOM_KERNEL).is_("inconclusive", "3")
+
+
+def test_a_kernel_fault_that_the_tape_lacks_is_no_flip(scripts):
+    scripts.record("FACTOR = 1", CUSTOM_KERNEL)
+    scripts.replay("FACTOR = 1.0001", CUSTOM_KERNEL).finds((0, "forward", "3"))
+
+
+def test_a_compiled_script_is_judged_at_its_outer_tensors(scripts):
+    compiled = "model = torch.compile(model, backend='aot_eager')"
+    scripts.record(NO_DROPOUT)
+    scripts.replay(NO_DROPOUT, SPLIT_MATMUL, compiled).is_("rounding")
+    scripts.replay(NO_DROPOUT, "model[1].eps = 1e-3", compiled).finds((0, "forward", ""))
+
+
+def test_two_models_that_step_in_turn(scripts):
+    gan = """
+        critic = nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(0.2), nn.Linear(8, 1))
+        other = torch.optim.SGD(critic.parameters(), lr=0.1)
+        def train(step, x, y):
+            other.zero_grad()
+            (critic(model(x).detach()).mean() - critic(x[:, :4]).mean()).backward()
+            other.step()
+            optimizer.zero_grad()
+            (-critic(model(x)).mean()).backward()
+            optimizer.step()
+    """
+    scripts.against(gan).is_("identical", "6 training steps")
+    scripts.replay(gan, SPLIT_MATMUL.replace("4", "2")).is_("rounding")
+    scripts.replay(gan, "critic[1].negative_slope = 0.21").finds((0, "forward", "Sequential_2.1"))
+
+
+def test_an_optimizer_with_a_closure(scripts):
+    lbfgs = """
+        optimizer_of = lambda: torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2)
+        def train(step, x, y):
+            def closure():
+                optimizer.zero_grad()
+                (loss := F.cross_entropy(model(x), y)).backward()
+                return loss
+            optimizer.step(closure)
+    """
+    scripts.against(lbfgs).is_("identical", "3 training steps")
+    scripts.replay(lbfgs, "model[1].eps = 1e-6").finds((0, "forward", "1"))
+
+
+def test_inference(scripts):
+    infer = """
+        optimizer_of = lambda: None
+        @torch.inference_mode()
+        def train(step, x, y):
+            model.eval()(x)
+    """
+    assert "3 calls of the model" in scripts.record(infer).stderr
+    scripts.replay(infer, SPLIT_MATMUL).is_("rounding", "3 steps")
+    scripts.replay(infer, "model[1].eps = 1e-6").finds((0, "forward", "1"))
+    scripts.replay().is_("inconclusive", "of inference")
+
+
+def test_evaluation_around_the_steps_is_no_step(scripts):
+    evaluate = """
+        @torch.no_grad()
+        def before():
+            for number in range(12):
+                model.eval()(batch(number)[0])
+            model.train()
+        plain = train
+        def train(*args):
+            plain(*args)
+            before()
+    """
+    assert "3 training steps" in scripts.record(evaluate).stderr
+    scripts.replay().is_("identical", "3 training steps")
+
+
+def test_later_steps_are_reached_by_running_freely(scripts):
+    scripts.record("steps = range(6)", options=("--steps", "3:5"))
+    scripts.replay("steps = range(6)").is_("identical", "2 training steps", "stopped the script")
+    scripts.replay("steps = range(6); model[1].eps = 1e-6").finds(
+        (3, "forward", "1"), words="were not judged"
+    )
+    scripts.replay("steps = range(2)").is_("inconclusive", "ended before step 3")
+
+
+def test_a_shorter_script_is_judged_as_far_as_it_goes(scripts):
+    scripts.against("", "steps = range(2)").is_("identical", "the trace has 1 more step")
+
+
+def test_a_script_that_dies_has_diverged(scripts):
+    dies = "plain = batch; batch = lambda step: plain(step) if step < 2 else os._exit(9)"
+    scripts.against("", dies).finds((2, "state", None), words="exited with 9")
+
+
+def test_a_script_that_never_steps_is_inconclusive(scripts):
+    answer = scripts.against("", "train = lambda step, x, y: model(x).sum().backward()")
+    answer.is_("inconclusive", "no optimizer's step")
+
+
+def test_a_reference_that_is_not_finite_is_inconclusive(scripts):
+    scripts.against("model[0].bias.data[0] = float('nan')").is_("inconclusive", "not finite")
+
+
+def test_the_environment_is_listed(scripts):
+    answer = scripts.against("", "torch.backends.mkldnn.enabled = False")
+    assert "the environment differs: mkldnn.enabled True -> False" in answer.text
+
+
+@pytest.mark.gpu
+def test_a_script_on_the_gpu_against_a_trace_from_the_cpu(cli, write):
+    from scripting import Scripts
+
+    on_gpu = "model.cuda(); plain = batch; batch = lambda step: [t.cuda() for t in plain(step)]"
+    assert torch.cuda.is_available()
+    Scripts(cli).against("", on_gpu).is_("rounding", "device cpu -> cuda")
