@@ -7,8 +7,8 @@ import textwrap
 import pytest
 import torch
 from hypothesis import settings
-
 from scripting import Scripts, forked_run
+
 from twinrun._check.scripts import launch
 from twinrun._cli import main
 

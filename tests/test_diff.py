@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import random
 import shutil
 import subprocess
 import sys
@@ -219,3 +221,23 @@ def test_plain_formats_need_no_framework(state):
     code = "import sys; sys.modules['torch'] = None; from twinrun._cli import main; main()"
     command = [sys.executable, "-c", code, "diff", "a.safetensors", "b.npz"]
     assert "IDENTICAL" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_fuzzed_files_are_read_or_refused(cli, state, name):
+    SAVERS[name](state, name)
+    path = next(Path(name).glob("*.json")) if Path(name).is_dir() else Path(name)
+    whole, refused = path.read_bytes(), 0
+    for seed in range(int(os.environ.get("TWINRUN_FUZZ", 40))):
+        chance, content = random.Random(seed), bytearray(whole)
+        for _ in range(chance.choice([1, 1, 8])):
+            # The structure of a file lies at its ends.
+            reach = chance.randrange(min(len(content), chance.choice([2000, 1 << 30])) or 1)
+            at = chance.choice([reach, max(len(content) - reach - 1, 0)])
+            size = chance.choice([1, 1, 1, 4, 8])
+            content[at : at + chance.choice([size] * 6 + [0, 1 << 30])] = chance.randbytes(size)
+        path.write_bytes(content)
+        done = cli("diff", "a.safetensors", name)
+        assert done.returncode in (0, 1, 2, 3), f"seed {seed}: {done.stderr}"
+        refused += done.returncode == 2
+    assert refused

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from scripting import Scripts
+
 from twinrun._trace.folder import Reader
 
 SAVE = "after = lambda: torch.save(model.state_dict(), OUT)"
@@ -215,8 +215,8 @@ def test_a_replay_leaves_real_checkpoints_as_they_were(scripts, tmp_path, monkey
     monkeypatch.chdir(tmp_path / "work")
     scripts.record("NAME = 'old'", WRITES.replace("END", "pass"))
     before = contents()
-    more = "NAME = 'new'; plain = train; train = lambda *a: [plain(*a), model[0].bias.data.add_(step == 2)]"
-    answer = scripts.replay(more, WRITES.replace("END", end))
+    more = "NAME = 'new'; plain = after; after = lambda: [model[0].bias.data.add_(1), plain()]"
+    answer = scripts.replay(WRITES.replace("END", end), more)
     assert contents() == before
     assert "was undone (last.pt, last.safetensors, metrics.txt" in answer.text
     (kept,) = tmp_path.glob("twinrun-replay-*/**/new/inner/state")

@@ -93,7 +93,9 @@ def test_a_bug_is_placed(scripts, change, place, words):
 
 
 def test_two_bugs_among_rounding_are_two_findings(scripts):
-    bugs = "model[1].eps = 1e-6; model[3].forward = lambda x: (x * 1.001 - x.detach() * 0.001).tanh()"
+    bugs = (
+        "model[1].eps = 1e-6; model[3].forward = lambda x: (x * 1.001 - x.detach() * 0.001).tanh()"
+    )
     answer = scripts.against("", SPLIT_MATMUL, bugs)
     answer.finds((0, "forward", "1"), (0, "backward", "3"))
 

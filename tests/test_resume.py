@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from helpers import Apply, case, finds, inference, quiet, seq, undecided
 from torch import nn
 
 import twinrun
-from helpers import Apply, case, finds, inference, quiet, seq, undecided
 
 TRAINING = """
     model.insert(1, nn.BatchNorm1d(16))
@@ -132,7 +132,9 @@ def saving(*parts):
 
 
 def test_a_cases_own_checkpoint_code(forked):
-    assert quiet(case(**saving("model", "optimizer", "generator")), "resume:1").verdict == "identical"
+    assert (
+        quiet(case(**saving("model", "optimizer", "generator")), "resume:1").verdict == "identical"
+    )
     report = finds(case(**saving("model", "optimizer")), "resume:1", ("state", None))
     assert "generator was not restored" in str(report)
     report = finds(case(**saving("model", "generator")), "resume:1", ("state", None))

@@ -47,7 +47,11 @@ def test_every_type_comes_back_bit_for_bit(tmp_path_factory, originals):
     assert len(by_library) == len({(a.dtype, a.shape, a.tobytes()) for a in originals})
     for name, array in zip(names, originals, strict=False):
         for back in (found[name].load(), arrays.to_array(by_library[name])):
-            assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, array.shape, array.tobytes())
+            assert (back.dtype, back.shape, back.tobytes()) == (
+                array.dtype,
+                array.shape,
+                array.tobytes(),
+            )
 
 
 def test_the_sample_of_format_1_replays(scripts):
@@ -72,7 +76,9 @@ def flip(content):
     return content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "step-000001.json", "tensors-000001.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "step-000001.json", "tensors-000001.safetensors"]
+)
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

@@ -264,7 +264,7 @@ class TwoSides:
                 continue
             if trial.wide_failure:
                 why = f"the run in float64 fails\n{trial.wide_failure.text}"
-            elif any(work[tensor.owner].drew_unshared for work in trial.work):
+            elif trial.drew_unshared(tensor):
                 why = "the two sides cannot share its random numbers. Set that dropout to 0"
             elif any(own.compiled for work in trial.work for own in work.values()):
                 why = "compiled code cannot be run again. Use `twinrun check --against compile`"

@@ -125,7 +125,7 @@ class Examination:
         result.by_design += [t.owner or "" for t in doubtful if self._is_by_design(t, trial)]
         doubtful = [t for t in doubtful if not self._is_by_design(t, trial)]
         doubtful = self._without_flips(trial, doubtful, floors)
-        unshared = [t for t in doubtful if any(w[t.owner].drew_unshared for w in trial.work)]
+        unshared = [t for t in doubtful if trial.drew_unshared(t)]
         guilty = [t for t in doubtful if t.ruling.outcome in GUILTY and t not in unshared]
         if not trial.scope.untouched:
             result.undecided += [(t, trial) for t in doubtful if t not in guilty]

@@ -107,6 +107,12 @@ class Trial:
             and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
         ]
 
+    def drew_unshared(self, tensor: Tensor) -> bool:
+        """Where nothing is replaced in backward, any module's random numbers reach a gradient."""
+        travels = tensor.phase is Phase.BACKWARD and not self.follower.steered
+        works = (w for side in self.work for o, w in side.items() if travels or o == tensor.owner)
+        return any(work.drew_unshared for work in works)
+
     def module_settings(self, path: str | None) -> tuple[str, ...]:
         twin = self._twins.get(path)
         if path is None or twin is None:

@@ -17,7 +17,7 @@ from twinrun._weights import Weights
 
 # Looking for a pattern costs many passes over a tensor, so only the first findings get one.
 _EXPLAINED = 8
-_DRIFT = "files alone cannot tell drift from a bug: training amplifies rounding far beyond a type's"
+_DRIFT = "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
 
 
 def compare_weights(

@@ -65,7 +65,9 @@ class MarkedBoundaries(Boundaries):
     def _begin(self, path: str) -> Call:
         if self._watch.calls:
             kind = self._job.device.type
-            self._casts[torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None] += 1
+            self._casts[
+                torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            ] += 1
         return super()._begin(path)
 
     @property

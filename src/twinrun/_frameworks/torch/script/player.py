@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinrun._errors import UsageError
 from twinrun._frameworks.torch import arrays, flags, private
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import facts
@@ -59,28 +60,38 @@ def _views_in(value: Any) -> Iterator[int]:
 
 
 def play(program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool) -> Run:
-    player = _Player(program, state, plan, tap, ideal)
+    work: dict[str | None, Work] = defaultdict(Work)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(flags.generators_kept())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        for kind in {"cpu", *(_device(buffer[1]).type for buffer in program.code["buffers"])}:
+        for kind in {"cpu", _device("cuda").type}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         wide = {"default_dtype": torch.float64} if plan.widen or ideal else {}
         stack.enter_context(flags.using(wide))
         try:
-            player.run()
+            _Player(program, state, plan, tap, ideal, work).run()
+            return Run("", work, frozenset())
+        except UsageError:
+            raise
         except _Unknown:
             text = "part of the step ran in a compiled or custom kernel, which cannot be run again"
-            return Run("", player.work, frozenset(), Failure(Phase.FORWARD, None, text, True))
-    return Run("", player.work, frozenset())
+        except Exception as error:  # too little memory, or a tape that this version cannot follow
+            text = f"the step's tape cannot be run: {error!r}"
+    return Run("", work, frozenset(), Failure(Phase.FORWARD, None, text, unsupported=True))
 
 
 class _Player:
     def __init__(
-        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool
+        self,
+        program: Program,
+        state: Snapshot,
+        plan: Plan,
+        tap: Tap,
+        ideal: bool,
+        work: dict[str | None, Work],
     ) -> None:
         self._constants, self._state, self._plan, self._tap = program.constants, state, plan, tap
         self._buffers, self._views = program.code["buffers"], program.code["views"]
@@ -89,7 +100,7 @@ class _Player:
         self._widen = Widen(types, torch.float32) if types else None
         self._narrow = Narrow(plan.round_to) if plan.round_to else None
         self._memory: dict[int, Tensor | None] = {}  # None once it is spoilt
-        self.work: dict[str | None, Work] = defaultdict(Work)
+        self._work = work
 
     def run(self) -> None:
         last = {
@@ -186,7 +197,7 @@ class _Player:
         try:
             if in_update and not self._plan.update:
                 raise _Unknown
-            made = _flat(self._compute(name, arguments, self.work[path]))
+            made = _flat(self._compute(name, arguments, self._work[path]))
         except MemoryError:
             raise
         except Exception:  # whatever the cause, the values are unknown, and the judge is told so

@@ -1,4 +1,4 @@
-"""Keep the order in which backward adds up gradients, although taps stand in the graph.
+"""Keep the bits of a script's backward pass, although it is tapped and watched.
 
 A tap at a module's input first adds up the module's own uses of it: r + (a + b), where the plain
 run has (r + a) + b. The last bits would differ, so the terms are kept and added in the old order.
@@ -6,18 +6,31 @@ run has (r + a) + b. The last bits would differ, so the terms are kept and added
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.operators import Arguments, Keywords
 from twinrun._frameworks.torch.patching import patched
 
 _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+
+# Of PyTorch's 540 differentiable sample operators, these take another formula under a mode.
+_SHY = ("ProdBackward", "CumprodBackward", "MaskedFillBackward1")
+
+
+def _run_unwatched(node: Any, results: Any, given: Any) -> None:
+    # Checkpointing hands out a saved tensor only once, and then the watched result must do.
+    with private.no_modes(), torch.no_grad(), suppress(CheckpointError):
+        plain = node(*given)
+        for own, exact in zip(results, plain if isinstance(plain, tuple) else [plain], strict=True):
+            if own is not None and exact is not None and own.shape == exact.shape:
+                own.data.copy_(exact)
 
 
 def is_tap(node: Any) -> bool:
@@ -47,6 +60,8 @@ class Sums:
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 for node in nodes_behind(roots):
+                    if type(node).__name__.startswith(_SHY):
+                        stack.enter_context(node.register_hook(partial(_run_unwatched, node)))
                     edges = [(i, to) for i, (to, _) in enumerate(node.next_functions) if is_tap(to)]
                     if edges:
                         stack.enter_context(node.register_hook(partial(self._gather, edges)))
