@@ -97,3 +97,32 @@ def test_compiler_settings():
     assert private.compiler_settings()[config.__name__]["activation_memory_budget"] == 0.25
     private.reset_compiler_setting(config.__name__, "activation_memory_budget")
     assert "activation_memory_budget" not in private.compiler_settings()[config.__name__]
+
+
+def test_backward_and_grad_share_one_entry(monkeypatch):
+    plain, nodes = getattr(torch.autograd, private.RUN_BACKWARD), []
+
+    def run(roots, *args, **kwargs):
+        roots[0].register_hook(lambda _: nodes.append(type(private.running_node()).__name__))
+        return plain(roots, *args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, private.RUN_BACKWARD, run)
+    x = torch.ones((), requires_grad=True)
+    x.sin().backward()
+    torch.autograd.grad(x.cos(), x)
+    assert nodes == ["SinBackward0", "CosBackward0"]
+
+
+def test_compiled_parts():
+    layer, seen = nn.Linear(2, 2), []
+    compiled = torch.compile(layer, backend="aot_eager")
+    output = compiled(torch.ones(2))
+    output.register_hook(lambda _: seen.append(private.in_compiled_backward()))
+    output.sum().backward()
+    assert seen == [True] and private.unwrapped(compiled) is private.unwrapped(layer) is layer
+    outside = private.uncompiled(lambda x: x * torch.compiler.is_compiling())
+    assert torch.compile(lambda x: outside(x + 1), backend="eager")(torch.ones(())) == 0
+
+
+def test_positional():
+    assert private.positional(torch.ops.aten.add.Tensor) == 2

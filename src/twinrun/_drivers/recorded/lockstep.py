@@ -183,7 +183,7 @@ class Replayed(Lockstep):
     def _compare_draws(self, opened: _Open, taken: Taken) -> None:
         """A generator's state counts once something draws from it, and while the two keep pace."""
         step = opened.step
-        theirs, own = ([d.seed for _, d in t.draws] for t in (step.trace, opened.keeper.trace))
+        theirs, own = [*step.program.draws], [*taken.program.draws]
         alike = self._same_draws and step.device == taken.device and not opened.follower.calls.split
         self._same_draws = alike and theirs == own
         if not (alike and theirs and own and theirs[0] != own[0]):

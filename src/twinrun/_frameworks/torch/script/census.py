@@ -61,10 +61,11 @@ class Census:
         return self._trains[1]
 
     def roots(self) -> list[nn.Module]:
-        """The modules that lie in no other, less wrappers that only run them."""
+        """The modules with weights that lie in no other, less wrappers that only run them."""
         modules = [m for m in [*self._modules.values()] if "_modules" in vars(m)]
         inner = {id(child) for module in modules for child in module.children()}
         bare = {id(m): m for top in modules if id(top) not in inner for m in _bare(top)}
+        bare = {key: root for key, root in bare.items() if any(True for _ in root.parameters())}
         age = {id(module): rank for rank, module in enumerate(modules)}
         # A slice of a Sequential, or a list made for a moment, holds only parts of a model.
         parts = {key: {id(m) for m in root.modules()} - {key} for key, root in bare.items()}

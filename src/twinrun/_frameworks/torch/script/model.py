@@ -30,8 +30,7 @@ _OWN_STEP = Case(model=lambda: None, batch=lambda step: None, step=lambda *given
 
 def find(census: Census, trains: bool) -> "Found | None":
     """In training, the modules that an optimizer works on. Otherwise all that have weights."""
-    roots = [root for root in census.roots() if any(True for _ in root.parameters())]
-    held = census.held()
+    roots, held = census.roots(), census.held()
     chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
     others = [type(root).__name__ for root in roots if not any(root is c for c in chosen)]
     return Found(census, chosen, others, trains) if chosen else None

@@ -1,0 +1,51 @@
+"""The formulas that stand in for fused kernels when a tape runs in float64."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from twinrun._frameworks.torch.operators import facts
+from twinrun._frameworks.torch.script import stand_ins
+
+aten = torch.ops.aten
+
+
+def stand_in(operator, *args, **kwargs):
+    """With the operator's own names for its arguments, as the tape has them."""
+    known = facts(operator.default)
+    return stand_ins.BY_NAME[known.name](**known.named(args, kwargs))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention(causal):
+    q, k, v, gradient = torch.randn(4, 2, 3, 5, 8, dtype=torch.float64).unbind()
+    bias = None if causal else torch.randn(2, 3, 5, 5, dtype=torch.float64)
+    leaves = [t.requires_grad_() for t in (q, k, v)]
+    expected = F.scaled_dot_product_attention(*leaves, bias, is_causal=causal, scale=0.3)
+    kernel = aten._scaled_dot_product_efficient_attention
+    (output,) = stand_in(kernel, q, k, v, bias, False, 0.0, causal, scale=0.3)
+    torch.testing.assert_close(output, expected)
+    backward = aten._scaled_dot_product_efficient_attention_backward
+    found = stand_in(backward, gradient, q, k, v, bias, *[None] * 4, 0.0, None, causal, scale=0.3)
+    torch.testing.assert_close(found[:3], [*torch.autograd.grad(expected, leaves, gradient)])
+
+
+def test_batch_norm():
+    x, gradient = torch.randn(2, 4, 3, 5, 5).unbind()
+    leaves = [t.requires_grad_() for t in (x, torch.randn(3), torch.randn(3))]
+    expected = F.batch_norm(x, None, None, *leaves[1:], training=True)
+    output, *saved = stand_in(aten.cudnn_batch_norm, *leaves, None, None, True, 0.1, 1e-5)
+    torch.testing.assert_close(output, expected)
+    backward = aten.cudnn_batch_norm_backward
+    found = stand_in(backward, x, gradient, leaves[1], None, None, *saved, 1e-5)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, gradient))
+
+
+@pytest.mark.parametrize("options", ["bidirectional=True", "bias=False, num_layers=2"])
+def test_lstm(scripts, options):
+    recurrent = f"""
+        model[3] = nn.LSTM(4, 4, batch_first=True, {options})
+        plain = model[3].forward
+        model[3].forward = lambda x: plain(x.view(8, 4, 4))[0][..., -4:].flatten(1)
+    """
+    scripts.against(recurrent, "torch.backends.mkldnn.enabled = False").is_("rounding")
