@@ -31,13 +31,46 @@ SHARED_INPUTS = """
     model.insert(2, Block())
     model.insert(4, nn.ReLU(inplace=True))
 """
+ALIASES = """
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.same, self.flat = nn.Sequential(nn.Dropout(0)), nn.Flatten(0)
+        def forward(self, x):
+            h, k = x.sin(), x.cos()
+            g, flat = self.same(h), self.flat(k)
+            g += x
+            k.mul_(3)
+            return g * h + flat.view_as(x)
+    model.insert(2, Block())
+"""
+INPUT_GRADIENTS = """
+    model.register_forward_pre_hook(lambda _, args: args[0].requires_grad_())
+    def train(step, x, y):
+        optimizer.zero_grad()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().mean().backward()
+        optimizer.step()
+"""
+TOOLS = """
+    from torch.utils.flop_counter import FlopCounterMode
+    def before():
+        torch.jit.trace(model, batch(0)[0], check_trace=False)
+        with FlopCounterMode(display=False):
+            model(batch(0)[0])
+        torch.jit.trace(model, batch(0)[0], check_trace=False)
+"""
 PRODUCTS = "model[3].forward = lambda x: (1 + x / 9).cumprod(1) * (1 + x / 7).prod(1, True)"
 
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(SHARED_INPUTS, ()), (SHARED_INPUTS, ("--light",)), (PRODUCTS, ())],
-    ids=["shared", "light", "products"],
+    [
+        (SHARED_INPUTS, ()),
+        (SHARED_INPUTS, ("--light",)),
+        *((model, ()) for model in (PRODUCTS, ALIASES, INPUT_GRADIENTS, TOOLS)),
+    ],
+    ids=["shared", "light", "products", "aliases", "input-gradients", "tools"],
 )
 def test_recording_changes_no_bit(scripts, model, options):
     # Steps that are not wanted go by unwatched.
@@ -75,20 +108,25 @@ def test_a_real_command_with_workers_keeps_its_output_status_and_bits(cli, write
 def test_a_trace_is_replaced_only_on_request_and_only_by_a_step(scripts):
     scripts.record()
     assert "--force" in scripts.record(status=2).stderr
-    scripts.record("raise ValueError", options=["--force"], status=1)
+    scripts.record("model[3].forward = None", options=["--force"], status=1)
     assert Reader(Path("trace")).numbers == [0, 1, 2]
     scripts.record("steps = range(1)", options=["--force"])
     assert sorted(path.name for path in Path("trace").iterdir()) == [
         "manifest.json",
         "step-000000.json",
-        "tensors-000000.safetensors",
+        "tensors-000003.safetensors",
     ]
 
 
 def test_a_folder_of_other_files_is_never_replaced(scripts):
     Path("trace").mkdir()
-    Path("trace/notes.txt").write_text("mine")
+    Path("trace/steps.log").write_text("mine")
     assert "is no trace" in scripts.record(options=["--force"], status=2).stderr
+
+
+def test_what_a_script_puts_in_the_traces_folder_stays(scripts):
+    scripts.record("steps = []; open('trace/step-3.json', 'w').close()", status=3)
+    assert [*Path("trace").iterdir()] == [Path("trace/step-3.json")]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +208,14 @@ def test_diff_gives_the_first_step_and_tensor(scripts, light):
     scripts.answer("diff", "a", "c").finds((0, "backward", "4"), words="only the reference has")
 
 
+def test_outputs_under_other_names_are_not_called_identical(scripts):
+    infer = "optimizer_of = lambda: None; train = lambda step, x, y: model(x)"
+    named = "model.register_forward_hook(lambda _, x, output: {'logits': 5 * output})"
+    scripts.record(infer, trace="a", options=["--light"])
+    scripts.record(infer, named, trace="b", options=["--light"])
+    scripts.answer("diff", "a", "b").is_("inconclusive", "only one trace has the output")
+
+
 def test_light_traces_are_lined_up_and_small(scripts):
     resume = """
         model[2].p, steps = 0, range(FIRST, 40)
@@ -221,6 +267,30 @@ def test_a_replay_leaves_real_checkpoints_as_they_were(scripts, tmp_path, monkey
     assert "was undone (last.pt, last.safetensors, metrics.txt" in answer.text
     (kept,) = tmp_path.glob("twinrun-replay-*/**/new/inner/state")
     assert kept.read_text() == "new" and json.loads(Path("answer.json").read_text())
+
+
+def test_links_folders_and_early_changes_are_put_back(scripts):
+    for name in ("latest/model", "step-1/model", "log", "best", "torchinductor-test/last"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(name)
+    os.link("best", "twin")
+    os.mkdir("latest/empty")
+    changes = """
+        import pathlib, shutil
+        log, early = open("log", "w"), open("new-log", "w")
+        pathlib.Path("download").write_text("data")
+        def after():
+            early.write("steered"), early.close()
+            shutil.rmtree("latest")
+            os.symlink("step-1", "latest")
+            for name in ("best", "torchinductor-test/last"):
+                torch.save({}, name)
+    """
+    scripts.against("", changes).is_("identical", "was undone")
+    for name in ("latest/model", "step-1/model", "log", "best", "torchinductor-test/last"):
+        assert Path(name).read_text() == name
+    assert Path("twin").read_text() == "best" and Path("latest/empty").is_dir()
+    assert Path("download").exists() and not Path("new-log").exists()
 
 
 def test_a_replayed_script_does_not_train_on(scripts):

@@ -202,9 +202,10 @@ def test_inference(scripts):
     scripts.replay().is_("inconclusive", "of inference")
 
 
-def test_evaluation_around_the_steps_is_no_step(scripts):
-    evaluate = """
-        @torch.no_grad()
+@pytest.mark.parametrize("gradients", ["no_grad", "enable_grad"])
+def test_evaluation_around_the_steps_is_no_step(scripts, gradients):
+    evaluate = f"""
+        @torch.{gradients}()
         def before():
             for number in range(12):
                 model.eval()(batch(number)[0])
@@ -225,6 +226,9 @@ def test_later_steps_are_reached_by_running_freely(scripts):
         (3, "forward", "1"), words="were not judged"
     )
     scripts.replay("steps = range(2)").is_("inconclusive", "ended before step 3")
+    scripts.replay("steps = range(-2, 1), range(3, 6); steps = [*steps[0], *steps[1]]").is_(
+        "inconclusive", "far from the trace's"
+    )
 
 
 def test_a_shorter_script_is_judged_as_far_as_it_goes(scripts):
@@ -236,9 +240,45 @@ def test_a_script_that_dies_has_diverged(scripts):
     scripts.against("", dies).finds((2, "state", None), words="exited with 9")
 
 
-def test_a_script_that_never_steps_is_inconclusive(scripts):
+def test_a_script_that_stops_stepping_does_not_agree(scripts):
     answer = scripts.against("", "train = lambda step, x, y: model(x).sum().backward()")
-    answer.is_("inconclusive", "no optimizer's step")
+    answer.finds((0, "update", None), words="no optimizer's step")
+    leaves = "model[3].forward = lambda x: x.tanh() if step < 1 else sys.exit()"
+    scripts.replay(leaves).is_("inconclusive", "ended in step 1")
+
+
+def test_an_average_of_the_weights_is_compared(scripts):
+    average = """
+        utils = torch.optim.swa_utils
+        average = utils.AveragedModel(model, multi_avg_fn=utils.get_ema_multi_avg_fn(DECAY))
+        plain = train
+        train = lambda *args: [plain(*args), average.update_parameters(model)]
+    """
+    scripts.record("DECAY = 0.9", average)
+    scripts.replay("DECAY = 0.9", average, SPLIT_MATMUL).is_("rounding")
+    scripts.replay("DECAY = 0.8", average).finds((2, "state", None), words="AveragedModel.module")
+
+
+def test_labels_on_tensors_pass_the_taps(scripts):
+    labelled = """
+        def label(x):
+            y = x.tanh()
+            y.scale = SCALE
+            return y
+        model[3].forward = label
+        plain = model[4].forward
+        model[4].forward = lambda x: plain(x) * x.scale
+    """
+    scripts.record("SCALE = 3", labelled)
+    scripts.replay("SCALE = 9", labelled).finds((0, "forward", "4"))
+
+
+def test_a_layer_that_passes_its_input_on_matches_one_that_copies(scripts):
+    copies = "model[2].forward = torch.clone"
+    scripts.record(NO_DROPOUT)
+    scripts.replay(NO_DROPOUT, copies, SPLIT_MATMUL).is_("rounding")
+    scripts.record(NO_DROPOUT, copies, trace="copies")
+    scripts.replay(NO_DROPOUT, SPLIT_MATMUL, trace="copies").is_("rounding")
 
 
 def test_a_reference_that_is_not_finite_is_inconclusive(scripts):

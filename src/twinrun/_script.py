@@ -14,6 +14,7 @@ from twinrun._side import Entry, Failure, Keep, Key, Layout, Plan, Run, Snapshot
 Settings = Mapping[str, object]
 
 OPTIMIZER, SCHEDULER, SCALER = "optimizer", "scheduler", "GradScaler"
+BESIDE = "<beside the model>"  # starts the name of a tensor in a module that no optimizer holds
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Taken:
     program: Program
     given: frozenset[Key]
     bridged: frozenset[Key]
+    muted: frozenset[Key]  # boundaries at which, after all, no gradient was tapped
     device: str
     redrawn: frozenset[int]  # seeds whose own numbers were not those that it was handed
 
@@ -122,6 +124,9 @@ class Observer(Protocol):
 
     def wants(self, trains: bool) -> bool:
         """Whether a step of this kind counts."""
+
+    def unfinished(self, backward: bool) -> None:
+        """The process is ending in the middle of a step, perhaps after a backward pass."""
 
     def crashed(self, failure: Failure) -> None:
         """The script's own code raised, and the process is ending."""

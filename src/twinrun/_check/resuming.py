@@ -118,7 +118,7 @@ class _Check:
     def _described(self, report: Report, saved: dict[str, Any]) -> Report:
         how = f"saved before step {self._todo.stop} through {saved['format']}"
         how += ", and loaded in a fresh process"
-        notes = [note for note in report.notes if not note.startswith("the script ")]
+        notes = [note for note in report.notes if not note.startswith("the script begins")]
         if self._todo.reloads and "batch size" in saved:
             how += f"; it also ran at batch size {saved['batch size']}"
         elif self._todo.reloads:

@@ -128,6 +128,10 @@ STALE_SHARE = 0.25
 # if that is nearer by this factor. Other starting weights are about as far from every step.
 NEARER = 2
 
+# A script that runs freely up to a trace's first step may arrive this far from it by drift, in its
+# typical tensor. Beyond that, agreeing steps say too little about the run.
+DRIFT = 1e-2
+
 
 def long_sum_floors(terms: int) -> float:
     """The floors that adding so many terms one by one in float32 can explain.

@@ -1,6 +1,7 @@
 """A trace on disk: a manifest, and the files that it lists. docs/traces.md describes the format."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +19,7 @@ from twinrun._trace.files import Listed
 FORMAT = 1
 MANIFEST = "manifest.json"
 _KIND = "twinrun trace"
-_OWN_FILES = ("tensors-*.safetensors", "step-*.json", prints.LOG, "*.json.partial")
+_OWN_FILE = re.compile(r"tensors-(\d{6,})\.safetensors|step-\d{6,}\.json(\.partial)?|steps\.log")
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,32 @@ class Header:
     layout: Layout = field(default_factory=lambda: Layout({}, {}))
 
 
-def is_trace(path: Path) -> bool:
+def _own_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
+
+
+def has_manifest(path: Path) -> bool:
     manifest = path / MANIFEST if path.is_dir() else path
     if manifest.name == MANIFEST and manifest.is_file():
         with suppress(OSError), manifest.open("rb") as file:
-            if _KIND.encode() in file.read(256):
-                return True
-    return path.is_dir() and any(any(path.glob(name)) for name in _OWN_FILES[1:3])
+            return _KIND.encode() in file.read(256)
+    return False
+
+
+def is_trace(path: Path) -> bool:
+    """Perhaps a damaged one."""
+    with suppress(OSError):
+        return has_manifest(path) or (path.is_dir() and bool(_own_files(path)))
+    return False
+
+
+def remove_blank(folder: Path, with_folder: bool) -> None:
+    """The script may have put files of its own there, and those stay."""
+    with suppress(OSError):
+        for path in (*_own_files(folder), folder / MANIFEST):
+            path.unlink()
+        if with_folder:
+            folder.rmdir()
 
 
 def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = None) -> bytes:
@@ -69,22 +89,30 @@ def create(folder: Path) -> None:
 
 
 class Writer:
-    """Replaces the trace in a folder. After any moment's interruption, finished steps are whole."""
+    """Replaces the trace in a folder once it has a step. Finished steps are whole at any moment."""
 
     def __init__(self, folder: Path, header: Header) -> None:
         self._folder, self._header = folder, header
         self._steps: list[dict[str, Any]] = []
         self._listed: set[str] = set()
-        self._logged = 0
-        self.tensors = shards.ShardWriter(folder)
+        self._old = {path.name for path in _own_files(folder)}
+        self._logged, self._begun = 0, False
+        taken = (int(m[1]) for name in self._old if (m := _OWN_FILE.fullmatch(name)) and m[1])
+        self.tensors = shards.ShardWriter(folder, first=max(taken, default=-1) + 1)
         self._log = prints.LogWriter(folder)
-        files.write_whole(folder / MANIFEST, _manifest(Header(), []))
-        self.tidy()
-        files.write_whole(folder / MANIFEST, _manifest(header, []))
+
+    def _begin(self) -> None:
+        if not self._begun:
+            files.write_whole(self._folder / MANIFEST, _manifest(Header(), []))
+            while self._old:
+                (self._folder / self._old.pop()).unlink(missing_ok=True)
+            files.write_whole(self._folder / MANIFEST, _manifest(self._header, []))
+            self._begun = True
 
     def add(self, step: Step) -> int:
         """Gives the bytes that it took. Raises `OSError`."""
         written = self.tensors.flush()
+        self._begin()
         content = files.encoded(codec.step_out(step))
         index = Listed(f"step-{step.number:06}.json", len(content), files.checksum(content))
         files.write_whole(self._folder / index.name, content)
@@ -95,20 +123,18 @@ class Writer:
         return sum(file.size for file in (index, *written))
 
     def add_prints(self, number: int, found: prints.Prints) -> int:
+        self._begin()
         size = self._log.add(number, found)
         self._logged += 1
         self._listed.add(prints.LOG)
         return size
 
-    def tidy(self) -> None:
-        """Remove what an unfinished step left."""
-        for path in (path for name in _OWN_FILES for path in [*self._folder.glob(name)]):
-            if path.name not in self._listed:
-                path.unlink()
-
     def close(self) -> None:
-        self.tidy()
-        if self._header.light:
+        """Removes what an unfinished step left."""
+        for path in _own_files(self._folder):
+            if path.name not in self._listed | self._old:
+                path.unlink()
+        if self._header.light and self._begun:
             files.write_whole(self._folder / MANIFEST, _manifest(self._header, [], self._logged))
 
 

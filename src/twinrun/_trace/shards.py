@@ -61,12 +61,12 @@ class OnDisk:
 class ShardWriter:
     """`keep` runs in the middle of a script's step, so it leaves its errors to `flush`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, first: int = 0) -> None:
+        self._folder, self._count = folder, first
         self._kept: dict[bytes, OnDisk] = {}
         self._places: dict[bytes, tuple[Path, int]] = {}
         self._waiting: dict[bytes, Array] = {}
-        self._waiting_size = self._count = 0
+        self._waiting_size = 0
         self._error: OSError | None = None
         self._written: list[Listed] = []
 

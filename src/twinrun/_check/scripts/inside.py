@@ -54,6 +54,7 @@ class _Observer:
         self._inner = Replaying(trace, name, options, first, lambda now: self._tell(asdict(now)))
         self._guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
         savers.announce(self._guard.protect)
+        sys.addaudithook(self._guard.audit)
 
     def _tell(self, standing: object) -> None:
         with suppress(FileNotFoundError):  # twinrun's command is gone, and the script goes on
@@ -78,11 +79,14 @@ class _Observer:
                 f"the script runs on {ranks} ranks, and twinrun follows one process. Run it on one"
             )
         if self._guard:
-            self._guard.active = True
-            sys.addaudithook(self._guard.audit)
+            self._guard.steering_begins()
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         self._inner.end(script, taken, prints)
+
+    def unfinished(self, backward: bool) -> None:
+        if isinstance(self._inner, Replaying):
+            self._inner.unfinished(backward)
 
     def crashed(self, failure: Failure) -> None:
         if isinstance(self._inner, Replaying):

@@ -1,6 +1,5 @@
 """Record a command's steps in a trace."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,7 @@ class Recorded:
 
 
 def _prepare(path: Path, force: bool) -> bool:
-    """Whether the folder had to be made. An old trace stays until the first new step begins."""
+    """Whether the folder had to be made. An old trace stays until the first new step is whole."""
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file, and a trace is a folder. Name a new one.")
     try:
@@ -34,7 +33,7 @@ def _prepare(path: Path, force: bool) -> bool:
             return made
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}. Name another.") from None
-    if not folder.is_trace(path):
+    if not folder.has_manifest(path):
         raise UsageError(f"{path} holds other files, and is no trace. Name a new folder.")
     if not (force or _is_blank(path)):
         raise UsageError(f"{path} is a trace already. Name a new folder, or add --force.")
@@ -72,8 +71,8 @@ def record(command: Sequence[str], wanted: Wanted, force: bool, **streams: Any) 
                 why = refusal or ("twinrun failed" if fault else launch.why_no_step(mailbox))
                 text = f"nothing was recorded: {why}"
     finally:
-        if made and not progress.kept and _is_blank(path):
-            shutil.rmtree(path)
+        if not progress.kept and _is_blank(path):
+            folder.remove_blank(path, with_folder=made)
     return Recorded(status, progress.kept, text, fault, refusal, interrupted)
 
 

@@ -21,10 +21,19 @@ def inputs_of(trace: Trace) -> dict[Key, Stored]:
     return {key: stored for key in keys if key in trace.given and (stored := trace.get(key))}
 
 
-def with_origin(finding: Finding, own: Trace, batches: Mapping[int, set[bytes]]) -> Finding:
+def with_clues(
+    finding: Finding, reference: Trace, own: Trace, batches: Mapping[int, set[bytes]]
+) -> Finding:
     """`batches` has the digests of each recorded step's inputs."""
     digests = {stored.digest for stored in inputs_of(own).values()} - batches[finding.step]
     steps = [number for number, theirs in batches.items() if digests and digests <= theirs]
+    calls = [len({key.site for key in trace.given}) for trace in (own, reference)]
+    if calls[0] != calls[1] and not steps:
+        text = (
+            f"the model is given {count(calls[0], 'batch', 'batches')} in this step, and in the "
+            f"reference {calls[1]:,}: look at accumulation, or for a trial call without no_grad()"
+        )
+        return replace(finding, details=(*finding.details, text))
     if not steps:
         return finding
     number = min(steps, key=lambda number: abs(number - finding.step))

@@ -175,8 +175,12 @@ def _agreement(report: Report, coverage: Coverage, lone: list[_Name]) -> Report:
     if not coverage.tensors:
         why = "hold no tensor of the same name" if coverage.steps else "have no step in common"
         return replace(report, reason=f"nothing was compared: the two traces {why}")
-    if weights := [name.name for name in lone if name.what == "after the step"]:
-        return replace(report, reason=f"only one trace has {some(weights)}, and all else agrees")
+    # In training, equal weights after each step vouch for the outputs.
+    infers = Phase.LOSS not in coverage.phases
+    missed = [n.name for n in lone if n.what == "after the step"]
+    outputs = (n for n in lone if infers and n.what.startswith("output"))
+    if missed := missed + [f"the {n.what} of {module_name(n.name)}" for n in outputs]:
+        return replace(report, reason=f"only one trace has {some(missed)}, and all else agrees")
     return replace(report, verdict=Verdict.IDENTICAL, reason="every compared bit is equal")
 
 

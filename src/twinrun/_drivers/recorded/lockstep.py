@@ -28,6 +28,10 @@ GENERATOR = "generator"
 _NO_BATCH = Snapshot({})
 
 
+def _differs(first: Stored | None, second: Stored | None) -> bool:
+    return bool(first and second and first.digest != second.digest)
+
+
 @dataclass(frozen=True)
 class _Open:
     step: Step
@@ -48,6 +52,7 @@ class Replayed(Lockstep):
         super().__init__(reference, candidate, options)
         self._sides = reference, candidate
         self._open: _Open | None = None
+        self._beside: dict[str, bytes] = {}
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
@@ -58,6 +63,14 @@ class Replayed(Lockstep):
 
     def stop(self, stop: Stop) -> None:
         self._halt(stop)
+
+    def unfinished(self, step: int, backward: bool) -> None:
+        if not backward:
+            self._halt(Stop(f"the script ended in step {step}, before its backward pass"))
+            return
+        text = "backward ran, and no optimizer's step followed before the script ended"
+        self._add(Finding(step=step, phase=Phase.UPDATE, where=None, details=(text,)))
+        self._halt(Stop())
 
     def crashed(self, step: int, failure: Failure) -> None:
         where = None if failure.path is None else self._pairing.nearest(failure.path)
@@ -118,13 +131,34 @@ class Replayed(Lockstep):
                     f"the script reached step {number} in another state and was given the trace's; "
                     "the steps before it are not in the trace, and were not judged"
                 )
+            if start.is_far():
+                self._doubts.append(
+                    f"the script reached step {number} in a state that is far from the trace's\n"
+                    f"Record from step {self._first} on, to tell drift from a bug."
+                )
             return
         origin = self._trace.step(0).state if model and 0 in self._trace.numbers else None
         findings = start.model_findings(model, resumed, origin)
         if optimizer and not any(phase is Phase.UPDATE for phase, _ in self._findings):
             findings.append(start.optimizer_finding(optimizer, resumed))
+        findings += self._compare_beside(start, resumed)
         for finding in [*findings, *(start.helper_findings() if resumed else ())]:
             self._add_to_place(finding)
+
+    def _compare_beside(self, start: Start, resumed: bool) -> list[Finding]:
+        """Modules that follow the training, as an average does. A fixed one shows in the loss."""
+        number, before = start.step.number, self._beside
+        self._beside = {g.name: g.candidate.digest for g in start.beside() if g.candidate}
+        wrong = [g for g in start.beside() if start.is_wrong(g, resumed)]
+        near = [n for n in (number - 1, number + 1) if wrong and n in self._trace.numbers]
+        states = [self._trace.step(n).state.arrays for n in near]
+        moving = [
+            g
+            for g in wrong
+            if before.get(g.name, self._beside[g.name]) != self._beside[g.name]
+            or any(_differs(arrays.get(Entry(g.name)), g.reference) for arrays in states)
+        ]
+        return start.beside_findings(moving, resumed)
 
     def _add_to_place(self, finding: Finding) -> None:
         """What is lost outside the model has no module, so it shares one finding."""
@@ -142,6 +176,7 @@ class Replayed(Lockstep):
         opened, self._open = self._open, None
         own = opened.keeper.trace
         own.given.update(taken.given)
+        own.tracked -= taken.muted
         own.without_gradients = opened.follower.trace.without_gradients
         runner, calls = opened.stage.candidate, opened.follower.calls
         side = replace(self._sides[1], tape=Tape(own, taken.run, taken.program))
@@ -158,7 +193,7 @@ class Replayed(Lockstep):
         step, stage, own, follower = opened.step, opened.stage, opened.keeper.trace, opened.follower
         assert stage.recorded
         if wrong := batch.misshapen(step.number, step.trace, own, follower):
-            self._add(batch.with_origin(wrong, own, self._batches_by_step()))
+            self._add(batch.with_clues(wrong, step.trace, own, self._batches_by_step()))
             raise Stop
         self._compare_draws(opened, taken)
         scope, known = Scope(bridged=taken.bridged), set(self._findings)
@@ -174,7 +209,9 @@ class Replayed(Lockstep):
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
                 found = self._findings[place]
-                self._findings[place] = batch.with_origin(found, own, self._batches_by_step())
+                self._findings[place] = batch.with_clues(
+                    found, step.trace, own, self._batches_by_step()
+                )
 
     def _batches_by_step(self) -> Mapping[int, set[bytes]]:
         traces = ((number, self._trace.step(number).trace) for number in self._trace.numbers)

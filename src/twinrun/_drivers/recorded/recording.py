@@ -111,6 +111,7 @@ class Recording:
             return writer.add_prints(number, prints)
         (tap, state, helpers), self._open = self._open, None
         tap.trace.given.update(taken.given)
+        tap.trace.tracked -= taken.muted
         step = Step(number, state, helpers, tap.trace, taken.run, taken.program, taken.device)
         return writer.add(step)
 

@@ -103,6 +103,11 @@ class Replaying:
             self._over = True
         self._publish(over=self._over or self._next > self._trace.numbers[-1])
 
+    def unfinished(self, backward: bool) -> None:
+        if self._driver and not self._over:
+            self._driver.unfinished(self._next, backward)
+            self._publish(over=True)
+
     def crashed(self, failure: Failure) -> None:
         if self._driver and not self._over:
             self._driver.crashed(self._next, failure)

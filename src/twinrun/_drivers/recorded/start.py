@@ -1,5 +1,7 @@
 """The state in which a script begins a step, beside the trace's: what a resume lost."""
 
+import math
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -7,9 +9,11 @@ from twinrun._drivers import paths, state
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.given import finding_in, state_findings
+from twinrun._judge import limits
+from twinrun._judge.distance import distance
 from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, count, some
-from twinrun._script import OPTIMIZER, SCALER, SCHEDULER, Settings
+from twinrun._script import BESIDE, OPTIMIZER, SCALER, SCHEDULER, Settings
 from twinrun._side import Entry, Layout, Snapshot, Stored
 from twinrun._trace.codec import Step
 from twinrun._trace.trace import arranged
@@ -39,6 +43,16 @@ class Start:
         pairing = replace(self.pairing, tensors=judged)
         return list(state.paired_state(self.step.state, self.own, pairing))
 
+    def beside(self) -> list[Given]:
+        theirs = self.step.state.arrays
+        shared = (e for e in self.own.arrays if e.name.startswith(BESIDE) and e in theirs)
+        return [Given(entry.name, theirs[entry], self.own.arrays[entry]) for entry in shared]
+
+    def is_far(self) -> bool:
+        """Whether the typical weight, or the optimizer's typical tensor, is another altogether."""
+        groups = [[*map(_apart, given)] for given in (self.model(), self.optimizer())]
+        return any(statistics.median(group) > limits.DRIFT for group in groups if group)
+
     def optimizer(self) -> list[Given]:
         found = self._optimizer_state(self.step.state)
         return [Given(paths.join(name, slot), *pair) for _, name, slot, *pair in found]
@@ -62,6 +76,11 @@ class Start:
         for name, _, slot, theirs, own in self._optimizer_state(reference):
             if theirs and (own is None or own.shape == theirs.shape):
                 arrays[Entry(name, slot)] = theirs
+        # Other models are left alone unless they are as good as the same.
+        arrays = {e: stored for e, stored in arrays.items() if not e.name.startswith(BESIDE)}
+        if reference is self.step.state:
+            near = (g for g in self.beside() if g.agrees())
+            arrays |= {Entry(g.name): g.reference for g in near if g.reference}
         return Snapshot(arrays)
 
     def is_wrong(self, given: Given, resumed: bool) -> bool:
@@ -97,6 +116,14 @@ class Start:
             )
         return findings
 
+    def beside_findings(self, wrong: list[Given], resumed: bool) -> list[Finding]:
+        if not wrong:
+            return []
+        first = replace(wrong[0], name=wrong[0].name.removeprefix(BESIDE))
+        how = "was not restored" if resumed else "is updated in another way"
+        clue = f"a model that no optimizer holds, such as an average of the weights, {how}"
+        return [finding_in(first, self.step.number, Phase.STATE, None, " as the step begins", clue)]
+
     def optimizer_finding(self, wrong: list[Given], resumed: bool) -> Finding:
         number, kind = self.step.number, self.step.helpers[OPTIMIZER]["kind"]
         lost = [g for g in wrong if g.candidate is None]
@@ -131,6 +158,16 @@ class Start:
                     )
                 )
         return findings
+
+
+def _apart(given: Given) -> float:
+    if not (given.reference and given.candidate and given.fits):
+        return math.inf
+    return (
+        0.0
+        if given.identical
+        else distance(given.candidate.load(), given.reference.load()).relative
+    )
 
 
 def _slots(snapshot: Snapshot) -> dict[str, list[str]]:

@@ -215,6 +215,8 @@ class Boundaries:
                     # `.data` shares the memory but is no view, which could not be changed in place.
                     box = [found.get(identity, tensor.data)]
                     found[identity] = self._passage(Key(site, slot), tensor, box, bridged)
+                if identity in found:
+                    found[identity].__dict__ = tensor.__dict__  # a model may label its tensors
             return found
 
     def _is_bridged(self, key: Key, seen: Seen) -> bool:

@@ -4,15 +4,21 @@ import copy
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 from torch.fx.graph_module import _format_import_block
 from torch.package.importer import sys_importer
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 
 __all__ = ["TorchDispatchMode"]
 
@@ -94,6 +100,39 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         return torch.default_generator
     generators = getattr(torch.get_device_module(device), "default_generators", ())
     return generators[device.index or 0] if generators else None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def same_view(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """The operators that made `view`, applied to another base of the same layout."""
+    made: torch.Tensor = view._view_func_unsafe(base)
+    return made
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+@contextmanager
+def underneath(mode: TorchDispatchMode) -> Iterator[None]:
+    """Enter a mode below all others, which may then come and go while it stays."""
+
+    def at_bottom(change: Callable[[], object]) -> None:
+        above = []
+        while _get_current_dispatch_mode() not in (None, mode):
+            above.append(_pop_mode())
+        change()
+        for other in reversed(above):
+            _push_mode(other)
+
+    at_bottom(mode.__enter__)
+    try:
+        yield
+    finally:
+        at_bottom(lambda: _get_current_dispatch_mode() and mode.__exit__(None, None, None))
 
 
 def in_function_transform() -> bool:

@@ -76,12 +76,13 @@ class Light(Unwatched):
         self.leave()
         for name, buffer in self._found.job.model.named_buffers():
             self._add(Phase.STATE, name, "after the step", buffer)
-        for name, weight in self._weights.items() if self._found.trains or self._learns() else ():
+        for name, weight in self._weights.items() if self._found.trains or self.passes else ():
             self._add(Phase.UPDATE, name, "after the step", weight)
         return None, self._prints
 
-    def _learns(self) -> bool:
-        return print_name(Phase.LOSS, "loss", "", 0) in self._prints
+    @property
+    def passes(self) -> int:
+        return self._seen[print_name(Phase.LOSS, "loss", "", 0)]
 
     def leave(self) -> None:
         self._stack.close()

@@ -1,7 +1,7 @@
 """The taps of a script's step. Each also marks the tape, so that a later run can stop there too."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.script import aliases
 from twinrun._frameworks.torch.script.sums import Sums, nodes_behind
 from twinrun._frameworks.torch.script.tape import Tape
 from twinrun._frameworks.torch.training import Training, with_state
@@ -42,6 +43,11 @@ class Gaps:
             zeros = passed.new_zeros(()).expand(passed.shape)
             self._edges[key] = get_gradient_edge(passed), zeros
 
+    def forget(self, keys: Iterable[Key] | None = None) -> None:
+        """An edge holds its graph, in a cycle that the garbage collector cannot see."""
+        for key in [*self._edges] if keys is None else keys:
+            self._edges.pop(key, None)
+
     def bridges(self, roots: Sequence[Tensor], in_pass: int) -> list[tuple[Any, Tensor]]:
         if self._guide is None:
             return []
@@ -60,6 +66,8 @@ class MarkedBoundaries(Boundaries):
         super().__init__(job, watch)
         self._tape, self._sums, self._gaps = tape, sums, gaps
         self.given: set[Key] = set()
+        self.muted: set[Key] = set()
+        self._handed: dict[Call, list[tuple[Tensor, trees.Leaf]]] = {}
         self._casts: Counter[torch.dtype | None] = Counter()
 
     def _begin(self, path: str) -> Call:
@@ -75,6 +83,9 @@ class MarkedBoundaries(Boundaries):
         """Around the model, or around most of its layers: Accelerate wraps forward itself."""
         return self._watch.autocast or max(self._casts, key=self._casts.__getitem__, default=None)
 
+    def forget(self) -> None:
+        self._handed.clear()
+
     def _is_bridged(self, key: Key, seen: Seen) -> bool:
         return self._gaps.is_cut_off(key, seen)
 
@@ -85,21 +96,49 @@ class MarkedBoundaries(Boundaries):
         self, site: Site, leaves: list[trees.Leaf], values: Mapping[str, Array], again: bool
     ) -> dict[int, Tensor]:
         found, tape = super()._tap(site, leaves, values, again), self._tape
+        if site.role is Role.OUTPUT:
+            found |= self._true_views(site, leaves, found)
         enters = site.role is Role.INPUT and self._callers[site.call] is None
         with self._watch.aside():
             slots, passed = {}, {}
             for slot, value, replaceable in (leaf for leaf in leaves if leaf.slot in values):
-                if enters and not tape.is_live(value):
-                    self.given.add(Key(site, slot))
+                live = isinstance(value, Tensor) and tape.is_live(value)
+                self.given |= {Key(site, slot)} if enters and not live else set()
                 before = tape.shown(value if isinstance(value, Tensor) else values[slot])
-                if replaceable and id(value) not in found and type(value) is Tensor:
-                    # Integers keep their identity: they have no rounding for a tap to take away.
-                    found |= {id(value): value.data} if value.is_floating_point() else {}
+                # Data and integers keep their identity: they have no rounding for a tap to remove.
+                rounds = replaceable and live and value.is_floating_point()
+                if rounds and id(value) not in found and type(value) is Tensor:
+                    found[id(value)] = value.data
+                    found[id(value)].__dict__ = value.__dict__
                 if replaceable and id(value) in found and id(value) not in passed:
                     passed[id(value)] = tape.passed(found[id(value)])
                 slots[slot] = [before, passed.get(id(value)) if replaceable else None]
             tape.mark(site, slots, {"again": True} if again else {})
+        if site.role is Role.INPUT:
+            swapped = (leaf for leaf in leaves if id(leaf.value) in found)
+            self._handed[site.call] = [(found[id(leaf.value)], leaf) for leaf in swapped]
         return found
+
+    def _true_views(
+        self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        inputs, views = self._handed.pop(site.call, []), {}
+        handed = {id(own): (own, leaf.value) for own, leaf in inputs}
+        for slot, value, _ in (leaf for leaf in leaves if id(leaf.value) in found):
+            replaced = found[id(value)].untyped_storage() is not value.untyped_storage()
+            if made := not replaced and aliases.true_view(value, handed, self._sums):
+                views[id(value)], entry = made[0], Site(Role.INPUT, *site.call)
+                keys = {Key(entry, leaf.slot) for own, leaf in inputs if id(own) == made[1]}
+                self.muted |= keys | {Key(site, slot)}
+                self._gaps.forget(keys | {Key(site, slot)})
+        return views
+
+    def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
+        if key not in self.muted:
+            return super()._on_gradient(key, gradient)
+        with self._watch.aside():
+            self._sums.leaving(gradient, replaced=False)
+        return gradient
 
     def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
         result, tape = super()._see_gradient(site, slot, gradient), self._tape

@@ -18,7 +18,7 @@ from twinrun._frameworks.torch.script import player
 from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
 from twinrun._frameworks.torch.training import kind_of, with_state
 from twinrun._report import some
-from twinrun._script import OPTIMIZER, SCALER, SCHEDULER, Program, Settings
+from twinrun._script import BESIDE, OPTIMIZER, SCALER, SCHEDULER, Program, Settings
 from twinrun._side import Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
 
 _LIBRARIES = ["torch", "numpy", "transformers", "accelerate", "lightning", "pytorch_lightning"]
@@ -32,7 +32,7 @@ def find(census: Census, trains: bool) -> "Found | None":
     """In training, the modules that an optimizer works on. Otherwise all that have weights."""
     roots, held = census.roots(), census.held()
     chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
-    others = [type(root).__name__ for root in roots if not any(root is c for c in chosen)]
+    others = [root for root in roots if not any(root is c for c in chosen)]
     return Found(census, chosen, others, trains) if chosen else None
 
 
@@ -41,15 +41,22 @@ class _Several(nn.Module):
 
     def __init__(self, roots: list[nn.Module]) -> None:
         nn.Module.__init__.__wrapped__(self)  # type: ignore[attr-defined]
-        seen: Counter[str] = Counter()
-        for root in roots:
-            seen[kind := type(root).__name__] += 1
-            self._modules[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
+        self._modules.update(_by_class(roots))
+        self.training = any(root.training for root in roots)
+
+
+def _by_class(roots: list[nn.Module]) -> dict[str, nn.Module]:
+    seen: Counter[str] = Counter()
+    found = {}
+    for root in roots:
+        seen[kind := type(root).__name__] += 1
+        found[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
+    return found
 
 
 class Found:
     def __init__(
-        self, census: Census, roots: list[nn.Module], others: list[str], trains: bool
+        self, census: Census, roots: list[nn.Module], others: list[nn.Module], trains: bool
     ) -> None:
         self._census, self.trains = census, trains
         model = roots[0] if len(roots) == 1 else _Several(roots)
@@ -63,7 +70,8 @@ class Found:
         own_type = arrays.main_type(model.parameters()) or torch.float32
         named = {str(number): optimizer for number, optimizer in enumerate(optimizers)}
         self.job = Job(_OWN_STEP, "the script", model, own_type, named)
-        text = f"no optimizer holds these, so they count as code outside the model: {some(others)}"
+        self._others = _by_class(others)
+        text = f"no optimizer holds these, so their layers were not tapped: {some(self._others)}"
         self.notes = (text,) if others else ()
 
     @cached_property
@@ -94,8 +102,16 @@ class Found:
                 found |= {Entry(name, s): t for s, t in with_state(weight, optimizer).items() if s}
         return {entry: tensor for entry, tensor in found.items() if arrays.is_plain(tensor)}
 
+    def _with_others(self) -> dict[Entry, Tensor]:
+        return self.tensors() | {
+            Entry(f"{BESIDE}{kind}.{name}"): tensor
+            for kind, root in self._others.items()
+            for name, tensor in (*root.named_parameters(), *root.named_buffers())
+            if arrays.is_plain(tensor) and not nn.parameter.is_lazy(tensor)
+        }
+
     def state(self, keep: Keep) -> Snapshot:
-        return Snapshot({entry: keep(arrays.to_array(t)) for entry, t in self.tensors().items()})
+        return Snapshot({e: keep(arrays.to_array(t)) for e, t in self._with_others().items()})
 
     def helpers(self) -> Mapping[str, Settings]:
         optimizers = [*self.job.optimizers.values()]
@@ -114,7 +130,7 @@ class Found:
         return found
 
     def adopt(self, values: Mapping[Entry, Stored]) -> None:
-        tensors, weights = self.tensors(), self.job.weights()
+        tensors, weights = self._with_others(), self.job.weights()
         holders: dict[int, Any] = {
             id(weight): optimizer
             for optimizer in self.job.optimizers.values()

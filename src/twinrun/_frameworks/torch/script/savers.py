@@ -24,6 +24,8 @@ def announce(protect: Callable[[Any], None]) -> None:
     wrap(torch, "save", 1, "f")
     wrap(torch.serialization, "save", 1, "f")
     wrap(vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f")
+    wrap(torch.jit, "save", 1, "f")
+    wrap(torch.export, "save", 1, "f")
     if importlib.util.find_spec("safetensors"):
         for module in map(importlib.import_module, ("safetensors.numpy", "safetensors.torch")):
             wrap(module, "serialize_file", 1, "filename")

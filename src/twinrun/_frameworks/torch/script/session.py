@@ -50,11 +50,11 @@ class Session:
         self._strangers_as_of = (0, False)
         self._seeds: set[int] = set()
         self._began = self._compiling = self._paced = False
-        self._over = False
+        self._over = self._opened_in_eval = self._has_trained = False
 
     def attach(self) -> None:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return plain(module, *args, **kwargs)
             return self._call(module, (args, kwargs))
 
@@ -181,6 +181,10 @@ class Session:
             if self._is_elsewhere():
                 return
             self._step.check()
+            if self._was_evaluation(module):
+                step, self._step, self._found = self._step, None, None
+                step.leave()
+        if self._step and self._found:
             again = id(module) == self._first_called or trains
             is_over = (self._stepped and not self._stepping) if self._found.trains else again
             if not is_over or (self._found.trains and id(module) not in self._found.paths):
@@ -199,10 +203,21 @@ class Session:
         elif not any(map(nn.parameter.is_lazy, found.job.model.parameters())):
             self._open(found, module)
 
+    def _was_evaluation(self, module: nn.Module) -> bool:
+        """Whether the open step is only calls in eval mode for which no_grad() was forgotten."""
+        step, found = self._step, self._found
+        if not (step and found and found.trains and id(module) in found.paths):
+            return False
+        again = self._has_trained and id(module) == self._first_called
+        idle = self._opened_in_eval and not (step.passes or self._stepped)
+        return idle and (found.job.model.training or again)
+
     def _open(self, found: Found, module: nn.Module) -> None:
         self._began = True
         steering = self._observer.begin(found)
         self._found, self._first_called = found, id(module)
+        self._opened_in_eval = not found.job.model.training
+        self._has_trained |= found.trains and not self._opened_in_eval
         self._owner = os.getpid(), threading.get_ident()
         if steering is None:
             self._step = Unwatched()
@@ -291,4 +306,6 @@ class Session:
         with suppress(SystemExit), self._guarded():
             if self._found and (self._stepped or not self._found.trains):
                 self._close()
+            elif self._step and (self._step.passes or not self._opened_in_eval):
+                self._observer.unfinished(backward=bool(self._step.passes))
         self._stop()

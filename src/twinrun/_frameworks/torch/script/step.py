@@ -26,6 +26,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Unwatched:
     """A step that is only counted."""
 
+    @property
+    def passes(self) -> int:
+        """How many backward passes are known to have begun."""
+        return 0
+
     def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
         return run(*given[0], **given[1])
 
@@ -71,10 +76,14 @@ class Watched(Unwatched):
         self._stack = ExitStack()
         self._stack.enter_context(self._training.passes_tapped())
         self._stack.enter_context(sums.watching())
-        self._stack.enter_context(self._mode)
+        self._stack.enter_context(private.underneath(self._mode))
 
     def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
         return self._boundaries.around(run, module, *given)
+
+    @property
+    def passes(self) -> int:
+        return self._watch.passes
 
     def compiled(self, run: Callable[..., Any], given: Arguments) -> Any:
         """A compiler must not trace the taps, and its kernels are out of the tape's sight."""
@@ -114,6 +123,7 @@ class Watched(Unwatched):
             self._tape.program(),
             frozenset(self._boundaries.given),
             frozenset(self._gaps.bridged),
+            frozenset(self._boundaries.muted),
             job.device.type,
             frozenset(self._draws.redrawn),
         )
@@ -135,6 +145,8 @@ class Watched(Unwatched):
     def leave(self) -> None:
         self._mode.resting = True
         self._stack.close()
+        self._gaps.forget()
+        self._boundaries.forget()
 
 
 def _uses_tf32(signs: set[str]) -> bool:

@@ -18,6 +18,7 @@ from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.operators import Arguments, Keywords
 from twinrun._frameworks.torch.patching import patched
 
+_ADDED = "twinrun"
 _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 # Of PyTorch's 540 differentiable sample operators, these take another formula under a mode.
@@ -34,7 +35,9 @@ def _run_unwatched(node: Any, results: Any, given: Any) -> None:
 
 
 def is_tap(node: Any) -> bool:
-    return hasattr(node, "on_gradient")
+    if node is None or hasattr(node, "on_gradient"):
+        return node is not None
+    return node.name() == "AliasBackward0" and _ADDED in node.metadata
 
 
 def nodes_behind(roots: Iterable[Any]) -> set[Any]:
@@ -71,6 +74,16 @@ class Sums:
 
         with patched(torch.autograd, private.RUN_BACKWARD, run_backward):
             yield
+
+    def see_through(self, node: Any) -> None:
+        """Another node that the plain run lacks, and that hands on its gradient as it is."""
+
+        def leaving(gradients: Any, _: Any) -> None:
+            with private.unobserved(), torch.no_grad():
+                self.leaving(gradients[0], replaced=False)
+
+        node.metadata[_ADDED] = True
+        node.register_hook(leaving)
 
     def _gather(self, edges: list[tuple[int, Any]], gradients: Any, _: Any) -> None:
         for index, tap in edges:
