@@ -126,3 +126,34 @@ def test_compiled_parts():
 
 def test_positional():
     assert private.positional(torch.ops.aten.add.Tensor) == 2
+
+
+def test_a_view_is_made_again_on_another_base():
+    base, other = torch.zeros(6, requires_grad=True), torch.arange(6.0)
+    view = base.view(2, 3)[1]
+    assert private.base_of(view) is base and private.base_of(base) is None
+    assert private.same_view(view, other).tolist() == [3, 4, 5]
+
+
+def test_has_hooks():
+    plain, hooked, retained = (torch.ones(1, requires_grad=True) * 2 for _ in range(3))
+    hooked.register_hook(lambda gradient: gradient)
+    retained.retain_grad()
+    assert [*map(private.has_hooks, (plain, hooked, retained))] == [False, True, True]
+
+
+def test_a_mode_underneath_outlasts_one_that_came_before_it():
+    seen = []
+
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(self)
+            return operator(*args, **(kwargs or {}))
+
+    theirs, ours, x = Noting().__enter__(), Noting(), torch.ones(1)
+    with private.underneath(ours):
+        x.sin()
+        theirs.__exit__(None, None, None)
+        x.sin()
+    x.sin()
+    assert seen == [theirs, ours, ours]

@@ -54,7 +54,7 @@ class Session:
 
     def attach(self) -> None:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
                 return plain(module, *args, **kwargs)
             return self._call(module, (args, kwargs))
 
