@@ -27,3 +27,4 @@ lint: $(READY)
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --pairs hard_pairs
+	$(BIN)/pytest -m slow

@@ -96,7 +96,7 @@ def test_names_cannot_steer_the_terminal(cli, write):
     assert "[red]\\x1b[2J.0" in done.stdout and "\x1b" not in done.stdout
 
 
-def test_variants(cli, write):
+def test_variants(cli, write, forked):
     assert "accumulate:N" in cli("variants").stdout
     applying, others = cli("variants", write("case.py")).stdout.split("These do not:")
     assert "fused-optimizer" in applying and "channels-last" in others

@@ -50,6 +50,11 @@ def test_architecture(name):
     assert not list(architectures.shortfalls(architectures.ARCHITECTURES[name], steps=1))
 
 
+def is_slow(name):
+    """Bisecting Inductor is slow, so one such case stands for the rest."""
+    return name.startswith("compile_") and name != "compile_memory_shift"
+
+
 def without_twinrun(folder):
     """Run a reproducer in a process where twinrun cannot be imported."""
     code = "import runpy, sys; sys.modules['twinrun'] = None; runpy.run_path('repro.py')"
@@ -58,7 +63,11 @@ def without_twinrun(folder):
 
 @pytest.mark.parametrize(
     "case",
-    [c for c in CASES if c["name"].startswith(("compile_", "export_", "ort_"))],
+    [
+        pytest.param(case, marks=[pytest.mark.slow] if is_slow(case["name"]) else [])
+        for case in CASES
+        if case["name"].startswith(("compile_", "export_", "ort_"))
+    ],
     ids=lambda c: c["name"],
 )
 def test_a_live_bug_is_placed_and_reproduced(case, tmp_path):

@@ -150,10 +150,11 @@ def test_a_mode_underneath_outlasts_one_that_came_before_it():
             seen.append(self)
             return operator(*args, **(kwargs or {}))
 
-    theirs, ours, x = Noting().__enter__(), Noting(), torch.ones(1)
+    x, ours, theirs = torch.ones(1), Noting(), Noting().__enter__()
     with private.underneath(ours):
         x.sin()
         theirs.__exit__(None, None, None)
         x.sin()
     x.sin()
     assert seen == [theirs, ours, ours]
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()

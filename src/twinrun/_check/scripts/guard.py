@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 _JOURNAL, _STEERING = "journal", "steering"
+_CLOCK_TICK = 0.02  # seconds; files that change closer together may get the same time
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NOT_THE_SCRIPTS = re.compile(
     r"^/(dev(?!/shm/)|proc|sys)/|/(__pycache__|\.triton|torchinductor_[^/]+|pymp-[^/]+)(/|$)"
@@ -61,6 +63,7 @@ class Guard:
 
     def steering_begins(self) -> None:
         self._early = False
+        time.sleep(_CLOCK_TICK)
         (self._keeping / _STEERING).touch()
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:

@@ -66,7 +66,7 @@ def open_pickle(path: Path, zipped: bool) -> Weights:
                 "Save a state_dict of plain tensors."
             ) from None
     found = Weights({})
-    for keys, value in _leaves(path, content):
+    for keys, value in list(_leaves(path, content)):
         name = ".".join(keys) or "array"
         while name in found.tensors:
             name += "'"
@@ -89,18 +89,19 @@ def _as_array(value: Any) -> Array:
 
 def _leaves(path: Path, content: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     waiting: list[tuple[tuple[str, ...], tuple[int, ...], Any]] = [((), (), content)]
-    for _ in range(_MOST_ENTRIES):
+    entries = 0
+    while entries <= _MOST_ENTRIES:
         if not waiting:
             return
         keys, outer, value = waiting.pop()
-        if len(outer) > MAX_NESTING or len(waiting) > _MOST_ENTRIES:
+        if len(outer) > MAX_NESTING:
             break
         if value is None or id(value) in outer:
             continue
         if (children := _children(value)) is None:
             yield keys, value
         else:
-            around = (*outer, id(value))
+            around, entries = (*outer, id(value)), entries + len(children)
             waiting += [((*keys, str(key)), around, child) for key, child in reversed(children)]
     raise UsageError(
         f"{path} is nested over {MAX_NESTING} deep, or has over {_MOST_ENTRIES:,} entries. "

@@ -16,8 +16,6 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode,
-    _pop_mode,
-    _push_mode,
 )
 
 __all__ = ["TorchDispatchMode"]
@@ -122,11 +120,13 @@ def underneath(mode: TorchDispatchMode) -> Iterator[None]:
 
     def at_bottom(change: Callable[[], object]) -> None:
         above = []
-        while _get_current_dispatch_mode() not in (None, mode):
-            above.append(_pop_mode())
+        # The base class keeps flags that torch.compile reads, and they must nest as the modes do.
+        while (other := _get_current_dispatch_mode()) not in (None, mode):
+            above.append(other)
+            TorchDispatchMode.__exit__(other, None, None, None)
         change()
         for other in reversed(above):
-            _push_mode(other)
+            TorchDispatchMode.__enter__(other)
 
     at_bottom(mode.__enter__)
     try:
