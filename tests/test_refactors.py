@@ -470,3 +470,33 @@ def test_weights_that_share_memory_by_mistake():
     assert (report.findings[0].phase, report.findings[0].where) == ("state", "b.up")
     assert all(finding.phase != "forward" for finding in report.findings)
     quiet(edited(case(), alias), "fused-optimizer")
+
+
+def with_loss(inside, used, smoothing=0.0, gradient=1.0, factor=1.0):
+    """A model that can compute its own loss, as Hugging Face's do when they are given labels."""
+
+    def forward(self, x, labels):
+        logits = self.body(x) * factor
+        return {"logits": logits} | ({"loss": F.cross_entropy(logits, labels)} if inside else {})
+
+    def batch(step):
+        labels = torch.randint(4, (6,))
+        return (torch.randn(6, 8), labels), labels
+
+    def loss(output, target):
+        logits = output["logits"].detach().lerp(output["logits"], gradient)
+        return (
+            output["loss"] if used else F.cross_entropy(logits, target, label_smoothing=smoothing)
+        )
+
+    return case(model=lambda: Apply(forward, body=net()), batch=batch, loss=loss)
+
+
+@pytest.mark.parametrize("still_inside", [False, True])
+def test_a_loss_that_moves_out_of_the_model(still_inside):
+    inside, outside = with_loss(True, True), partial(with_loss, still_inside, False)
+    quiet(inside, edited(outside(), split_matmuls))
+    quiet(outside(), edited(inside, split_matmuls))
+    finds(inside, outside(smoothing=0.01), ("loss", None))
+    finds(inside, outside(gradient=0.99), ("backward", ""))
+    finds(outside(factor=1.01), inside, ("forward", ""))

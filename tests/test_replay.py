@@ -297,3 +297,26 @@ def test_a_script_on_the_gpu_against_a_trace_from_the_cpu(cli, write):
     on_gpu = "model.cuda(); plain = batch; batch = lambda step: [t.cuda() for t in plain(step)]"
     assert torch.cuda.is_available()
     Scripts(cli).against("", on_gpu).is_("rounding", "device cpu -> cuda")
+
+
+@pytest.mark.parametrize("arguments", ["x", "x, y"])
+def test_a_loss_that_moves_out_of_the_model(scripts, arguments):
+    model = """
+        class Net(nn.Sequential):
+            def forward(self, x, y=None):
+                z = super().forward(x)
+                return {"logits": z} | ({} if y is None else {"loss": F.cross_entropy(z, y)})
+        model = Net(*model)
+        def train(step, x, y):
+            optimizer.zero_grad()
+            loss(x, y).backward()
+            optimizer.step()
+    """
+    inside = "loss = lambda x, y: model(x, y)['loss']"
+    outside = f"loss = lambda x, y: F.cross_entropy(model({arguments})['logits'], y, MORE)"
+    same, smoothed = (outside.replace("MORE", more) for more in ("", "label_smoothing=0.01"))
+    scripts.record(model, inside)
+    scripts.replay(model, same, SPLIT_MATMUL).is_("rounding")
+    scripts.replay(model, smoothed).finds((0, "loss", None))
+    scripts.record(model, same, trace="outside")
+    scripts.replay(model, inside, SPLIT_MATMUL, trace="outside").is_("rounding")

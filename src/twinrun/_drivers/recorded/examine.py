@@ -26,7 +26,7 @@ class TapedExamination(Examination):
         if trial.follower.steered and trial.follower.passes != passes:
             again = self._try(replace(trial.scope, steered=False))
             return trial if again.run.failure else again
-        return trial
+        return self._past_the_outputs(trial)
 
     def _bridge(self, trial: Trial, keep: object = None) -> Trial:
         return trial  # that was done as the script ran

@@ -80,7 +80,13 @@ class Examination:
         trains = self._stage.candidate.side.traits.backward
         if trains and trial.follower.steered and trial.follower.passes != passes:
             trial = self._try(replace(trial.scope, steered=False), self._keep)
-        return self._bridge(trial, self._keep)
+        return self._bridge(self._past_the_outputs(trial, self._keep), self._keep)
+
+    def _past_the_outputs(self, trial: Trial, keep: Store | None = None) -> Trial:
+        if not trial.follower.takes_another_output():
+            return trial
+        again = self._try(replace(trial.scope, loss_moved=True), keep)
+        return trial if again.run.failure else again
 
     def _try(self, scope: Scope, keep: Store | None = None) -> Trial:
         return Trial(self._stage, scope, self._recording_for(scope), keep)

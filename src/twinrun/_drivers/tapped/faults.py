@@ -45,6 +45,9 @@ def gather(trial: Trial, guilty: Iterable[Tensor]) -> list[Fault]:
     excused = {(phase, o) for p, o in places if p is Phase.FORWARD for phase in _FOLLOW_FORWARD}
     if (Phase.LOSS, None) in places:
         excused.add((Phase.BACKWARD, None))
+    if trial.follower.loss_moved:  # nothing is replaced between the model's code and the loss
+        excused |= {(Phase.BACKWARD, "")} if (Phase.LOSS, None) in places else set()
+        excused |= {(Phase.LOSS, None)} if (Phase.FORWARD, "") in places else set()
     faults = [
         _relocate(Fault(*place, tuple(group), trial, _order(trial, group[0])))
         for place, group in places.items()

@@ -9,6 +9,7 @@ import numpy as np
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.slots import pair_slots, same_kind
 from twinrun._drivers.tapped.calls import Calls
+from twinrun._drivers.tapped.results import Results
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._judge import limits
 from twinrun._judge.distance import is_near
@@ -40,6 +41,7 @@ class Scope:
     steered: bool = True  # backward passes are compared one by one, and replaced
     bridged: frozenset[Key] = frozenset()
     inputs_after: bool = False
+    loss_moved: bool = False  # only one side takes its loss from the model's outputs
     untouched: bool = False  # nothing is replaced, and there is no update
 
 
@@ -83,6 +85,7 @@ class Follower(Listener):
         self.learning: set[str] = set()  # the candidate's weights that got a gradient
         self.skipped = 0
         self.passes = 0
+        self.loss_moved, self._results = scope.loss_moved, Results(reference)
         self._seen = 0
 
     @property
@@ -115,12 +118,22 @@ class Follower(Listener):
                 fixed = slot in seen.fixed
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
             idle = self._scope.untouched or self.calls.reference_is_split
+            idle |= self.loss_moved and self._results.are_at(source.key.site)
             if idle or slot in seen.fixed or site.role in _NEVER_REPLACED:
                 continue
             self.forced[key] = source
             if not same:
-                replacements[slot] = theirs.load() if theirs else None
+                replacements[slot] = theirs.load() if theirs else self._nothing(source.key, array)
         return replacements
+
+    def _nothing(self, key: Key, own: Array | None) -> Array | None:
+        """Zeros keep a road through backward on a script's tape, where it may be needed again."""
+        keeps = self._results.get_gradients_at(key.site) and self._results.may_hold_a_loss
+        return np.zeros_like(own) if keeps and own is not None else None
+
+    def takes_another_output(self) -> bool:
+        own = ((c.source.key, c.candidate) for c in self.comparisons)
+        return self.steered and not self.loss_moved and self._results.are_used_otherwise(own)
 
     def _is_judged(self, site: Site) -> bool:
         link = self._pairing.tensors.get(site.path) if site.role in _OF_WEIGHTS else None
@@ -156,6 +169,11 @@ class Follower(Listener):
         slots = pair_slots(arrays, theirs, self.calls.fits)
         self.skipped += len(arrays) + len(theirs) - len(slots)
         their_slots = {other: slot for slot, other in slots.items()}
+        if self.steered and self._results.are_at(their_site):
+            self.loss_moved |= self._results.has_lone_loss(
+                (array for slot, array in arrays.items() if slot in seen.tracked - slots.keys()),
+                (Key(their_site, slot) for slot in theirs.keys() - their_slots.keys()),
+            )
         for other, stored in theirs.items():
             key, slot = Key(their_site, other), their_slots.get(other)
             source = self._fit(arrays[slot], key, stored) if slot is not None and stored else None
@@ -199,6 +217,8 @@ class Follower(Listener):
         if (source := self.sources.get(value)) is None or source.key not in self._reference.tracked:
             return None
         site = source.key.site
+        if self.loss_moved and self._results.are_at(site):
+            return None
         uses = [Key(value.site, slot) for slot in _twins_of(self.trace, value)]
         their_uses = _twins_of(self._reference, source.key)
         if {self.sources[use].key.slot if use in self.sources else None for use in uses} != {
