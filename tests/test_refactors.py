@@ -500,3 +500,18 @@ def test_a_loss_that_moves_out_of_the_model(still_inside):
     finds(inside, outside(smoothing=0.01), ("loss", None))
     finds(inside, outside(gradient=0.99), ("backward", ""))
     finds(outside(factor=1.01), inside, ("forward", ""))
+
+
+@pytest.mark.parametrize("result", [lambda loss, logits: (loss, logits), lambda loss, _: (loss,)])
+def test_a_loss_takes_the_place_of_the_logits(result):
+    def inside(self, x, labels):
+        return result(F.cross_entropy(logits := self.body(x), labels), logits)
+
+    def made(forward, loss):
+        return replace(with_loss(True, True), model=lambda: Apply(forward, body=net()), loss=loss)
+
+    first = made(inside, lambda output, _: output[0])
+    second = made(lambda self, x, _: (self.body(x),), lambda z, y: F.cross_entropy(z[0], y))
+    quiet(first, second)
+    quiet(second, first)
+    finds(first, replace(second, loss=lambda z, y: F.cross_entropy(z[0] / 2, y)), ("loss", None))

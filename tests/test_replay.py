@@ -320,3 +320,92 @@ def test_a_loss_that_moves_out_of_the_model(scripts, arguments):
     scripts.replay(model, smoothed).finds((0, "loss", None))
     scripts.record(model, same, trace="outside")
     scripts.replay(model, inside, SPLIT_MATMUL, trace="outside").is_("rounding")
+
+
+def step_of(*lines):
+    return "\n    ".join(["def train(step, x, y):", *lines, "optimizer.step()"])
+
+
+ZERO, BACKWARD = "optimizer.zero_grad()", "F.cross_entropy(model(x), y).backward()"
+TWICE = (
+    ZERO,
+    "z = model(x)",
+    "(F.cross_entropy(z, y) * SHARE).backward(retain_graph=True)",
+    "(F.cross_entropy(z, y) * (1 - SHARE) + MORE * z.sum()).backward()",
+)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (step_of(BACKWARD), (1, "backward", None)),
+        (step_of("model[:4].zero_grad()", BACKWARD), (1, "backward", None)),
+        (step_of(ZERO, BACKWARD, "model[1].zero_grad()"), (0, "backward", None)),
+        ("model[3].forward = lambda x: x.tanh().detach()", (0, "backward", "3")),
+        ("model[0].requires_grad_(False)", (0, "backward", "0")),
+        ("model[4].requires_grad_(False)", (0, "backward", "4")),
+        ("SHARE, MORE = 1, 0.01\n" + step_of(*TWICE), (0, "loss", None)),
+    ],
+    ids=["no-zero", "part-zero", "dropped", "detach", "frozen-first", "frozen-last", "second-pass"],
+)
+def test_a_gradient_that_only_one_side_has(scripts, change, expected):
+    scripts.record()
+    scripts.replay(change).finds(expected)
+    scripts.record(change, trace="changed")
+    scripts.replay(trace="changed").finds(expected)
+
+
+@pytest.mark.parametrize(
+    "road",
+    [
+        "SHARE, MORE = 0.25, 0\n" + step_of(*TWICE),
+        step_of(
+            "weights = [*model.parameters()]",
+            "gradients = torch.autograd.grad(F.cross_entropy(model(x), y), weights)",
+            "for weight, gradient in zip(weights, gradients): weight.grad = gradient",
+        ),
+    ],
+    ids=["two-passes", "autograd.grad"],
+)
+def test_another_road_to_the_same_gradients(scripts, road):
+    scripts.against("", road, SPLIT_MATMUL).is_("rounding")
+    scripts.record(road, trace="other")
+    scripts.replay(SPLIT_MATMUL, trace="other").is_("rounding")
+
+
+DCGAN = """
+    critic = nn.Sequential(nn.Linear(4, 8), nn.LeakyReLU(0.2), nn.Linear(8, 1))
+    other, together = torch.optim.SGD(critic.parameters(), lr=0.1), False
+    def train(step, x, y):
+        other.zero_grad()
+        fake = model(x)
+        losses = F.softplus(-critic(x[:, :4])).mean(), F.softplus(critic(fake.detach())).mean()
+        for loss in [sum(losses)] if together else losses:
+            loss.backward()
+        other.step()
+        optimizer.zero_grad()
+        F.softplus(-critic(fake)).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_fakes_that_serve_both_turns(scripts):
+    split = SPLIT_MATMUL.replace("4", "2")
+    scripts.against(DCGAN, split).is_("rounding", "3 training steps")
+    wrong = "model[3].forward = lambda x: x.tanh() + 0.01 * (x - x.detach())"
+    scripts.replay(DCGAN, wrong).finds((0, "backward", "Sequential.3"))
+    scripts.replay(DCGAN, "together = True", split).is_("rounding")
+    scripts.record(DCGAN, "together = True", trace="together")
+    scripts.replay(DCGAN, split, trace="together").is_("rounding")
+
+
+def test_a_batch_that_is_computed_another_way(scripts):
+    scaled = "made = batch; batch = lambda step: (made(step)[0] {}, made(step)[1])".format
+    scripts.record(scaled("/ 255"))
+    scripts.replay(scaled("* (1 / 255)")).is_("rounding")
+    scripts.replay(scaled("/ 255.01")).finds((0, "data", None))
+
+
+def test_a_lazy_model(scripts):
+    lazy = "model[0] = nn.LazyLinear(16); model(batch(0)[0])"
+    scripts.against(lazy, SPLIT_MATMUL).is_("rounding", "3 training steps")

@@ -158,3 +158,11 @@ def test_a_mode_underneath_outlasts_one_that_came_before_it():
     x.sin()
     assert seen == [theirs, ours, ours]
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_keeps_graph():
+    seen, y = [], torch.ones((), requires_grad=True).sin()
+    y.register_hook(lambda _: seen.append(private.keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]

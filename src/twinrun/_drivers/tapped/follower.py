@@ -72,8 +72,10 @@ class Follower(Listener):
         scope: Scope,
         store: Store,
         draws: dict[int, Draw],
+        taped: bool,
     ) -> None:
         super().__init__(draws)
+        self._taped, self._zeroed = taped, False
         self._reference, self._layout, self._pairing = reference, layout, pairing
         self._scope, self._store = scope, store
         self.calls = Calls(reference, self.trace, pairing)
@@ -113,7 +115,7 @@ class Follower(Listener):
             same = (theirs and theirs.digest) == digests.get(slot)
             if not seen.again and self._is_judged(site):
                 own = None
-                if array is not None:
+                if array is not None and (theirs or not self._is_our_zero(site, array)):
                     own = theirs if same else self._store.keep(array, digests[slot])
                 fixed = slot in seen.fixed
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
@@ -123,13 +125,22 @@ class Follower(Listener):
                 continue
             self.forced[key] = source
             if not same:
-                replacements[slot] = theirs.load() if theirs else self._nothing(source.key, array)
+                replacements[slot] = theirs.load() if theirs else self._nothing(site, array)
         return replacements
 
-    def _nothing(self, key: Key, own: Array | None) -> Array | None:
-        """Zeros keep a road through backward on a script's tape, where it may be needed again."""
-        keeps = self._results.get_gradients_at(key.site) and self._results.may_hold_a_loss
-        return np.zeros_like(own) if keeps and own is not None else None
+    def _nothing(self, site: Site, own: Array | None) -> Array | None:
+        """What takes the place of a gradient that the reference lacks.
+
+        Backward skips what follows a None. A script's tape would then lack those operators, and
+        when it is played with fewer taps, the fault would be gone.
+        """
+        if not self._taped or own is None or site.role is Role.APPLIED_GRADIENT:
+            return None
+        self._zeroed |= bool(own.any())
+        return np.zeros_like(own)
+
+    def _is_our_zero(self, site: Site, own: Array) -> bool:
+        return self._zeroed and site.role in WEIGHT_GRADIENTS and not own.any()
 
     def takes_another_output(self) -> bool:
         own = ((c.source.key, c.candidate) for c in self.comparisons)
@@ -166,10 +177,12 @@ class Follower(Listener):
         self.shared.add(twin)
         their_site = Site(site.role, *twin)
         theirs = self._reference.sites.get(their_site, {})
-        slots = pair_slots(arrays, theirs, self.calls.fits)
+        ends = self.calls.split is None and self._results.are_at(their_site)
+        pairable = self._results.less_lone_loss(their_site, seen) if ends else (arrays, theirs)
+        slots = pair_slots(*pairable, self.calls.fits)
         self.skipped += len(arrays) + len(theirs) - len(slots)
         their_slots = {other: slot for slot, other in slots.items()}
-        if self.steered and self._results.are_at(their_site):
+        if ends:
             self.loss_moved |= self._results.has_lone_loss(
                 (array for slot, array in arrays.items() if slot in seen.tracked - slots.keys()),
                 (Key(their_site, slot) for slot in theirs.keys() - their_slots.keys()),

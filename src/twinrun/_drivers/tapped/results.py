@@ -5,12 +5,12 @@ the same loss is computed outside, it does, so there the two sides' gradients ca
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
 
-from twinrun._side import Array, Key, Role, Site, Stored
+from twinrun._side import Array, Key, Role, Seen, Site, Stored
 from twinrun._trace.trace import Trace
 
 
@@ -23,7 +23,7 @@ class Results:
     def are_at(self, site: Site) -> bool:
         return site.role is Role.OUTPUT and self._reference.callers[site.call] is None
 
-    def get_gradients_at(self, site: Site) -> bool:
+    def _get_gradients_at(self, site: Site) -> bool:
         return site.role is Role.OUTPUT_GRADIENT and self._reference.callers[site.call] is None
 
     def _is_loss(self, key: Key) -> bool:
@@ -31,9 +31,24 @@ class Results:
         return stored is not None and math.prod(stored.shape) == 1
 
     @cached_property
-    def may_hold_a_loss(self) -> bool:
+    def _may_hold_a_loss(self) -> bool:
         results = (key for key in self._reference.tracked if self.are_at(key.site))
         return {*map(self._is_loss, results)} == {True, False}
+
+    def less_lone_loss(
+        self, site: Site, seen: Seen
+    ) -> tuple[Mapping[str, Array], Mapping[str, Stored | None]]:
+        """Both sides' results. A loss that only one returns must not take the logits' place."""
+        own = {slot: array for slot, array in seen.arrays.items() if array is not None}
+        theirs = self._reference.sites.get(site, {})
+        own_losses = {slot for slot in own if slot in seen.tracked and not own[slot].ndim}
+        losses = {s for s, t in theirs.items() if self._is_loss(Key(site, s)) and t and not t.shape}
+        if own_losses and losses:
+            return own, theirs
+        return (
+            {slot: array for slot, array in own.items() if slot not in own_losses},
+            {slot: stored for slot, stored in theirs.items() if slot not in losses},
+        )
 
     def has_lone_loss(self, own: Iterable[Array], theirs: Iterable[Key]) -> bool:
         """Given the results that only the candidate has, and those that only the reference has."""
@@ -42,7 +57,7 @@ class Results:
     def are_used_otherwise(self, own: Iterable[tuple[Key, Stored | None]]) -> bool:
         """Whether the candidate's gradients come through the loss, and the reference's through the
         logits, or the other way round."""
-        if not self.may_hold_a_loss:
+        if not self._may_hold_a_loss:
             return False
         sites = self._reference.sites.items()
         theirs = ((Key(site, slot), slots[slot]) for site, slots in sites for slot in slots)
@@ -52,5 +67,5 @@ class Results:
 
     def _used(self, gradients: Iterable[tuple[Key, Stored | None]]) -> Iterator[Key]:
         for (site, slot), stored in gradients:
-            if self.get_gradients_at(site) and stored and np.any(stored.load()):
+            if self._get_gradients_at(site) and stored and np.any(stored.load()):
                 yield Key(Site(Role.OUTPUT, *site.call), slot)

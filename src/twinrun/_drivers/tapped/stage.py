@@ -60,7 +60,9 @@ class Stage:
 
     def follower(self, scope: Scope, recording: Recording) -> Follower:
         layout = self.reference.side.layout
-        return Follower(recording.trace, layout, self.pairing, scope, self.store, self.draws)
+        return Follower(
+            recording.trace, layout, self.pairing, scope, self.store, self.draws, self.taped
+        )
 
     def nudged(
         self, attempt: int, grain: float, weights: bool = True, share: float = limits.NUDGE

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
 from twinrun._drivers.tapped.stage import Recording, Stage, plan_for
@@ -159,6 +160,10 @@ class Trial:
         theirs, own = comparison.reference, comparison.candidate
         if theirs is None or own is None:
             return replace(tensor, ruling=rule_on_absence(comparison))
+        # A script's batch is made before its tape begins, so float64 keeps its rounding.
+        given = self.stage.taped and tensor.phase is Phase.DATA and not comparison.identical
+        if given and not self.stage.candidate.side.traits.exact and Given("", theirs, own).agrees():
+            return tensor
         exact, twin = wide.reference(comparison), wide.candidate(comparison)
         modelled = wide.modelled(comparison)
         self.stage.progress("judging")

@@ -135,6 +135,11 @@ def underneath(mode: TorchDispatchMode) -> Iterator[None]:
         at_bottom(lambda: _get_current_dispatch_mode() and mode.__exit__(None, None, None))
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def in_function_transform() -> bool:
     """Under vmap or torch.func.grad, tensors are wrappers whose values cannot be read."""
     return bool(torch._C._are_functorch_transforms_active())

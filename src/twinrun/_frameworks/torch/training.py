@@ -19,6 +19,7 @@ from twinrun._side import Array, Optimizer, Role, Seen, Site
 # Settings that choose a kernel. The two whose effect depends on others are left to the numbers.
 _KERNEL_CHOICES = ("fused", "foreach", "capturable", "differentiable")
 _NOT_SETTINGS = {"params", "initial_lr", "decoupled_weight_decay", *_KERNEL_CHOICES}
+_RETAINED = {"retain_graph": True}
 
 
 class Pruned(BaseException):
@@ -100,6 +101,8 @@ class Training:
             given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
             grad_tensors = [*(given or [None] * len(roots)), *(zeros for _, zeros in bridges)]
             tensors = [*roots, *(start for start, _ in bridges)]
+            # A later pass may still need what lies behind a bridge.
+            args, kwargs = ((True, *args[1:]), kwargs) if args else ((), kwargs | _RETAINED)
         watch.in_backward_of = None
         with self._phase(Phase.BACKWARD):
             plain(tensors, grad_tensors, *args, **kwargs)

@@ -30,6 +30,7 @@ class Gaps:
     def __init__(self, guide: Guide | None) -> None:
         self._guide = guide
         self._edges: dict[Key, tuple[GradientEdge, Tensor]] = {}
+        self._spent: set[Any] = set()  # nodes whose saved tensors an earlier pass may have freed
         self.bridged: set[Key] = set()
 
     def is_cut_off(self, key: Key, seen: Seen) -> bool:
@@ -47,15 +48,20 @@ class Gaps:
         """An edge holds its graph, in a cycle that the garbage collector cannot see."""
         for key in [*self._edges] if keys is None else keys:
             self._edges.pop(key, None)
+        if keys is None:
+            self._spent.clear()
 
     def bridges(self, roots: Sequence[Tensor], in_pass: int) -> list[tuple[Any, Tensor]]:
         if self._guide is None:
             return []
         reached = nodes_behind(roots)
+        spent = self._spent - reached
+        self._spent |= {node for node in reached if node.next_functions}
         keys = [
             key
             for key, (edge, _) in self._edges.items()
             if edge.node not in reached and self._guide.expects_gradient(key, in_pass)
+            if not (spent and spent & nodes_behind([edge]))
         ]
         self.bridged.update(keys)
         return [self._edges[key] for key in keys]
@@ -67,6 +73,7 @@ class MarkedBoundaries(Boundaries):
         self._tape, self._sums, self._gaps = tape, sums, gaps
         self.given: set[Key] = set()
         self.muted: set[Key] = set()
+        self._over = False
         self._handed: dict[Call, list[tuple[Tensor, trees.Leaf]]] = {}
         self._casts: Counter[torch.dtype | None] = Counter()
 
@@ -84,7 +91,9 @@ class MarkedBoundaries(Boundaries):
         return self._watch.autocast or max(self._casts, key=self._casts.__getitem__, default=None)
 
     def forget(self) -> None:
+        """The step is over, though a later backward pass may yet come through its graph."""
         self._handed.clear()
+        self._over = True
 
     def _is_bridged(self, key: Key, seen: Seen) -> bool:
         return self._gaps.is_cut_off(key, seen)
@@ -134,6 +143,8 @@ class MarkedBoundaries(Boundaries):
         return views
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
+        if self._over:
+            return gradient
         if key not in self.muted:
             return super()._on_gradient(key, gradient)
         with self._watch.aside():

@@ -36,6 +36,11 @@ def find(census: Census, trains: bool) -> "Found | None":
     return Found(census, chosen, others, trains) if chosen else None
 
 
+def is_lazy(module: nn.Module) -> bool:
+    """Whether its next call is yet to make some of its weights."""
+    return any(map(nn.parameter.is_lazy, nn.Module.parameters(module)))
+
+
 class _Several(nn.Module):
     """Holds a script's models by the names of their classes, unknown to the census."""
 
@@ -67,7 +72,8 @@ class Found:
             for optimizer in (census.optimizers() if trains else ())
             if any(id(w) in own for group in optimizer.param_groups for w in group["params"])
         ]
-        own_type = arrays.main_type(model.parameters()) or torch.float32
+        made = (weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+        own_type = arrays.main_type(made) or torch.float32
         named = {str(number): optimizer for number, optimizer in enumerate(optimizers)}
         self.job = Job(_OWN_STEP, "the script", model, own_type, named)
         self._others = _by_class(others)

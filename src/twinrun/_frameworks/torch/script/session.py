@@ -1,7 +1,7 @@
 """Find where a script's steps begin and end, and report each to an observer.
 
 A step begins when the model is called. In training it ends when every optimizer that has gradients
-has stepped; where one never does, as in a GAN, the model's next call ends it.
+has stepped, and none is still to get them; where one never does, the model's next call ends it.
 """
 
 import atexit
@@ -25,8 +25,9 @@ from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.script.census import Census
 from twinrun._frameworks.torch.script.light import Light
-from twinrun._frameworks.torch.script.model import Found, find
+from twinrun._frameworks.torch.script.model import Found, find, is_lazy
 from twinrun._frameworks.torch.script.step import Arguments, Unwatched, Watched
+from twinrun._frameworks.torch.script.waiting import Waiting
 from twinrun._frameworks.torch.training import overflowed
 from twinrun._frameworks.torch.watch import Escape
 from twinrun._script import Enough, Observer
@@ -46,6 +47,7 @@ class Session:
         self._first_called = 0
         self._depth = self._stepping = 0
         self._stepped: set[int] = set()
+        self._waiting = Waiting()
         self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._strangers_as_of = (0, False)
         self._seeds: set[int] = set()
@@ -122,7 +124,11 @@ class Session:
 
     def _call(self, module: nn.Module, given: Arguments) -> Any:
         run: Callable[..., Any] = functools.partial(self._plain, module)
-        if not (self._over or self._paced or self._depth or private.in_backward()):
+        outermost = not (self._over or self._paced or self._depth or private.in_backward())
+        if outermost and not self._began and is_lazy(module):
+            with self._inside():
+                return run(*given[0], **given[1])
+        if outermost:
             with self._guarded():
                 self._turn(private.unwrapped(module))
         step, found = self._step, self._found
@@ -134,16 +140,24 @@ class Session:
             module = private.unwrapped(module)
         if not (step and found and id(module) in found.paths):
             return run(*given[0], **given[1])
-        self._depth += 1
-        try:
+        with self._inside():
             result = step.call(run, module, given)
-        finally:
-            self._depth -= 1
+        if outermost and len(found.job.optimizers) > 1:
+            with self._guarded():
+                self._waiting.called(module, result)
         infers = not (found.trains or self._paced or torch.is_grad_enabled())
         if infers and not self._depth and module is found.job.model:
             with self._guarded():
                 self._close()
         return result
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def _compiled(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         step = self._step if self._step and not self._is_elsewhere() else Unwatched()
@@ -189,6 +203,8 @@ class Session:
             is_over = (self._stepped and not self._stepping) if self._found.trains else again
             if not is_over or (self._found.trains and id(module) not in self._found.paths):
                 return
+            if self._waiting.holds_step(self._census.held(), module):
+                return
             self._close()
         if self._over or not self._observer.wants(trains) or torch.utils.data.get_worker_info():
             return
@@ -200,7 +216,7 @@ class Session:
         found = find(self._census, trains)
         if found is None or id(module) not in found.paths:
             self._strangers[id(module)] = module
-        elif not any(map(nn.parameter.is_lazy, found.job.model.parameters())):
+        elif not is_lazy(found.job.model):
             self._open(found, module)
 
     def _was_evaluation(self, module: nn.Module) -> bool:
@@ -213,7 +229,7 @@ class Session:
         return idle and (found.job.model.training or again)
 
     def _open(self, found: Found, module: nn.Module) -> None:
-        self._began = True
+        self._began, self._waiting = True, Waiting()
         steering = self._observer.begin(found)
         self._found, self._first_called = found, id(module)
         self._opened_in_eval = not found.job.model.training
@@ -270,6 +286,7 @@ class Session:
         with self._guarded():
             if self._step and self._is_ours(optimizer):
                 self._stepped.add(id(optimizer))
+                self._waiting.stepped(optimizer)
                 self._step.before_update(optimizer)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -291,7 +308,8 @@ class Session:
             for weight in group["params"]
         ]
         done = {id(weight) for stepped, weight in weights if stepped}
-        if all(id(weight) in done or weight.grad is None for _, weight in weights):
+        complete = all(id(weight) in done or weight.grad is None for _, weight in weights)
+        if complete and not self._waiting.holds_step(self._census.held()):
             self._close()
 
     def _at_exit(self) -> None:
