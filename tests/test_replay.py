@@ -409,3 +409,36 @@ def test_a_batch_that_is_computed_another_way(scripts):
 def test_a_lazy_model(scripts):
     lazy = "model[0] = nn.LazyLinear(16); model(batch(0)[0])"
     scripts.against(lazy, SPLIT_MATMUL).is_("rounding", "3 training steps")
+
+
+def test_a_target_that_is_computed_another_way(scripts):
+    regress = step_of(ZERO, "F.mse_loss(model(x), target(x)).backward()")
+    early = "made = train; train = lambda s, x, y: [globals().update(t=x[:, :4] {}), made(s, x, y)]"
+    both = regress, "target = lambda x: t"
+    scripts.record(*both, early.format("/ 3"))
+    scripts.replay(*both, early.format("* (1 / 3)")).is_("rounding")
+    scripts.replay(*both, early.format("/ 3.01")).finds((0, "data", None), words="the target")
+
+
+@pytest.mark.parametrize("loss", ["model(made), x[:, :4]", "model(x), made[:, :4]"])
+def test_what_a_frozen_model_makes(scripts, loss):
+    teacher = "teacher = nn.Linear(8, 8).requires_grad_(False); BY = 1"
+    both = teacher, step_of(ZERO, "made = teacher(x) * BY", f"F.mse_loss({loss}).backward()")
+    scripts.record(*both)
+    scripts.replay(*both, "BY = 1.00001").is_("inconclusive", "no optimizer holds")
+    scripts.replay(*both, "BY = 1.01").finds((0, "data", None))
+
+
+def test_optimizers_that_step_in_backward(scripts):
+    hooks = """
+        optimizer_of, RATE = lambda: None, 0.1
+        each = {weight: torch.optim.SGD([weight]) for weight in model.parameters()}
+        def update(weight):
+            each[weight].param_groups[0]["lr"] = RATE
+            each[weight].step(), each[weight].zero_grad()
+        for weight in each:
+            weight.register_post_accumulate_grad_hook(update)
+        train = lambda step, x, y: F.cross_entropy(model(x), y).backward()
+    """
+    scripts.against(hooks, SPLIT_MATMUL).is_("rounding", "3 training steps")
+    scripts.replay(hooks, "RATE = 0.101").finds((0, "update", None))

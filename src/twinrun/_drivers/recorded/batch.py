@@ -60,6 +60,24 @@ def misshapen(step: int, reference: Trace, own: Trace, follower: Follower) -> Fi
     return None
 
 
+def with_shared_targets(reference: Program, own: Program) -> Program:
+    """Targets are made before the tape begins, so float64 would keep their rounding."""
+    constants = [*own.constants]
+    theirs = [reference.constants[index] for index in reference.targets]
+    digests = {target.digest for target in theirs}
+    for index in (i for i in own.targets if constants[i].digest not in digests):
+        mine = constants[index]
+        alike = (t for t in theirs if (t.shape, t.dtype) == (mine.shape, mine.dtype))
+        constants[index] = next((t for t in alike if Given("", t, mine).agrees()), mine)
+    return replace(own, constants=constants)
+
+
+def may_be_rounding(finding: Finding, precision: float) -> bool:
+    """Of a batch that a whole network has made, as a frozen encoder or a teacher does."""
+    line = min(limits.PLAUSIBLE_UNITS * precision, limits.STALE_SHARE)
+    return finding.phase is Phase.DATA and finding.error is not None and finding.error <= line
+
+
 def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Finding | None:
     """Two losses may flatten one target in two ways, so only the values count."""
     theirs, mine = (

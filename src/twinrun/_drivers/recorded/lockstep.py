@@ -179,7 +179,8 @@ class Replayed(Lockstep):
         own.tracked -= taken.muted
         own.without_gradients = opened.follower.trace.without_gradients
         runner, calls = opened.stage.candidate, opened.follower.calls
-        side = replace(self._sides[1], tape=Tape(own, taken.run, taken.program))
+        program = batch.with_shared_targets(opened.step.program, taken.program)
+        side = replace(self._sides[1], tape=Tape(own, taken.run, program))
         stage = replace(opened.stage, candidate=replace(runner, side=side))
         if calls.reference_is_split and calls.split:
             raise Stop("each side splits its batch another way. Record the whole batch at once")
@@ -208,10 +209,19 @@ class Replayed(Lockstep):
             self._weigh(result)
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
-                found = self._findings[place]
-                self._findings[place] = batch.with_clues(
-                    found, step.trace, own, self._batches_by_step()
-                )
+                self._reconsider_batch(self._findings[place], opened, trial.precision)
+
+    def _reconsider_batch(self, found: Finding, opened: _Open, precision: float) -> None:
+        place, exact = (found.phase, found.where), self._candidate.traits.exact
+        if self._beside and not exact and batch.may_be_rounding(found, precision):
+            del self._findings[place]
+            self._doubts.append(
+                f"at step {found.step}, {found.details[0]}\nIf a model that no optimizer holds "
+                "made it, that may be rounding. Record and replay that model by itself."
+            )
+            return
+        traces = opened.step.trace, opened.keeper.trace
+        self._findings[place] = batch.with_clues(found, *traces, self._batches_by_step())
 
     def _batches_by_step(self) -> Mapping[int, set[bytes]]:
         traces = ((number, self._trace.step(number).trace) for number in self._trace.numbers)

@@ -299,7 +299,7 @@ class Session:
 
     def _close_if_updated(self) -> None:
         busy = self._stepping or self._compiling or self._depth or self._paced
-        if busy or not (self._found and self._stepped):
+        if busy or private.in_backward() or not (self._found and self._stepped):
             return
         weights = [
             (id(optimizer) in self._stepped, weight)
