@@ -14,6 +14,7 @@ from twinrun._side import Entry, Failure, Keep, Key, Layout, Plan, Run, Snapshot
 Settings = Mapping[str, object]
 
 OPTIMIZER, SCHEDULER, SCALER = "optimizer", "scheduler", "GradScaler"
+AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
 BESIDE = "<beside the model>"  # starts the name of a tensor in a module that no optimizer holds
 
 

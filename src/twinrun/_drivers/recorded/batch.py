@@ -9,7 +9,6 @@ from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Follower
 from twinrun._drivers.tapped.given import finding_in
 from twinrun._judge import limits
-from twinrun._judge.distance import is_near
 from twinrun._report import Finding, Phase, count
 from twinrun._script import Program
 from twinrun._side import Key, Stored
@@ -75,7 +74,7 @@ def with_shared_targets(reference: Program, own: Program) -> Program:
 def may_be_rounding(finding: Finding, precision: float) -> bool:
     """Of a batch that a whole network has made, as a frozen encoder or a teacher does."""
     line = min(limits.PLAUSIBLE_UNITS * precision, limits.STALE_SHARE)
-    return finding.phase is Phase.DATA and finding.error is not None and finding.error <= line
+    return finding.error is not None and finding.error <= line
 
 
 def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Finding | None:
@@ -92,7 +91,7 @@ def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Find
         alike = [
             other for other in mine if other.shape == target.shape and same_kind(other, target)
         ]
-        if alike and not any(is_near(o.load(), target.load(), limits.START_UNITS) for o in alike):
+        if alike and not any(Given("", target, other).agrees() for other in alike):
             clue = "the model's inputs agree; this is a tensor that only the loss reads"
             return finding_in(
                 Given("the target", target, alike[0]), step, Phase.DATA, None, "", clue

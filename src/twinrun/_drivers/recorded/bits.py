@@ -9,13 +9,12 @@ from twinrun._drivers import paths
 from twinrun._drivers.recorded.replaying import changed_environment
 from twinrun._errors import UsageError
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, module_name, some
-from twinrun._script import Fingerprint, print_name
+from twinrun._script import AFTER_STEP, AT_START, Fingerprint, print_name
 from twinrun._side import GRADIENT_OF, VALUE_OF, Key, Role
 from twinrun._trace.codec import Step
 from twinrun._trace.folder import Reader
 from twinrun._trace.prints import Prints
 
-_START = "at the start"
 _PHASES = {
     Role.LOSS: (Phase.LOSS, ""),
     Role.GRADIENT: (Phase.BACKWARD, "gradient"),
@@ -47,7 +46,7 @@ def _parsed(text: str) -> _Name:
 def _prints_of(step: Step, first: bool) -> Prints:
     """A full step, as a light one would have it, with every module."""
     found = {
-        print_name(Phase.STATE, entry.name, _START, 0): stored
+        print_name(Phase.STATE, entry.name, AT_START, 0): stored
         for entry, stored in step.state.arrays.items()
         if first and not entry.slot
     }
@@ -62,7 +61,7 @@ def _prints_of(step: Step, first: bool) -> Prints:
                     (phase, what) if value is site.role else (Phase.BACKWARD, what + ".grad")
                 )
             elif site.role is Role.FINAL:
-                phase, what = Phase.STATE, "after the step"
+                phase, what = Phase.STATE, AFTER_STEP
             elif site.role in _PHASES:
                 phase, what = _PHASES[site.role]
                 what = f"{slot} {what}".strip()
@@ -87,11 +86,11 @@ def _digests(prints: Prints, what: str) -> dict[str, bytes]:
 def _offset(reference: Reader, candidate: Reader) -> int:
     """What to add to the candidate's step numbers, if it resumes the reference."""
     number, prints = next(_steps(candidate), (0, {}))
-    start = _digests(prints, _START)
+    start = _digests(prints, AT_START)
     for theirs, found in _steps(reference) if reference.header.trains and start else ():
-        if _digests(found, _START) == start:
+        if _digests(found, AT_START) == start:
             return theirs - number
-        if (after := _digests(found, "after the step")) and after == start:
+        if (after := _digests(found, AFTER_STEP)) and after == start:
             return theirs + 1 - number
     return 0
 
@@ -133,7 +132,7 @@ def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     for number, theirs, own in _in_step(_steps(reference), own_steps, notes):
         names = [text for text in {**theirs, **own} if not _is_ignored(text, ignore)]
         shared = [text for text in names if text in theirs and text in own]
-        lone |= {t: None for t in names if (t in theirs) != (t in own) and _START not in t}
+        lone |= {t: None for t in names if (t in theirs) != (t in own) and AT_START not in t}
         wrong = [text for text in shared if theirs[text].digest != own[text].digest]
         # Other names inside the model, or other parts of a batch, are no difference in themselves.
         wrong += [t for t in lone if t in names and _lacks_gradient(t, theirs, own)]
@@ -145,7 +144,7 @@ def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
             identical_tensors=tally.identical_tensors + len(set(shared) - set(wrong)),
         )
         if wrong:
-            first = next(text for text in names if text in set(wrong))
+            first = next(filter(set(wrong).__contains__, names))
             findings = (_finding(number, first, theirs.get(first), own.get(first)),)
             reason = "the comparison ends at the first difference"
             report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
@@ -166,7 +165,7 @@ def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
 
 def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:
     name = _parsed(text)
-    weight = (print_name(p, name.name, "after the step", 0) for p in (Phase.UPDATE, Phase.STATE))
+    weight = (print_name(p, name.name, AFTER_STEP, 0) for p in (Phase.UPDATE, Phase.STATE))
     in_both = any(other in theirs and other in own for other in weight)
     return name.what == "gradient" and not name.number and in_both
 
@@ -177,7 +176,7 @@ def _agreement(report: Report, coverage: Coverage, lone: list[_Name]) -> Report:
         return replace(report, reason=f"nothing was compared: the two traces {why}")
     # In training, equal weights after each step vouch for the outputs.
     infers = Phase.LOSS not in coverage.phases
-    missed = [n.name for n in lone if n.what == "after the step"]
+    missed = [n.name for n in lone if n.what == AFTER_STEP]
     outputs = (n for n in lone if infers and n.what.startswith("output"))
     if missed := missed + [f"the {n.what} of {module_name(n.name)}" for n in outputs]:
         return replace(report, reason=f"only one trace has {some(missed)}, and all else agrees")

@@ -10,7 +10,6 @@ from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Phase
-from twinrun._side import Role
 
 _SEEN_IN_REAL_RUN = (Outcome.KERNEL, Outcome.PLAIN, Outcome.UNDECIDED)
 
@@ -22,8 +21,7 @@ class TapedExamination(Examination):
 
     def _lockstep(self) -> Trial:
         trial = self._first
-        passes = sum(site.role is Role.LOSS for site in self.recording.trace.sites)
-        if trial.follower.steered and trial.follower.passes != passes:
+        if self._has_other_passes(trial):
             again = self._try(replace(trial.scope, steered=False))
             return trial if again.run.failure else again
         return self._past_the_outputs(trial)

@@ -147,9 +147,9 @@ class Replayed(Lockstep):
 
     def _compare_beside(self, start: Start, resumed: bool) -> list[Finding]:
         """Modules that follow the training, as an average does. A fixed one shows in the loss."""
-        number, before = start.step.number, self._beside
-        self._beside = {g.name: g.candidate.digest for g in start.beside() if g.candidate}
-        wrong = [g for g in start.beside() if start.is_wrong(g, resumed)]
+        number, before, beside = start.step.number, self._beside, start.beside()
+        self._beside = {g.name: g.candidate.digest for g in beside if g.candidate}
+        wrong = [g for g in beside if start.is_wrong(g, resumed)]
         near = [n for n in (number - 1, number + 1) if wrong and n in self._trace.numbers]
         states = [self._trace.step(n).state.arrays for n in near]
         moving = [

@@ -76,11 +76,15 @@ class Examination:
             trial = self._retreat(trial)
         if trial.run.failure:
             return trial
-        passes = sum(site.role is Role.LOSS for site in self.recording.trace.sites)
-        trains = self._stage.candidate.side.traits.backward
-        if trains and trial.follower.steered and trial.follower.passes != passes:
+        if self._has_other_passes(trial):
             trial = self._try(replace(trial.scope, steered=False), self._keep)
         return self._bridge(self._past_the_outputs(trial, self._keep), self._keep)
+
+    def _has_other_passes(self, trial: Trial) -> bool:
+        """Backward passes cannot be compared one by one unless the two sides make as many."""
+        passes = sum(site.role is Role.LOSS for site in self.recording.trace.sites)
+        trains = self._stage.candidate.side.traits.backward
+        return trains and trial.follower.steered and trial.follower.passes != passes
 
     def _past_the_outputs(self, trial: Trial, keep: Store | None = None) -> Trial:
         if not trial.follower.takes_another_output():

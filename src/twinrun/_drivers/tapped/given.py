@@ -12,20 +12,18 @@ from twinrun._report import Finding, Phase, count
 _MANY_MODULES = 4
 
 
-def state_findings(wrong: list[Given], step: int = 0) -> list[Finding]:
+def state_findings(wrong: list[Given]) -> list[Finding]:
     first: dict[str, Given] = {}
     for given in wrong:
         first.setdefault(paths.parent(given.name), given)
-    findings = [
-        finding_in(g, step, Phase.STATE, owner, " at the start") for owner, g in first.items()
-    ]
+    findings = [finding_in(g, 0, Phase.STATE, owner, " at the start") for owner, g in first.items()]
     if len(findings) < _MANY_MODULES:
         return findings
     text = (
         f"so do {count(len(findings) - 1, 'more module')}: layers that are built in another order "
         "draw other starting weights, so build them in the same order or load one checkpoint"
     )
-    return [finding_in(wrong[0], step, Phase.STATE, findings[0].where, " at the start", text)]
+    return [finding_in(wrong[0], 0, Phase.STATE, findings[0].where, " at the start", text)]
 
 
 def batch_finding(step: int, wrong: Given, earlier: dict[bytes, int]) -> Finding:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from twinrun._case import Case, has_backward, import_case
 from twinrun._errors import UsageError, user_traceback
 from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
-from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.job import Job, held_by
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.surroundings import Surroundings
 from twinrun._frameworks.torch.variants.base import Variant
@@ -194,7 +194,7 @@ class Loaded:
                 )
             job.optimizers = {n: self._checked(o, "optimizers(model)") for n, o in several.items()}
         own = {id(weight) for weight in job.model.parameters()}
-        held = {id(w) for o in job.optimizers.values() for g in o.param_groups for w in g["params"]}
+        held = held_by(job.optimizers.values()).keys()
         if held and not held & own:
             raise UsageError(
                 f"{self.name}: the optimizer holds none of the model's weights. "

@@ -1,6 +1,6 @@
 """A case, built: its model and optimizers, and how the variants want them run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,12 @@ from twinrun._side import OUTSIDE
 
 if TYPE_CHECKING:
     from twinrun._frameworks.torch.engines.base import TorchEngine
+
+
+def held_by(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, Tensor]:
+    """Their weights, by identity."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(weight): weight for group in groups for weight in group["params"]}
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,14 @@ class Job:
         """The model's parameters, and any others that an optimizer holds."""
         found: dict[str, Tensor] = dict(self.model.named_parameters())
         known = {id(weight) for weight in found.values()}
-        for optimizer in self.optimizers.values():
-            for group in optimizer.param_groups:
-                for weight in group["params"]:
-                    if id(weight) not in known:
-                        known.add(id(weight))
-                        found[f"{OUTSIDE}[{len(known)}]"] = weight
+        for key, weight in held_by(self.optimizers.values()).items():
+            if key not in known:
+                known.add(key)
+                found[f"{OUTSIDE}[{len(known)}]"] = weight
         return found
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        """A tensor of the batch, as the variants want it."""
+        for convert in self.conversions:
+            tensor = convert(tensor)
+        return tensor

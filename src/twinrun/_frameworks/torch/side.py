@@ -108,9 +108,7 @@ class TorchSide:
         for slot, tensor, _ in _leaves(batch.private):
             if not isinstance(tensor, Tensor):
                 continue
-            own = tensor.detach()
-            for convert in self._job.conversions:
-                own = convert(own)
+            own = self._job.converted(tensor.detach())
             if arrays.is_plain(own):
                 dtype = widen.wider(own.dtype, always=True) if widen else None
                 own = arrays.made_like(batch.arrays[Entry(slot)].load(), own, dtype)

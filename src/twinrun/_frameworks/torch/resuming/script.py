@@ -97,9 +97,7 @@ class _Run:
             batch = self._loaded.batch(step)
         made = {}
         for tensor in trees.tensors(batch):
-            own = tensor.detach().clone()
-            for convert in self._job.conversions:
-                own = convert(own)
+            own = self._job.converted(tensor.detach().clone())
             made[id(tensor)] = own.requires_grad_(tensor.requires_grad)
         return trees.copied(batch, made)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from twinrun._frameworks.torch import describe, private
+from twinrun._frameworks.torch.job import held_by
 
 T = TypeVar("T")
 SCHEDULERS = torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau
@@ -46,11 +47,11 @@ class Census:
         return [thing for thing in [*self._others.values()] if isinstance(thing, kind)]
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        return [made for made in self.every(torch.optim.Optimizer) if _groups(made)]
+        every = self.every(torch.optim.Optimizer)
+        return [made for made in every if getattr(made, "param_groups", ())]
 
     def held(self) -> set[int]:
-        groups = (group for optimizer in self.optimizers() for group in _groups(optimizer))
-        return {id(weight) for group in groups for weight in group["params"]}
+        return set(held_by(self.optimizers()))
 
     def trains(self) -> bool:
         """Whether an optimizer holds a module's weight."""
@@ -81,10 +82,6 @@ def _is_part(key: int, other: int, parts: dict[int, set[int]], age: dict[int, in
     if parts[key] and parts[key] == parts[other]:
         return age.get(key, 0) > age.get(other, 0)
     return key in parts[other] or (bool(parts[key]) and parts[key] < parts[other])
-
-
-def _groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    return list(getattr(optimizer, "param_groups", ()))
 
 
 def _bare(module: nn.Module) -> Iterator[nn.Module]:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.boundaries import input_leaves
+from twinrun._frameworks.torch.job import held_by
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.script.model import Found
 from twinrun._frameworks.torch.script.step import Arguments, Unwatched
 from twinrun._report import Phase
-from twinrun._script import Fingerprint, Taken, print_name
+from twinrun._script import AFTER_STEP, AT_START, Fingerprint, Taken, print_name
 from twinrun._trace.store import digest
 
 
@@ -27,7 +28,7 @@ class Light(Unwatched):
         self._seen: Counter[str] = Counter()
         for entry, tensor in found.tensors().items() if first else ():
             if not entry.slot:
-                self._add(Phase.STATE, entry.name, "at the start", tensor)
+                self._add(Phase.STATE, entry.name, AT_START, tensor)
         plain = torch.autograd.backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +67,7 @@ class Light(Unwatched):
         return output
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        held = held_by([optimizer])
         # Backward reaches the last layers first.
         for name, weight in reversed(self._weights.items()):
             if id(weight) in held:
@@ -75,9 +76,9 @@ class Light(Unwatched):
     def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
         self.leave()
         for name, buffer in self._found.job.model.named_buffers():
-            self._add(Phase.STATE, name, "after the step", buffer)
+            self._add(Phase.STATE, name, AFTER_STEP, buffer)
         for name, weight in self._weights.items() if self._found.trains or self.passes else ():
-            self._add(Phase.UPDATE, name, "after the step", weight)
+            self._add(Phase.UPDATE, name, AFTER_STEP, weight)
         return None, self._prints
 
     @property

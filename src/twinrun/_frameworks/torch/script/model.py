@@ -6,14 +6,13 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
 from twinrun._frameworks.torch import arrays, describe, flags
-from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.job import Job, held_by
 from twinrun._frameworks.torch.script import player
 from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
 from twinrun._frameworks.torch.training import kind_of, with_state
@@ -70,7 +69,7 @@ class Found:
         optimizers = [
             optimizer
             for optimizer in (census.optimizers() if trains else ())
-            if any(id(w) in own for group in optimizer.param_groups for w in group["params"])
+            if not own.isdisjoint(held_by([optimizer]))
         ]
         made = (weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
         own_type = arrays.main_type(made) or torch.float32
@@ -137,12 +136,7 @@ class Found:
 
     def adopt(self, values: Mapping[Entry, Stored]) -> None:
         tensors, weights = self._with_others(), self.job.weights()
-        holders: dict[int, Any] = {
-            id(weight): optimizer
-            for optimizer in self.job.optimizers.values()
-            for group in optimizer.param_groups
-            for weight in group["params"]
-        }
+        holders = {key: o for o in self.job.optimizers.values() for key in held_by([o])}
         with torch.inference_mode(False), torch.no_grad():
             for entry, stored in values.items():
                 if (tensor := tensors.get(entry)) is not None:

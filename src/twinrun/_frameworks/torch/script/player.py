@@ -130,10 +130,15 @@ class _Player:
         tensor = torch.view_as_complex(tensor) if kind else tensor
         return tensor.conj() if kind == "conjugate" else tensor
 
-    def _allocate(self, number: int) -> Tensor:
+    def _buffer(self, number: int) -> tuple[torch.dtype, torch.device, int]:
+        """Its type in this run, its device and its length."""
         name, device, span, _ = self._buffers[number]
-        dtype = self._widen.wider(getattr(torch, name)) if self._widen else getattr(torch, name)
-        self._memory[number] = memory = torch.zeros(span, dtype=dtype, device=_device(device))
+        dtype = getattr(torch, name)
+        return self._widen.wider(dtype) if self._widen else dtype, _device(device), span
+
+    def _allocate(self, number: int) -> Tensor:
+        dtype, device, span = self._buffer(number)
+        self._memory[number] = memory = torch.zeros(span, dtype=dtype, device=device)
         return memory
 
     def _memory_of(self, number: int) -> Tensor | None:
@@ -213,10 +218,9 @@ class _Player:
         number, start, shape, stride, kind = self._views[view]
         if (*tensor.shape, *([2] if kind else [])) != tuple(shape):
             return
-        name, device, span, _ = self._buffers[number]
-        dtype = self._widen.wider(getattr(torch, name)) if self._widen else getattr(torch, name)
+        dtype, device, span = self._buffer(number)
         same = (tensor.stride(), tensor.storage_offset()) == (tuple(stride), start) and not kind
-        if same and (tensor.dtype, tensor.device) == (dtype, _device(device)):
+        if same and (tensor.dtype, tensor.device) == (dtype, device):
             self._memory[number] = tensor.as_strided([span], [1], 0)
         else:
             _put(tensor, self._target(view))

@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch.job import held_by
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.script.census import Census
 from twinrun._frameworks.torch.script.light import Light
@@ -144,7 +145,7 @@ class Session:
             result = step.call(run, module, given)
         if outermost and len(found.job.optimizers) > 1:
             with self._guarded():
-                self._waiting.called(module, result)
+                self._waiting.called(module, result, self._census.held())
         infers = not (found.trains or self._paced or torch.is_grad_enabled())
         if infers and not self._depth and module is found.job.model:
             with self._guarded():
@@ -203,7 +204,7 @@ class Session:
             is_over = (self._stepped and not self._stepping) if self._found.trains else again
             if not is_over or (self._found.trains and id(module) not in self._found.paths):
                 return
-            if self._waiting.holds_step(self._census.held(), module):
+            if self._waiting.holds_step(module):
                 return
             self._close()
         if self._over or not self._observer.wants(trains) or torch.utils.data.get_worker_info():
@@ -301,15 +302,10 @@ class Session:
         busy = self._stepping or self._compiling or self._depth or self._paced
         if busy or private.in_backward() or not (self._found and self._stepped):
             return
-        weights = [
-            (id(optimizer) in self._stepped, weight)
-            for optimizer in self._found.job.optimizers.values()
-            for group in optimizer.param_groups
-            for weight in group["params"]
-        ]
-        done = {id(weight) for stepped, weight in weights if stepped}
-        complete = all(id(weight) in done or weight.grad is None for _, weight in weights)
-        if complete and not self._waiting.holds_step(self._census.held()):
+        optimizers = self._found.job.optimizers.values()
+        done = held_by(o for o in optimizers if id(o) in self._stepped)
+        complete = all(key in done or w.grad is None for key, w in held_by(optimizers).items())
+        if complete and not self._waiting.holds_step():
             self._close()
 
     def _at_exit(self) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from twinrun._frameworks.torch import private, trees
+from twinrun._frameworks.torch.job import held_by
 
 
 class Waiting:
@@ -21,7 +22,8 @@ class Waiting:
         self._updated: set[int] = set()
         self._updates: Counter[int] = Counter()
 
-    def called(self, module: nn.Module, result: Any) -> None:
+    def called(self, module: nn.Module, result: Any, held: set[int]) -> None:
+        """`held` are the weights of all optimizers."""
         key = id(module)
 
         def reached(_: Any) -> None:
@@ -29,16 +31,16 @@ class Waiting:
                 self._weights.pop(key, None)
 
         if nodes := [tensor.grad_fn for tensor in trees.tensors(result) if tensor.grad_fn]:
-            self._weights[key] = {id(w) for w in module.parameters() if w.requires_grad}
+            self._weights[key] = {id(w) for w in module.parameters() if w.requires_grad} & held
         for node in nodes:
             node.register_prehook(reached)
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates[id(optimizer)] += 1
-        self._updated |= {id(w) for group in optimizer.param_groups for w in group["params"]}
+        self._updated |= held_by([optimizer]).keys()
 
-    def holds_step(self, held: set[int], calling: nn.Module | None = None) -> bool:
-        """`held` are the weights of all optimizers. A model that is called anew waits no more."""
-        waiting = {key for key, own in self._weights.items() if own & held - self._updated}
+    def holds_step(self, calling: nn.Module | None = None) -> bool:
+        """A model that is called anew waits no more."""
+        waiting = {key for key, own in self._weights.items() if own - self._updated}
         repeats = max(self._updates.values(), default=0) > 1
         return bool(waiting) and id(calling) not in waiting and not repeats
