@@ -1,18 +1,15 @@
 """Scripts for record and replay, and a quick way to start them."""
 
-import atexit
 import json
 import os
-import runpy
 import sys
 import textwrap
-import traceback
 from pathlib import Path
 
 import torch
 import torch._dynamo
 
-from twinrun._check.scripts import inside
+from twinrun._check.ranks import worker
 
 # A test redefines some of its names where it says CHANGES.
 SCRIPT = """\
@@ -58,27 +55,9 @@ def forked_run(command, mailbox, **streams):
     if pid := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return status if status >= 0 else 128 - status
-    status = 1
-    try:
-        atexit._clear()
-        torch.set_num_threads(1)
-        sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
-        vars(sys).pop("last_value", None)
-        inside.attach(str(mailbox.folder))
-        as_module = command[1] == "-m"
-        sys.argv = list(command[1 + as_module :])
-        sys.modules.pop(sys.argv[0], None)
-        try:
-            (runpy.run_module if as_module else runpy.run_path)(sys.argv[0], run_name="__main__")
-            status = 0
-        except SystemExit as stop:
-            status = stop.code or 0
-        except BaseException as error:
-            sys.last_value = error
-            traceback.print_exc()
-        atexit._run_exitfuncs()
-    finally:
-        os._exit(status)
+    torch.set_num_threads(1)
+    sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
+    worker.run_here(command, str(mailbox.folder))
 
 
 class Scripts:

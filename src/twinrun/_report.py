@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 # One screen holds this many findings in full; the rest get a line each, then a count.
@@ -65,6 +65,8 @@ class Finding:
     settings: tuple[str, ...] = ()
     details: tuple[str, ...] = ()
     passes: tuple[str, ...] = ()
+    rank: int | None = None  # the first of `ranks`
+    ranks: tuple[int, ...] = ()  # those that show it
 
     def __str__(self) -> str:
         return "\n".join(_finding_lines(self))
@@ -128,8 +130,25 @@ def module_name(path: str) -> str:
     return path or "the model itself"
 
 
+def rank_names(ranks: Iterable[int]) -> str:
+    first, *rest = numbers = sorted(ranks)
+    if not rest:
+        return f"rank {first}"
+    if len(rest) > 1 and rest[-1] - first == len(rest):
+        return f"ranks {first} to {rest[-1]}"
+    if len(numbers) > _NAMES_LISTED:
+        return f"ranks {some(map(str, numbers))}"
+    return f"ranks {', '.join(map(str, numbers[:-1]))} and {rest[-1]}"
+
+
+def on_ranks(finding: Finding, ranks: Iterable[int]) -> Finding:
+    numbers = tuple(sorted({*ranks}))
+    return replace(finding, rank=numbers[0] if numbers else None, ranks=numbers)
+
+
 def headline(finding: Finding) -> str:
-    text = f"step {finding.step}, {_PHASE_NAMES[finding.phase]}"
+    ranks = f"{rank_names(finding.ranks)}, " if finding.ranks else ""
+    text = f"step {finding.step}, {ranks}{_PHASE_NAMES[finding.phase]}"
     if finding.where is not None:
         text += f" of {module_name(finding.where)}"
     facts = ", ".join(fact for fact in (finding.module_class, finding.source) if fact)

@@ -4,12 +4,26 @@ A script's step cannot be asked for again. So while it runs, its operators are w
 program, and that can be run again under any plan, by the process that recorded it or by another.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from twinrun._report import Phase
-from twinrun._side import Entry, Failure, Keep, Key, Layout, Plan, Run, Snapshot, Stored, Tap
+from twinrun._side import (
+    Array,
+    Entry,
+    Failure,
+    Keep,
+    Key,
+    Layout,
+    Plan,
+    Run,
+    Seen,
+    Site,
+    Snapshot,
+    Stored,
+    Tap,
+)
 
 Settings = Mapping[str, object]
 
@@ -78,9 +92,52 @@ class Guide(Protocol):
         """Whether the reference has a gradient at this boundary, in one backward pass or any."""
 
 
-class Script(Protocol):
-    """A script's model and optimizers, between two steps."""
+class Player(Protocol):
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        """`ideal` computes in float64 and rounds only what the tap sees, on any machine alike."""
 
+
+Answers = Mapping[int, Mapping[str, Array | None]]
+
+
+class Meeting(Protocol):
+    """The tap of several ranks' programs, which are played together."""
+
+    def party(self, site: Site, rank: int) -> Collection[int]:
+        """The ranks whose tensors are seen at once with this one's. Empty if it is not seen."""
+
+    def see(self, site: Site, seen: Mapping[int, Seen]) -> Answers:
+        """Both go by rank."""
+
+
+# A framework's way to play each rank's program from its state. The flag is `ideal`.
+PlayTogether = Callable[[Sequence[Program], Sequence[Snapshot], Plan, Meeting, bool], Run]
+
+
+class Team(Protocol):
+    """The processes that train one model."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def has_group(self) -> bool:
+        """Without one, each rank's own value is all that it gets."""
+
+    def first_offer(self, name: str, own: str) -> str:
+        """The value of whichever rank asked first. It does not wait."""
+
+    def of_rank_zero(self, name: str, own: str) -> str: ...
+
+
+class Script(Player, Protocol):
+    """A script's model and optimizers, between two steps. Of a sharded weight it has its shard."""
+
+    @property
+    def team(self) -> Team: ...
     @property
     def layout(self) -> Layout: ...
     @property
@@ -101,10 +158,8 @@ class Script(Protocol):
     def adopt(self, arrays: Mapping[Entry, Stored]) -> None:
         """Take on these values. State that an optimizer lacks is added to it."""
 
-    def play(
-        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
-    ) -> Run:
-        """`ideal` computes in float64 and rounds only what the tap sees, on any machine alike."""
+    def stepped(self) -> tuple[set[str], set[str]]:
+        """The weights that its optimizers' steps change, and those whose state they keep."""
 
 
 class Enough(Exception):

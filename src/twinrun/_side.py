@@ -37,6 +37,21 @@ OUTSIDE = "<outside the model>"  # starts the name of a weight that only an opti
 
 Keep = Callable[[Array], Stored]
 
+_NUMBERS_OF_A_RANK = 1 << 32
+
+
+def on_rank(number: int, rank: int) -> int:
+    """Where several ranks are one side, each has its own range of numbers for its calls."""
+    return rank * _NUMBERS_OF_A_RANK + number
+
+
+def rank_of(number: int) -> int:
+    return number // _NUMBERS_OF_A_RANK
+
+
+def within_rank(number: int) -> int:
+    return number % _NUMBERS_OF_A_RANK
+
 
 class Role(Enum):
     """The moment at which a tensor is seen."""
@@ -159,10 +174,24 @@ class ModuleInfo:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """The block of a weight that one rank holds."""
+
+    whole: Shape
+    start: tuple[int, ...]
+    shape: Shape
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + n) for a, n in zip(self.start, self.shape, strict=True))
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     names: tuple[str, ...]  # several if it is tied
     is_weight: bool
     memory_of: str | None = None  # an earlier tensor that lies in the very same memory
+    shard: Shard | None = None
 
 
 @dataclass(frozen=True)
@@ -220,6 +249,17 @@ class Work:
     drew_unshared: bool = False
     compiled: bool = False  # a script ran it through a compiler, out of sight
     readings: set[float] = field(default_factory=set)  # that an update took out of its tensors
+
+    def add(self, other: "Work") -> None:
+        self.forward_terms = max(self.forward_terms, other.forward_terms)
+        self.backward_terms = max(self.backward_terms, other.backward_terms)
+        self.types |= other.types
+        self.constants |= other.constants
+        self.not_widened |= other.not_widened
+        self.drew |= other.drew
+        self.drew_unshared |= other.drew_unshared
+        self.compiled |= other.compiled
+        self.readings |= other.readings
 
 
 @dataclass(frozen=True)

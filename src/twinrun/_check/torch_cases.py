@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from twinrun._case import Case, is_model_file
-from twinrun._check import resuming
+from twinrun._check import parallel, resuming
+from twinrun._check.as_script import Way
 from twinrun._check.extras import with_extras, without_extras
 from twinrun._check.request import Candidate, Request, split
 from twinrun._drivers.opaque.driver import Opaque
@@ -84,15 +85,63 @@ def _legs(
         raise UsageError("reload and resume are candidates. Give them to --against.")
     savings = [spec for spec in candidate.specs if spec.name in resuming.NAMES]
     rest = replace(candidate, specs=tuple(s for s in candidate.specs if s not in savings))
-    if savings and is_model_file(rest.case):
-        raise UsageError(f"{savings[0].text!r} is for PyTorch cases, not for {rest.case}.")
-    if not savings or rest.case is not None or rest.specs != request.reference:
-        yield from _running_legs(request, rest, options, sweeping)
+    ranks = [_ranks_of(specs) for specs in (request.reference, rest.specs)]
+    if (only := [*savings, *ranks[1], *ranks[0]]) and is_model_file(rest.case):
+        raise UsageError(f"{only[0].text!r} is for PyTorch cases, not for {rest.case}.")
     own = _way(request, rest)
+    is_same = rest.case is None and rest.specs == request.reference
+    if any(ranks) and not (savings and is_same):
+        for report in _legs_on_ranks(request, rest, options, sweeping):
+            yield replace(report, candidate=candidate.name)
+    elif not (savings and is_same):
+        yield from _running_legs(request, rest, options, sweeping)
+    loader = Way(own.case, own.plain)
+    # A checkpoint that the reference's ranks wrote is resumed on another number of them.
+    reshards = ranks[0] and all(spec.name == ranks[0][0].name for spec in ranks[1])
+    saver = Way(own.case, (*_without(own.plain, ranks[1]), *ranks[0])) if reshards else loader
+    saver = loader if ranks[0] == ranks[1] else saver
     for saving in savings:
-        report = resuming.check(own.case, own.plain, saving, request.seed, options)
+        report = resuming.check(saver, loader, saving, request.seed, options)
         notes = [f"{saving.text} was checked without {spec.text}" for spec in own.engines]
         yield replace(report, candidate=candidate.name, notes=(*report.notes, *notes))
+
+
+def _ranks_of(specs: Sequence[Spec]) -> list[Spec]:
+    found = [spec for spec in specs if spec.name in parallel.NAMES]
+    if len(found) > 1:
+        raise UsageError(f"{found[0].text} and {found[1].text} cannot be joined. Check each.")
+    return found
+
+
+def _without(specs: Sequence[Spec], others: Sequence[Spec]) -> tuple[Spec, ...]:
+    return tuple(spec for spec in specs if spec not in others)
+
+
+def _legs_on_ranks(
+    request: Request, candidate: Candidate, options: Options, sweeping: bool
+) -> Iterator[Report]:
+    """What one process can tell is judged there first, where a step can be run at will."""
+    theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
+    ranks, ranked = _ranks_of(own.plain), Way(own.case, own.plain)
+    if _ranks_of(theirs.plain):
+        if candidate.case is not None or own.plain != theirs.plain or not own.is_opaque:
+            yield parallel.check(Way(theirs.case, theirs.plain), ranked, request.seed, options)
+        for way in (w for w in (own, theirs) if w.is_opaque and (w is own or w != own)):
+            single = replace(way, plain=_without(way.plain, _ranks_of(way.plain)))
+            yield _opaque(request, single, candidate.name, options)
+    else:
+        alone = replace(candidate, specs=_without(candidate.specs, ranks))
+        if alone.case is not None or alone.specs != request.reference:
+            yield from _running_legs(request, alone, options, sweeping)
+        splits = [
+            spec for spec in own.plain if spec.name == "accumulate" and spec not in theirs.plain
+        ]
+        whole = Way(own.case, _without(own.plain, [*ranks, *splits]))
+        yield parallel.check(whole, ranked, request.seed, replace(options, mapping={}))
+    for spec in own.engines if ranks else ():
+        if spec.name == "compile":
+            compiled = replace(ranked, compiler=spec)
+            yield parallel.check(ranked, compiled, request.seed, replace(options, mapping={}))
 
 
 def _running_legs(

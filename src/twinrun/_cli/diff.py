@@ -28,7 +28,7 @@ def diff(
         held = [
             file
             for path in (first, second)
-            for file in (path.glob("*") if path.is_dir() else [path])
+            for file in (path.rglob("*") if path.is_dir() else [path])
         ]
         check_writable("--json", json, held)
     with share_bar() as progress:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from twinrun._check.ranks.exchange import TIMEOUT
 from twinrun._check.scripts import launch
 from twinrun._check.scripts import replay as replaying
 from twinrun._cli.outputs import JsonOption, check_writable, write_json
@@ -24,6 +25,12 @@ def replay(
     ] = None,
     ignore: IgnoreOption = None,
     map_: MapOption = None,
+    timeout: Annotated[
+        int,
+        typer.Option(
+            metavar="SECONDS", min=1, help="Several ranks are ended if none moves for so long."
+        ),
+    ] = TIMEOUT,
     json: JsonOption = None,
 ) -> None:
     """Run a script in lockstep with a trace.
@@ -31,12 +38,17 @@ def replay(
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
     request = replaying.Replay(
-        trace, command or [], from_step, tuple(ignore or ()), mapping_of(map_ or [])
+        trace,
+        command or [],
+        from_step,
+        tuple(ignore or ()),
+        mapping_of(map_ or []),
+        timeout=timeout,
     )
     opened = replaying.open_trace(trace)
     launch.check_command(request.command)
     if json:
-        check_writable("--json", json, [*opened.folder.iterdir()])
+        check_writable("--json", json, [*opened.folder.rglob("*")])
     if opened.numbers:
         Terminal(sys.stderr).say(
             "twinrun: this is a replay, not real training: the script's numbers are steered by "

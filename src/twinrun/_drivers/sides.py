@@ -24,6 +24,7 @@ from twinrun._trace.store import Store
 
 Progress = Callable[[int, str], None]
 
+FAILS = "the candidate fails where the reference runs: "
 ALL_BITS = "every compared bit is equal"
 ONLY_ROUNDING = "the same mathematics, and rounding explains every difference"
 
@@ -43,7 +44,7 @@ class Stop(Exception):
 
 
 def failure_finding(step: int, failure: Failure, where: str | None = None) -> Finding:
-    details = (f"the candidate fails where the reference runs: {failure.text}",)
+    details = (FAILS + failure.text,)
     return Finding(step=step, phase=failure.phase, where=where, details=details)
 
 

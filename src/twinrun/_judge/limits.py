@@ -116,6 +116,12 @@ SAME_MEANING = 1e-2
 # Rows of a split batch are taken for the same rows if they agree to this share of their size.
 SAME_ROWS = 2e-2
 
+# Rows that agree to this share are the right ones, and no nearer are looked for.
+SURE_ROWS = 1e-5
+
+# A rank has a part in a fault if its error is this share of the worst rank's.
+RANK_SHARE = 0.1
+
 # Winograd and FFT convolutions add over a tile of up to 16 x 16 for each input channel, however
 # small the kernel. NNPACK's is 35 floors from a direct 3 x 3 convolution.
 CONVOLUTION_TILE = 256

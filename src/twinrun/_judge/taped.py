@@ -32,6 +32,15 @@ def without_stale(sample: Sample, before: Array | None, phase: Phase, context: C
     return replace(sample, wide_reference=None, wide_candidate=None) if stale else sample
 
 
+def without_stale_twin(
+    sample: Sample, before: Array | None, phase: Phase, context: Context
+) -> Sample:
+    """A rank's tape may lack what a collective's callback did in another thread."""
+    own = Sample(sample.candidate, sample.candidate, sample.wide_candidate)
+    stale = without_stale(own, before, phase, context).wide_reference is None
+    return replace(sample, wide_candidate=None) if stale else sample
+
+
 def judge_compiled(sample: Sample, phase: Phase, context: Context, ruling: Ruling) -> Ruling:
     """A compiled candidate has no float64 run, so it is judged by the reference's floor alone."""
     exact = sample.wide_reference

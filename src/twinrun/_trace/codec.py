@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 from twinrun._judge import limits
@@ -17,6 +17,7 @@ from twinrun._side import (
     Optimizer,
     Role,
     Run,
+    Shard,
     Site,
     Snapshot,
     Stored,
@@ -75,9 +76,20 @@ def layout_out(layout: Layout) -> dict[str, Any]:
         },
         "tensors": {
             name: {"names": t.names, "weight": t.is_weight, "memory_of": t.memory_of}
+            | ({"shard": astuple(t.shard)} if t.shard else {})
             for name, t in layout.tensors.items()
         },
     }
+
+
+def _shard_in(data: Any) -> Shard | None:
+    if data is None:
+        return None
+    shard = Shard(*(tuple(typed(int, size) for size in sizes) for sizes in data))
+    sizes = zip(shard.whole, shard.start, shard.shape, strict=True)
+    if any(min(start, size) < 0 or (size and start + size > whole) for whole, start, size in sizes):
+        raise ValueError
+    return shard
 
 
 def layout_in(data: Any) -> Layout:
@@ -86,7 +98,12 @@ def layout_in(data: Any) -> Layout:
         for path, m in data["modules"].items()
     }
     tensors = {
-        name: TensorInfo(tuple(typed(str, n) for n in t["names"]), t["weight"], t["memory_of"])
+        name: TensorInfo(
+            tuple(typed(str, n) for n in t["names"]),
+            t["weight"],
+            t["memory_of"],
+            _shard_in(t.get("shard")),
+        )
         for name, t in data["tensors"].items()
     }
     return Layout(modules, tensors)

@@ -36,8 +36,9 @@ def encoded(value: Any, indent: int | None = None) -> bytes:
     return json.dumps(value, allow_nan=False, separators=separators, indent=indent).encode()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+def write_whole(path: Path, content: bytes, writer: str = "") -> None:
+    """Several ranks may write one file, each by way of a `writer`'s name of its own."""
+    partial = path.with_name(f"{path.name}{writer}.partial")
     try:
         partial.write_bytes(content)
         os.replace(partial, path)

@@ -3,12 +3,13 @@
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from twinrun._errors import UsageError
 from twinrun._side import Entry, Layout
@@ -20,6 +21,9 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _KIND = "twinrun trace"
 _OWN_FILE = re.compile(r"tensors-(\d{6,})\.safetensors|step-\d{6,}\.json(\.partial)?|steps\.log")
+_RANK_FOLDER = re.compile(r"rank-(0|[1-9]\d*)")
+MOST_RANKS = 65_536
+_EVERY_HOST = "Record again, with `twinrun record` on every host and a folder that they share."
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,19 @@ class Header:
     origin: str = ""  # the digest of the weights with which the script began
     environment: Mapping[str, str] = field(default_factory=dict)
     layout: Layout = field(default_factory=lambda: Layout({}, {}))
+    ranks: int = 1
+    rank: int | None = None  # of the part in this folder; None in the folder that holds the parts
+    run: str = ""  # the same in all parts of one recording
 
 
 def _own_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
+
+
+def _remove_parts(folder: Path, first: int = 0) -> None:
+    for part in folder.iterdir():
+        if (found := _RANK_FOLDER.fullmatch(part.name)) and int(found[1]) >= first:
+            remove_blank(part, with_folder=True)
 
 
 def has_manifest(path: Path) -> bool:
@@ -55,8 +68,9 @@ def is_trace(path: Path) -> bool:
 def remove_blank(folder: Path, with_folder: bool) -> None:
     """The script may have put files of its own there, and those stay."""
     with suppress(OSError):
+        _remove_parts(folder)
         for path in (*_own_files(folder), folder / MANIFEST):
-            path.unlink()
+            path.unlink(missing_ok=True)
         if with_folder:
             folder.rmdir()
 
@@ -69,6 +83,11 @@ def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = 
         "trains": header.trains,
         "origin": header.origin,
         "environment": header.environment,
+        **(
+            {"ranks": header.ranks, "rank": header.rank, "run": header.run}
+            if header.ranks > 1
+            else {}
+        ),
         "logged": logged,
         "steps": steps,
         "layout": codec.layout_out(header.layout),
@@ -77,21 +96,28 @@ def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = 
 
 
 def create(folder: Path) -> None:
-    """An empty trace, which appears all at once. Raises `OSError`."""
+    """An empty trace, which appears all at once. Several hosts may make it. Raises `OSError`."""
     if folder.exists():
-        files.write_whole(folder / MANIFEST, _manifest(Header(), []))
+        files.write_whole(folder / MANIFEST, _manifest(Header(), []), f".{uuid.uuid4().hex}")
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".twinrun-") as scratch:
         (made := Path(scratch, "trace")).mkdir()
         (made / MANIFEST).write_bytes(_manifest(Header(), []))
-        os.rename(made, folder)
+        try:
+            os.rename(made, folder)
+        except OSError:
+            if not has_manifest(folder):
+                raise
 
 
 class Writer:
     """Replaces the trace in a folder once it has a step. Finished steps are whole at any moment."""
 
     def __init__(self, folder: Path, header: Header) -> None:
+        self._top = folder
+        if header.ranks > 1:
+            (folder := folder / f"rank-{header.rank}").mkdir(parents=True, exist_ok=True)
         self._folder, self._header = folder, header
         self._steps: list[dict[str, Any]] = []
         self._listed: set[str] = set()
@@ -107,7 +133,18 @@ class Writer:
             while self._old:
                 (self._folder / self._old.pop()).unlink(missing_ok=True)
             files.write_whole(self._folder / MANIFEST, _manifest(self._header, []))
+            if not self._header.rank:
+                self._begin_whole()
             self._begun = True
+
+    def _begin_whole(self) -> None:
+        header = self._header
+        if header.ranks > 1:
+            whole = Header(header.light, header.trains, ranks=header.ranks, run=header.run)
+            files.write_whole(self._top / MANIFEST, _manifest(whole, []))
+            for path in _own_files(self._top):
+                path.unlink()
+        _remove_parts(self._top, header.ranks if header.ranks > 1 else 0)
 
     def add(self, step: Step) -> int:
         """Gives the bytes that it took. Raises `OSError`."""
@@ -138,10 +175,27 @@ class Writer:
             files.write_whole(self._folder / MANIFEST, _manifest(self._header, [], self._logged))
 
 
-class Reader:
-    """Raises `UsageError` for a trace that is damaged, with the file and the cause."""
+class Steps(Protocol):
+    """A trace as one process sees it."""
 
-    def __init__(self, path: Path) -> None:
+    @property
+    def header(self) -> Header: ...
+    @property
+    def numbers(self) -> list[int]: ...
+
+    def step(self, number: int) -> Step: ...
+
+
+class Reader:
+    """Raises `UsageError` for a trace that is damaged, with the file and the cause.
+
+    A trace of several ranks has its steps and tensors in `parts`. Any other is its own one part.
+    """
+
+    header: Header
+    numbers: list[int]
+
+    def __init__(self, path: Path, is_part: bool = False) -> None:
         self.folder = folder = path.parent if path.name == MANIFEST and path.is_file() else path
         if not folder.is_dir():
             if folder.is_file():
@@ -164,6 +218,23 @@ class Reader:
             self._read(data)
             if data.pop("checksum") != files.checksum(files.encoded(data)):
                 raise files.altered(manifest)
+        self.parts = [self]
+        if self.header.rank is not None and not is_part:
+            raise UsageError(f"{folder} is one rank's part of a trace. Name the folder above it.")
+        if self.header.ranks > 1 and not is_part:
+            self.parts = [*map(self._part, range(self.header.ranks))]
+            self.header = replace(self.parts[0].header, rank=None)
+            self.numbers = sorted(set.intersection(*({*part.numbers} for part in self.parts)))
+
+    def _part(self, rank: int) -> "Reader":
+        folder, fix = files.inside(self.folder, f"rank-{rank}"), _EVERY_HOST
+        if not (folder / MANIFEST).exists():
+            raise UsageError(f"{self.folder} has nothing of rank {rank}. {fix}")
+        part = Reader(folder, is_part=True)
+        facts = [(h.ranks, h.run, h.light, h.trains) for h in (part.header, self.header)]
+        if part.header.rank != rank or facts[0] != facts[1]:
+            raise UsageError(f"{folder} is from another recording than {self.folder}. {fix}")
+        return part
 
     def _read(self, data: Any) -> None:
         def listed(entry: Any) -> Listed:
@@ -176,7 +247,12 @@ class Reader:
             typed(str, data["origin"]),
             {name: typed(str, text) for name, text in data["environment"].items()},
             codec.layout_in(data["layout"]),
+            typed(int, data.get("ranks", 1)),
+            None if data.get("rank") is None else typed(int, data["rank"]),
+            typed(str, data.get("run", "")),
         )
+        if not 1 <= self.header.ranks <= MOST_RANKS:
+            raise ValueError
         self._logged = None if data["logged"] is None else typed(int, data["logged"])
         self._indexes = {typed(int, step["step"]): listed(step["index"]) for step in data["steps"]}
         self._shards = [listed(shard) for step in data["steps"] for shard in step["tensors"]]
@@ -203,8 +279,9 @@ class Reader:
 
     def verify(self) -> None:
         """Read every byte."""
-        shards.verify(self._tensors.values())
-        for number in self.numbers:
-            self.step(number)
-        for _ in self.log() if self.header.light else ():
-            pass
+        for part in self.parts:
+            shards.verify(part._tensors.values())
+            for number in part.numbers:
+                part.step(number)
+            for _ in part.log() if part.header.light else ():
+                pass

@@ -57,6 +57,14 @@ class OnDisk:
                 raise files.damaged(path, "is cut short")
         return array
 
+    def peek(self) -> Array:
+        """The file itself, of which only what is used is read."""
+        if not (self.shape and self.size):
+            return self.load()
+        path, offset = self.places[self.digest]
+        with files.parsing(path):
+            return np.asarray(np.memmap(path, self.dtype, "r", offset, self.shape))
+
 
 class ShardWriter:
     """`keep` runs in the middle of a script's step, so it leaves its errors to `flush`."""

@@ -86,6 +86,10 @@ class Store:
             self._kept[name] = _Kept(name, array.shape, array.dtype, self._place(array))
         return self._kept[name]
 
+    def add(self, stored: Stored) -> None:
+        """An array that is kept elsewhere needs no copy here."""
+        self._kept.setdefault(stored.digest, stored)
+
     def _place(self, array: Array) -> Array | tuple[_Spill, int]:
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes

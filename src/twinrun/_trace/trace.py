@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinrun._side import Array, Call, Draw, Key, Optimizer, Shape, Site, Stored
+from twinrun._trace.shards import OnDisk
 from twinrun._trace.store import digest
 
 Arrange = Callable[[Sequence[Array]], Array]
@@ -42,6 +43,23 @@ class Trace:
         return calls
 
 
+def peek(stored: Stored) -> Array:
+    """For one who needs only some of the elements, and copies those."""
+    return stored.peek() if isinstance(stored, OnDisk) else stored.load()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of arrays that lie end to end along an axis. The others are not read."""
+
+    axis: int
+    index: Array
+
+    def __call__(self, parts: Sequence[Array]) -> Array:
+        whole = parts[0] if len(parts) == 1 else np.concatenate(parts, self.axis)
+        return whole.take(self.index, self.axis)
+
+
 class Arranged:
     """Stored arrays that are cut, joined or turned when they are read."""
 
@@ -49,7 +67,9 @@ class Arranged:
         self._parts, self._arrange = parts, arrange
 
     def load(self) -> Array:
-        return np.asarray(self._arrange([part.load() for part in self._parts]), order="C")
+        selects = isinstance(self._arrange, Selection)
+        parts = [peek(part) if selects else part.load() for part in self._parts]
+        return np.asarray(self._arrange(parts), order="C")
 
     @cached_property
     def _facts(self) -> tuple[bytes, Shape]:

@@ -61,6 +61,9 @@ class Guard:
         self._busy = threading.local()
         self._early = True
 
+    def spare(self, folder: Path) -> None:
+        self._spared += _folders([folder])
+
     def steering_begins(self) -> None:
         self._early = False
         time.sleep(_CLOCK_TICK)

@@ -7,16 +7,19 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
+from twinrun._check.ranks.exchange import Post
 from twinrun._check.scripts.guard import Guard
 from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
-from twinrun._drivers.recorded.recording import Recording, Wanted
-from twinrun._drivers.recorded.replaying import Replaying
+from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
+from twinrun._drivers.recorded.replaying import Replaying, Standing
 from twinrun._drivers.sides import Options
 from twinrun._errors import UsageError
 from twinrun._frameworks.torch.script import savers
 from twinrun._frameworks.torch.script.session import Session
+from twinrun._frameworks.torch.script.team import Team
 from twinrun._render.terminal import Terminal
 from twinrun._script import Enough, Fingerprint, Script, Steering, Taken
 from twinrun._side import Failure
@@ -34,51 +37,82 @@ def attach(scratch: str) -> None:
     observer = _Observer(mailbox)
     atexit.register(observer.close)
     Session(observer).attach()
+    if mailbox.get("order").get("on workers"):
+        observer.enlist(Team())
 
 
 class _Observer:
-    """Of all the processes that a command starts, the first to call a model is the script."""
+    """Of all the processes of one rank, the first to call a model is the script."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox, self._process, order = mailbox, 0, mailbox.get("order")
+        self._mailbox, self._process, self._rank = mailbox, 0, 0
+        self._order = order = mailbox.get("order")
         self.light: bool = order.get("light", False)
         self._guard: Guard | None = None
+        self._post: Post | None = None
         self._inner: Recording | Replaying
         if order["command"] == "record":
             wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light)
-            self._inner = Recording(wanted, _say, lambda now: self._tell(asdict(now)))
+            self._inner = Recording(wanted, _say, self._tell_progress)
             return
         trace = Reader(Path(order["trace"]))
+        self._trace_has_ranks = len(trace.parts) > 1
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
-        name, first = order["name"], order["first"]
-        self._inner = Replaying(trace, name, options, first, lambda now: self._tell(asdict(now)))
+        self._inner = Replaying(trace, order["name"], options, order["first"], self._tell_standing)
         self._guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
         savers.announce(self._guard.protect)
         sys.addaudithook(self._guard.audit)
 
-    def _tell(self, standing: object) -> None:
+    def _tell(self, name: str, value: object) -> None:
         with suppress(FileNotFoundError):  # twinrun's command is gone, and the script goes on
-            self._mailbox.put("standing", standing)
+            self._mailbox.put(name, value)
+
+    def _tell_progress(self, progress: Progress) -> None:
+        self._tell(f"progress-{self._rank}", asdict(progress))
+        if self._post:
+            self._post.tell({"report": None, "step": progress.seen, "over": False})
+
+    def _tell_standing(self, standing: Standing) -> None:
+        (self._post.tell if self._post else partial(self._tell, "standing"))(asdict(standing))
+
+    def enlist(self, team: Team) -> None:
+        """From here on, a failure or a hang of this rank ends the others."""
+        folder = self._mailbox.folder / "exchange"
+        on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(team.size) or team.size == 1
+        trace = Path(self._order["trace"])
+        if team.has_group and not on_one_host and os.access(trace, os.W_OK):
+            folder = trace / f"replay-{self._mailbox.folder.name}"
+        folder = Path(team.first_offer("exchange", str(folder)))
+        if self._guard:
+            self._guard.spare(folder)
+        self._post = Post(self._mailbox, folder, team.rank, team.size, self._order["timeout"])
+        self._post.watch(lambda: Session.current.calls if Session.current else 0)
+        if isinstance(self._inner, Replaying):
+            self._inner.own_steps = self._post.exchange.steps
 
     def wants(self, trains: bool) -> bool:
         return self._inner.wants(trains)
 
     def begin(self, script: Script) -> Steering | None:
         if not self._process:
-            self._claim()
-        return self._inner.begin(script)
+            self._claim(Team())
+        try:
+            return self._inner.begin(script)
+        except SystemExit:
+            if self._post:
+                self._post.wait_to_stop()
+            raise
 
-    def _claim(self) -> None:
-        if not self._mailbox.touch("claimed"):
+    def _claim(self, team: Team) -> None:
+        if not self._mailbox.touch(f"claimed-{team.rank}"):
             self._mailbox.touch("others")
             raise Enough
-        self._process = os.getpid()
+        self._mailbox.touch("claimed")
+        self._process, self._rank = os.getpid(), team.rank
         os.environ.pop(VARIABLE, None)
-        if (ranks := os.environ.get("WORLD_SIZE", "1")) != "1":
-            raise UsageError(
-                f"the script runs on {ranks} ranks, and twinrun follows one process. Run it on one"
-            )
         if self._guard:
+            if not self._post and (team.size > 1 or self._trace_has_ranks):
+                self.enlist(team)
             self._guard.steering_begins()
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
@@ -91,6 +125,8 @@ class _Observer:
     def crashed(self, failure: Failure) -> None:
         if isinstance(self._inner, Replaying):
             self._inner.crashed(failure)
+        if self._post:
+            self._post.failed(failure)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, OSError):
@@ -100,12 +136,16 @@ class _Observer:
         text = str(error).rstrip(".") if known else "".join(traceback.format_exception(error))
         with suppress(OSError):
             self._mailbox.put("refusal" if known else "fault", text)
+            if self._post:
+                self._post.broke("refusal" if known else "fault", text)
         if isinstance(self._inner, Replaying):
             self._inner.abandon()
         else:
             _say(f"the recording has stopped, and the script goes on{f': {text}' * known}.")
 
     def close(self) -> None:
+        if self._post:
+            self._post.ended()
         if isinstance(self._inner, Recording) and self._process == os.getpid():
             with suppress(OSError):
                 self._inner.close()

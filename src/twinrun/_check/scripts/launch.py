@@ -6,16 +6,19 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
 from twinrun._errors import UsageError
 
 _BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = [getattr(signal, n) for n in ("SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, n)]
+
+
+Run = Callable[[Sequence[str], Mailbox], int]
 
 
 class InnerFault(Exception):
@@ -72,13 +75,16 @@ def _is_in_foreground() -> bool:
         return False
 
 
-def raise_inner_error(mailbox: Mailbox) -> None:
-    if text := mailbox.get("fault"):
+def raise_inner(kind: str, text: str) -> NoReturn:
+    if kind == "fault":
         raise InnerFault(f"in the script's process:\n{text}")
-    if text := mailbox.get("refusal"):
-        raise UsageError(
-            f"{text[0].upper()}{text[1:]}." if text.startswith(("a ", "the ")) else text
-        )
+    raise UsageError(f"{text[0].upper()}{text[1:]}." if text.startswith(("a ", "the ")) else text)
+
+
+def raise_inner_error(mailbox: Mailbox) -> None:
+    for kind in ("fault", "refusal"):
+        if text := mailbox.get(kind):
+            raise_inner(kind, text)
 
 
 def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:

@@ -15,7 +15,7 @@ class Mailbox:
         self.folder = folder
 
     def put(self, name: str, value: Any = True) -> None:
-        write_whole(self.folder / name, json.dumps(value).encode())
+        write_whole(self.folder / name, json.dumps(value).encode(), f".{os.getpid()}")
 
     def get(self, name: str) -> Any:
         path = self.folder / name

@@ -1,14 +1,18 @@
 """Record a command's steps in a trace."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from twinrun._check.ranks import fates
+from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import launch
+from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._drivers.recorded.recording import Progress, Wanted
 from twinrun._errors import UsageError
-from twinrun._report import bytes_text, count
+from twinrun._report import Finding, bytes_text, count, rank_names
 from twinrun._trace import folder
 
 
@@ -20,6 +24,7 @@ class Recorded:
     fault: str | None  # a fault of twinrun's own ended the recording
     refusal: str | None  # or a cause that the user can mend
     interrupted: bool
+    ending: Finding | None = None  # what cut a run on workers short
 
 
 def _prepare(path: Path, force: bool) -> bool:
@@ -43,24 +48,44 @@ def _prepare(path: Path, force: bool) -> bool:
 def _is_blank(path: Path) -> bool:
     try:
         trace = folder.Reader(path)
-        return not trace.numbers and not (trace.header.light and next(trace.log(), None))
+        logged = trace.header.light and any(next(part.log(), None) for part in trace.parts)
+        return not (logged or any(part.numbers for part in trace.parts))
     except UsageError:
         return False
 
 
-def record(command: Sequence[str], wanted: Wanted, force: bool, **streams: Any) -> Recorded:
+def record(
+    command: Sequence[str],
+    wanted: Wanted,
+    force: bool,
+    workers: launch.Run | None = None,
+    timeout: float = TIMEOUT,
+    **streams: Any,
+) -> Recorded:
+    """A user's own ranks are left alone. On `workers`, a rank that fails or hangs ends them all."""
     launch.check_command(command)
     made, path = _prepare(wanted.folder, force), wanted.folder
-    order = {"command": "record", "trace": str(path.resolve()), "light": wanted.light}
-    progress = Progress()
+    order: dict[str, Any] = {
+        "command": "record",
+        "trace": str(path.resolve()),
+        "light": wanted.light,
+    }
+    order |= {"on workers": bool(workers), "timeout": timeout}
+    progress, ending = Progress(), None
     try:
         with launch.mailbox_with(order | {"first": wanted.first, "end": wanted.end}) as mailbox:
-            status = launch.run(command, mailbox, **streams)
-            progress = Progress(**mailbox.get("standing") or {})
+            if workers:
+                with Supervisor(mailbox, spares_launchers=True) as supervisor:
+                    status = workers(command, mailbox)
+                if status and supervisor.exchange:
+                    ending = fates.ending(supervisor.exchange, supervisor.size, timeout)
+            else:
+                status = launch.run(command, mailbox, **streams)
+            progress, ranks = _progress(mailbox)
             fault, refusal = mailbox.get("fault"), mailbox.get("refusal")
             interrupted = mailbox.has("interrupted")
             if progress.kept:
-                text = _summary(wanted, progress)
+                text = _summary(wanted, progress, ranks)
                 text += "; other processes called models too, and only the first was recorded" * (
                     mailbox.has("others")
                 )
@@ -73,13 +98,22 @@ def record(command: Sequence[str], wanted: Wanted, force: bool, **streams: Any) 
     finally:
         if not progress.kept and _is_blank(path):
             folder.remove_blank(path, with_folder=made)
-    return Recorded(status, progress.kept, text, fault, refusal, interrupted)
+    return Recorded(status, progress.kept, text, fault, refusal, interrupted, ending)
 
 
-def _summary(wanted: Wanted, progress: Progress) -> str:
+def _progress(mailbox: Mailbox) -> tuple[Progress, list[int]]:
+    """What all the ranks of this host have done, and which they are."""
+    names = (path.name for path in mailbox.folder.glob("progress-*[0-9]"))
+    each = {int(name.rpartition("-")[2]): Progress(**mailbox.get(name)) for name in names}
+    least = min(each.values(), key=lambda own: own.kept, default=Progress())
+    return replace(least, size=sum(own.size for own in each.values())), [*each]
+
+
+def _summary(wanted: Wanted, progress: Progress, ranks: list[int]) -> str:
     kind = "training step" if progress.trains else "call"
     last = wanted.first + progress.kept - 1
     span = f" ({wanted.first} to {last})" if progress.kept > 1 else f" (step {last})"
     of = "" if progress.trains else " of the model"
+    span += f" on {rank_names(ranks)}" if progress.ranks > 1 else ""
     size = bytes_text(progress.size)
     return f"recorded {count(progress.kept, kind)}{of}{span} in {wanted.folder}, {size}"

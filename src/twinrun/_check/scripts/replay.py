@@ -8,9 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from twinrun._check.ranks.answer import leaving, standing_of
+from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import guard, launch
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._drivers.recorded.replaying import STOPPED
+from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import UsageError, short_path
 from twinrun._render.json import report_from
 from twinrun._report import Finding, Phase, Report, Verdict, agrees, count, some
@@ -28,6 +32,9 @@ class Replay:
     mapping: Mapping[str, str] = field(default_factory=dict)
     exact: bool = False  # one changed bit is a finding
     spared: tuple[str, ...] = ()  # folders in which the script's changes stand
+    timeout: float = TIMEOUT
+    workers: launch.Run | None = None  # they run the command, in place of a new process
+    progress: Progress | None = None
 
 
 def open_trace(path: Path) -> Reader:
@@ -64,15 +71,24 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
         "mapping": request.mapping,
     }
     options |= {"exact": request.exact, "keeping": str(keeping), "spared": request.spared}
-    with launch.mailbox_with(order | options) as mailbox:
+    options |= {"timeout": request.timeout, "on workers": bool(request.workers)}
+    run: launch.Run = request.workers or (lambda *given: launch.run(*given, **streams))
+    with (
+        launch.mailbox_with(order | options) as mailbox,
+        leaving(ranks := Supervisor(mailbox, bool(request.workers)), mailbox.folder.name),
+    ):
         try:
-            status = launch.run(request.command, mailbox, **streams)
+            with ranks:
+                status = run(request.command, mailbox)
         finally:
             notes = _undo(keeping)
         if mailbox.has("interrupted"):
             raise KeyboardInterrupt
         launch.raise_inner_error(mailbox)
-        report = _answer(mailbox, trace, name, status)
+        if ranks.exchange:
+            judging = Options(0, request.ignore, request.mapping, request.progress, request.exact)
+            mailbox.put("standing", standing_of(ranks, trace, name, judging, request.timeout))
+        report = _answer(mailbox, trace, name, STOPPED if ranks.stopped else status)
     return replace(report, notes=(*report.notes, *notes))
 
 

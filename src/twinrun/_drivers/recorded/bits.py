@@ -1,6 +1,7 @@
 """Two traces side by side: the first step and tensor whose bits differ."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +9,18 @@ from typing import NamedTuple
 from twinrun._drivers import paths
 from twinrun._drivers.recorded.replaying import changed_environment
 from twinrun._errors import UsageError
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, module_name, some
+from twinrun._report import (
+    Coverage,
+    Finding,
+    Phase,
+    Report,
+    Verdict,
+    agrees,
+    count,
+    module_name,
+    on_ranks,
+    some,
+)
 from twinrun._script import AFTER_STEP, AT_START, Fingerprint, print_name
 from twinrun._side import GRADIENT_OF, VALUE_OF, Key, Role
 from twinrun._trace.codec import Step
@@ -21,6 +33,7 @@ _PHASES = {
     Role.APPLIED_GRADIENT: (Phase.BACKWARD, "gradient for the optimizer"),
     Role.AFTER_UPDATE: (Phase.UPDATE, "after the update"),
 }
+_PHASE_ORDER = [*Phase]
 _NO_VERDICT = (
     "bits alone cannot tell rounding from a bug: record step {0} in full (--steps {0}:{1}), and "
     "replay the other script against it"
@@ -118,6 +131,35 @@ def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
 
 
 def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Report:
+    """Each rank is compared with the one of its number, and the earliest difference is given."""
+    if len(reference.parts) != len(candidate.parts):
+        sizes = [count(len(trace.parts), "rank") for trace in (reference, candidate)]
+        raise UsageError(
+            f"{reference.folder} is of {sizes[0]} and {candidate.folder} of {sizes[1]}, so their "
+            "bits must differ. Use `twinrun replay`, which matches the rows."
+        )
+    pairs = zip(reference.parts, candidate.parts, strict=True)
+    reports = [_compare_parts(*pair, ignore) for pair in pairs]
+    if len(reports) == 1:
+        return reports[0]
+
+    def when(report: Report) -> tuple[float, int, bool]:
+        first = next(iter(report.findings), None)
+        order = _PHASE_ORDER.index(first.phase) if first else 0
+        return first.step if first else math.inf, order, agrees(report)
+
+    report = min(reports, key=when)
+    ranks = [rank for rank, other in enumerate(reports) if when(other) == when(report)]
+    coverage = replace(
+        report.coverage,
+        tensors=sum(other.coverage.tensors for other in reports),
+        identical_tensors=sum(other.coverage.identical_tensors for other in reports),
+    )
+    findings = tuple(on_ranks(finding, ranks) for finding in report.findings)
+    return replace(report, candidate=str(candidate.folder), coverage=coverage, findings=findings)
+
+
+def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Report:
     if reference.header.light != candidate.header.light:
         raise UsageError(
             f"One of {reference.folder} and {candidate.folder} is a light trace, and the other is "

@@ -9,7 +9,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
 from twinrun._side import Entry, Layout, Role, Snapshot, Stored
 from twinrun._trace.codec import Step
-from twinrun._trace.folder import Reader
+from twinrun._trace.folder import Steps
 from twinrun._trace.store import digest_of_bytes
 
 
@@ -34,7 +34,7 @@ def _updates(snapshot: Snapshot) -> int:
     return max((int(count) for count in counts if 0 <= count < 2**53), default=0)
 
 
-def first_step(trace: Reader, own: Snapshot, layout: Layout, mapping: Mapping[str, str]) -> int:
+def first_step(trace: Steps, own: Snapshot, layout: Layout, mapping: Mapping[str, str]) -> int:
     """It may lie before the trace's steps, or after them."""
     numbers, theirs = trace.numbers, trace.header.layout
     starts = {number: trace.step(number).state for number in numbers}

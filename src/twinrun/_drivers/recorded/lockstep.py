@@ -11,6 +11,7 @@ from twinrun._drivers.recorded.lineup import state_after
 from twinrun._drivers.recorded.played import Both, Played, Tape
 from twinrun._drivers.recorded.start import Start
 from twinrun._drivers.sides import Options, Stop, failure_finding
+from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.follower import Follower, Scope
@@ -21,7 +22,7 @@ from twinrun._report import Finding, Phase
 from twinrun._script import Script, Steering, Taken
 from twinrun._side import Entry, Failure, Side, Snapshot, Stored
 from twinrun._trace.codec import Step
-from twinrun._trace.folder import Reader
+from twinrun._trace.folder import Steps
 from twinrun._trace.store import Store, glance
 
 GENERATOR = "generator"
@@ -41,7 +42,7 @@ class _Open:
 
 
 class Replayed(Lockstep):
-    def __init__(self, trace: Reader, script: Script, first: int, options: Options) -> None:
+    def __init__(self, trace: Steps, script: Script, first: int, options: Options) -> None:
         """`first` is the step with which the script began."""
         self._trace, self._first = trace, first
         step = trace.step(max(first, trace.numbers[0]))
@@ -79,10 +80,7 @@ class Replayed(Lockstep):
 
     def begin(self, script: Script, number: int) -> Steering:
         step, store = self._trace.step(number), Store()
-        if script.layout.tensors.keys() != self._candidate.layout.tensors.keys():
-            raise Stop(f"at step {number} the script went on to another model")
-        start = self._start(script, step)
-        self._compare_state(start)
+        start = self._arrive(script, step)
         arrays = self._hand_over(script, start, step.state)
         for entry, stored in arrays.items():
             if stored is start.own.arrays.get(entry):
@@ -103,6 +101,15 @@ class Replayed(Lockstep):
         self._open = _Open(step, stage, keeper, follower)
         return Steering(Both(keeper, follower), store.keep, step.program.draws, follower)
 
+    def _arrive(self, script: Script, step: Step) -> Start:
+        if script.layout.tensors.keys() != self._candidate.layout.tensors.keys():
+            raise Stop(f"at step {step.number} the script went on to another model")
+        self._compare_state(start := self._start(script, step))
+        return start
+
+    def _is_wrong(self, start: Start, given: Given, resumed: bool) -> bool:
+        return start.is_wrong(given, resumed) or (self._options.exact and not given.identical)
+
     def _start(self, script: Script, step: Step) -> Start:
         layout = self._reference.layout
         return Start(step, layout, script.state(glance), script.helpers(), self._pairing)
@@ -119,7 +126,7 @@ class Replayed(Lockstep):
             [
                 g
                 for g in self._tally.add_given(Phase.STATE, given)
-                if start.is_wrong(g, resumed) or (self._options.exact and not g.identical)
+                if self._is_wrong(start, g, resumed)
             ]
             for given in (start.model(), start.optimizer())
         )
@@ -196,7 +203,7 @@ class Replayed(Lockstep):
         if wrong := batch.misshapen(step.number, step.trace, own, follower):
             self._add(batch.with_clues(wrong, step.trace, own, self._batches_by_step()))
             raise Stop
-        self._compare_draws(opened, taken)
+        self._compare_draws(step, taken, whole=not follower.calls.split)
         scope, known = Scope(bridged=taken.bridged), set(self._findings)
         trial = Trial(stage, scope, stage.recorded, made=(follower, taken.run))
         result = TapedExamination(trial, self._options.ignore, known).run()
@@ -227,11 +234,10 @@ class Replayed(Lockstep):
         traces = ((number, self._trace.step(number).trace) for number in self._trace.numbers)
         return {n: {s.digest for s in batch.inputs_of(trace).values()} for n, trace in traces}
 
-    def _compare_draws(self, opened: _Open, taken: Taken) -> None:
+    def _compare_draws(self, step: Step, taken: Taken, whole: bool) -> None:
         """A generator's state counts once something draws from it, and while the two keep pace."""
-        step = opened.step
         theirs, own = [*step.program.draws], [*taken.program.draws]
-        alike = self._same_draws and step.device == taken.device and not opened.follower.calls.split
+        alike = self._same_draws and step.device == taken.device and whole
         self._same_draws = alike and theirs == own
         if not (alike and theirs and own and theirs[0] != own[0]):
             return

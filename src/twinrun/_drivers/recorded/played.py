@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from twinrun._script import Program, Script
+from twinrun._script import Player, Program
 from twinrun._side import (
     GRADIENT_OF,
     VALUE_OF,
@@ -38,7 +38,7 @@ class Tape:
 class Played:
     layout: Layout
     state: Snapshot
-    script: Script
+    script: Player
     tape: Tape | None = None
     elsewhere: bool = False  # this machine's kernels must not stand in for those that it ran
     notes: tuple[str, ...] = ()

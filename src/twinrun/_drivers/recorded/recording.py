@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,6 +35,50 @@ class Progress:
     kept: int = 0
     size: int = 0
     trains: bool = False
+    ranks: int = 1
+
+
+class Writing:
+    """Writes one process's steps to its part of a trace."""
+
+    def __init__(self, folder: Path, script: Script, light: bool = False, origin: str = "") -> None:
+        self._folder, self._layout, team = folder, script.layout, script.team
+        self._room = 0  # the size that the next step is taken to have
+        self._open: tuple[Recorder, Snapshot, Mapping[str, Settings]] | None = None
+        if not light:
+            state = script.state(glance).arrays.values()
+            # The weights at the start, their gradients, and the weights afterwards.
+            copies = 3 if script.trains else 1
+            self._room = copies * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
+        header = Header(light, script.trains, origin, script.environment(), script.layout)
+        if team.size > 1:
+            run = team.first_offer("recording", uuid.uuid4().hex) if team.has_group else ""
+            header = replace(header, ranks=team.size, rank=team.rank, run=run)
+        self.writer = Writer(folder, header)
+        self.store = self.writer.tensors
+
+    def begin(self, script: Script, number: int) -> Steering:
+        if script.layout.tensors.keys() != self._layout.tensors.keys():
+            raise UsageError("the script went on to another model, and a trace holds one")
+        if self._room + _RESERVE > (free := shutil.disk_usage(self._folder).free):
+            raise UsageError(
+                f"step {number} needs about {bytes_text(self._room)}, and the disk has "
+                f"{bytes_text(free)} free, of which {bytes_text(_RESERVE)} are left to the script. "
+                "Name a folder on another disk, or use --light"
+            )
+        tap = Recorder(self.store)
+        self._open = tap, script.state(self.store.keep), script.helpers()
+        return Steering(tap, self.store.keep)
+
+    def end(self, number: int, taken: Taken) -> int:
+        """Gives the bytes that the step took."""
+        assert self._open
+        (tap, state, helpers), self._open = self._open, None
+        tap.trace.given.update(taken.given)
+        tap.trace.tracked -= taken.muted
+        step = Step(number, state, helpers, tap.trace, taken.run, taken.program, taken.device)
+        self._room = self.writer.add(step)
+        return self._room
 
 
 class Recording:
@@ -44,10 +89,8 @@ class Recording:
     ) -> None:
         self._wanted, self._say, self._tell = wanted, say, tell
         self._progress = Progress()
-        self._writer: Writer | None = None
+        self._writing: Writing | None = None
         self._origin = ""
-        self._room = math.inf  # the size that the next step is taken to have
-        self._open: tuple[Recorder, Snapshot, Mapping[str, Settings]] | None = None
 
     def wants(self, trains: bool) -> bool:
         end, progress = self._wanted.end, self._progress
@@ -55,65 +98,33 @@ class Recording:
 
     def begin(self, script: Script) -> Steering | None:
         if not self._progress.seen or script.trains != self._progress.trains:
-            self._progress, self._writer = Progress(trains=script.trains), None
+            self._progress, self._writing = (
+                Progress(trains=script.trains, ranks=script.team.size),
+                None,
+            )
             self._origin = weights_digest(script.state(glance), script.layout)
         if self._progress.seen < self._wanted.first:
             return None
-        first = self._writer is None
-        writer = self._writer = self._writer or self._start(script)
-        if self._wanted.light:
+        first, wanted = self._writing is None, self._wanted
+        self._writing = self._writing or Writing(wanted.folder, script, wanted.light, self._origin)
+        if wanted.light:
             return Steering(Listener(), glance, first=first)
-        if script.layout.tensors.keys() != self._layout.tensors.keys():
-            raise UsageError("the script went on to another model, and a trace holds one")
-        self._require_room(self._room)
-        tap = Recorder(writer.tensors)
-        self._open = tap, script.state(writer.tensors.keep), script.helpers()
-        return Steering(tap, writer.tensors.keep)
-
-    def _start(self, script: Script) -> Writer:
-        self._layout = script.layout
-        if not self._wanted.light:
-            state = script.state(glance).arrays.values()
-            # The weights at the start, their gradients, and the weights afterwards.
-            copies = 3 if script.trains else 1
-            self._room = copies * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
-            self._require_room(self._room)
-        header = Header(
-            self._wanted.light, script.trains, self._origin, script.environment(), script.layout
-        )
-        return Writer(self._wanted.folder, header)
-
-    def _require_room(self, size: float) -> None:
-        if size + _RESERVE > (free := shutil.disk_usage(self._wanted.folder).free):
-            raise UsageError(
-                f"step {self._progress.seen} needs about {bytes_text(size)}, and the disk has "
-                f"{bytes_text(free)} free, of which {bytes_text(_RESERVE)} are left to the script. "
-                "Name a folder on another disk, or use --light"
-            )
+        return self._writing.begin(script, self._progress.seen)
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
-        before = self._progress
+        before, writing = self._progress, self._writing
         self._progress = replace(before, seen=before.seen + 1)
-        if self._writer and before.seen >= self._wanted.first:
-            size = self._write(self._writer, before.seen, taken, prints)
+        if writing and before.seen >= self._wanted.first:
+            number = before.seen
+            size = (
+                writing.end(number, taken) if taken else writing.writer.add_prints(number, prints)
+            )
             self._progress = replace(self._progress, kept=before.kept + 1, size=before.size + size)
-            self._room = size
-            if not before.kept and script.trains:
-                self._estimate(size)
+            if not before.kept and script.trains and not script.team.rank:
+                self._estimate(size * script.team.size)
         self._tell(self._progress)
         if script.trains and self._progress.seen == self._wanted.end:
             raise Enough
-
-    def _write(
-        self, writer: Writer, number: int, taken: Taken | None, prints: Mapping[str, Fingerprint]
-    ) -> int:
-        if taken is None or self._open is None:
-            return writer.add_prints(number, prints)
-        (tap, state, helpers), self._open = self._open, None
-        tap.trace.given.update(taken.given)
-        tap.trace.tracked -= taken.muted
-        step = Step(number, state, helpers, tap.trace, taken.run, taken.program, taken.device)
-        return writer.add(step)
 
     def _estimate(self, size: int) -> None:
         wanted, free = self._wanted, shutil.disk_usage(self._wanted.folder).free
@@ -125,5 +136,5 @@ class Recording:
         self._say(text)
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        if self._writing:
+            self._writing.writer.close()

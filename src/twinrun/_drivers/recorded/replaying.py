@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
+from twinrun._drivers.ranks.following import Following
+from twinrun._drivers.ranks.view import View
 from twinrun._drivers.recorded import lineup
 from twinrun._drivers.recorded.lockstep import Replayed
+from twinrun._drivers.recorded.recording import Writing
 from twinrun._drivers.sides import Options, Stop
 from twinrun._report import Report, Verdict
 from twinrun._script import Fingerprint, Script, Steering, Taken
@@ -48,6 +52,8 @@ class Replaying:
         self._trace, self._name, self._options, self._tell = trace, name, options, tell
         self._first, self._next = first, first or 0
         self._driver: Replayed | None = None
+        self._view: View | None = None
+        self.own_steps: Path | None = None  # where a rank writes its steps, to be judged later
         self._began = self._over = False
 
     def wants(self, trains: bool) -> bool:
@@ -70,9 +76,13 @@ class Replaying:
 
     def _line_up(self, script: Script) -> None:
         last = self._trace.numbers[-1]
+        mapping = self._options.mapping
+        self._view = View(self._trace, script, mapping) if self.own_steps else None
         if self._first is None:
-            own, mapping = script.state(glance), self._options.mapping
-            self._first = self._next = lineup.first_step(self._trace, own, script.layout, mapping)
+            trace, first = self._view or self._trace, 0
+            if not (script.team.rank and script.team.has_group):
+                first = lineup.first_step(trace, script.state(glance), script.layout, mapping)
+            self._first = self._next = int(script.team.of_rank_zero("first step", str(first)))
         self._tell(Standing(None, self._next, over=False))
         if self._next > last:
             reason = (
@@ -84,7 +94,12 @@ class Replaying:
             self._tell(Standing(report, self._next, over=True))
 
     def _start(self, script: Script) -> Replayed:
-        driver = Replayed(self._trace, script, self._first or 0, self._options)
+        first = self._first or 0
+        driver: Replayed | None = None
+        if self._view and self.own_steps:
+            writing = Writing(self.own_steps, script)
+            driver = Following(self._view, script, first, self._options, writing)
+        driver = driver or Replayed(self._trace, script, first, self._options)
         if self._first:
             driver.note(f"the script begins at step {self._first} of the trace")
         for text in changed_environment(self._trace.header.environment, script.environment()):
@@ -104,12 +119,13 @@ class Replaying:
         self._publish(over=self._over or self._next > self._trace.numbers[-1])
 
     def unfinished(self, backward: bool) -> None:
-        if self._driver and not self._over:
+        if self._driver and not self._over and (backward or not self._view):
             self._driver.unfinished(self._next, backward)
             self._publish(over=True)
 
     def crashed(self, failure: Failure) -> None:
-        if self._driver and not self._over:
+        """Only all the ranks together can tell whose failure came first."""
+        if self._driver and not (self._over or self._view):
             self._driver.crashed(self._next, failure)
             self._publish(over=True)
 

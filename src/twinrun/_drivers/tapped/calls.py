@@ -2,20 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.slots import pair_slots, same_kind
 from twinrun._drivers.tapped.rows import Split, split_axis
-from twinrun._judge.distance import distance
-from twinrun._side import Array, Call, Draw, Role, Shape, Site, Stored
-from twinrun._trace.trace import Trace
+from twinrun._judge import limits
+from twinrun._judge.distance import distance, is_near
+from twinrun._side import Array, Call, Draw, Key, Role, Shape, Site, Stored
+from twinrun._trace.trace import Source, Trace
 
 # A module that is called in another order is looked for among this many of its next calls.
-_LOOKAHEAD = 16
+LOOKAHEAD = 16
 
 
 class Calls:
+    on_ranks = False  # a side is several processes, and its weights' gradients are seen only once
+
     def __init__(self, reference: Trace, candidate: Trace, pairing: Pairing) -> None:
         self._reference, self._candidate, self._pairing = reference, candidate, pairing
         self.matched: dict[Call, Call] = {}
@@ -27,6 +30,30 @@ class Calls:
         self._claimed: set[Call] = set()
         self._drawn: set[int] = set()
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the two sides have so far taken the same rows in each call."""
+        return self.split is None and not self.reference_is_split
+
+    def is_whole(self, call: Call) -> bool:
+        """Whether this call has the rows of its twin."""
+        return self.split is None
+
+    def home(self, site: Site) -> Site:
+        """Where the reference has a weight or buffer."""
+        return site
+
+    def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:
+        """What stands for one of a call's tensors, given its twin's."""
+        if self.split is None:
+            return Source((key,)) if array.shape == stored.shape else None
+        if array.shape != stored.shape:
+            rows = self.split.locate(array, stored.load(), search=key.site.role is Role.INPUT)
+            return None if rows is None else Source((key,), lambda parts: rows.take(parts[0]))
+        # With no batch axis it is either the same for every part, or a statistic of the part.
+        same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
+        return Source((key,)) if same else None
+
     def fits(self, own: Shape, theirs: Shape) -> bool:
         return own == theirs or (self.split is not None and split_axis(own, theirs) is not None)
 
@@ -35,9 +62,20 @@ class Calls:
         outermost = self._candidate.callers[call] is None
         if outermost and calls:
             self._look_for_split(inputs, calls)
-        free = [other for other in calls if other not in self._claimed][:_LOOKAHEAD]
+        free = [other for other in calls if other not in self._claimed]
+        if best := self._choose(free[:LOOKAHEAD], inputs, digests, outermost):
+            self.matched[call] = best
+            self._claimed.add(best)
+
+    def _choose(
+        self,
+        free: list[Call],
+        inputs: Mapping[str, Array],
+        digests: Mapping[str, bytes],
+        outermost: bool,
+    ) -> Call | None:
         if not free:
-            return
+            return None
         best = free[0]
         if len(free) > 1 and inputs:
             same = (
@@ -48,9 +86,8 @@ class Calls:
             best = next(same, None) or min(free, key=lambda other: self._apart(inputs, other))
         theirs = self._inputs(best)
         # A call that shares no input is no boundary: its caller answers for what it does.
-        if outermost or not (inputs and theirs) or self._shared(inputs, theirs):
-            self.matched[call] = best
-            self._claimed.add(best)
+        shares = outermost or not (inputs and theirs) or self._shared(inputs, theirs)
+        return best if shares else None
 
     def _inputs(self, call: Call) -> dict[str, Stored]:
         seen = self._reference.sites.get(Site(Role.INPUT, *call), {})
@@ -69,6 +106,8 @@ class Calls:
             if self.split and own.shape != theirs.shape:
                 rows = self.split.locate(own, theirs)
                 total += 0 if rows and rows.found else 1
+            elif own.shape != theirs.shape:
+                total += 1
             else:
                 # Calls that are all far off keep their order.
                 total += min(distance(own, theirs).relative, 0.5)
@@ -92,24 +131,34 @@ class Calls:
 
     def draw(self, call: Call | None, own: Draw) -> Draw:
         """The reference's next draw of this size in the same module's code."""
-        lineage = (self.matched[c] for c in self._candidate.lineage(call) if c in self.matched)
-        twin = next(lineage, None)
-        paired = set(self._pairing.modules.values())
-        found = []
-        for number, (maker, draw) in enumerate(self._reference.draws):
+        around = self._matched_around(call)
+        twin = self.matched[around] if around else None
+        draws = enumerate(self._reference.draws)
+        found = self._next_draw(draws, twin, lambda draw: bool(self._part_of(draw, own.shape)))
+        return (found and self._part_of(found, own.shape)) or own
+
+    def _matched_around(self, call: Call | None) -> Call | None:
+        return next((c for c in self._candidate.lineage(call) if c in self.matched), None)
+
+    def _next_draw(
+        self,
+        draws: Iterable[tuple[int, tuple[Call | None, Draw]]],
+        twin: Call | None,
+        fits: Callable[[Draw], bool],
+    ) -> Draw | None:
+        paired, found = set(self._pairing.modules.values()), []
+        for number, (maker, draw) in draws:
             makers: list[Call | None] = [*self._reference.lineage(maker), None]
-            if number in self._drawn or twin not in makers:
-                continue
-            if part := self._part_of(draw, own.shape):
+            if number not in self._drawn and twin in makers and fits(draw):
                 in_child = any(c and c.path in paired for c in makers[: makers.index(twin)])
-                found.append((in_child, number, part))
+                found.append((in_child, number, draw))
                 if not in_child:
                     break
         if not found:
-            return own
-        _, number, part = min(found)
+            return None
+        _, number, draw = min(found)
         self._drawn.add(number)
-        return part
+        return draw
 
     def _part_of(self, draw: Draw, shape: Shape) -> Draw | None:
         if math.prod(shape) == math.prod(draw.shape):
@@ -118,3 +167,6 @@ class Calls:
             for index in self.split.guesses(shape[axis], draw.shape[axis])[:1]:
                 return Draw(draw.seed, draw.shape, axis, tuple(index.tolist()))
         return None
+
+
+MakeCalls = Callable[[Trace, Trace, Pairing], Calls]

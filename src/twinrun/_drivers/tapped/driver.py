@@ -7,7 +7,7 @@ from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, first_misshapen
 from twinrun._errors import Unavailable
-from twinrun._report import Phase
+from twinrun._report import Finding, Phase
 from twinrun._side import Failure
 
 
@@ -37,7 +37,7 @@ class Lockstep(TwoSides):
         lone = self._unpaired.judge(result)
         for finding in [
             *lone.findings,
-            *(explain(f) for f in result.faults if f.owner not in lone.owners),
+            *(self._explain(f) for f in result.faults if f.owner not in lone.owners),
         ]:
             self._add(finding)
         self._note_doubts(result)
@@ -48,6 +48,9 @@ class Lockstep(TwoSides):
             raise Stop(lone.doubt)
         if self._pairing.entangled and self._findings:
             raise Stop  # one memory cannot be given two of the reference's tensors
+
+    def _explain(self, fault: Fault) -> Finding:
+        return explain(fault)
 
     def _add_failure(self, result: Result, failure: Failure) -> None:
         trial = result.trial

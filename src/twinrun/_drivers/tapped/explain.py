@@ -11,7 +11,7 @@ from twinrun._judge import patterns
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.wording import how_far, why_not_rounding
 from twinrun._report import Finding, Phase, count, module_name
-from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Key, Role, Site
+from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Key, Role, Site, within_rank
 
 
 def explain(fault: Fault) -> Finding:
@@ -57,7 +57,7 @@ def subject(tensor: Tensor) -> str:
         return f"the model's input {slot}"
     named = side if slot in ("", "input", "x") else _with_slot(side, slot)
     text = f"its {named}" if path == tensor.owner else f"the {named} of {module_name(path)}"
-    text += f" (call {number + 1})" if number else ""
+    text += f" (call {within_rank(number) + 1})" if within_rank(number) else ""
     return f"the gradient of {text}" if role in VALUE_OF else text
 
 
@@ -143,7 +143,9 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
         clues.append(
             "it was changed outside an optimizer's step, or only one side's optimizer holds it"
         )
-    if fault.phase is Phase.BACKWARD and fault.owner is None and trial.follower.steered:
+    reduced = trial.follower.calls.on_ranks and role is Role.APPLIED_GRADIENT
+    steered = trial.follower.steered and not reduced
+    if fault.phase is Phase.BACKWARD and fault.owner is None and steered:
         clues.append(_OUTSIDE_THE_MODEL[role])
     if fault.phase is Phase.BACKWARD and fault.owner is not None and not trial.follower.steered:
         clues.append("no later layer's weights show it; the cause is here or in what follows")

@@ -142,7 +142,7 @@ def _merge_weights(trial: Trial, tensors: list[Tensor]) -> list[Tensor]:
     owners = {t.owner for t in gradients}
     every = {t.owner for t in trial.tensors if is_weight_gradient(t) and t.comparison.reference}
     every.discard(None)
-    if not trial.follower.steered and owners:
+    if owners and (trial.follower.calls.on_ranks or not trial.follower.steered):
         # Nothing is replaced in backward, so an error reaches every weight before its cause.
         ranks = {call.path: rank for rank, call in enumerate(trial.recording.trace.callers)}
         latest = max(owners, key=lambda owner: ranks.get(owner or "", 0))

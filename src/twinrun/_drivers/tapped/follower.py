@@ -8,11 +8,9 @@ import numpy as np
 
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.slots import pair_slots, same_kind
-from twinrun._drivers.tapped.calls import Calls
+from twinrun._drivers.tapped.calls import Calls, MakeCalls
 from twinrun._drivers.tapped.results import Results
 from twinrun._drivers.tapped.taps import Listener
-from twinrun._judge import limits
-from twinrun._judge.distance import is_near
 from twinrun._side import (
     GRADIENT_OF,
     VALUE_OF,
@@ -27,7 +25,7 @@ from twinrun._side import (
     Site,
     Stored,
 )
-from twinrun._trace.store import Store
+from twinrun._trace.store import Keeper
 from twinrun._trace.trace import Source, Trace
 
 
@@ -70,15 +68,16 @@ class Follower(Listener):
         layout: Layout,
         pairing: Pairing,
         scope: Scope,
-        store: Store,
+        store: Keeper,
         draws: dict[int, Draw],
         taped: bool,
+        calls: MakeCalls = Calls,
     ) -> None:
         super().__init__(draws)
         self._taped, self._zeroed = taped, False
         self._reference, self._layout, self._pairing = reference, layout, pairing
         self._scope, self._store = scope, store
-        self.calls = Calls(reference, self.trace, pairing)
+        self.calls = calls(reference, self.trace, pairing)
         self.shared: set[Call] = set()  # the reference's calls that are boundaries in this trial
         self.sources: dict[Key, Source] = {}
         self.forced: dict[Key, Source] = {}
@@ -92,8 +91,7 @@ class Follower(Listener):
 
     @property
     def steered(self) -> bool:
-        whole = self.calls.split is None and not self.calls.reference_is_split
-        return self._scope.steered and whole and not self._scope.untouched
+        return self._scope.steered and self.calls.in_step and not self._scope.untouched
 
     def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
         if fresh and own.seed not in self.draws:
@@ -177,7 +175,8 @@ class Follower(Listener):
         self.shared.add(twin)
         their_site = Site(site.role, *twin)
         theirs = self._reference.sites.get(their_site, {})
-        ends = self.calls.split is None and self._results.are_at(their_site)
+        whole = self.calls.is_whole(site.call)
+        ends = whole and self._results.are_at(their_site)
         pairable = self._results.less_lone_loss(their_site, seen) if ends else (arrays, theirs)
         slots = pair_slots(*pairable, self.calls.fits)
         self.skipped += len(arrays) + len(theirs) - len(slots)
@@ -189,11 +188,13 @@ class Follower(Listener):
             )
         for other, stored in theirs.items():
             key, slot = Key(their_site, other), their_slots.get(other)
-            source = self._fit(arrays[slot], key, stored) if slot is not None and stored else None
+            source = None
+            if slot is not None and stored and same_kind(arrays[slot], stored):
+                source = self.calls.source(site.call, arrays[slot], key, stored)
             if slot is not None and source:
                 self.skipped -= 1
                 yield slot, source
-            elif site.role is Role.OUTPUT and self.calls.split is None:
+            elif site.role is Role.OUTPUT and whole:
                 own = None if slot is None else self._store.keep(arrays[slot], digests[slot])
                 own_key = Key(site, other if slot is None else slot)
                 self.misfits.append(Comparison(own_key, Source((key,)), stored, own, self._seen))
@@ -205,19 +206,6 @@ class Follower(Listener):
             if outer.path in self._scope.kept:
                 return True
         return True
-
-    def _fit(self, array: Array, key: Key, stored: Stored) -> Source | None:
-        split = self.calls.split
-        if not same_kind(array, stored):
-            return None
-        if split is None:
-            return Source((key,)) if array.shape == stored.shape else None
-        if array.shape != stored.shape:
-            rows = split.locate(array, stored.load(), search=key.site.role is Role.INPUT)
-            return None if rows is None else Source((key,), lambda parts: rows.take(parts[0]))
-        # With no batch axis it is either the same for every part, or a statistic of the part.
-        same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
-        return Source((key,)) if same else None
 
     def _bind_gradient(self, site: Site, seen: Seen) -> Iterator[tuple[str, Source]]:
         for slot in seen.arrays if self.steered else ():
@@ -242,13 +230,13 @@ class Follower(Listener):
 
     def _bind_weight(self, site: Site, seen: Seen) -> Iterator[tuple[str, Source]]:
         link = self._pairing.link(site.path, self._layout)
-        if site.role is Role.GRADIENT and seen.arrays[""] is not None:
+        if site.role in (Role.GRADIENT, Role.APPLIED_GRADIENT) and seen.arrays[""] is not None:
             self.learning.add(site.path)
         if link is None or site.role is Role.BEFORE_UPDATE:
             return
         if site.role in (Role.CARRIED_GRADIENT, Role.GRADIENT) and not self.steered:
             return
-        sites = [site._replace(path=name) for name in link.names]
+        sites = [self.calls.home(site)._replace(path=name) for name in link.names]
         optimizer = self._reference.optimizers.get(sites[0])
         related = bool(optimizer and seen.optimizer and optimizer.kind == seen.optimizer.kind)
         for slot, array in seen.arrays.items():

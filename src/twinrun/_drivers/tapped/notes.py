@@ -41,6 +41,13 @@ class Tally:
         self._phases |= {phase} if given else set()
         return given
 
+    def add_counts(self, coverage: Coverage, bits_differ: bool) -> None:
+        """Of what another process has compared."""
+        self.tensors += coverage.tensors
+        self.identical += coverage.identical_tensors
+        self.bits_differ |= bits_differ
+        self._phases.update(coverage.phases)
+
     def use_globs(self, names: Iterable[str]) -> None:
         for name in names if self._unused_globs else ():
             self._unused_globs -= {g for g in self._unused_globs if paths.matches(name, [g])}

@@ -35,7 +35,8 @@ class Owners:
             return Phase.BACKWARD, self.of_call(site.call, backward=True)
         if role in (Role.LOSS, Role.TOTAL_LOSS):
             return Phase.LOSS, None
-        if role in (Role.CARRIED_GRADIENT, Role.APPLIED_GRADIENT) and self._follower.steered:
+        replaced = self._follower.steered and not self._follower.calls.on_ranks
+        if role in (Role.CARRIED_GRADIENT, Role.APPLIED_GRADIENT) and replaced:
             return Phase.BACKWARD, None
         if role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
             return Phase.BACKWARD, self.of_weight(site.path)
@@ -81,16 +82,6 @@ def _gather(
     """Add the work of modules that are no boundary to that of the one around them."""
     total: dict[str | None, Work] = defaultdict(Work)
     for path, owner in [*owners, (None, None)]:
-        if (own := work.get(path)) is None:
-            continue
-        sum_ = total[owner]
-        sum_.forward_terms = max(sum_.forward_terms, own.forward_terms)
-        sum_.backward_terms = max(sum_.backward_terms, own.backward_terms)
-        sum_.types |= own.types
-        sum_.constants |= own.constants
-        sum_.not_widened |= own.not_widened
-        sum_.drew |= own.drew
-        sum_.compiled |= own.compiled
-        sum_.readings |= own.readings
-        sum_.drew_unshared |= own.drew_unshared
+        if path in work:
+            total[owner].add(work[path])
     return total

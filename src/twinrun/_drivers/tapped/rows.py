@@ -49,7 +49,7 @@ class Split:
     def begin_part(self, part: Array, whole: Array, axis: int) -> None:
         size, self._batch = part.shape[axis], whole.shape[axis]
         in_order = Rows(axis, np.arange(self._done, self._done + size) % self._batch)
-        rows = in_order if _hold(in_order, part, whole) else _nearest(part, whole, axis)
+        rows = in_order if holds(in_order, part, whole) else nearest(part, whole, axis)
         self._samples = (rows or in_order).index
         self._done += size
         self._known = {}
@@ -70,9 +70,9 @@ class Split:
             return None
         sizes = part.shape[axis], whole.shape[axis]
         guesses = [Rows(axis, index) for index in self.guesses(*sizes)]
-        rows = next((rows for rows in guesses if _hold(rows, part, whole)), None)
+        rows = next((rows for rows in guesses if holds(rows, part, whole)), None)
         if rows is None and (search or not guesses or sizes in self._searched):
-            rows = _nearest(part, whole, axis)  # gathered in another order, as for an expert
+            rows = nearest(part, whole, axis)  # gathered in another order, as for an expert
             self._searched.add(sizes)
         if rows is None:
             return Rows(axis, guesses[0].index, found=False) if guesses else None
@@ -80,14 +80,14 @@ class Split:
         return rows
 
 
-def _hold(rows: Rows, part: Array, whole: Array) -> bool:
+def holds(rows: Rows, part: Array, whole: Array) -> bool:
     if not is_float(part.dtype):
         return bool(np.array_equal(part, rows.take(whole)))
     found = distance(part, rows.take(whole))
     return not found.misplaced and found.relative <= limits.SAME_ROWS
 
 
-def _nearest(part: Array, whole: Array, axis: int) -> Rows | None:
+def nearest(part: Array, whole: Array, axis: int) -> Rows | None:
     if part.shape[axis] * whole.shape[axis] > _MOST_PAIRS or not part.size:
         return None
     mine, theirs = (
@@ -105,4 +105,4 @@ def _nearest(part: Array, whole: Array, axis: int) -> Rows | None:
         index[row] = distances.argmin()
         apart[:, index[row]] = np.inf
     rows = Rows(axis, index)
-    return rows if _hold(rows, part, whole) else None
+    return rows if holds(rows, part, whole) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from twinrun._drivers import state
 from twinrun._drivers.pairing import Pairing
+from twinrun._drivers.tapped.calls import Calls, MakeCalls
 from twinrun._drivers.tapped.follower import Follower, Scope
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._judge import limits
@@ -47,6 +48,7 @@ class Stage:
     draws: dict[int, Draw] = field(default_factory=dict)
     taped: bool = False  # the sides are scripts, and what runs again is their tapes
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again
+    calls: MakeCalls = Calls
 
     def record(self, scope: Scope, keep: Store | None = None) -> Recording:
         if self.recorded:
@@ -61,7 +63,14 @@ class Stage:
     def follower(self, scope: Scope, recording: Recording) -> Follower:
         layout = self.reference.side.layout
         return Follower(
-            recording.trace, layout, self.pairing, scope, self.store, self.draws, self.taped
+            recording.trace,
+            layout,
+            self.pairing,
+            scope,
+            self.store,
+            self.draws,
+            self.taped,
+            self.calls,
         )
 
     def nudged(

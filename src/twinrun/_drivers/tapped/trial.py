@@ -13,7 +13,7 @@ from twinrun._drivers.tapped.widening import Widening
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
-from twinrun._judge.taped import judge_compiled, without_stale
+from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
 from twinrun._judge.update import changed_settings, judge_update
 from twinrun._report import Phase
 from twinrun._side import (
@@ -108,9 +108,13 @@ class Trial:
             and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
         ]
 
+    def _has_travelled(self, tensor: Tensor) -> bool:
+        """Whether it is a gradient in which code outside its own module has had a part."""
+        reduced = self.follower.calls.on_ranks and tensor.key.site.role is Role.APPLIED_GRADIENT
+        return tensor.phase is Phase.BACKWARD and (reduced or not self.follower.steered)
+
     def drew_unshared(self, tensor: Tensor) -> bool:
-        """Where nothing is replaced in backward, any module's random numbers reach a gradient."""
-        travels = tensor.phase is Phase.BACKWARD and not self.follower.steered
+        travels = self._has_travelled(tensor)
         works = (w for side in self.work for o, w in side.items() if travels or o == tensor.owner)
         return any(work.drew_unshared for work in works)
 
@@ -180,6 +184,8 @@ class Trial:
         before = self.before_update(comparison) if updated else None
         if self.stage.taped:
             sample = without_stale(sample, before, tensor.phase, context)
+        if self.follower.calls.on_ranks and tensor.phase is not Phase.FORWARD:
+            sample = without_stale_twin(sample, before, tensor.phase, context)
         ruling = judge_update(sample, before, context) if updated else judge(sample, context)
         if self.stage.taped and any(self.work[1][o].compiled for o in self._makers(tensor, wide)):
             ruling = judge_compiled(sample, tensor.phase, context, ruling)
@@ -207,7 +213,7 @@ class Trial:
     def _makers(self, tensor: Tensor, wide: Widening) -> list[str | None]:
         """The modules whose code has had a part in it since the last replacement."""
         role = tensor.key.site.role
-        if tensor.phase is Phase.BACKWARD and not self.follower.steered:
+        if self._has_travelled(tensor):
             return list({*wide.work[0], *wide.work[1]})
         if self.stage.taped and role is Role.FINAL and tensor.phase is Phase.STATE:
             return [tensor.owner, self.owners.of_weight(tensor.key.site.path)]
@@ -220,7 +226,7 @@ class Trial:
         if tensor.phase is Phase.BACKWARD:
             terms = max(terms, *(side[maker].backward_terms for side in self.work))
         owners = self._makers(tensor, wide)
-        if tensor.phase is Phase.BACKWARD and not self.follower.steered:
+        if self._has_travelled(tensor):
             floors = max(floors, limits.UNTAPPED_FLOORS)
         theirs, own = ([side[owner] for owner in owners] for side in wide.work)
         constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))

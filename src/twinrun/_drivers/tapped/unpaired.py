@@ -64,7 +64,7 @@ class Unpaired:
         learning = {
             site.path
             for site, slots in trial.recording.trace.sites.items()
-            if site.role is Role.GRADIENT and slots[""]
+            if site.role in (Role.GRADIENT, Role.APPLIED_GRADIENT) and slots[""]
         }
         their_owners = {name: trial.owners.of_weight(name) for name in theirs}
         own_owners = {name: self._pairing.nearest(paths.parent(name)) for name in own}

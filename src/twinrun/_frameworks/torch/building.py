@@ -135,7 +135,7 @@ class Loaded:
             job = Job(self.case, self.name, model, own_type or torch.float32)
             for variant in variants:
                 variant.prepare(job)
-            self._add_optimizers(job)
+            self._add_optimizers(job, variants)
             for variant in variants:
                 variant.prepare_optimizers(job)
         return job, lines
@@ -180,7 +180,7 @@ class Loaded:
             for module, training in modes.items():
                 module.training = training
 
-    def _add_optimizers(self, job: Job) -> None:
+    def _add_optimizers(self, job: Job, variants: Sequence[Variant]) -> None:
         case = self.case
         if case.optimizer:
             made = users_code(Phase.STATE, case.optimizer, job.model.parameters())
@@ -200,6 +200,8 @@ class Loaded:
                 f"{self.name}: the optimizer holds none of the model's weights. "
                 "Build it from the function's argument, not from a model made elsewhere."
             )
+        for variant in variants:
+            job.optimizers = {n: variant.wrap_optimizer(o) for n, o in job.optimizers.items()}
         for optimizer in job.optimizers.values() if case.scheduler else ():
             scheduler = case.scheduler and users_code(Phase.STATE, case.scheduler, optimizer)
             if not callable(getattr(scheduler, "step", None)) and (

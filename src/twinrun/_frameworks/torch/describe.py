@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from twinrun._errors import short_path
-from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.surroundings import is_users_file
 from twinrun._side import Layout, ModuleInfo, TensorInfo
 
@@ -66,7 +66,7 @@ def sources(model: nn.Module, births: "WeakKeyDictionary[nn.Module, str]") -> di
 
 def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequence[Any]) -> Layout:
     modules = {
-        path: ModuleInfo(type(module).__name__, lines.get(path), _settings(module))
+        path: ModuleInfo(sharding.class_of(module).__name__, lines.get(path), _settings(module))
         for path, module in model.named_modules()
     }
     names: dict[int, list[str]] = {}
@@ -77,15 +77,17 @@ def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequen
     )
     for name, tensor in every:
         # A module that is registered twice is one module, and its weights are not tied.
-        if arrays.is_plain(tensor) and name.rpartition(".")[0] in modules:
+        if arrays.is_plain(sharding.local(tensor)) and name.rpartition(".")[0] in modules:
             names.setdefault(id(tensor), []).append(name)
     tensors: dict[str, TensorInfo] = {}
     homes: dict[object, str] = {}
     for name, tensor in every:
         if (found := names.get(id(tensor))) and name == found[0]:
-            first = homes.setdefault(arrays.place(tensor), name)
+            first = homes.setdefault(arrays.place(sharding.local(tensor)), name)
             shared = None if first == name else first
-            tensors[name] = TensorInfo(tuple(found), id(tensor) in weights, shared)
+            tensors[name] = TensorInfo(
+                tuple(found), id(tensor) in weights, shared, sharding.shard_of(tensor)
+            )
     return Layout(modules, tensors, schedule(schedulers))
 
 
@@ -102,7 +104,7 @@ def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
 def _settings(module: nn.Module) -> dict[str, object]:
     shared = {
         name: value
-        for kind in reversed(type(module).__mro__[:-2])
+        for kind in reversed(sharding.class_of(module).__mro__[:-2])
         for name, value in vars(kind).items()
     }
     return {

@@ -1,6 +1,7 @@
 """A case, built: its model and optimizers, and how the variants want them run."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,8 @@ class Job:
     schedulers: list[Any] = field(default_factory=list)
     conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
     parts: Parts = field(default_factory=Parts)
+    # Around each backward pass but the last, so that the ranks reduce their gradients once.
+    unsynchronised: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     widened: bool = False  # every run widens the model's requests for float32
     pruned: bool = False  # backward and update are left out
     infers: bool = False  # both sides are pruned so, and their buffers can still be compared

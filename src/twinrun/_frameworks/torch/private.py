@@ -67,6 +67,19 @@ def reset_compiler_setting(module: str, key: str) -> None:
     setattr(config, key, copy.deepcopy(config._config[key].default))
 
 
+def draw_as_eager() -> None:
+    """Compiled code takes its random numbers from the generator, as plain code does."""
+    from torch._inductor import config
+
+    config.fallback_random = True
+
+
+def graphs_compiled() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch import trees
-from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.job import Job, Parts
 from twinrun._frameworks.torch.training import Pruned
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
@@ -51,16 +51,11 @@ def _usual_step(job: Job, batch: Any, watch: Watch) -> Tensor | None:
         for optimizer in job.optimizers.values():
             optimizer.zero_grad()
         found = []
-        for (inputs, target), share in _parts(job, batch):
-            watch.phase = Phase.FORWARD
-            output = call_model(job.model, inputs)
-            if job.case.loss:
-                watch.phase = Phase.LOSS
-                loss = _checked(job, job.case.loss(output, target))
-                del output
-                loss = loss if share == 1 else loss * share
-                loss.backward()
-                found.append(loss.detach())
+        for number, (part, share) in enumerate(split(batch, job.parts), 1):
+            with ExitStack() as stack:
+                for context in job.unsynchronised if number < job.parts.number else ():
+                    stack.enter_context(context())
+                found += _forward_and_back(job, part, share, watch)
         return sum(found[1:], found[0]) if found else None
 
     loss = losses() if job.pruned or not closures else None
@@ -70,6 +65,19 @@ def _usual_step(job: Job, batch: Any, watch: Watch) -> Tensor | None:
         else:
             optimizer.step()
     return loss
+
+
+def _forward_and_back(job: Job, batch: Any, share: float, watch: Watch) -> list[Tensor]:
+    watch.phase = Phase.FORWARD
+    output = call_model(job.model, batch[0])
+    if not job.case.loss:
+        return []
+    watch.phase = Phase.LOSS
+    loss = _checked(job, job.case.loss(output, batch[1]))
+    del output
+    loss = loss if share == 1 else loss * share
+    loss.backward()
+    return [loss.detach()]
 
 
 def _checked(job: Job, loss: Any) -> Tensor:
@@ -100,13 +108,17 @@ def _advance(job: Job, scheduler: Any, loss: Any) -> None:
         scheduler.step(loss.item() if isinstance(loss, Tensor) else loss)
 
 
-def _parts(job: Job, batch: Any) -> Iterator[tuple[Any, float]]:
+def batch_size(batch: Any, axis: int) -> int:
+    return next((t.shape[axis] for t in trees.tensors(batch[0]) if t.ndim > axis), 0)
+
+
+def split(batch: Any, parts: Parts) -> Iterator[tuple[Any, float]]:
     """Each part of the batch, and the share of the loss that it carries."""
-    number, axis = job.parts.number, job.parts.axis
+    number, axis = parts.number, parts.axis
     if number == 1:
         yield batch, 1.0
         return
-    size = next((t.shape[axis] for t in trees.tensors(batch[0]) if t.ndim > axis), 0)
+    size = batch_size(batch, axis)
     if size < number:
         raise Unavailable(f"a batch of {size} cannot be split into {number} parts")
     start = 0
@@ -117,5 +129,5 @@ def _parts(job: Job, batch: Any) -> Iterator[tuple[Any, float]]:
             along = min(axis, tensor.ndim - 1)
             whole = tensor.ndim == 0 or tensor.shape[along] != size
             cut[id(tensor)] = tensor if whole else tensor.narrow(along, start, length).clone()
-        yield trees.copied(batch, cut), 1.0 if job.parts.summed else length / size
+        yield trees.copied(batch, cut), 1.0 if parts.summed else length / size
         start += length

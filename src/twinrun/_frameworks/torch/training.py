@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.watch import Watch
@@ -29,7 +29,9 @@ class Pruned(BaseException):
 class Training:
     def __init__(self, job: Job, watch: Watch, before_update: Callable[[], None]) -> None:
         self._job, self._watch, self._before_update = job, watch, before_update
-        self._weights = {n: w for n, w in job.weights().items() if arrays.is_plain(w)}
+        self._weights = {
+            n: w for n, w in job.weights().items() if arrays.is_plain(sharding.local(w))
+        }
         self._names = {id(weight): name for name, weight in self._weights.items()}
         self._updates: Counter[str] = Counter()
         self._losses: list[Tensor] = []
@@ -137,7 +139,7 @@ class Training:
     def _see_gradient(self, site: Site, scale: float) -> None:
         weight = self._weights[site.path]
         with self._watch.aside():
-            own = weight.grad
+            own = sharding.local(weight.grad)
             values = self._watch.read(own, scale)
             if site.role is Role.CARRIED_GRADIENT and values is not None and not values.any():
                 values = None  # backward adds to zeros as it does to nothing
@@ -149,7 +151,8 @@ class Training:
             elif arrays.is_plain(own) and not own.requires_grad and own.is_contiguous():
                 arrays.write(array, own).mul_(scale)
             else:
-                value = arrays.made_like(array, own if arrays.is_plain(own) else weight).mul_(scale)
+                like = own if arrays.is_plain(own) else sharding.local(weight)
+                value = sharding.sharded_like(weight, arrays.made_like(array, like).mul_(scale))
                 weight.grad = value.to_sparse(1) if own is not None and own.is_sparse else value
 
     def _update(
@@ -187,7 +190,7 @@ class Training:
     ) -> list[tuple[Site, Optimizer]]:
         weights, scale = [], getattr(optimizer, "grad_scale", None)
         for group in optimizer.param_groups:
-            described = _describe(optimizer, group)
+            described = _describe(sharding.worker_of(optimizer), group)
             for name in filter(None, (self._names.get(id(w)) for w in group["params"])):
                 weights.append((Site(Role.APPLIED_GRADIENT, name, self._updates[name]), described))
                 self._updates[name] += 1
@@ -220,7 +223,7 @@ class Training:
             self._see_gradient(Site(Role.APPLIED_GRADIENT, name), 1.0)
         weights = self._weights if watch.plan.update or not job.optimizers else {}
         for name, tensor in (*weights.items(), *job.model.named_buffers()):
-            self._show(Site(Role.FINAL, name), {"": tensor})
+            self._show(Site(Role.FINAL, name), {"": sharding.local(tensor)})
 
 
 def overflowed(optimizer: torch.optim.Optimizer) -> bool:
@@ -230,14 +233,14 @@ def overflowed(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def with_state(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
-    state = optimizer.state.get(weight) if optimizer else None
-    return {"": weight} | {
-        str(slot): value for slot, value in (state or {}).items() if arrays.is_plain(value)
-    }
+    """This rank's part of each."""
+    state = sharding.worker_of(optimizer).state.get(weight) if optimizer else None
+    found = {str(slot): sharding.local(value) for slot, value in (state or {}).items()}
+    return {"": sharding.local(weight)} | {s: t for s, t in found.items() if arrays.is_plain(t)}
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str:
-    lineage = type(optimizer).__mro__
+    lineage = type(sharding.worker_of(optimizer)).__mro__
     standard = [
         k for k in lineage if k.__module__.startswith("torch.") and k is not torch.optim.Optimizer
     ]

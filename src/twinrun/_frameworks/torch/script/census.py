@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from twinrun._frameworks.torch import describe, private
+from twinrun._frameworks.torch import describe, private, sharding
 from twinrun._frameworks.torch.job import held_by
 
 T = TypeVar("T")
@@ -48,7 +48,8 @@ class Census:
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         every = self.every(torch.optim.Optimizer)
-        return [made for made in every if getattr(made, "param_groups", ())]
+        inner = {id(worker) for o in every if (worker := sharding.worker_of(o)) is not o}
+        return [o for o in every if getattr(o, "param_groups", ()) and id(o) not in inner]
 
     def held(self) -> set[int]:
         return set(held_by(self.optimizers()))

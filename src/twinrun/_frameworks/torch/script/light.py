@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch import arrays, private, sharding, trees
 from twinrun._frameworks.torch.boundaries import input_leaves
 from twinrun._frameworks.torch.job import held_by
 from twinrun._frameworks.torch.patching import patched
@@ -40,7 +40,7 @@ class Light(Unwatched):
         self._stack.enter_context(patched(torch.autograd, "backward", backward))
 
     def _add(self, phase: Phase, name: str, what: str, tensor: Tensor | None) -> None:
-        plain = None if tensor is None else arrays.dense(tensor.detach())
+        plain = None if tensor is None else arrays.dense(sharding.local(tensor).detach())
         if plain is None:
             return
         full = print_name(phase, name, what, 0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch import arrays, private, sharding, trees
 from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.script import aliases
@@ -76,6 +76,9 @@ class MarkedBoundaries(Boundaries):
         self._over = False
         self._handed: dict[Call, list[tuple[Tensor, trees.Leaf]]] = {}
         self._casts: Counter[torch.dtype | None] = Counter()
+        self._gathered: Counter[torch.dtype | None] = Counter()
+        sharded = any(map(sharding.is_sharded, job.model.parameters()))
+        self._sharded = dict(job.model.named_modules()) if sharded else {}
 
     def _begin(self, path: str) -> Call:
         if self._watch.calls:
@@ -83,12 +86,17 @@ class MarkedBoundaries(Boundaries):
             self._casts[
                 torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             ] += 1
+        for weight in self._sharded[path].parameters(recurse=False) if self._sharded else ():
+            if arrays.is_plain(weight) and weight.is_floating_point():
+                self._gathered[weight.dtype] += 1
         return super()._begin(path)
 
     @property
-    def autocast(self) -> torch.dtype | None:
-        """Around the model, or around most of its layers: Accelerate wraps forward itself."""
-        return self._watch.autocast or max(self._casts, key=self._casts.__getitem__, default=None)
+    def cast(self) -> torch.dtype | None:
+        """The type of an autocast around the model, or around most of its layers, as Accelerate
+        has it; or the type in which FSDP gathered the weights."""
+        most = (max(c, key=c.__getitem__, default=None) for c in (self._casts, self._gathered))
+        return next(filter(None, (self._watch.autocast, *most)), None)
 
     def forget(self) -> None:
         """The step is over, though a later backward pass may yet come through its graph."""
@@ -196,12 +204,15 @@ class MarkedTraining(Training):
     def _see_gradient(self, site: Site, scale: float) -> None:
         weight, tape = self._weights[site.path], self._tape
         with self._watch.aside():
-            before = tape.shown(own := weight.grad)
+            own = sharding.local(weight.grad)
+            if site.role is Role.CARRIED_GRADIENT:
+                tape.hold_gradient(own)
+            before = tape.shown(own)
         super()._see_gradient(site, scale)
         with self._watch.aside():
             after = None
-            if arrays.is_plain(weight.grad):
-                after = before if weight.grad is own else tape.made(weight.grad)
+            if arrays.is_plain(now := sharding.local(weight.grad)):
+                after = before if now is own else tape.made(now)
             tape.mark(site, {"": [before, after]}, _scaled(scale))
 
     def _see_update(

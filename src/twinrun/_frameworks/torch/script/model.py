@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
-from twinrun._frameworks.torch import arrays, describe, flags
+from twinrun._frameworks.torch import arrays, describe, flags, sharding
 from twinrun._frameworks.torch.job import Job, held_by
-from twinrun._frameworks.torch.script import player
+from twinrun._frameworks.torch.script import together
 from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
+from twinrun._frameworks.torch.script.team import Team
 from twinrun._frameworks.torch.training import kind_of, with_state
 from twinrun._report import some
 from twinrun._script import BESIDE, OPTIMIZER, SCALER, SCHEDULER, Program, Settings
@@ -59,6 +60,8 @@ def _by_class(roots: list[nn.Module]) -> dict[str, nn.Module]:
 
 
 class Found:
+    team = Team()
+
     def __init__(
         self, census: Census, roots: list[nn.Module], others: list[nn.Module], trains: bool
     ) -> None:
@@ -101,7 +104,7 @@ class Found:
     def tensors(self) -> dict[Entry, Tensor]:
         weights = self.job.weights()
         named = (*weights.items(), *self.job.model.named_buffers())
-        found = {Entry(name): t for name, t in named if not nn.parameter.is_lazy(t)}
+        found = {Entry(name): sharding.local(t) for name, t in named if not nn.parameter.is_lazy(t)}
         for optimizer in self.job.optimizers.values():
             for name, weight in weights.items():
                 found |= {Entry(name, s): t for s, t in with_state(weight, optimizer).items() if s}
@@ -136,7 +139,8 @@ class Found:
 
     def adopt(self, values: Mapping[Entry, Stored]) -> None:
         tensors, weights = self._with_others(), self.job.weights()
-        holders = {key: o for o in self.job.optimizers.values() for key in held_by([o])}
+        workers = map(sharding.worker_of, self.job.optimizers.values())
+        holders = {key: worker for worker in workers for key in held_by([worker])}
         with torch.inference_mode(False), torch.no_grad():
             for entry, stored in values.items():
                 if (tensor := tensors.get(entry)) is not None:
@@ -146,15 +150,21 @@ class Found:
                     holder = holders[id(weight)]
                     holder.state[weight][entry.slot] = _state_like(stored, weight, holder)
 
+    def stepped(self) -> tuple[set[str], set[str]]:
+        optimizers, weights = self.job.optimizers.values(), self.job.weights().items()
+        changed, kept = held_by(optimizers), held_by(map(sharding.worker_of, optimizers))
+        return {n for n, w in weights if id(w) in changed}, {n for n, w in weights if id(w) in kept}
+
     def play(
         self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
     ) -> Run:
-        return player.play(program, state, plan, tap, ideal)
+        return together.play(program, state, plan, tap, ideal)
 
 
 def _state_like(stored: Stored, weight: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
     values = arrays.new_tensor(stored.load())
-    if values.shape == weight.shape:
-        return torch.empty_like(weight, dtype=values.dtype, requires_grad=False).copy_(values)
+    if values.shape == (own := sharding.local(weight)).shape:
+        values = torch.empty_like(own, dtype=values.dtype, requires_grad=False).copy_(values)
+        return sharding.sharded_like(weight, values)
     beside = values.ndim or any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
     return values.to(weight.device) if beside else values

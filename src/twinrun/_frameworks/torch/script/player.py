@@ -4,33 +4,30 @@ What the tape cannot give, such as the result of a kernel that bypassed PyTorch'
 unknown, and so is all that is computed from it until a tap supplies a value.
 """
 
-import warnings
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from twinrun._errors import UsageError
-from twinrun._frameworks.torch import arrays, flags, private
+from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import facts
 from twinrun._frameworks.torch.script import stand_ins
-from twinrun._frameworks.torch.script.tape import ENUMS, View
+from twinrun._frameworks.torch.script.tape import ENUMS, OVERWRITES, View
 from twinrun._frameworks.torch.widen import Widen
-from twinrun._report import Phase
 from twinrun._script import Program
-from twinrun._side import Array, Entry, Failure, Plan, Role, Run, Seen, Site, Snapshot, Tap, Work
+from twinrun._side import Array, Entry, Plan, Role, Seen, Site, Snapshot, Work
 
 _ALL_TYPES = frozenset({"float32", "float16", "bfloat16"})
 # A tape may come from a file, and must not reach files, other processes or the terminal.
 _BARRED = ("c10d", "_c10d", "prim", "aten.from_file", "aten.save", "aten._print", "aten.set_")
 
 
-class _Unknown(Exception):
+class Unknown(Exception):
     pass
 
 
@@ -39,12 +36,12 @@ def _operator(name: str) -> private.Operator:
     namespace, packet, overload = name.split(".")
     found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     if name.startswith(_BARRED) or not isinstance(found, private.Operator):
-        raise _Unknown
+        raise Unknown
     return found
 
 
 @cache
-def _device(name: str) -> torch.device:
+def device_for(name: str) -> torch.device:
     device, here = torch.device(name), torch.accelerator.current_accelerator(check_available=True)
     usable = here and here.type == device.type == "cuda"
     usable = usable and (device.index or 0) < torch.accelerator.device_count()
@@ -59,41 +56,37 @@ def _views_in(value: Any) -> Iterator[int]:
         yield value["view"]
 
 
-def play(program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool) -> Run:
-    work: dict[str | None, Work] = defaultdict(Work)
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(flags.generators_kept())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        for kind in {"cpu", _device("cuda").type}:
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        wide = {"default_dtype": torch.float64} if plan.widen or ideal else {}
-        stack.enter_context(flags.using(wide))
-        try:
-            _Player(program, state, plan, tap, ideal, work).run()
-            return Run("", work, frozenset())
-        except UsageError:
-            raise
-        except _Unknown:
-            text = "part of the step ran in a compiled or custom kernel, which cannot be run again"
-        except Exception as error:  # too little memory, or a tape that this version cannot follow
-            text = f"the step's tape cannot be run: {error!r}"
-    return Run("", work, frozenset(), Failure(Phase.FORWARD, None, text, unsupported=True))
+class Look(NamedTuple):
+    """Asks for the tap's replacements."""
+
+    site: Site
+    seen: Seen
 
 
-class _Player:
+class Join(NamedTuple):
+    """Asks for the result of a collective. A rank's tensors lie end to end, and None is unknown."""
+
+    kind: str
+    group: tuple[int, ...]
+    reduction: str
+    root: int | None
+    values: Tensor | None
+    wanted: int  # elements
+
+
+Playing = Generator[Look | Join, Any, None]
+
+
+class Player:
     def __init__(
         self,
         program: Program,
         state: Snapshot,
         plan: Plan,
-        tap: Tap,
         ideal: bool,
         work: dict[str | None, Work],
     ) -> None:
-        self._constants, self._state, self._plan, self._tap = program.constants, state, plan, tap
+        self._constants, self._state, self._plan = program.constants, state, plan
         self._buffers, self._views = program.code["buffers"], program.code["views"]
         self._entries, self._ideal = program.code["entries"], ideal
         types = _ALL_TYPES if ideal else plan.widen
@@ -101,8 +94,17 @@ class _Player:
         self._narrow = Narrow(plan.round_to) if plan.round_to else None
         self._memory: dict[int, Tensor | None] = {}  # None once it is spoilt
         self._work = work
+        self._batch: set[int] = set()
 
-    def run(self) -> None:
+    def takes_part_of_batch(self) -> "Player":
+        """Its inputs are then rows of the reference's, and no table with a rounding of its own."""
+        looks = [entry for entry in self._entries if entry[0] == "see" and entry[1][0] == "INPUT"]
+        inputs = (slots.values() for _, at, slots, _ in looks if at[1] == looks[0][1][1])
+        views = (view for slots in inputs for view, _ in slots if isinstance(view, int))
+        self._batch = {self._views[view][0] for view in views}
+        return self
+
+    def run(self) -> Playing:
         last = {
             self._views[view][0]: index
             for index, entry in enumerate(self._entries)
@@ -111,17 +113,20 @@ class _Player:
         ending = defaultdict(list)
         for buffer, index in last.items():
             ending[index].append(buffer)
-        steps = {"run": self._run, "fill": self._fill, "see": self._see}
+        steps = {"run": self._run, "fill": self._fill, "load": self._load}
+        steps |= {"see": self._see, "join": self._join}
         for index, (kind, *rest) in enumerate(self._entries):
-            steps[kind](*rest)  # type: ignore[operator]
+            yield from steps[kind](*rest) or ()  # type: ignore[operator]
             for buffer in ending.get(index, ()):
                 self._memory.pop(buffer, None)
 
     def _used_by(self, entry: list[Any]) -> list[int]:
         if entry[0] == "run":
             views = [*_views_in([*entry[4].values()]), *entry[5], *entry[6]]
+        elif entry[0] == "join":
+            views = [*entry[5], *entry[6]]
         else:
-            views = entry[1:2] if entry[0] == "fill" else [v for s in entry[2].values() for v in s]
+            views = [v for s in entry[2].values() for v in s] if entry[0] == "see" else entry[1:2]
         return [view for view in views if isinstance(view, int)]
 
     def _place(self, view: int, memory: Tensor) -> Tensor:
@@ -134,7 +139,7 @@ class _Player:
         """Its type in this run, its device and its length."""
         name, device, span, _ = self._buffers[number]
         dtype = getattr(torch, name)
-        return self._widen.wider(dtype) if self._widen else dtype, _device(device), span
+        return self._widen.wider(dtype) if self._widen else dtype, device_for(device), span
 
     def _allocate(self, number: int) -> Tensor:
         dtype, device, span = self._buffer(number)
@@ -143,19 +148,22 @@ class _Player:
 
     def _memory_of(self, number: int) -> Tensor | None:
         if number not in self._memory and (source := self._buffers[number][3]):
-            kind, *name, view = source
-            held = kind != "constant"
-            stored = self._state.arrays.get(Entry(*name)) if held else self._constants[name[0]]
-            if stored is not None:
-                tensor = self._place(view, self._allocate(number))
-                _put(stored.load(), tensor)
-                if self._widen and kind != "learnt":
-                    self._widen.add_table(tensor)
+            self._load(source[-1], *source[:-1])
         return self._memory.get(number)
+
+    def _load(self, view: int, kind: str, *name: Any) -> None:
+        held = kind != "constant"
+        stored = self._state.arrays.get(Entry(*name)) if held else self._constants[name[0]]
+        if stored is not None:
+            memory = self._memory.get(number := self._views[view][0])
+            tensor = self._place(view, self._allocate(number) if memory is None else memory)
+            _put(stored.load(), tensor)
+            if self._widen and kind != "learnt" and number not in self._batch:
+                self._widen.add_table(tensor)
 
     def _read(self, view: View) -> Tensor:
         if view is None or (memory := self._memory_of(self._views[view][0])) is None:
-            raise _Unknown
+            raise Unknown
         return self._place(view, memory)
 
     def _target(self, view: int) -> Tensor:
@@ -183,11 +191,11 @@ class _Player:
             return self._target(content) if blank else self._read(content)
         if kind == "torch":
             if not isinstance(found := getattr(torch, content, None), ENUMS):
-                raise _Unknown
+                raise Unknown
             return found
         if kind == "complex":
             return complex(*self._decode(content))
-        return _device(content) if kind == "device" else float(content)
+        return device_for(content) if kind == "device" else float(content)
 
     def _run(
         self,
@@ -201,7 +209,7 @@ class _Player:
         made: list[Tensor | None] = []
         try:
             if in_update and not self._plan.update:
-                raise _Unknown
+                raise Unknown
             made = _flat(self._compute(name, arguments, self._work[path]))
         except MemoryError:
             raise
@@ -230,7 +238,7 @@ class _Player:
             return stand_ins.masked(**{key: self._decode(a) for key, a in arguments.items()})
         known = facts(operator := _operator(name))
         stand_in = stand_ins.BY_NAME.get(known.name) if self._widen else None
-        overwrites = known.name in ("copy_", "fill_", "zero_")
+        overwrites = known.name in OVERWRITES
         named = {
             key: self._decode(value, key in known.written and (key != "self" or overwrites))
             for key, value in arguments.items()
@@ -247,17 +255,48 @@ class _Player:
             result = self._narrow(run, known, args, named) if self._narrow else run(*args, **named)
         return [tensor for tensor in _flat(result) if tensor is not None]
 
+    def _join(
+        self,
+        kind: str,
+        group: list[int],
+        reduction: str,
+        root: int | None,
+        inputs: list[View],
+        outputs: list[View],
+    ) -> Playing:
+        try:
+            values = (
+                torch.cat([self._read(view).reshape(-1) for view in inputs]) if inputs else None
+            )
+        except Unknown:
+            values = None
+        sizes = [self._length(view) for view in outputs if view is not None]
+        result = yield Join(kind, tuple(group), reduction, root, values, sum(sizes))
+        if result is None or len(sizes) < len(outputs) or len(result) != sum(sizes):
+            for view in outputs:
+                self._spoil(view)
+            return
+        for view, part in zip(outputs, result.split(sizes) if sizes else (), strict=True):
+            assert view is not None
+            into = self._target(view)
+            into.copy_(part.view(into.shape))
+
+    def _length(self, view: int) -> int:
+        _, _, shape, _, is_complex = self._views[view]
+        return int(math.prod(shape)) // (2 if is_complex else 1)
+
     def _see(
         self, where: list[Any], slots: Mapping[str, list[Any]], how: Mapping[str, Any]
-    ) -> None:
+    ) -> Playing:
         site = Site(Role[where[0]], where[1], where[2], tuple(where[3]))
         idle = not self._plan.update and site.role in (Role.AFTER_UPDATE, Role.FINAL)
-        scale, answer, values = how.get("scale", 1.0), {}, {}
+        answer: Mapping[str, Array | None] = {}
+        scale, values = how.get("scale", 1.0), {}
         if self._plan.widen or not idle:
             values = {slot: self._shown(before, scale) for slot, (before, _) in slots.items()}
             if site.role is Role.CARRIED_GRADIENT and values[""] is not None:
                 values[""] = values[""] if values[""].any() else None
-            answer = dict(self._tap.see(site, Seen(values, again=how.get("again", False))))
+            answer = (yield Look(site, Seen(values, again=how.get("again", False)))) or {}
         for slot, (before, after) in slots.items():
             given = answer.get(slot, values.get(slot) if self._ideal else None)
             if not isinstance(after, int):
@@ -269,7 +308,7 @@ class _Player:
             elif before != after:
                 try:
                     _put(self._read(before), self._target(after))
-                except _Unknown:
+                except Unknown:
                     self._spoil(after)
 
     def _shown(self, view: Any, scale: float) -> Array | None:
@@ -279,7 +318,7 @@ class _Player:
             return self._constants[view["constant"]].load()
         try:
             tensor = self._read(view)
-        except _Unknown:
+        except Unknown:
             if self._plan.widen or self._plan.round_to:
                 return None
             raise

@@ -21,9 +21,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch import private, sharding
 from twinrun._frameworks.torch.job import held_by
 from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.torch.script import collectives
 from twinrun._frameworks.torch.script.census import Census
 from twinrun._frameworks.torch.script.light import Light
 from twinrun._frameworks.torch.script.model import Found, find, is_lazy
@@ -52,6 +53,8 @@ class Session:
         self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._strangers_as_of = (0, False)
         self._seeds: set[int] = set()
+        self.signs: set[str] = set()  # of the watched steps
+        self.calls = 0  # of any module: a sign of life
         self._began = self._compiling = self._paced = False
         self._over = self._opened_in_eval = self._has_trained = False
 
@@ -66,6 +69,7 @@ class Session:
         torch.compile = self._noting(torch.compile)
         register_optimizer_step_pre_hook(private.uncompiled(self._before_step))
         register_optimizer_step_post_hook(private.uncompiled(self._after_step))
+        collectives.see_into_hooks()
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._forked)
 
@@ -86,10 +90,13 @@ class Session:
     def step(self, model: nn.Module) -> Iterator[None]:
         with self._guarded():
             if not self._over:
+                sharding.reshard(model)
                 self._open(self.found(model), model)
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._crash(error)
             self._stop()
             raise
         with self._guarded():
@@ -125,6 +132,7 @@ class Session:
 
     def _call(self, module: nn.Module, given: Arguments) -> Any:
         run: Callable[..., Any] = functools.partial(self._plain, module)
+        self.calls += 1
         outermost = not (self._over or self._paced or self._depth or private.in_backward())
         if outermost and not self._began and is_lazy(module):
             with self._inside():
@@ -191,6 +199,8 @@ class Session:
 
     def _turn(self, module: nn.Module) -> None:
         """An outermost call may end one step, and may begin the next."""
+        if not (self._found and self._found.trains):
+            sharding.reshard(module)
         trains = torch.is_grad_enabled() and self._census.trains()
         if self._step and self._found:
             if self._is_elsewhere():
@@ -241,12 +251,13 @@ class Session:
         elif self._observer.light:
             self._step = Light(found, steering.first)
         else:
-            self._step = Watched(found, steering, self._seeds)
+            self._step = Watched(found, steering, self._seeds, self._paced)
 
     def _close(self) -> None:
         step, found = self._step, self._found
         if step and found:
             taken, prints = step.finish()
+            self.signs |= found.job.signs
             self._step = self._found = None
             self._stepped.clear()
             self._observer.end(found, taken, prints)
@@ -308,15 +319,18 @@ class Session:
         if complete and not self._waiting.holds_step():
             self._close()
 
+    def _crash(self, error: BaseException) -> None:
+        failure = (self._step or Unwatched()).failure(error)
+        self._stop()
+        self._observer.crashed(failure)
+
     def _at_exit(self) -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, Escape):
             with suppress(SystemExit):
                 self._fail(error)
-        elif error is not None and self._began and not self._over:
-            failure = self._step.failure(error) if self._step else Unwatched().failure(error)
-            self._stop()
-            self._observer.crashed(failure)
+        elif error is not None:
+            self._crash(error)
         with suppress(SystemExit), self._guarded():
             if self._found and (self._stepped or not self._found.trains):
                 self._close()

@@ -15,10 +15,11 @@ from twinrun._frameworks.torch.script.model import Found
 from twinrun._frameworks.torch.script.sums import Sums
 from twinrun._frameworks.torch.script.tape import MOST_ENTRIES, Tape
 from twinrun._frameworks.torch.script.taping import Taping
+from twinrun._frameworks.torch.script.team import has_group
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
 from twinrun._script import Fingerprint, Steering, Taken
-from twinrun._side import Failure, Plan, Run
+from twinrun._side import Failed, Failure, Plan, Run
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -55,6 +56,8 @@ class Unwatched:
         """Raises if the step can be watched no further."""
 
     def failure(self, error: BaseException) -> Failure:
+        if isinstance(error, Failed):
+            return error.failure
         return Failure(Phase.STATE, None, user_traceback(error, (private.TORCH_FOLDER,)))
 
     def leave(self) -> None:
@@ -62,17 +65,19 @@ class Unwatched:
 
 
 class Watched(Unwatched):
-    def __init__(self, found: Found, steering: Steering, seeds: set[int]) -> None:
+    def __init__(self, found: Found, steering: Steering, seeds: set[int], every_draw: bool) -> None:
         self._job = job = found.job
         self._watch = watch = Watch(steering.tap, Plan())
-        self._tape = tape = Tape(steering.keep)
+        self._tape = tape = Tape(steering.keep, buckets=has_group())
+        weights = job.weights()
         for entry, tensor in found.tensors().items():
-            tape.hold(entry, tensor, learnt=bool(entry.slot) or isinstance(tensor, nn.Parameter))
+            tape.hold(entry, tensor, learnt=entry.name in weights)
         sums, self._gaps = Sums(), Gaps(steering.guide)
         self._boundaries = MarkedBoundaries(job, watch, tape, sums, self._gaps)
         self._training = MarkedTraining(job, watch, tape, self._gaps)
         self._draws = Draws(watch, tape, steering, seeds)
         self._mode = Taping(watch, tape, self._draws, sums, job.signs)
+        self._mode.every_draw = every_draw
         self._stack = ExitStack()
         self._stack.enter_context(self._training.passes_tapped())
         self._stack.enter_context(sums.watching())
@@ -114,7 +119,7 @@ class Watched(Unwatched):
         self._training.finish(None)
         self.leave()
         own = arrays.main_type(job.model.parameters()) or job.own_type
-        precision = own if own == torch.float64 else self._boundaries.autocast or own
+        precision = own if own == torch.float64 else self._boundaries.cast or own
         name = arrays.type_name(precision)
         if name == "float32" and job.device.type == "cuda" and _uses_tf32(job.signs):
             name = "tf32"

@@ -7,7 +7,7 @@ run may replace the value there without touching what the caller holds.
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from twinrun._script import Drawn, Program
 from twinrun._side import Array, Entry, Keep, Site, Stored
 
 MOST_ENTRIES = 500_000
+# These write their first argument without reading it.
+OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_")
 ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 
 View = int | None  # None is a tensor that cannot be written down, such as a sparse one
@@ -28,7 +30,7 @@ View = int | None  # None is a tensor that cannot be written down, such as a spa
 @dataclass(eq=False)
 class _Buffer:
     number: int
-    storage: "weakref.ref[Any]"
+    storage: Callable[[], object]
     dtype: torch.dtype
     start: int
     span: int
@@ -51,6 +53,15 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
 
 
+def _memory_around(tensor: Tensor) -> Tensor:
+    length = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.detach().as_strided([length], [1], 0)
+
+
+def _is_part(tensor: Tensor) -> bool:
+    return tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -60,10 +71,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 class Tape:
-    """Its methods must be called where no dispatch mode sees them."""
+    """Its methods must be called where no dispatch mode sees them.
 
-    def __init__(self, keep: Keep) -> None:
-        self._keep = keep
+    Ranks keep many tensors in one bucket, and send it whole. With `buckets`, that is one buffer.
+    """
+
+    def __init__(self, keep: Keep, buckets: bool = False) -> None:
+        self._keep, self._buckets = keep, buckets
         self._entries: list[list[Any]] = []
         self._buffers: list[list[Any]] = []
         self._views: dict[tuple[Any, ...], int] = {}
@@ -118,9 +132,29 @@ class Tape:
 
     def hold(self, entry: Entry, tensor: Tensor, learnt: bool) -> None:
         """Part of the state from which the step starts."""
-        if self._find(tensor) is None:
-            source = ["learnt" if learnt else "buffer", *entry]
+        source = ["learnt" if learnt else "buffer", *entry]
+        if self._buckets and _is_part(tensor):
+            if not self.knows(tensor):
+                self.made(_memory_around(tensor))
+            self._entries.append(["load", self.view(tensor), *source])
+        elif not self.knows(tensor):
             self._claim(tensor, self._new(tensor, source, live=True))
+
+    def hold_gradient(self, gradient: Tensor | None) -> None:
+        """One that is left from before the step may lie in a bucket."""
+        if self._buckets and arrays.is_plain(gradient) and not self.knows(gradient):
+            bucket = _memory_around(gradient)
+            self._claim(bucket, self._new(bucket, ["constant", self.constant(bucket)], live=False))
+
+    def overwritten(self, tensor: Tensor, anew: bool = False) -> None:
+        """Its old values are of no use. `anew` ends its buffer, which a player can then free."""
+        if not (self._buckets and arrays.is_plain(tensor)):
+            return
+        if anew and not _is_part(tensor) and (old := self._find(tensor)):
+            old.storage = lambda: None
+        if not self.knows(tensor) and (private.in_backward() or not _is_part(tensor)):
+            with private.unobserved():
+                self.made(_memory_around(tensor))
 
     def knows(self, tensor: Tensor) -> bool:
         return self._find(tensor) is not None
@@ -222,6 +256,17 @@ class Tape:
         """`place` is the module whose code it is, and whether it is part of an update."""
         name = operator if isinstance(operator, str) else str(operator)
         self._entries.append(["run", name, *place, arguments, results, written])
+
+    def join(
+        self,
+        kind: str,
+        group: list[int],
+        reduction: str,
+        root: int | None,
+        inputs: list[View],
+        outputs: list[View],
+    ) -> None:
+        self._entries.append(["join", kind, group, reduction, root, inputs, outputs])
 
     def fill(self, view: View, constant: int | None) -> None:
         """With no constant, the value becomes unknown."""

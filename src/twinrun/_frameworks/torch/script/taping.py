@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.kernels import Notes
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
-from twinrun._frameworks.torch.script import stand_ins
+from twinrun._frameworks.torch.script import collectives, stand_ins
 from twinrun._frameworks.torch.script.draws import Draws, Result
 from twinrun._frameworks.torch.script.sums import Sums
-from twinrun._frameworks.torch.script.tape import Tape, tensors_in
+from twinrun._frameworks.torch.script.tape import OVERWRITES, Tape, tensors_in
 from twinrun._frameworks.torch.watch import Escape, Watch
 from twinrun._report import Phase
 
@@ -24,7 +24,9 @@ class Taping(private.TorchDispatchMode):
         super().__init__()
         self._watch, self._tape, self._draws, self._sums = watch, tape, draws, sums
         self._notes, self._process = Notes(signs), os.getpid()
+        self._collectives = collectives.Collectives(tape, watch, signs)
         self.resting = False
+        self.every_draw = False  # also of numbers that would otherwise count as the batch
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -38,6 +40,17 @@ class Taping(private.TorchDispatchMode):
         if self.resting or os.getpid() != self._process or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         known, inputs = facts(func), [*tensors_in([args, [*kwargs.values()]])]
+        if types and any(map(sharding.unwraps, inputs)):
+            return NotImplemented
+        if sharding.is_faking() or self._collectives.delivers(known, args):
+            return func(*args, **kwargs)
+        if func.namespace in collectives.NAMESPACES:
+            return self._collectives.run(func, known, args, kwargs)
+        if func.namespace == "fsdp":
+            for tensor in tensors_in(kwargs.get("out")):
+                tape.overwritten(tensor, anew=True)
+            with self:
+                return sharding.expanded(func, args, kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or known.name == "_unsafe_view":
             result = func(*args, **kwargs)
             for made in tensors_in(result):
@@ -48,6 +61,7 @@ class Taping(private.TorchDispatchMode):
         named = known.named(args, kwargs)
         changed = [*tensors_in([named.get(name) for name in known.written])]
         inside = bool(watch.calls) or watch.phase is not Phase.FORWARD or private.in_backward()
+        inside |= self.every_draw and known.seeded
         # All else makes the batch, or keeps the script's own books.
         if not (inside or any(map(tape.is_live, inputs)) or any(map(tape.knows, changed))):
             return func(*args, **kwargs)
@@ -56,6 +70,8 @@ class Taping(private.TorchDispatchMode):
             return result
 
         with watch.aside():
+            for tensor in changed if known.name in OVERWRITES or "out" in known.written else ():
+                tape.overwritten(tensor)
             tape.for_the_loss = not inside
             arguments = tape.arguments(known, args, kwargs)
             tape.for_the_loss = False

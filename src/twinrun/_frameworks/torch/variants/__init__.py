@@ -4,7 +4,14 @@ from dataclasses import replace
 
 from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.torch.engines.choice import NAMES
-from twinrun._frameworks.torch.variants import backends, optimizers, precision, saving, schedule
+from twinrun._frameworks.torch.variants import (
+    backends,
+    optimizers,
+    parallel,
+    precision,
+    saving,
+    schedule,
+)
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._spec import Spec
 
@@ -29,6 +36,9 @@ ALL: tuple[type[Variant], ...] = (
     schedule.ForwardOnly,
     saving.Reload,
     saving.Resume,
+    parallel.DDP,
+    parallel.Zero,
+    parallel.FSDP,
 )
 _BY_NAME = {kind.name(): kind for kind in ALL}
 

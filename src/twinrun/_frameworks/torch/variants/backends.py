@@ -31,7 +31,7 @@ class Device(Variant):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         try:
-            self._device = torch.device(spec.argument or "")
+            self.device = torch.device(spec.argument or "")
         except RuntimeError:
             raise UsageError(
                 f"{spec.text!r}: {spec.argument!r} is no device. Write one such as cpu, cuda, "
@@ -40,21 +40,21 @@ class Device(Variant):
 
     def check_machine(self) -> None:
         kind, present = (
-            self._device.type,
+            self.device.type,
             torch.accelerator.current_accelerator(check_available=True),
         )
         if kind != "cpu" and (present is None or present.type != kind):
             raise Unavailable(f"it cannot run here: PyTorch finds no {kind} device")
-        if kind != "cpu" and (self._device.index or 0) >= torch.accelerator.device_count():
-            raise Unavailable(f"it cannot run here: PyTorch finds no device {self._device}")
+        if kind != "cpu" and (self.device.index or 0) >= torch.accelerator.device_count():
+            raise Unavailable(f"it cannot run here: PyTorch finds no device {self.device}")
 
     def prepare(self, job: Job) -> None:
-        job.model.to(self._device)
-        job.conversions.append(lambda tensor: tensor.to(self._device))
+        job.model.to(self.device)
+        job.conversions.append(lambda tensor: tensor.to(self.device))
 
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
         # cuDNN's convolutions use TF32 unless told not to, which is a change of precision.
-        is_plain_cuda = self._device.type == "cuda" and job.precision != "tf32"
+        is_plain_cuda = self.device.type == "cuda" and job.precision != "tf32"
         return flags.using(cuda_float32("ieee") if is_plain_cuda else {})
 
     def explains(self, error: BaseException) -> bool:
@@ -62,7 +62,7 @@ class Device(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         theirs = {sign for sign in other if sign.startswith("device:")}
-        used = sorted(sign for sign in own if sign.startswith(f"device:{self._device}"))
+        used = sorted(sign for sign in own if sign.startswith(f"device:{self.device}"))
         if not used or (theirs == {s for s in own if s.startswith("device:")}):
             raise Unavailable("both sides ran on the same device")
         return f"operators ran on {used[0].removeprefix('device:')}"

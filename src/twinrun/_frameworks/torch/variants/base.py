@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+from torch.optim import Optimizer
+
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.torch.job import Job
 
@@ -22,6 +24,10 @@ class Variant(Settings):
 
     def prepare(self, job: Job) -> None:
         """Change the job before its optimizers are built, or raise `Unavailable`."""
+
+    def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """What takes its place, before a scheduler is given it."""
+        return optimizer
 
     def prepare_optimizers(self, job: Job) -> None:
         """The same, once they are."""

@@ -1,4 +1,4 @@
-"""Run by `python -m`, under record or replay: ORDER, and `saves`, `loads` or `repeats`."""
+"""Run by `python -m`, under record or replay, with the file of an order and a role."""
 
 import json
 import sys
@@ -8,29 +8,57 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import distributed
 
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._errors import Unavailable, UsageError, user_traceback
-from twinrun._frameworks.torch import flags, private, stepping, trees, variants
+from twinrun._frameworks.torch import flags, private, sharding, stepping, trees, variants
 from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
-from twinrun._frameworks.torch.resuming import formats, order
 from twinrun._frameworks.torch.script.session import Session
+from twinrun._frameworks.torch.script.team import Team, has_group
+from twinrun._frameworks.torch.scripted import formats, group, order
+from twinrun._frameworks.torch.scripted.order import LOADS, SAVES
+from twinrun._frameworks.torch.variants.parallel import Parallel
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._side import Failed, Plan
+from twinrun._trace.files import write_whole
 from twinrun._trace.store import glance
 
 _SMALLEST_HALF = 2  # BatchNorm cannot train on one row
 
 
 class _Run:
-    def __init__(self, todo: order.Order, role: str) -> None:
-        self._todo, self._role, self.messages = todo, role, dict[str, Any]()
+    def __init__(self, todo: order.Order, role: str, messages: dict[str, Any]) -> None:
+        self._todo, self._role, self.messages = todo, role, messages
         assert Session.current
-        self._session = Session.current.paced()
-        self._loaded = loaded = Loaded(todo.case, "the case", todo.seed)
-        self._variants = [variants.make(spec) for spec in todo.specs]
+        self._session, self._rank = Session.current.paced(), Team().rank
+        self._reloads = bool(todo.saving and todo.saving.reloads)
+        made = [variants.make(spec) for spec in todo.specs]
+        self._parallel = next((v for v in made if isinstance(v, Parallel)), None)
+        self._variants = sorted(made, key=lambda variant: variant is self._parallel)
+        self._folder = todo.folder / "checkpoint"
+
+    def build(self, folder: Path) -> None:
+        todo = self._todo
+        for variant in self._variants:
+            variant.check_machine()
+        if self._parallel:
+            group.join(folder, self._variants)
+            torch.set_num_threads(max(torch.get_num_threads() // self._parallel.ranks, 1))
+        with group.without_own_compile():
+            self._loaded = loaded = Loaded(todo.case, "the case", todo.seed)
+            if todo.saving:
+                self._choose_format(todo.saving)
+            loaded.seed += self._reloads and self._role == LOADS
+            self._job, _ = loaded.build(self._variants)
+            loaded.seed = todo.seed
+        if self._parallel and todo.compiler:
+            group.compile_parts(self._parallel.compiled_parts(self._job), todo.compiler)
+
+    def _choose_format(self, saving: order.Saving) -> None:
+        loaded = self._loaded
         own = loaded.case.save, loaded.case.load
-        name = todo.format or ("own" if any(own) else "torch")
+        name = saving.format or ("own" if any(own) else saving.fallback)
         if name == "own" and not all(own):
             raise UsageError(
                 f"{loaded.name} needs both save(folder, model, optimizers) and load(folder, model, "
@@ -38,12 +66,6 @@ class _Run:
             )
         self._own, self._format = name == "own", formats.FORMATS[name]
         self.messages["format"] = self._format.words
-        for variant in self._variants:
-            variant.check_machine()
-        loaded.seed += todo.reloads and role == "loads"
-        self._job, _ = loaded.build(self._variants)
-        loaded.seed = todo.seed
-        self._folder = todo.folder / "checkpoint"
 
     def _helpers(self) -> list[Any]:
         schedulers = [s for s in self._job.schedulers if hasattr(s, "state_dict")]
@@ -52,16 +74,23 @@ class _Run:
     def run(self) -> None:
         todo = self._todo
         with self._loaded.surroundings.active():
-            flags.seed_all(seed_for(todo.seed, STEP_STREAM, 0))
-            if self._role == "loads":
+            flags.seed_all(seed_for(todo.seed, STEP_STREAM, 0) + self._rank)
+            if self._role == LOADS:
                 self._load()
-            for step in range(todo.stop if self._role == "loads" else 0, todo.end):
-                if step == todo.stop and self._role == "saves":
+            for step in range(todo.stop if self._role == LOADS else 0, todo.end):
+                if step == todo.stop and self._role == SAVES:
                     self._save()
-                if todo.reloads and step > todo.stop:
+                if self._reloads and step > todo.stop:
                     self._smaller_step(step - 1)
                 else:
                     self._step(self._batch(step))
+        compiled = ["compiled"] if todo.compiler and private.graphs_compiled() else []
+        self.messages["signs"] = sorted({*self._session.signs, *self._job.signs, *compiled})
+        if self._parallel:
+            distributed.barrier()
+
+    def explains(self, error: BaseException) -> bool:
+        return any(variant.explains(error) for variant in self._variants)
 
     @contextmanager
     def _blamed(self, doing: str) -> Iterator[None]:
@@ -72,12 +101,13 @@ class _Run:
             if doing == "save" and not self._own:
                 raise Unavailable(f"{self._format.words} cannot save this case\n{text}") from None
             self.messages["checkpoint fails"] = f"the checkpoint does not {doing}: {text}"
-            raise SystemExit from None
+            raise SystemExit(1) from None
 
     def _save(self) -> None:
+        sharding.reshard(self._job.model)
         found = self._session.found(self._job.model)
         before = {entry: stored.digest for entry, stored in found.state(glance).arrays.items()}
-        self._folder.mkdir()
+        self._folder.mkdir(exist_ok=True)
         with self._blamed("save"), flags.generators_kept():
             self._format.save(self._folder, self._job)
         formats.save_rest(self._todo.folder, [] if self._own else self._helpers())
@@ -89,7 +119,7 @@ class _Run:
         with self._blamed("load"):
             self._format.load(self._folder, self._job)
         # A reload is about the model, so it does not ask the case's own code for the generators.
-        if not self._own or self._todo.reloads:
+        if not self._own or self._reloads:
             formats.load_rest(self._todo.folder, self._helpers(), generators_only=self._own)
 
     def _batch(self, step: int) -> Any:
@@ -104,7 +134,8 @@ class _Run:
     def _smaller_step(self, step: int) -> None:
         batch = self._batch(step)
         size = next((t.shape[0] for t in trees.tensors(batch[0]) if t.ndim), 0)
-        half = size // 2 if size >= 2 * _SMALLEST_HALF else 2 * size
+        halves = size >= 2 * _SMALLEST_HALF and not has_group()
+        half = size // 2 if halves else 2 * size
         rows = torch.arange(half) % max(size, 1)
         cut = {
             id(t): t.detach()[rows].requires_grad_(t.requires_grad) if t.shape[:1] == (size,) else t
@@ -113,13 +144,16 @@ class _Run:
         try:
             self._step(trees.copied(batch, cut))
         except Exception:
-            if self._role == "loads":
+            if self._role == LOADS or self._parallel:
                 raise
         else:
             self.messages["batch size"] = half
 
     def _step(self, batch: Any) -> None:
         job, watch = self._job, Watch(Listener(), Plan())
+        if self._parallel:
+            batch = self._parallel.own_rows(job, batch)
+            self._parallel.between_steps(job)
         with ExitStack() as stack:
             for variant in self._variants:
                 stack.enter_context(variant.running(job, wide=False))
@@ -129,31 +163,44 @@ class _Run:
                         stepping.call_model(job.model, batch[0])
                 else:
                     stepping.take_step(job, batch, watch)
+        if self._parallel:
+            self._parallel.check_step()
+
+
+def _main(path: Path, role: str, messages: dict[str, Any]) -> None:
+    try:
+        todo, switches = order.read(path)
+    except Exception as error:
+        raise Unavailable(
+            f"it cannot run here: a fresh process cannot load the case ({error}). Write it as "
+            "a file"
+        ) from None
+    with flags.using(switches):
+        run = _Run(todo, role, messages)
+        try:
+            run.build(path.parent)
+            run.run()
+        except Exception as error:
+            if not isinstance(error, Unavailable) and run.explains(error):
+                text = user_traceback(error, (private.TORCH_FOLDER,))
+                raise Unavailable(f"it cannot run here: {text}") from None
+            raise
 
 
 def main(path: Path, role: str) -> None:
     messages: dict[str, Any] = {}
+    mine = path.with_name(f"{Team().rank:06}.json")
     try:
-        try:
-            todo, switches = order.read(path)
-        except Exception as error:
-            raise Unavailable(
-                f"it cannot run here: a fresh process cannot load the case ({error}). Write it as "
-                "a file"
-            ) from None
-        with flags.using(switches):
-            messages = (run := _Run(todo, role)).messages
-            run.run()
-    except UsageError as error:
-        messages["usage"] = str(error)
-    except Unavailable as error:
-        messages["unavailable"] = str(error)
-    except Failed as error:
-        messages["fails"] = error.failure.text
+        _main(path, role, messages)
     except Exception as error:
-        messages["fails"] = user_traceback(error, (private.TORCH_FOLDER,))
+        kinds = {UsageError: "usage", Unavailable: "unavailable", Failed: "fails"}
+        text = (
+            str(error) if type(error) in kinds else user_traceback(error, (private.TORCH_FOLDER,))
+        )
+        messages[kinds.get(type(error), "fails")] = text
+        raise
     finally:
-        path.with_name(f"{role}.json").write_text(json.dumps(messages), "utf-8")
+        write_whole(mine, json.dumps(messages).encode())
 
 
 if __name__ == "__main__":

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_model, save_model
 
-from twinrun._frameworks.torch import flags
+from twinrun._frameworks.torch import flags, sharding
 from twinrun._frameworks.torch.job import Job
-
-_REST = "training.pt"
+from twinrun._frameworks.torch.script.team import Team, has_group
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,17 @@ def _read(path: Path) -> Any:
 
 
 def _save_optimizers(folder: Path, job: Job) -> None:
-    torch.save({name: o.state_dict() for name, o in job.optimizers.items()}, folder / "optim.pt")
+    for optimizer in job.optimizers.values():
+        getattr(optimizer, "consolidate_state_dict", lambda: None)()
+    if not Team().rank:
+        states = {name: optimizer.state_dict() for name, optimizer in job.optimizers.items()}
+        torch.save(states, folder / "optim.pt")
+
+
+def _saves_model(job: Job) -> bool:
+    if any(map(sharding.is_sharded, job.model.parameters())):
+        raise ValueError("a sharded model needs format=dcp, or the case's own save() and load()")
+    return not Team().rank
 
 
 def _load_optimizers(folder: Path, job: Job) -> None:
@@ -36,7 +45,8 @@ def _load_optimizers(folder: Path, job: Job) -> None:
 
 
 def _save_torch(folder: Path, job: Job) -> None:
-    torch.save(job.model.state_dict(), folder / "model.pt")
+    if _saves_model(job):
+        torch.save(job.model.state_dict(), folder / "model.pt")
     _save_optimizers(folder, job)
 
 
@@ -46,7 +56,8 @@ def _load_torch(folder: Path, job: Job) -> None:
 
 
 def _save_safetensors(folder: Path, job: Job) -> None:
-    save_model(job.model, str(folder / "model.safetensors"))
+    if _saves_model(job):
+        save_model(job.model, str(folder / "model.safetensors"))
     _save_optimizers(folder, job)
 
 
@@ -59,12 +70,14 @@ def _distributed(folder: Path, job: Job, loading: bool) -> None:
     from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
 
     optimizers = [*job.optimizers.values()]
+    if any(sharding.worker_of(optimizer) is not optimizer for optimizer in optimizers):
+        raise ValueError("ZeroRedundancyOptimizer needs format=torch or format=safetensors")
     model, optimizer = state_dict.get_state_dict(job.model, optimizers)
     state: dict[str, Any] = {"model": model, "optimizer": optimizer}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it runs in one process
         run: Any = state_dict_loader.load if loading else state_dict_saver.save
-        run(state, checkpoint_id=folder / "dcp", no_dist=True)
+        run(state, checkpoint_id=folder / "dcp", no_dist=not has_group())
     if loading:
         state_dict.set_state_dict(
             job.model,
@@ -90,14 +103,21 @@ FORMATS = {
 }
 
 
+def _rest(folder: Path, rank: int) -> Path:
+    return folder / f"training-{rank}.pt"
+
+
 def save_rest(folder: Path, helpers: Sequence[Any]) -> None:
     """Schedulers, gradient scalers and the global generators."""
     states = [helper.state_dict() for helper in helpers]
-    torch.save({"helpers": states, "generators": flags.generator_states()}, folder / _REST)
+    torch.save(
+        {"helpers": states, "generators": flags.generator_states()}, _rest(folder, Team().rank)
+    )
 
 
 def load_rest(folder: Path, helpers: Sequence[Any], generators_only: bool = False) -> None:
-    rest = _read(folder / _REST)
+    own = _rest(folder, Team().rank)
+    rest = _read(own if own.exists() else _rest(folder, 0))
     for helper, state in () if generators_only else zip(helpers, rest["helpers"], strict=False):
         helper.load_state_dict(state)
     flags.set_generator_states(rest["generators"])

@@ -1,4 +1,4 @@
-"""What one of the two scripts is to do, and how that gets to its process."""
+"""What a script is to do, and how that gets to its process."""
 
 import pickle
 import sys
@@ -13,17 +13,27 @@ from twinrun._frameworks.torch import flags
 from twinrun._frameworks.torch.surroundings import is_users_file
 from twinrun._spec import Spec
 
+# A script's roles: it saves on its way, it begins from that checkpoint, or it only trains.
+SAVES, LOADS, PLAIN = "saves", "loads", "plain"
+
+
+@dataclass(frozen=True)
+class Saving:
+    format: str | None
+    fallback: str  # if neither the user nor the case says
+    reloads: bool  # the fresh model has another seed, and the last step another batch size
+
 
 @dataclass(frozen=True)
 class Order:
     case: Case | Path
     specs: tuple[Spec, ...]
+    compiler: Spec | None
     seed: int
-    format: str | None
     stop: int
     end: int
-    reloads: bool  # the fresh model has another seed, and the last step another batch size
-    folder: Path  # for the checkpoint and the messages
+    folder: Path  # for the checkpoint
+    saving: Saving | None
 
 
 def _is_out_of_reach(name: str, module: ModuleType) -> bool:

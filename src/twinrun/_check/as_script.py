@@ -1,0 +1,145 @@
+"""Record a case, or replay it, as a script in processes of its own."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from twinrun._case import Case
+from twinrun._check.ranks import workers
+from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.scripts.launch import InnerFault
+from twinrun._check.scripts.record import record
+from twinrun._check.scripts.replay import Replay, replay
+from twinrun._drivers.recorded.recording import Wanted
+from twinrun._drivers.sides import FAILS, Options
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.torch import variants
+from twinrun._frameworks.torch.scripted import order
+from twinrun._frameworks.torch.variants.parallel import Parallel
+from twinrun._report import Report, Verdict
+from twinrun._spec import Spec
+from twinrun._trace.folder import Reader
+
+_SCRIPT = "twinrun._frameworks.torch.scripted.script"
+_UNSEEN = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+_COMPILING = 10  # times the timeout, since a compiler stands still while it waits for another
+_NOT_FOR_CASES = ("the script begins", "the environment differs", "twinrun stopped the script")
+
+
+@dataclass(frozen=True)
+class Way:
+    case: Case | Path
+    specs: tuple[Spec, ...]
+    compiler: Spec | None = None
+
+    @property
+    def parallel(self) -> Parallel | None:
+        return next((v for v in map(variants.make, self.specs) if isinstance(v, Parallel)), None)
+
+    @property
+    def ranks(self) -> int:
+        return self.parallel.ranks if self.parallel else 0
+
+
+def undecided(reason: str) -> Report:
+    return Report(candidate="", verdict=Verdict.INCONCLUSIVE, reason=reason)
+
+
+class Scripts:
+    """Its methods raise `UsageError` and `Unavailable` where the script does."""
+
+    def __init__(
+        self,
+        folder: Path,
+        seed: int,
+        span: tuple[int, int],
+        options: Options,
+        ways: Sequence[Way],
+        saving: order.Saving | None = None,
+    ) -> None:
+        """`span` has the first step that is recorded, and the end."""
+        self._folder, self._seed, self._span, self._options = folder, seed, span, options
+        self._most_ranks = max(way.ranks for way in ways)
+        self._saving, self._runs = saving, 0
+        self._trace = folder / "trace"
+        self.messages: dict[str, Any] = {}  # of the latest run
+
+    @property
+    def signs(self) -> frozenset[str]:
+        return frozenset(self.messages.get("signs", ()))
+
+    def _start(self, way: Way, role: str, doing: str) -> tuple[list[str], dict[str, Any]]:
+        if self._options.progress:
+            self._options.progress(0 if role != order.LOADS else self._span[0], doing)
+        self._runs += 1
+        (own := self._folder / str(self._runs)).mkdir()
+        todo = order.Order(
+            way.case, way.specs, way.compiler, self._seed, *self._span, self._folder, self._saving
+        )
+        order.write(todo, own / "order")
+        parallel, how = way.parallel, dict[str, Any]()
+        if self._most_ranks:
+            ranks = workers.Ranks(way.ranks, self._most_ranks, int(role == order.LOADS))
+            usual = TIMEOUT * (_COMPILING if way.compiler else 1)
+            how = {"workers": ranks, "timeout": (parallel and parallel.timeout) or usual}
+        return [sys.executable, "-m", _SCRIPT, str(own / "order"), role], how
+
+    def _read_messages(self) -> None:
+        found = sorted((self._folder / str(self._runs)).glob("*.json"), reverse=True)
+        self.messages = {} if found else {"fails": "its process died"}
+        for path in found:
+            self.messages |= json.loads(path.read_bytes())
+        if "usage" in self.messages:
+            raise UsageError(self.messages["usage"])
+        if "unavailable" in self.messages:
+            raise Unavailable(self.messages["unavailable"])
+
+    def record(self, way: Way, role: str, doing: str) -> Report | None:
+        """Gives a report if the reference fails."""
+        command, how = self._start(way, role, doing)
+        wanted = Wanted(self._trace, *self._span, light=False)
+        done = record(command, wanted, False, **how or _UNSEEN)
+        if done.interrupted:
+            raise KeyboardInterrupt
+        if done.fault:
+            raise InnerFault(done.fault)
+        self._read_messages()
+        if done.ending and way.parallel:
+            workers.dismiss()
+            return undecided(f"the reference fails at {done.ending}".replace(FAILS, ""))
+        if "fails" in self.messages:
+            return undecided(f"the reference fails\n{self.messages['fails']}")
+        if done.refusal:
+            raise UsageError(f"The check stopped: {done.refusal}.")
+        self._span = self._span[0], self._span[0] + done.steps
+        return None
+
+    def replay(self, way: Way, role: str, first: int, doing: str) -> Report:
+        command, how = self._start(way, role, doing)
+        options, spared = self._options, (str(self._folder),)
+        request = Replay(
+            self._trace, command, first, options.ignore, options.mapping, options.exact, spared
+        )
+        request = replace(request, progress=options.progress, **how)
+        report = replay(request, Reader(self._trace), **{} if how else _UNSEEN)
+        self._read_messages()
+        if how and (report.findings and "signs" not in self.messages):
+            workers.dismiss()
+        notes = (note for note in report.notes if not note.startswith(_NOT_FOR_CASES))
+        return replace(report, notes=(*notes,))
+
+    def unsteady(self, way: Way, why: str = "") -> Report | None:
+        """A finding counts only if the reference, run again, agrees with its trace."""
+        options, self._options = self._options, replace(self._options, mapping={})
+        control = self.replay(way, order.PLAIN, 0, "seeing whether the reference repeats")
+        self._options = options
+        if not control.findings:
+            return None
+        return undecided(
+            f"the reference does not repeat{why}: {control.findings[0]}\n"
+            "Look for an unseeded generator, a clock, or a kernel that is not deterministic."
+        )

@@ -1,0 +1,52 @@
+"""`ddp`, `zero` and `fsdp`: record the case one way, and replay it the other, on the workers."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from twinrun._check.as_script import Scripts, Way
+from twinrun._drivers.sides import Options, failure_finding
+from twinrun._errors import Unavailable
+from twinrun._frameworks.torch import variants
+from twinrun._frameworks.torch.scripted.order import PLAIN
+from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._side import Failure
+
+NAMES = ("ddp", "zero", "fsdp")
+
+
+def check(theirs: Way, own: Way, seed: int, options: Options) -> Report:
+    for variant in map(variants.make, (*theirs.specs, *own.specs)):
+        variant.check_machine()
+    others = {spec.text for spec in own.specs} ^ {spec.text for spec in theirs.specs}
+    options = replace(options, exact=own.case == theirs.case and others == {"repeat"})
+    with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
+        scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (theirs, own))
+        if failed := scripts.record(theirs, PLAIN, "the reference"):
+            return failed
+        their_signs = scripts.signs
+        report = scripts.replay(own, PLAIN, 0, "the candidate")
+        if agrees(report):
+            evidence = _evidence(theirs, own, (their_signs, scripts.signs))
+            return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
+        if text := not report.findings and scripts.messages.get("fails"):
+            finding = failure_finding(0, Failure(Phase.STATE, None, text))
+            return replace(report, verdict=Verdict.DIVERGED, findings=(finding,))
+        ran = report.findings and scripts.signs
+        return (scripts.unsteady(theirs) if ran else None) or report
+
+
+def _evidence(theirs: Way, own: Way, signs: tuple[frozenset[str], frozenset[str]]) -> Iterator[str]:
+    for way, other, found in ((own, theirs, signs[::-1]), (theirs, own, signs)):
+        prefix = "in the reference, " * (way is theirs)
+        for spec in (spec for spec in way.specs if spec not in other.specs):
+            variant = variants.make(spec)
+            try:
+                yield prefix + variant.evidence(*found, False)
+            except Unavailable as error:
+                raise Unavailable(f"{spec.text} had no effect: {error}") from None
+    if own.compiler:
+        if "compiled" not in signs[1]:
+            raise Unavailable(f"{own.compiler.text} had no effect on the ranks")
+        yield "the ranks ran compiled code"

@@ -1,0 +1,1 @@
+"""The processes of several ranks: their messages, their supervision, and their answer."""

@@ -1,0 +1,1 @@
+"""Several ranks: each is steered as it runs, and all are judged together afterwards."""

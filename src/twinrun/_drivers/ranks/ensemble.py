@@ -1,0 +1,89 @@
+"""Ways to run a joined step again: by its ranks' tapes, or by reading out what they recorded."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from twinrun._drivers.ranks.joined import UNSEEN, Joined, numbered
+from twinrun._script import Answers, PlayTogether, Program
+from twinrun._side import Array, Key, Plan, Run, Seen, Shard, Site, Snapshot, Tap
+from twinrun._trace import pieces
+from twinrun._trace.store import Store, glance
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    joined: Joined
+    play_together: PlayTogether
+
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        """Of `state`, only the weights that have been nudged are taken."""
+        joined = self.joined
+        moved = {
+            entry: stored
+            for entry, stored in state.arrays.items()
+            if joined.is_weight(entry.name) and not entry.slot
+            if stored is not joined.state.arrays.get(entry)
+        }
+        states = [
+            Snapshot(
+                {
+                    **step.state.arrays,
+                    **{e: pieces.cut(s, joined.shard(e.name, rank)) for e, s in moved.items()},
+                }
+            )
+            for rank, step in enumerate(joined.steps)
+        ]
+        programs = [step.program for step in joined.steps]
+        return self.play_together(programs, states, plan, _Meeting(joined, tap), ideal)
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    joined: Joined
+    tap: Tap
+
+    def party(self, site: Site, rank: int) -> Collection[int]:
+        return () if site.role in UNSEEN else self.joined.parties.get(site, [rank])
+
+    def see(self, site: Site, seen: Mapping[int, Seen]) -> Answers:
+        joined = self.joined
+        if site not in joined.parties:
+            return {rank: self.tap.see(numbered(site, rank), own) for rank, own in seen.items()}
+        wholes = {}
+        for slot in joined.trace.sites[site]:
+            arrays = ((rank, own.arrays[slot]) for rank, own in seen.items() if slot in own.arrays)
+            given = {rank: None if array is None else glance(array) for rank, array in arrays}
+            stored = joined.whole(Key(site, slot), given) if given else None
+            wholes[slot] = stored.load() if stored else None
+        answer = self.tap.see(site, Seen(wholes))
+        return {
+            rank: {
+                slot: _part(whole, joined.shard(site.path, rank)) for slot, whole in answer.items()
+            }
+            for rank in seen
+        }
+
+
+def _part(whole: Array | None, shard: Shard | None) -> Array | None:
+    if whole is None or shard is None or whole.shape != shard.whole:
+        return whole
+    return whole[shard.index]
+
+
+@dataclass(frozen=True)
+class Recital:
+    """Shows a tap what the ranks really computed, each while it was steered as the tap would."""
+
+    joined: Joined
+    store: Store
+
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        for site, slots in self.joined.trace.sites.items():
+            for stored in filter(None, slots.values()):
+                self.store.add(stored)
+            tap.see(site, Seen({slot: s.load() if s else None for slot, s in slots.items()}))
+        return self.joined.run

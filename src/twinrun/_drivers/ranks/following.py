@@ -1,0 +1,73 @@
+"""One rank in lockstep with a trace. It judges its state itself, and writes down all the rest."""
+
+from functools import partial
+
+from twinrun._drivers.ranks.draws import SharedDraws
+from twinrun._drivers.ranks.view import View
+from twinrun._drivers.recorded.lineup import state_after
+from twinrun._drivers.recorded.lockstep import Replayed
+from twinrun._drivers.recorded.played import Both
+from twinrun._drivers.recorded.recording import Writing
+from twinrun._drivers.recorded.start import Start
+from twinrun._drivers.sides import Options
+from twinrun._drivers.state import Given
+from twinrun._drivers.tapped.follower import Follower, Scope
+from twinrun._report import Report, Verdict
+from twinrun._script import Drawn, Script, Steering, Taken
+from twinrun._side import Entry, Snapshot
+from twinrun._trace.codec import Step
+
+
+class Following(Replayed):
+    def __init__(
+        self, view: View, script: Script, first: int, options: Options, writing: Writing
+    ) -> None:
+        super().__init__(view, script, first, options)
+        self._view, self._writing = view, writing
+        self._rank, self._ranks = script.team.rank, script.team.size
+        self._steering: tuple[Step, Follower] | None = None
+        self._left = Snapshot({})
+
+    def begin(self, script: Script, number: int) -> Steering:
+        step = self._view.step(number)
+        self._hand_over(script, self._arrive(script, step), step.state)
+        own, handed = self._writing.begin(script, number), dict[int, Drawn]()
+        joined, ranks, rank = self._view.joined(number), self._ranks, self._rank
+        calls = partial(SharedDraws, joined=joined, ranks=ranks, rank=rank, handed=handed)
+        layout, store = self._reference.layout, self._writing.store
+        follower = Follower(step.trace, layout, self._pairing, Scope(), store, {}, True, calls)
+        self._steering = step, follower
+        return Steering(Both(own.tap, follower), own.keep, handed)
+
+    def _is_wrong(self, start: Start, given: Given, resumed: bool) -> bool:
+        """Between steps, DDP gives every rank the buffers of rank 0, and FSDP does not."""
+        info, entry = start.layout.tensors.get(given.name), Entry(given.name)
+        if self._rank and info and not info.is_weight and given.candidate:
+            states = self._left, self._view.joined(start.step.number).state
+            others = (Given("", state.arrays.get(entry), given.candidate) for state in states)
+            if any(other.identical for other in others):
+                return False
+        return super()._is_wrong(start, given, resumed)
+
+    def end(self, script: Script, taken: Taken) -> None:
+        assert self._steering
+        (step, follower), self._steering = self._steering, None
+        self._writing.end(step.number, taken)
+        self._tally.steps += 1
+        self._compare_draws(step, taken, whole=follower.calls.in_step)
+        # What an owner has still to send is left alone, and is compared as the next step begins.
+        after = state_after(step).arrays.items()
+        self._left = Snapshot({e: stored for e, stored in after if e.name not in self._view.others})
+        self._hand_over(script, self._start(script, step), self._left)
+
+    def conclusion(self, name: str) -> Report:
+        """What this rank adds to the answer."""
+        verdict = Verdict.ROUNDING if self._tally.bits_differ else Verdict.IDENTICAL
+        return Report(
+            candidate=name,
+            verdict=Verdict.INCONCLUSIVE if self._doubts else verdict,
+            reason=next(iter(self._doubts), ""),
+            coverage=self._tally.coverage((), ()),
+            findings=tuple(self._findings.values()),
+            notes=(*self._candidate.notes, *self._notes),
+        )

@@ -1,0 +1,217 @@
+"""The judgement of all ranks together, from the trace and from what each wrote beside it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from twinrun._drivers.ranks.batch import Batch, batch_of, wrong_batch
+from twinrun._drivers.ranks.calls import RankCalls
+from twinrun._drivers.ranks.causes import Causes, drifting
+from twinrun._drivers.ranks.ensemble import Ensemble, Recital
+from twinrun._drivers.ranks.joined import Joined, whole_layout
+from twinrun._drivers.ranks.view import in_outline, joined_step
+from twinrun._drivers.recorded.examine import TapedExamination
+from twinrun._drivers.recorded.lockstep import GENERATOR
+from twinrun._drivers.recorded.played import Played, Tape
+from twinrun._drivers.sides import Options, Stop
+from twinrun._drivers.tapped.driver import Lockstep
+from twinrun._drivers.tapped.explain import explain
+from twinrun._drivers.tapped.faults import Fault
+from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.stage import Recording, Runner, Stage
+from twinrun._drivers.tapped.trial import Trial
+from twinrun._judge import limits
+from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some
+from twinrun._script import PlayTogether
+from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
+from twinrun._trace.folder import Reader
+from twinrun._trace.store import Store
+from twinrun._trace.trace import Source
+
+_NO_BATCH = Snapshot({})
+_TOTAL = Key(Site(Role.TOTAL_LOSS))
+
+
+class Together(Lockstep):
+    """`own` has the candidate's steps, of which there is one at least."""
+
+    def __init__(self, trace: Reader, own: Reader, play: PlayTogether, options: Options) -> None:
+        self._traces, self._play = (trace, own), play
+        theirs, mine = (joined_step(each, own.numbers[0]) for each in (trace, own))
+        self._sides = (
+            Played(
+                whole_layout(trace.header.layout),
+                theirs.state,
+                Ensemble(theirs, play),
+                elsewhere=True,
+            ),
+            Played(
+                whole_layout(own.header.layout),
+                in_outline(mine.state, own.header.layout),
+                Ensemble(mine, play),
+                exact=options.exact,
+            ),
+        )
+        super().__init__(*self._sides, options)
+        self._ranks = len(own.parts)
+        self._causes: Causes | None = None
+
+    def _call_order(self, side: Side, start: Snapshot) -> list[str]:
+        return []  # the ranks paired their modules before any call
+
+    def answer(self, name: str, of_ranks: Mapping[int, Report], ending: Finding | None) -> Report:
+        """`ending` is what cut the run short."""
+        given = merged(of_ranks, self._ranks)
+        try:
+            for number in self._traces[1].numbers:
+                self._take([f for f in given if f.step <= number and _is_at_start(f)])
+                self._step(number)
+            self._take([*given, *filter(None, [ending])])
+            self._stopped = ending is not None
+        except Stop as stop:
+            self._halt(stop)
+        tally = self._tally
+        tally.use_globs([GENERATOR, *self._reference.layout.tensors])
+        for report in of_ranks.values():
+            self._doubts += [report.reason] if report.verdict is Verdict.INCONCLUSIVE else []
+            self._notes += report.notes
+            tally.add_counts(report.coverage, report.verdict is not Verdict.IDENTICAL)
+        return self.conclusion(name)
+
+    def _take(self, findings: Sequence[Finding]) -> None:
+        """The ranks have named the modules already."""
+        for finding in findings:
+            # An update that went wrong on a weight's owner is still there as the next step begins.
+            inherited = _is_at_start(finding) and any(p is Phase.UPDATE for p, _ in self._findings)
+            if not inherited:
+                self._findings.setdefault((finding.phase, finding.where), finding)
+
+    def _step(self, step: int) -> None:
+        theirs = joined_step(self._traces[0], step)
+        own = joined_step(self._traces[1], step, expected=partial(self._expected, theirs))
+        _match_losses(theirs, own)
+        stage, recording = self._stage_of(step, theirs, own), Recording(theirs.trace, theirs.run)
+        self._require_sound(step, None, recording)
+        stage.progress("judging")
+        follower = stage.follower(Scope(), recording)
+        side, calls = stage.candidate.side, follower.calls
+        assert isinstance(side, Played) and isinstance(calls, RankCalls)
+        replace(side, script=Recital(own, stage.store)).run(
+            step, own.state, _NO_BATCH, Plan(), follower
+        )
+        batch = self._check_batch(step, calls, theirs)
+        self._causes = Causes(own, batch, is_split=not calls.in_step and _splits(calls))
+        trial = Trial(stage, Scope(), recording, made=(follower, own.run))
+        self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
+        self._note_copies(theirs, own)
+
+    def _stage_of(self, step: int, theirs: Joined, own: Joined) -> Stage:
+        runners = []
+        for side, joined in zip(self._sides, (theirs, own), strict=True):
+            tape = Tape(joined.trace, joined.run, joined.steps[0].program)
+            side = replace(side, script=Ensemble(joined, self._play), tape=tape)
+            runners.append(Runner(side, joined.state, _NO_BATCH))
+        return Stage(
+            step,
+            runners[0],
+            runners[1],
+            self._pairing,
+            partial(self._options.progress or (lambda step, doing: None), step),
+            Store(),
+            taped=True,
+            recorded=Recording(theirs.trace, theirs.run),
+            calls=partial(RankCalls, sizes=(len(theirs.steps), len(own.steps))),
+        )
+
+    def _expected(self, theirs: Joined, key: Key) -> Stored | None:
+        link = self._pairing.link(key.site.path, self._reference.layout)
+        keys = (
+            tuple(Key(key.site._replace(path=name), key.slot) for name in link.names)
+            if link
+            else ()
+        )
+        return Source(keys, link.arrange).read(theirs.trace) if link else None
+
+    def _check_batch(self, step: int, calls: RankCalls, theirs: Joined) -> Batch | None:
+        if not calls.parts:
+            return None
+        path = calls.parts[0].call.path
+        parts = [part for part in calls.parts if part.call.path == path]
+        batch = batch_of(parts, theirs.trace, self._pairing.modules[path])
+        if wrong := wrong_batch(step, batch):
+            self._add(wrong if self._ranks > 1 else on_ranks(wrong, ()))
+            raise Stop
+        if batch.shapeless:
+            self._notes.append(
+                "the two sides' batches differ in more than their count of rows, as when each is "
+                "padded to its own length, so no layer was compared: only the loss, the weights' "
+                "gradients and the update"
+            )
+        elif batch.times > 1:
+            self._notes.append(f"each row of the batch is computed {batch.times:g} times")
+        return batch
+
+    def _explain(self, fault: Fault) -> Finding:
+        assert self._causes
+        finding = explain(fault)
+        finding = replace(finding, details=(*finding.details, *self._causes.clues(fault)))
+        return on_ranks(finding, self._causes.ranks(fault)) if self._ranks > 1 else finding
+
+    def _note_copies(self, theirs: Joined, own: Joined) -> None:
+        if names := drifting(theirs):
+            self._notes.append(
+                f"the reference's own ranks disagree on {some(names)}; rank 0 stood for them"
+            )
+        if not self._findings and (names := drifting(own)):
+            self._notes.append(
+                f"the ranks' copies of {some(names)} differ by rounding, so they will drift apart"
+            )
+        seeds: dict[int, list[int]] = {}
+        for rank, step in enumerate(own.steps):
+            for _, draw in step.trace.draws[:1]:
+                seeds.setdefault(draw.seed, []).append(rank)
+        for ranks in [ranks for ranks in seeds.values() if len(ranks) > 1][:1]:
+            self._notes.append(
+                f"{rank_names(ranks)} draw the same random numbers, so outside a replay their "
+                "dropout masks are alike; seed each with its rank once the model is built"
+            )
+
+
+def _splits(calls: RankCalls) -> bool:
+    return any(part.pool or not part.twins for part in calls.parts)
+
+
+def _is_at_start(finding: Finding) -> bool:
+    return finding.phase is Phase.STATE
+
+
+def merged(of_ranks: Mapping[int, Report], ranks: int) -> list[Finding]:
+    """One finding for each phase and place, with the ranks that have it at its first step."""
+    found: dict[tuple[Phase, str | None], Finding] = {}
+    each = ((rank, f) for rank, report in sorted(of_ranks.items()) for f in report.findings)
+    for rank, finding in sorted(each, key=lambda item: item[1].step):
+        first = found.setdefault((finding.phase, finding.where), finding)
+        if first.step == finding.step and ranks > 1:
+            found[finding.phase, finding.where] = on_ranks(first, (*first.ranks, rank))
+    return [_with_start_clue(finding, ranks) for finding in found.values()]
+
+
+def _with_start_clue(finding: Finding, ranks: int) -> Finding:
+    if not (_is_at_start(finding) and 0 < len(finding.ranks) < ranks):
+        return finding
+    text = "the other ranks are right"
+    if not finding.step:
+        text += ": seed all alike before the model is built, or broadcast it from rank 0"
+    return replace(finding, details=(*finding.details, text))
+
+
+def _match_losses(theirs: Joined, own: Joined) -> None:
+    """Ranks that add up their gradients have losses that add up, and others take the mean."""
+    if not all(_TOTAL.site in joined.parties for joined in (theirs, own)):
+        return
+    a, b = (sum(float(s.load()) for s in j.by_rank(_TOTAL).values() if s) for j in (theirs, own))
+    for shares in ((s, t) for s in (theirs.loss_share, 1) for t in (own.loss_share, 1)):
+        if math.isclose(a * shares[0], b * shares[1], rel_tol=limits.SAME_ROWS):
+            theirs.loss_share, own.loss_share = shares
+            return

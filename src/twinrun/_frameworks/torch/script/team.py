@@ -1,0 +1,44 @@
+"""A script's ranks. They agree through the group's store, and add nothing to its collectives."""
+
+import os
+
+from torch import distributed
+
+from twinrun._frameworks.torch.sharding import group_store
+
+
+def has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isascii() and text.isdigit() else default
+
+
+class Team:
+    """A script that forgot to make its group still has the ranks that its launcher gave it."""
+
+    @property
+    def rank(self) -> int:
+        return distributed.get_rank() if has_group() else _from_environment("RANK", 0)
+
+    @property
+    def size(self) -> int:
+        if has_group():
+            return distributed.get_world_size()
+        return _from_environment("WORLD_SIZE", 1) if "RANK" in os.environ else 1
+
+    @property
+    def has_group(self) -> bool:
+        return has_group()
+
+    def first_offer(self, name: str, own: str) -> str:
+        if not has_group():
+            return own
+        return str(group_store().compare_set(f"twinrun/{name}", "", own).decode())
+
+    def of_rank_zero(self, name: str, own: str) -> str:
+        if not (has_group() and self.rank):
+            return self.first_offer(name, own)
+        return str(group_store().get(f"twinrun/{name}").decode())
