@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 from hypothesis import settings
-from scripting import Scripts, forked_run
+from scripting import RankScripts, Scripts, forked_run
 
 from twinrun._check.scripts import launch
 from twinrun._cli import main
@@ -79,3 +79,10 @@ def forked(monkeypatch, tmp_path):
 @pytest.fixture
 def scripts(cli, forked):
     return Scripts(cli)
+
+
+@pytest.fixture
+def ranks(cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return RankScripts(cli, monkeypatch)

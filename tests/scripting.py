@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 import torch._dynamo
 
-from twinrun._check.ranks import worker
+from twinrun._check.ranks import worker, workers
+from twinrun._check.scripts import launch
 
 # A test redefines some of its names where it says CHANGES.
 SCRIPT = """\
@@ -63,12 +64,14 @@ def forked_run(command, mailbox, **streams):
 class Scripts:
     """Writes scripts in the working folder, and runs twinrun's commands on them."""
 
+    script = SCRIPT
+
     def __init__(self, cli):
         self.cli, self._count = cli, 0
 
     def write(self, *changes):
         self._count += 1
-        text = SCRIPT.replace("CHANGES", "\n".join(map(textwrap.dedent, changes)))
+        text = self.script.replace("CHANGES", "\n".join(map(textwrap.dedent, changes)))
         Path(name := f"script{self._count}.py").write_text(text)
         return ["--", sys.executable, name]
 
@@ -106,7 +109,104 @@ class Answer:
         assert all(text in self.text for text in words), self._shown
         return self
 
+    def blames(self, step, phase, where, ranks, *words):
+        """Of the first finding."""
+        first = self.is_("diverged", *words).report["findings"][0]
+        found = first["step"], first["phase"], first["where"], first["ranks"], first["rank"]
+        assert found == (step, phase, where, ranks, min(ranks, default=None)), self._shown
+        return self
+
+    def agrees(self, *words):
+        return self.is_(
+            "identical" if self.report["verdict"] == "identical" else "rounding", *words
+        )
+
     def finds(self, *expected, words=()):
         found = [(f["step"], f["phase"], f["where"]) for f in self.report["findings"]]
         assert found == list(expected), self._shown
         return self.is_("diverged", *([words] if isinstance(words, str) else words))
+
+
+# For one process or several. A test redefines some of its names where it says CHANGES.
+RANKS_SCRIPT = """\
+import contextlib, os, signal, sys, time
+import torch
+from torch import distributed as dist, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if "RANK" in os.environ:
+    dist.init_process_group("gloo", os.environ.get("GROUP"), rank=rank, world_size=ranks)
+torch.manual_seed(0)
+model = nn.Sequential(
+    nn.Linear(8, 15), nn.LayerNorm(15), nn.Dropout(0.1), nn.Tanh(), nn.Linear(15, 4)
+)
+optimizer_of = lambda weights: torch.optim.AdamW(weights, lr=1e-2)
+loss_of, steps = F.cross_entropy, range(2)
+ddp = lambda model, **options: DDP(model, **options) if ranks > 1 else model
+wrap = ddp
+
+def fsdp(model, **options):
+    mesh = init_device_mesh("cpu", (ranks,))
+    for unit in (model[0], model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+def batch(step):
+    own = torch.Generator().manual_seed(step)
+    return torch.randn(12, 8, generator=own), torch.randint(4, (12,), generator=own)
+
+def share(whole):
+    return whole[rank::ranks]
+
+def backward(x, y):
+    loss_of(forward(x), y).backward()
+
+def train(step, x, y):
+    optimizer.zero_grad()
+    backward(share(x), share(y))
+    before_update(step)
+    optimizer.step()
+    after_update(step)
+
+before = after = lambda: None
+before_update = after_update = lambda step: None
+
+CHANGES
+forward = wrap(model)
+optimizer = optimizer_of(list(model.parameters()))
+torch.manual_seed(1 + rank)
+before()
+for step in steps:
+    train(step, *batch(step))
+after()
+if ranks > 1:
+    dist.barrier()
+"""
+
+
+class RankScripts(Scripts):
+    """Its commands run on twinrun's workers, which start far sooner than torchrun's."""
+
+    script = RANKS_SCRIPT
+
+    def __init__(self, cli, monkeypatch):
+        super().__init__(cli)
+        self._ranks = 0
+
+        def run(command, mailbox):
+            monkeypatch.setenv("GROUP", f"file://{mailbox.folder}/group")
+            return workers.Ranks(self._ranks, most=2)(command, mailbox, "output.txt")
+
+        monkeypatch.setattr(launch, "run", run)
+
+    def on(self, ranks):
+        self._ranks = 0 if ranks == 1 else ranks
+        return self
+
+    def against(self, both, *changes, ranks=(1, 2), options=()):
+        self.on(ranks[0]).record(both)
+        return self.on(ranks[1]).replay(both, *changes, options=options)

@@ -148,11 +148,6 @@ def test_a_command_without_torch_records_nothing(cli, write):
     assert done.returncode == 3 and "imported torch" in done.stderr and not Path("t").exists()
 
 
-def test_several_ranks_are_refused(scripts, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "runs on 2 ranks" in scripts.record(status=3).stderr
-
-
 @pytest.mark.parametrize("light", [(), ("--light",)])
 @pytest.mark.parametrize("moment", ["os.kill(os.getpid(), 9)", "raise KeyError"])
 def test_a_recording_that_is_cut_off_keeps_its_finished_steps(scripts, moment, light):

@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from twinrun._check.ranks import fates
-from twinrun._check.ranks.exchange import TICK, Exchange
-from twinrun._check.ranks.supervising import GRACE, Supervisor
+from twinrun._check.ranks.exchange import GRACE, TICK, Exchange
+from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts.launch import raise_inner
 from twinrun._drivers.ranks.judge import Together, merged
 from twinrun._drivers.sides import Options

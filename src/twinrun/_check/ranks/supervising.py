@@ -9,11 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from twinrun._check.ranks.exchange import TICK, Exchange
+from twinrun._check.ranks import workers
+from twinrun._check.ranks.exchange import GRACE, TICK, Exchange
 from twinrun._check.scripts.mailbox import Mailbox
 
-# Seconds for the other ranks to notice a failure, or for a stopped script to clean up.
-GRACE = 5
 _AFTER_SIGTERM = 2
 
 
@@ -46,8 +45,8 @@ def _wait(processes: Iterable[psutil.Process], seconds: float) -> None:
 class Supervisor:
     """A context around the command. It does nothing unless the command has ranks."""
 
-    def __init__(self, mailbox: Mailbox, spares_launchers: bool = False) -> None:
-        self._mailbox, self._spares_launchers = mailbox, spares_launchers
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
         self.exchange: Exchange | None = None
         self.size = 0
         self.ranks: dict[int, psutil.Process | None] = {}  # of this host
@@ -72,17 +71,18 @@ class Supervisor:
         while True:
             returned = self._returned.is_set()
             self._enlist()
-            if returned and not any(map(_is_alive, self._processes)):
-                return self._end(0)
+            done = returned and not any(map(_is_alive, self._processes))
             if exchange := self.exchange:
                 self._look(exchange)
                 trouble = trouble or (exchange.has("trouble") and time.monotonic())
-                late = trouble and time.monotonic() - trouble > GRACE
+                late = trouble and (done or time.monotonic() - trouble > GRACE)
                 if late or exchange.has("stuck") or (returned and self._mailbox.has("interrupted")):
                     return self._end(0)
                 if self._is_stopping(exchange):
                     self.stopped = True
                     return self._end(GRACE)
+            if done:
+                return None
             (time.sleep if returned else self._returned.wait)(TICK)
 
     @property
@@ -98,7 +98,7 @@ class Supervisor:
             with suppress(psutil.Error):
                 self.ranks[rank] = process = psutil.Process(facts["pid"])
                 pids = [parent.pid for parent in process.parents()]
-                if os.getpid() in pids and not self._spares_launchers:
+                if os.getpid() in pids and not workers.is_worker(pids[0]):
                     self._launchers.update(process.parents()[: pids.index(os.getpid())])
 
     def _look(self, exchange: Exchange) -> None:

@@ -57,10 +57,10 @@ def _serve(line: str, replies: int) -> int:
     if not (child := os.fork()):
         os.setsid()
         os.close(replies)
+        os.chdir(order["folder"])
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for stream in (1, 2):
             os.dup2(os.open(order["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-        os.chdir(order["folder"])
         os.environ.clear()
         os.environ.update(order["environment"])
         run_here(order["command"], order["mailbox"])

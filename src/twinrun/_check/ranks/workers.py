@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from twinrun._check.ranks.exchange import TICK
-from twinrun._check.ranks.supervising import GRACE
+from twinrun._check.ranks.exchange import GRACE, TICK
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._errors import Unavailable
@@ -36,6 +35,10 @@ def dismiss() -> None:
                 worker.wait(GRACE)
             finally:
                 worker.kill()
+
+
+def is_worker(pid: int) -> bool:
+    return any(worker.pid == pid for worker in _workers)
 
 
 def _hire(number: int) -> None:

@@ -75,7 +75,7 @@ def record(
     try:
         with launch.mailbox_with(order | {"first": wanted.first, "end": wanted.end}) as mailbox:
             if workers:
-                with Supervisor(mailbox, spares_launchers=True) as supervisor:
+                with Supervisor(mailbox) as supervisor:
                     status = workers(command, mailbox)
                 if status and supervisor.exchange:
                     ending = fates.ending(supervisor.exchange, supervisor.size, timeout)

@@ -75,7 +75,7 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
     run: launch.Run = request.workers or (lambda *given: launch.run(*given, **streams))
     with (
         launch.mailbox_with(order | options) as mailbox,
-        leaving(ranks := Supervisor(mailbox, bool(request.workers)), mailbox.folder.name),
+        leaving(ranks := Supervisor(mailbox), mailbox.folder.name),
     ):
         try:
             with ranks:

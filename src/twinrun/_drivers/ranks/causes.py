@@ -50,7 +50,9 @@ class Causes:
 
     def ranks(self, fault: Fault) -> set[int]:
         found: set[int] = set()
-        for key in (tensor.comparison.key for tensor in fault.tensors):
+        # An optimizer's other settings condemn all its tensors, also those that are equal.
+        changed = [t.comparison.key for t in fault.tensors if not t.comparison.identical]
+        for key in changed or [fault.tensors[0].comparison.key]:
             if key.site not in self.own.parties:
                 found.add(rank_of(key.site.number))
             elif key.site.role is Role.TOTAL_LOSS:
@@ -123,7 +125,8 @@ class Causes:
         if ranks > 1 and math.isclose(first, 1 / ranks, rel_tol=_RESIDUE / 5):
             return [
                 "it was divided by the number of ranks once too often: DDP and FSDP take the mean, "
-                "which suits a loss that is a mean over the rank's rows"
+                "which suits a loss that is a mean over the rank's rows",
+                "for a case whose loss is a sum, add reduction=sum to the variant",
             ]
         return ["look at clipping and scaling, and at the count of accumulated batches"]
 

@@ -42,12 +42,23 @@ class Following(Replayed):
     def _is_wrong(self, start: Start, given: Given, resumed: bool) -> bool:
         """Between steps, DDP gives every rank the buffers of rank 0, and FSDP does not."""
         info, entry = start.layout.tensors.get(given.name), Entry(given.name)
-        if self._rank and info and not info.is_weight and given.candidate:
-            states = self._left, self._view.joined(start.step.number).state
-            others = (Given("", state.arrays.get(entry), given.candidate) for state in states)
-            if any(other.identical for other in others):
-                return False
-        return super()._is_wrong(start, given, resumed)
+        wrong = super()._is_wrong(start, given, resumed)
+        if not wrong or not info or info.is_weight:
+            return wrong
+
+        def is_in(state: Snapshot) -> bool:
+            return Given("", state.arrays.get(entry), given.candidate).identical
+
+        steps = self._view.joined(start.step.number).steps
+        if self._rank and (is_in(self._left) or is_in(steps[0].state)):
+            self.note("only one side gives every rank the buffers of rank 0 between steps")
+            return False
+        if resumed and any(is_in(step.state) for step in steps):
+            self.note(
+                "each rank had buffers of its own, such as BatchNorm's statistics, and the "
+                "checkpoint kept another rank's: broadcast them from rank 0 before saving"
+            )
+        return True
 
     def end(self, script: Script, taken: Taken) -> None:
         assert self._steering

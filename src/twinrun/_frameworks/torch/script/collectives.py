@@ -1,4 +1,4 @@
-"""torch.distributed's operators, on a tape as one of four ways to join the ranks' tensors."""
+"""torch.distributed's operators, on a tape as one of five ways to join the ranks' tensors."""
 
 import functools
 import threading
@@ -13,10 +13,12 @@ from twinrun._frameworks.torch.script.tape import Tape, tensors_in
 from twinrun._frameworks.torch.watch import Watch
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
-REDUCE, BROADCAST, GATHER, SCATTER, UNKNOWN = "reduce", "broadcast", "gather", "scatter", "unknown"
+REDUCE, BROADCAST, GATHER, SCATTER, TRADE = "reduce", "broadcast", "gather", "scatter", "trade"
+UNKNOWN = "unknown"
 
 # By a part of the operator's name; the first that fits counts.
 _KINDS = {"reduce_scatter": SCATTER, "reduce": REDUCE, "broadcast": BROADCAST, "gather": GATHER}
+_KINDS |= dict.fromkeys(("scatter", "alltoall", "all_to_all"), TRADE)
 _IDLE = ("wait_tensor", "_wrap_tensor_autograd", "barrier", "check_for_nan", "send")
 _hook = threading.local()
 
@@ -59,6 +61,7 @@ class Collectives:
             for starts in (("input", "tensor"), ("out",))
         )
         with self._watch.aside():
+            read = [self._for_each_rank(read[0], named)] if kind == TRADE and read else read
             inputs = [[*map(tape.view, tensors_in(each))] for each in _each(read, name)]
         result = operator(*args, **kwargs)
         if getattr(_hook, "running", False) and operator.namespace == "c10d":
@@ -75,6 +78,16 @@ class Collectives:
                 tape.join(kind, *_how(named), views, [*map(self._target, tensors)])
                 self._awaited.update(map(arrays.place, tensors) if kind == SCATTER else ())
         return result
+
+    def _for_each_rank(self, given: Any, named: Keywords) -> Any:
+        if not isinstance(given, Tensor):
+            return given
+        self._tape.view(given)
+        sizes = named["input_split_sizes"] or len(given) // len(_how(named)[0])
+        pieces = given.split(sizes)
+        for piece in pieces:
+            self._tape.follow(piece, [given])
+        return pieces
 
     def _target(self, tensor: Tensor) -> int | None:
         self._tape.overwritten(tensor)

@@ -71,6 +71,7 @@ class Join(NamedTuple):
     reduction: str
     root: int | None
     values: Tensor | None
+    sizes: list[int]  # of its inputs
     wanted: int  # elements
 
 
@@ -270,8 +271,10 @@ class Player:
             )
         except Unknown:
             values = None
-        sizes = [self._length(view) for view in outputs if view is not None]
-        result = yield Join(kind, tuple(group), reduction, root, values, sum(sizes))
+        given, sizes = (
+            [self._length(v) for v in views if v is not None] for views in (inputs, outputs)
+        )
+        result = yield Join(kind, tuple(group), reduction, root, values, given, sum(sizes))
         if result is None or len(sizes) < len(outputs) or len(result) != sum(sizes):
             for view in outputs:
                 self._spoil(view)

@@ -141,6 +141,8 @@ def _joined(first: Join, requests: Mapping[int, Join]) -> Mapping[int, Tensor]:
     if kind == collectives.BROADCAST and root is not None:
         sent = requests[group[root]].values
         return {} if sent is None else dict.fromkeys(group, sent)
+    if kind == collectives.TRADE:
+        return _traded([requests[rank] for rank in (group if root is None else [group[root]])])
     given = [values for rank in group if (values := requests[rank].values) is not None]
     if len(given) < len(group):
         return {}
@@ -154,3 +156,12 @@ def _joined(first: Join, requests: Mapping[int, Join]) -> Mapping[int, Tensor]:
     if kind == collectives.SCATTER:
         return dict(zip(group, total.split([requests[r].wanted for r in group]), strict=True))
     return dict.fromkeys(group if root is None else [group[root]], total)
+
+
+def _traded(senders: Sequence[Join]) -> Mapping[int, Tensor]:
+    """Each sender has one input for each rank."""
+    group = senders[0].group
+    pieces = [join.values.split(join.sizes) for join in senders if join.values is not None]
+    if len(pieces) < len(senders) or any(len(each) != len(group) for each in pieces):
+        return {}
+    return {r: torch.cat([each[n].cpu() for each in pieces]) for n, r in enumerate(group)}

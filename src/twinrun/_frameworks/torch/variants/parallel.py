@@ -180,9 +180,11 @@ class Zero(DDP):
         groups: Any = [dict(group) for group in optimizer.param_groups]
         make: Any = partial(_for_some_weights, optimizer)
         try:
-            return ZeroRedundancyOptimizer(groups, make, **optimizer.defaults)
+            shared = ZeroRedundancyOptimizer(groups, make, **optimizer.defaults)
         except (ValueError, TypeError) as error:
             raise Unavailable(f"it cannot run here: ZeRO says: {error}") from None
+        optimizer.param_groups = []  # it is retired, and must not be taken for one of the script's
+        return shared
 
 
 def _for_some_weights(
