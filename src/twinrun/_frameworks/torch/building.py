@@ -44,7 +44,8 @@ def users_code(phase: Phase, function: Callable[..., T], *args: Any) -> T:
 class Loaded:
     """A case with what it changes in the process. Two sides may share one."""
 
-    def __init__(self, source: Case | Path, role: str, seed: int) -> None:
+    def __init__(self, source: Case | Path, role: str, seed: int, alone: bool = False) -> None:
+        """`alone` says that nothing else in this process will use the case's model."""
         self.seed = seed
         self.name = str(source) if isinstance(source, Path) else role
         self.surroundings = Surroundings(source.parent if isinstance(source, Path) else None)
@@ -55,7 +56,7 @@ class Loaded:
         self.ran_uncompiled = False  # a function that it compiled was called outside the model
         self.draws = False  # a step of it has drawn random numbers
         self._batch: tuple[int, Any] | None = None
-        self._shares_model: bool | None = None
+        self._shares_model: bool | None = False if alone else None
         if isinstance(source, Path):
             with self.surroundings.learning(), self.noting_compile():
                 flags.seed_all(seed)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, distributed, nn
 from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords
 from twinrun._frameworks.torch.script.tape import Tape, tensors_in
+from twinrun._frameworks.torch.script.team import has_group
 from twinrun._frameworks.torch.watch import Watch
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
@@ -40,6 +42,12 @@ def see_into_hooks() -> None:
         plain(model, state, noted if callable(hook) else hook)
 
     nn.parallel.DistributedDataParallel.register_comm_hook = register  # type: ignore[assignment]
+
+
+def let_threads_finish() -> None:
+    """Gloo's threads need Python to let go of their last tensors, and abort if it is ending."""
+    if has_group():
+        time.sleep(0.1)
 
 
 class Collectives:

@@ -337,3 +337,4 @@ class Session:
             elif self._step and (self._step.passes or not self._opened_in_eval):
                 self._observer.unfinished(backward=bool(self._step.passes))
         self._stop()
+        collectives.let_threads_finish()

@@ -46,7 +46,7 @@ class _Run:
             group.join(folder, self._variants)
             torch.set_num_threads(max(torch.get_num_threads() // self._parallel.ranks, 1))
         with group.without_own_compile():
-            self._loaded = loaded = Loaded(todo.case, "the case", todo.seed)
+            self._loaded = loaded = Loaded(todo.case, "the case", todo.seed, alone=True)
             if todo.saving:
                 self._choose_format(todo.saving)
             loaded.seed += self._reloads and self._role == LOADS
