@@ -27,4 +27,5 @@ lint: $(READY)
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --pairs hard_pairs
+	$(BIN)/python benchmarks/ranks.py quiet
 	$(BIN)/pytest -m slow

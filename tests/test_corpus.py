@@ -1,6 +1,7 @@
 """The benchmarks' cases with known answers, on one seed."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +22,20 @@ BUILT = (
     "onednn",
     "noise_export",
     "noise_compile",
+    "parallel_",
 )
+LARGE = ("seresnext", "gpt", "moe")
 CASES = json.loads((REAL / "expected.json").read_text())
+# Quicker tests of the same kinds stand for these.
+SLOW = re.compile(r"compile_(?!memory_shift)|noise_compile_bf16|export_|parallel_")
+
+
+def cases_with(patterns):
+    return [
+        pytest.param(case, marks=[pytest.mark.slow] if SLOW.match(case["name"]) else [])
+        for case in CASES
+        if re.search("|".join(patterns), case["name"])
+    ]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +43,9 @@ CASES = json.loads((REAL / "expected.json").read_text())
     [
         pytest.param(corpus.ZOO, pair, id=f"{pair.network}/{pair.name}")
         for corpus in (pairs, hard_pairs)
-        for pair in corpus.PAIRS
+        for number, pair in enumerate(corpus.PAIRS)
+        # `make corpus` scores them all.
+        if corpus is hard_pairs or pair.network not in LARGE or number % 3 == 0
     ],
 )
 def test_pair(zoo, pair):
@@ -38,9 +53,7 @@ def test_pair(zoo, pair):
     assert score.grade(pair, answer) in ("quiet", "placed"), answer
 
 
-@pytest.mark.parametrize(
-    "case", [c for c in CASES if any(part in c["name"] for part in BUILT)], ids=lambda c: c["name"]
-)
+@pytest.mark.parametrize("case", cases_with(BUILT), ids=lambda c: c["name"])
 def test_real_case(case, tmp_path):
     assert score_real.shortfall(case, REAL, tmp_path) is None
 
@@ -48,11 +61,6 @@ def test_real_case(case, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "wav2vec2"])
 def test_architecture(name):
     assert not list(architectures.shortfalls(architectures.ARCHITECTURES[name], steps=1))
-
-
-def is_slow(name):
-    """Bisecting Inductor is slow, so one such case stands for the rest."""
-    return name.startswith("compile_") and name != "compile_memory_shift"
 
 
 def without_twinrun(folder):
@@ -63,11 +71,7 @@ def without_twinrun(folder):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(case, marks=[pytest.mark.slow] if is_slow(case["name"]) else [])
-        for case in CASES
-        if case["name"].startswith(("compile_", "export_", "ort_"))
-    ],
+    cases_with(("^compile_", "^export_", "^ort_")),
     ids=lambda c: c["name"],
 )
 def test_a_live_bug_is_placed_and_reproduced(case, tmp_path):

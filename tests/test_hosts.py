@@ -84,6 +84,7 @@ def test_two_hosts_agree_with_fewer_ranks_and_survive_a_kill(hosts):
         assert status == 1 and "the process of rank 1 died" in text, text
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_under_torchrun(ranks, tmp_path):
     ranks.on(1).record()
     script = write(

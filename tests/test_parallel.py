@@ -164,3 +164,8 @@ def test_a_rank_that_fails_ends_the_check(action, words):
 @pytest.mark.parametrize("variant", ["ddp", "zero", "fsdp"])
 def test_on_gpus(variant):
     quiet(with_dropout(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}")
+
+
+def test_an_output_with_no_rows_is_not_taken_to_agree():
+    pooled = edited(inference(), wrap("", lambda plain, x: plain(x).mean(0)))
+    undecided(pooled, "ddp:2", "the output of the model itself has no rows")

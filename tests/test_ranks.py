@@ -294,3 +294,12 @@ def test_light_traces_of_ranks_are_compared_rank_by_rank(ranks):
     ranks.on(1).record(options=["--light"], trace="c")
     done = ranks.cli("diff", "a", "c")
     assert done.returncode == 2 and "is of 2 ranks" in done.stderr
+
+
+@pytest.mark.parametrize("change", [HOOK, FSDP + "\n" + CLIP, ZERO], ids=["ddp", "fsdp", "zero"])
+def test_recording_ranks_changes_no_bit(ranks, change):
+    shows = "after = lambda: os.write(1, f'sum {rank} {forward(batch(0)[0]).tolist()}\\n'.encode())"
+    ranks.on(2).record(change, shows)
+    ranks.record(change, shows, trace="none", options=["--steps", "5:6"], status=3)
+    lines = [line for line in ranks.output.splitlines() if line.startswith("sum ")]
+    assert len(lines) == 4 and sorted(lines[:2]) == sorted(lines[2:])

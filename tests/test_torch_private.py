@@ -1,10 +1,12 @@
 """Each private part of PyTorch that twinrun leans on. A failure here means that one has moved."""
 
+import sys
+
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 
-from twinrun._frameworks.torch import private, widen
+from twinrun._frameworks.torch import private, sharding, widen
 
 
 def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
@@ -166,3 +168,55 @@ def test_keeps_graph():
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [True, False]
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+def test_what_fsdp_makes_of_a_module(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(nn.Linear(2, 3), mesh=mesh)
+    assert sharding.class_of(layer) is nn.Linear and sharding.is_unit(layer)
+    assert sharding.shard_of(layer.weight).whole == sharding.local(layer.weight).shape == (3, 2)
+    assert sharding.sharded_like(layer.weight, torch.ones(3, 2)).sum().full_tensor() == 6
+    layer(torch.ones(2))
+    assert not sharding.is_sharded(layer.weight)
+    sharding.reshard(layer)
+    assert sharding.is_sharded(layer.weight)
+    given = {"out": torch.empty(1, 2)}
+    sharding.expanded(torch.ops.fsdp.chunk_cat.default, ([torch.ones(2)], 0, 1), given)
+    assert given["out"].tolist() == [[1, 1]]
+
+
+def test_zero_and_the_group(mesh):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    zero = ZeroRedundancyOptimizer(nn.Linear(2, 3).parameters(), torch.optim.Adam)
+    assert type(sharding.worker_of(zero)) is torch.optim.Adam
+    assert sharding.group_named(distributed.group.WORLD.group_name).size() == 1
+    assert sharding.group_store().compare_set("a", "", "b") == b"b"
+
+
+def test_is_faking():
+    with torch._subclasses.FakeTensorMode():
+        assert sharding.is_faking()
+    assert not sharding.is_faking()
+
+
+def test_graphs_compiled_and_their_draws():
+    before = private.graphs_compiled()
+    torch.compile(lambda x: x.cos().sin(), backend="eager")(torch.ones(1))
+    assert private.graphs_compiled() == before + 1
+    from torch._inductor import config
+
+    with config.patch(fallback_random=False):
+        private.draw_as_eager()
+        assert config.fallback_random

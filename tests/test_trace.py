@@ -25,6 +25,13 @@ TINY = """
     batch = lambda step: (torch.tensor([[1.0, 2], [3, step]]), torch.tensor([0, 1]))
     optimizer_of = lambda: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 """
+# And for the sample of two ranks, with `wrap = lambda model: fully_shard(model, mesh=...)`.
+TINY_RANKS = """
+    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5))
+    steps = range(1)
+    batch = lambda step: (torch.tensor([[1.0, 2], [3, step]]), torch.tensor([0, 1]))
+    optimizer_of = lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9)
+"""
 
 
 @st.composite
@@ -60,6 +67,12 @@ def test_the_sample_of_format_1_replays(scripts):
     scripts.replay(TINY, "model[1].p = 0.51", trace=trace).finds(
         (0, "forward", "1"), words="stays in float64"
     )
+
+
+def test_the_sample_of_two_ranks_replays(ranks):
+    trace = str(SAMPLES / "ranks_trace_format_1")
+    ranks.on(1).replay(TINY_RANKS, trace=trace).agrees()
+    ranks.replay(TINY_RANKS, "model[1].p = 0.51", trace=trace).finds((0, "forward", "1"))
 
 
 def test_the_light_sample_of_format_1_opens():
@@ -159,7 +172,8 @@ def mutate(data, chance):
 
 
 def damage_at_random(trace, chance):
-    path = chance.choice(sorted(trace.iterdir()))
+    path = chance.choice(sorted(trace.rglob("*.*")))
+    trace = path.parent
     content = bytearray(path.read_bytes())
     if path.name == "manifest.json" and chance.random() < 0.8:
         edit_manifest(trace, lambda data: mutate(data, chance))
@@ -174,7 +188,9 @@ def damage_at_random(trace, chance):
         path.write_bytes(content)
 
 
-@pytest.mark.parametrize("sample", ["trace_format_1", "light_trace_format_1"])
+@pytest.mark.parametrize(
+    "sample", ["trace_format_1", "light_trace_format_1", "ranks_trace_format_1"]
+)
 def test_fuzzed_traces_are_read_or_refused(cli, tmp_path, sample):
     refused = 0
     for seed in range(int(os.environ.get("TWINRUN_FUZZ", 150))):

@@ -86,7 +86,8 @@ class _Observer:
         if self._guard:
             self._guard.spare(folder)
         self._post = Post(self._mailbox, folder, team.rank, team.size, self._order["timeout"])
-        self._post.watch(lambda: Session.current.calls if Session.current else 0)
+        if team.size > 1:
+            self._post.watch(lambda: Session.current.calls if Session.current else 0)
         if isinstance(self._inner, Replaying):
             self._inner.own_steps = self._post.exchange.steps
 

@@ -18,11 +18,11 @@ from twinrun._drivers.sides import Options, Stop
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault
-from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.follower import Follower, Scope
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some
+from twinrun._report import Finding, Phase, Report, Verdict, module_name, on_ranks, rank_names, some
 from twinrun._script import PlayTogether
 from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
@@ -105,6 +105,11 @@ class Together(Lockstep):
         trial = Trial(stage, Scope(), recording, made=(follower, own.run))
         self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
         self._note_copies(theirs, own)
+        if _TOTAL.site not in own.parties and (name := _lone_output(follower, calls, own)):
+            self._doubts.append(
+                f"at step {step}, {name} has no rows in common with the reference's, so it was not "
+                "compared\nGive both sides the same split, or return a value for each row."
+            )
 
     def _stage_of(self, step: int, theirs: Joined, own: Joined) -> Stage:
         runners = []
@@ -176,6 +181,15 @@ class Together(Lockstep):
                 f"{rank_names(ranks)} draw the same random numbers, so outside a replay their "
                 "dropout masks are alike; seed each with its rank once the model is built"
             )
+
+
+def _lone_output(follower: Follower, calls: RankCalls, own: Joined) -> str | None:
+    """Without a loss, nothing else would show that it differs."""
+    for site in (Site(Role.OUTPUT, *part.call) for part in calls.parts if not part.in_step):
+        for slot in own.trace.sites.get(site, ()):
+            if Key(site, slot) not in follower.sources:
+                return f"the output {slot}".strip() + f" of {module_name(site.path)}"
+    return None
 
 
 def _splits(calls: RankCalls) -> bool:
