@@ -111,6 +111,7 @@ def measured(name, command, folder):
     # A replay would undo the file, unless it is reached as one that is open already.
     with peaks.open("a") as file:
         more = {"PEAKS": f"/proc/{os.getpid()}/fd/{file.fileno()}", "GLOO_SOCKET_IFNAME": "lo"}
+        more["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)  # freed tensors go back to the system
         start = time.monotonic()
         process = subprocess.Popen(
             command, cwd=folder, env=os.environ | more, stdout=subprocess.DEVNULL

@@ -168,4 +168,4 @@ def test_on_gpus(variant):
 
 def test_an_output_with_no_rows_is_not_taken_to_agree():
     pooled = edited(inference(), wrap("", lambda plain, x: plain(x).mean(0)))
-    undecided(pooled, "ddp:2", "the output of the model itself has no rows")
+    undecided(pooled, "ddp:2", "output was not compared")

@@ -48,8 +48,10 @@ def _hire(number: int) -> None:
     if idle or any(worker.poll() is not None for worker in _workers):
         dismiss()
     command, pipe = [sys.executable, "-m", "twinrun._check.ranks.worker"], subprocess.PIPE
+    # Otherwise glibc keeps the memory of each whole weight that a rank has sharded.
+    env = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)} | os.environ
     new = [
-        subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, start_new_session=True)
+        subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=env, start_new_session=True)
         for _ in range(number - len(_workers))
     ]
     _workers.extend(new)

@@ -132,7 +132,7 @@ class _Observer:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, OSError):
             error = UsageError(f"a file cannot be written: {error.strerror}. Make room for it")
-        self.close()
+        self._close_trace()
         known = isinstance(error, UsageError)
         text = str(error).rstrip(".") if known else "".join(traceback.format_exception(error))
         with suppress(OSError):
@@ -145,8 +145,13 @@ class _Observer:
             _say(f"the recording has stopped, and the script goes on{f': {text}' * known}.")
 
     def close(self) -> None:
+        if self._post and isinstance(self._inner, Replaying) and self._process == os.getpid():
+            self._inner.leave()
         if self._post:
             self._post.ended()
+        self._close_trace()
+
+    def _close_trace(self) -> None:
         if isinstance(self._inner, Recording) and self._process == os.getpid():
             with suppress(OSError):
                 self._inner.close()

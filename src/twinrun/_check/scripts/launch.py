@@ -106,5 +106,5 @@ def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
         f"the script {'never trained' if trains else 'called no'} {'a ' * bool(trains)}"
         "torch.nn.Module with weights\n"
         "A model that is called only inside a compiled function is out of sight: compile the "
-        "model itself."
+        "model itself. So is one whose optimizer holds a flat copy of the weights."
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun._drivers.ranks.calls import Part
+from twinrun._drivers.ranks.dealing import Part
 from twinrun._report import Finding, Phase, count, on_ranks, rank_names
 from twinrun._side import Call, Key, Role, Site
 from twinrun._trace.trace import Trace
@@ -14,6 +14,9 @@ from twinrun._trace.trace import Trace
 _SAMPLER = (
     "give each rank its own rows, as DistributedSampler does, with one seed for all ranks, and "
     "call set_epoch()"
+)
+_NOISE = (
+    "noise that is drawn before the model is called is part of the batch: seed it by the sample"
 )
 
 
@@ -25,7 +28,8 @@ class Batch:
     theirs: Counter[object]
     noun: str
     strangers: Sequence[int]  # ranks with rows that the reference lacks
-    shapeless: Sequence[int]  # ranks whose inputs have no shape in common with it
+    shapeless: bool  # some inputs have no shape in common with the reference's
+    ambiguous: bool  # some may have been taken for equal ones with other targets
 
     @property
     def total(self) -> Counter[object]:
@@ -43,7 +47,7 @@ class Batch:
 
     @property
     def is_uneven(self) -> bool:
-        return len({*map(len, self.own.values())}) > 1
+        return len({*map(len, self.own.values())}) > 1 and not self.shapeless
 
 
 def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
@@ -68,7 +72,8 @@ def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
         Counter(row for found in rows.values() for row in found),
         "row" if pooled else "part",
         [part.rank for part in parts if not part.found],
-        [part.rank for part in parts if not part.twins],
+        any(not part.twins for part in parts),
+        any(part.ambiguous for part in parts),
     )
 
 
@@ -79,7 +84,9 @@ def wrong_batch(step: int, batch: Batch) -> Finding | None:
     )
     sizes = [] if batch.times == 1 else [f"{totals}: is the batch size given for one rank?"]
     if batch.strangers:
-        details = "it has rows that the reference's batch does not", *(sizes or [_SAMPLER])
+        if max(theirs.values()) > 1 and len({*theirs.values()}) == 1:
+            sizes = ["in the reference every row comes more than once: have its ranks one shard?"]
+        details = "it has rows that the reference's batch does not", *(sizes or [_SAMPLER, _NOISE])
         return _finding(step, batch.strangers, *details)
     if batch.shapeless or all(
         own[r] * theirs.total() == n * own.total() for r, n in theirs.items()

@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from twinrun._drivers.ranks.batch import Batch
+from twinrun._drivers.ranks.copies import unequal
 from twinrun._drivers.ranks.joined import Joined
 from twinrun._drivers.tapped.faults import Fault
 from twinrun._judge import limits
-from twinrun._judge.distance import blocks, is_near
+from twinrun._judge.distance import blocks
 from twinrun._report import Phase, rank_names
-from twinrun._side import Key, Role, rank_of
+from twinrun._side import Role, rank_of
 from twinrun._trace import pieces
 
 # A factor explains a rank's gradients if it leaves this share of their error. It only picks words.
@@ -27,19 +27,6 @@ _ONE_SHARD = (
     "a norm was taken over one shard, or before the gradients met: clip by the norm of the whole "
     "gradient, as clip_grad_norm_ does for FSDP's DTensors"
 )
-
-
-def unequal_copies(joined: Joined, key: Key, units: float) -> list[int]:
-    """Ranks that should hold the same values of a tensor, and do not."""
-    given = joined.by_rank(key) if key.site.role is not Role.TOTAL_LOSS else {}
-    for first, *others in joined.copies(key.site.path, given):
-        a = given[first]
-        for rank, b in ((rank, given[rank]) for rank in others):
-            if (a and a.digest) == (b and b.digest):
-                continue
-            if not (a and b and units and is_near(b.load(), a.load(), units)):
-                return [first, rank]
-    return []
 
 
 @dataclass(frozen=True)
@@ -102,24 +89,22 @@ class Causes:
         return [text] if self.is_split else []
 
     def _unequal(self, fault: Fault) -> list[int]:
-        keys = (
-            t.comparison.key for t in fault.tensors if t.comparison.key.site in self.own.parties
-        )
-        pairs = (unequal_copies(self.own, key, limits.SAME_TENSOR_UNITS) for key in keys)
+        own, keys = self.own, (tensor.comparison.key for tensor in fault.tensors)
+        pairs = (unequal(own, k.site.path, own.by_rank(k)) for k in keys if k.site in own.parties)
         return next(filter(None, pairs), [])
 
     def _of_gradients(self, fault: Fault) -> list[str]:
         factors, pair, ranks = self._factors(fault), self._unequal(fault), len(self.own.steps)
-        unequal = [f"{rank_names(pair)} should hold equal gradients, and do not"] if pair else []
+        apart = [f"{rank_names(pair)} should hold equal gradients, and do not"] if pair else []
         if not factors:
             absent = ranks > 1 and fault.tensors[0].comparison.candidate is None and not pair
             sharded = absent and self.own.shard(fault.tensors[0].comparison.key.site.path, 0)
             hint = ["was set_requires_gradient_sync(False) left on?"] if sharded else []
-            return [*unequal, _UNSYNCED] if pair else hint
+            return [*apart, _UNSYNCED] if pair else hint
         first = next(iter(factors.values()))
         if not all(math.isclose(factor, first, rel_tol=1e-4) for factor in factors.values()):
             each = ", ".join(f"{factor:.4g} on rank {r}" for r, factor in [*factors.items()][:4])
-            return [*unequal, f"each rank's gradients are scaled: by {each}", _ONE_SHARD]
+            return [*apart, f"each rank's gradients are scaled: by {each}", _ONE_SHARD]
         if ranks > 1 and math.isclose(first, ranks, rel_tol=_RESIDUE / 5):
             return [f"a sum in place of a mean: divide by the number of ranks, {ranks}"]
         if ranks > 1 and math.isclose(first, 1 / ranks, rel_tol=_RESIDUE / 5):
@@ -149,10 +134,3 @@ class Causes:
                 return {}
             factors[rank] = float(ab / bb)
         return factors
-
-
-def drifting(joined: Joined) -> Sequence[str]:
-    """The weights whose copies are not the same to the bit once they are updated, or before."""
-    roles = (Role.APPLIED_GRADIENT, Role.FINAL)
-    sites = (site for site in joined.parties if site.role in roles)
-    return [site.path for site in sites if unequal_copies(joined, Key(site), 0)]

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from twinrun._drivers.pairing import Pairing
-from twinrun._drivers.ranks.calls import Part, RankCalls
+from twinrun._drivers.ranks.calls import RankCalls
+from twinrun._drivers.ranks.dealing import Part
 from twinrun._drivers.ranks.joined import Joined
 from twinrun._drivers.ranks.pool import Pool, other_axes
 from twinrun._script import Drawn

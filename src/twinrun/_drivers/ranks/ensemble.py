@@ -18,13 +18,12 @@ class Ensemble:
     def play(
         self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
     ) -> Run:
-        """Of `state`, only the weights that have been nudged are taken."""
+        """Of `state` only the weights are taken, which may have been nudged."""
         joined = self.joined
         moved = {
             entry: stored
             for entry, stored in state.arrays.items()
             if joined.is_weight(entry.name) and not entry.slot
-            if stored is not joined.state.arrays.get(entry)
         }
         states = [
             Snapshot(

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from twinrun._drivers import paths
 from twinrun._drivers.ranks.draws import SharedDraws
 from twinrun._drivers.ranks.view import View
 from twinrun._drivers.recorded.lineup import state_after
@@ -12,10 +13,13 @@ from twinrun._drivers.recorded.start import Start
 from twinrun._drivers.sides import Options
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Follower, Scope
-from twinrun._report import Report, Verdict
+from twinrun._report import Finding, Phase, Report, Verdict
 from twinrun._script import Drawn, Script, Steering, Taken
 from twinrun._side import Entry, Snapshot
 from twinrun._trace.codec import Step
+
+# A training step writes these and does not read them, so only rank 0's ever matter.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Following(Replayed):
@@ -27,9 +31,10 @@ class Following(Replayed):
         self._rank, self._ranks = script.team.rank, script.team.size
         self._steering: tuple[Step, Follower] | None = None
         self._left = Snapshot({})
+        self._awaited: tuple[Script, Step] | None = None
 
     def begin(self, script: Script, number: int) -> Steering:
-        step = self._view.step(number)
+        step, self._awaited = self._view.step(number), None
         self._hand_over(script, self._arrive(script, step), step.state)
         own, handed = self._writing.begin(script, number), dict[int, Drawn]()
         joined, ranks, rank = self._view.joined(number), self._ranks, self._rank
@@ -50,7 +55,8 @@ class Following(Replayed):
             return Given("", state.arrays.get(entry), given.candidate).identical
 
         steps = self._view.joined(start.step.number).steps
-        if self._rank and (is_in(self._left) or is_in(steps[0].state)):
+        unread = paths.last(given.name) in _STATISTICS
+        if self._rank and unread and (is_in(self._left) or is_in(steps[0].state)):
             self.note("only one side gives every rank the buffers of rank 0 between steps")
             return False
         if resumed and any(is_in(step.state) for step in steps):
@@ -59,6 +65,10 @@ class Following(Replayed):
                 "checkpoint kept another rank's: broadcast them from rank 0 before saving"
             )
         return True
+
+    def _compare_beside(self, start: Start, resumed: bool) -> list[Finding]:
+        """An average of the weights is often kept on rank 0 alone."""
+        return [] if self._rank else super()._compare_beside(start, resumed)
 
     def end(self, script: Script, taken: Taken) -> None:
         assert self._steering
@@ -70,6 +80,38 @@ class Following(Replayed):
         after = state_after(step).arrays.items()
         self._left = Snapshot({e: stored for e, stored in after if e.name not in self._view.others})
         self._hand_over(script, self._start(script, step), self._left)
+        self._awaited = (script, step) if self._view.others else None
+
+    @property
+    def awaits(self) -> bool:
+        return self._awaited is not None
+
+    def leave(self) -> None:
+        """No step follows. The script may have loaded other weights, but hardly the old ones."""
+        if self._awaited is None:
+            return
+        (script, step), self._awaited = self._awaited, None
+        after = state_after(step).arrays
+        for given in self._start(script, step).model():
+            before = step.state.arrays.get(entry := Entry(given.name))
+            changed = not Given("", before, after.get(entry)).identical
+            is_weight = self._reference.layout.tensors[given.name].is_weight
+            if is_weight and changed and given.identical:
+                details = (
+                    f"{given.name} still has the value from before the step",
+                    "an optimizer on this rank must hold it, or its owner must broadcast it",
+                )
+                where, phase = paths.parent(given.name), Phase.UPDATE
+                self._add_to_place(
+                    Finding(
+                        step=step.number,
+                        phase=phase,
+                        where=where,
+                        tensor=given.name,
+                        details=details,
+                    )
+                )
+                return
 
     def conclusion(self, name: str) -> Report:
         """What this rank adds to the answer."""

@@ -153,7 +153,7 @@ class Joined:
 
     @cached_property
     def run(self) -> Run:
-        work: dict[str | None, Work] = defaultdict(Work)
+        work: dict[str | None, Work] = defaultdict(Work, {None: Work()})
         for step in self.steps:
             for path, own in step.run.work.items():
                 work[path].add(own)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 from twinrun._drivers.ranks.batch import Batch, batch_of, wrong_batch
-from twinrun._drivers.ranks.calls import RankCalls
-from twinrun._drivers.ranks.causes import Causes, drifting
+from twinrun._drivers.ranks.calls import NoCalls, RankCalls
+from twinrun._drivers.ranks.causes import Causes
+from twinrun._drivers.ranks.copies import Discord, discord, drifting
 from twinrun._drivers.ranks.ensemble import Ensemble, Recital
 from twinrun._drivers.ranks.joined import Joined, whole_layout
 from twinrun._drivers.ranks.view import in_outline, joined_step
@@ -16,13 +18,14 @@ from twinrun._drivers.recorded.lockstep import GENERATOR
 from twinrun._drivers.recorded.played import Played, Tape
 from twinrun._drivers.sides import Options, Stop
 from twinrun._drivers.tapped.driver import Lockstep
+from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault
-from twinrun._drivers.tapped.follower import Follower, Scope
+from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase, Report, Verdict, module_name, on_ranks, rank_names, some
+from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some
 from twinrun._script import PlayTogether
 from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
@@ -30,6 +33,7 @@ from twinrun._trace.store import Store
 from twinrun._trace.trace import Source
 
 _NO_BATCH = Snapshot({})
+_LATE = (Phase.BACKWARD, Phase.UPDATE)
 _TOTAL = Key(Site(Role.TOTAL_LOSS))
 
 
@@ -91,25 +95,50 @@ class Together(Lockstep):
         theirs = joined_step(self._traces[0], step)
         own = joined_step(self._traces[1], step, expected=partial(self._expected, theirs))
         _match_losses(theirs, own)
-        stage, recording = self._stage_of(step, theirs, own), Recording(theirs.trace, theirs.run)
-        self._require_sound(step, None, recording)
+        stage = self._stage_of(step, theirs, own)
+        assert stage.recorded
+        self._require_sound(step, None, stage.recorded)
         stage.progress("judging")
-        follower = stage.follower(Scope(), recording)
-        side, calls = stage.candidate.side, follower.calls
-        assert isinstance(side, Played) and isinstance(calls, RankCalls)
-        replace(side, script=Recital(own, stage.store)).run(
-            step, own.state, _NO_BATCH, Plan(), follower
-        )
+        found = discord(theirs)
+        if found and found.phase is Phase.STATE:
+            self._stop_at(found, step, own)
+        trial = _recited(stage, own)
+        calls = trial.follower.calls
+        assert isinstance(calls, RankCalls)
         batch = self._check_batch(step, calls, theirs)
         self._causes = Causes(own, batch, is_split=not calls.in_step and _splits(calls))
-        trial = Trial(stage, Scope(), recording, made=(follower, own.run))
-        self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
+        result = self._examine(trial)
+        if batch and (batch.shapeless or batch.ambiguous):
+            result = self._without_rows(result, own)
+        if found:  # no one copy can stand for the reference's
+            result.faults = [fault for fault in result.faults if fault.phase not in _LATE]
+            result.undecided = []
+        self._weigh(result)
+        if found:
+            self._stop_at(found, step, own)
         self._note_copies(theirs, own)
-        if _TOTAL.site not in own.parties and (name := _lone_output(follower, calls, own)):
-            self._doubts.append(
-                f"at step {step}, {name} has no rows in common with the reference's, so it was not "
-                "compared\nGive both sides the same split, or return a value for each row."
+
+    def _examine(self, trial: Trial) -> Result:
+        return TapedExamination(trial, self._options.ignore, set(self._findings)).run()
+
+    def _without_rows(self, result: Result, own: Joined) -> Result:
+        """Rows that were not replaced, or were taken for others, leave rounding in float64."""
+        phases = {fault.phase for fault in result.faults} | {t.phase for t, _ in result.undecided}
+        if phases & {Phase.DATA, Phase.FORWARD} or not phases & {Phase.LOSS, Phase.BACKWARD}:
+            return result
+        drew = any(work.drew for work in own.run.work.values())
+        own.run.work[None].drew_unshared |= drew
+        stage = replace(result.trial.stage, calls=partial(NoCalls, sizes=(0, 0)))
+        return self._examine(_recited(stage, own))
+
+    def _stop_at(self, found: Discord, step: int, own: Joined) -> NoReturn:
+        if found.is_shared_by(own):
+            raise Stop(
+                f"at step {step} {found}, and the candidate's do alike\n"
+                "If that is not meant, record one process and replay the ranks against it."
             )
+        self._add(found.finding(step))
+        raise Stop
 
     def _stage_of(self, step: int, theirs: Joined, own: Joined) -> Stage:
         runners = []
@@ -131,12 +160,10 @@ class Together(Lockstep):
 
     def _expected(self, theirs: Joined, key: Key) -> Stored | None:
         link = self._pairing.link(key.site.path, self._reference.layout)
-        keys = (
-            tuple(Key(key.site._replace(path=name), key.slot) for name in link.names)
-            if link
-            else ()
-        )
-        return Source(keys, link.arrange).read(theirs.trace) if link else None
+        if link is None:
+            return None
+        keys = tuple(Key(key.site._replace(path=name), key.slot) for name in link.names)
+        return Source(keys, link.arrange).read(theirs.trace)
 
     def _check_batch(self, step: int, calls: RankCalls, theirs: Joined) -> Batch | None:
         if not calls.parts:
@@ -150,8 +177,7 @@ class Together(Lockstep):
         if batch.shapeless:
             self._notes.append(
                 "the two sides' batches differ in more than their count of rows, as when each is "
-                "padded to its own length, so no layer was compared: only the loss, the weights' "
-                "gradients and the update"
+                "padded to its own length, so not every part was compared layer by layer"
             )
         elif batch.times > 1:
             self._notes.append(f"each row of the batch is computed {batch.times:g} times")
@@ -164,11 +190,7 @@ class Together(Lockstep):
         return on_ranks(finding, self._causes.ranks(fault)) if self._ranks > 1 else finding
 
     def _note_copies(self, theirs: Joined, own: Joined) -> None:
-        if names := drifting(theirs):
-            self._notes.append(
-                f"the reference's own ranks disagree on {some(names)}; rank 0 stood for them"
-            )
-        if not self._findings and (names := drifting(own)):
+        if not self._findings and (names := drifting(own) or drifting(theirs)):
             self._notes.append(
                 f"the ranks' copies of {some(names)} differ by rounding, so they will drift apart"
             )
@@ -183,13 +205,14 @@ class Together(Lockstep):
             )
 
 
-def _lone_output(follower: Follower, calls: RankCalls, own: Joined) -> str | None:
-    """Without a loss, nothing else would show that it differs."""
-    for site in (Site(Role.OUTPUT, *part.call) for part in calls.parts if not part.in_step):
-        for slot in own.trace.sites.get(site, ()):
-            if Key(site, slot) not in follower.sources:
-                return f"the output {slot}".strip() + f" of {module_name(site.path)}"
-    return None
+def _recited(stage: Stage, own: Joined) -> Trial:
+    """The main trial, from what the ranks really computed."""
+    side, recording = stage.candidate.side, stage.recorded
+    assert isinstance(side, Played) and recording
+    follower = stage.follower(Scope(), recording)
+    recital = replace(side, script=Recital(own, stage.store))
+    recital.run(stage.step, own.state, _NO_BATCH, Plan(), follower)
+    return Trial(stage, Scope(), recording, made=(follower, own.run))
 
 
 def _splits(calls: RankCalls) -> bool:

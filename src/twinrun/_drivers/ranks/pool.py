@@ -58,6 +58,9 @@ class Pool:
     samples: Array
     _known: dict[tuple[Shape, ...], Selection] = field(default_factory=dict)
 
+    def is_in_order(self) -> bool:
+        return bool(np.array_equal(self.samples, np.arange(sum(self.sizes))))
+
     def guesses(self, own: Shape, theirs: Sequence[Shape]) -> list[Selection]:
         """A tensor may have several rows for a sample, next to each other or far apart."""
         if (axes := other_axes(own, theirs)) is None:
@@ -84,9 +87,7 @@ class Pool:
         """Without `search`, rows that follow the batch's proportions must be in its order."""
         shapes = [part.shape for part in parts]
         guesses, axes = self.guesses(own.shape, shapes), other_axes(own.shape, shapes) or []
-        # Rows may be gathered in another order, as for an expert.
-        rows = best_rows(own, parts, guesses, axes if search or not guesses else [])
-        if rows:
+        if rows := best_rows(own, parts, guesses, axes if search else []):
             self._known[(own.shape, *shapes)] = rows
             return rows
         # What has the same shape in every part, and no axis like the batch's, is a statistic.

@@ -72,7 +72,14 @@ class Replaying:
             except Stop as stop:
                 self._driver.stop(stop)
                 self._publish(over=True)
+        self.leave()
         raise SystemExit(STOPPED)
+
+    def leave(self) -> None:
+        """The script takes no more steps."""
+        if isinstance(self._driver, Following) and self._driver.awaits:
+            self._driver.leave()
+            self._publish(self._over)
 
     def _line_up(self, script: Script) -> None:
         last = self._trace.numbers[-1]
@@ -136,4 +143,5 @@ class Replaying:
     def _publish(self, over: bool) -> None:
         assert self._driver
         self._over = over
-        self._tell(Standing(self._driver.conclusion(self._name), self._next, over))
+        awaits = isinstance(self._driver, Following) and self._driver.awaits
+        self._tell(Standing(self._driver.conclusion(self._name), self._next, over and not awaits))

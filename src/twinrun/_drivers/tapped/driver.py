@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from twinrun._drivers import paths
 from twinrun._drivers.sides import Stop, TwoSides, failure_finding
 from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, first_misshapen
+from twinrun._drivers.tapped.trial import Trial
 from twinrun._errors import Unavailable
 from twinrun._report import Finding, Phase
 from twinrun._side import Failure
@@ -41,6 +43,7 @@ class Lockstep(TwoSides):
         ]:
             self._add(finding)
         self._note_doubts(result)
+        self._doubt_lone_results(result.trial)
         if result.failure:
             self._add_failure(result, result.failure)
             raise Stop
@@ -48,6 +51,20 @@ class Lockstep(TwoSides):
             raise Stop(lone.doubt)
         if self._pairing.entangled and self._findings:
             raise Stop  # one memory cannot be given two of the reference's tensors
+
+    def _doubt_lone_results(self, trial: Trial) -> None:
+        """Without a loss, nothing else would show that they differ."""
+        if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
+            return
+        for site, slot in trial.follower.lone_results:
+            name = paths.join(paths.join(site.path, "output"), slot)
+            if not paths.matches(name, self._options.ignore):
+                self._doubts.append(
+                    f"at step {trial.stage.step}, the model's {name} was not compared: the batch "
+                    "is split, and it has no rows in common with the reference's\n"
+                    "Check its shape, or leave it out with --ignore."
+                )
+                return
 
     def _explain(self, fault: Fault) -> Finding:
         return explain(fault)

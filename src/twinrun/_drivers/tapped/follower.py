@@ -84,6 +84,7 @@ class Follower(Listener):
         self.comparisons: list[Comparison] = []
         self.misfits: list[Comparison] = []  # outputs of another shape, or absent
         self.learning: set[str] = set()  # the candidate's weights that got a gradient
+        self.lone_results: list[Key] = []  # of a part of the batch, with no rows to stand beside
         self.skipped = 0
         self.passes = 0
         self.loss_moved, self._results = scope.loss_moved, Results(reference)
@@ -104,6 +105,7 @@ class Follower(Listener):
         self._seen += 1
         if not seen.again:
             self.sources.update((Key(site, slot), s) for slot, s in self._bind(site, seen, digests))
+            self._note_lone_results(site, seen)
         replacements: dict[str, Array | None] = {}
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
@@ -125,6 +127,16 @@ class Follower(Listener):
             if not same:
                 replacements[slot] = theirs.load() if theirs else self._nothing(site, array)
         return replacements
+
+    def _note_lone_results(self, site: Site, seen: Seen) -> None:
+        """One number beside other results is a part's own loss, and cannot be the whole's."""
+        if site.role is not Role.OUTPUT or self.calls.in_step or self.trace.callers[site.call]:
+            return
+        lone = {s: a for s, a in seen.arrays.items() if Key(site, s) not in self.sources}
+        others = len(lone) < len(seen.arrays)
+        for slot, array in lone.items():
+            if array is not None and array.size > others:
+                self.lone_results.append(Key(site, slot))
 
     def _nothing(self, site: Site, own: Array | None) -> Array | None:
         """What takes the place of a gradient that the reference lacks.
