@@ -134,14 +134,71 @@ def test_a_step_of_its_own_with_two_models_and_noise(variant):
     quiet(gan, variant)
 
 
+def test_lists_packed_sequences_and_parametrized_weights():
+    def body(self, x, lengths, names):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return self.head(self.rnn(packed)[1][0]) * torch.tensor([*map(len, names)])[:, None]
+
+    def model():
+        head = nn.utils.parametrizations.weight_norm(nn.Linear(5, 4))
+        return Apply(body, rnn=nn.GRU(3, 5, batch_first=True), head=head)
+
+    def batch(step):
+        inputs = torch.randn(4, 5, 3), torch.tensor([2, 5, 3, 4]), ["a", "bc", "d", "efg"]
+        return inputs, torch.randint(4, (4,))
+
+    quiet(case(model=model, batch=batch), "fsdp:2")
+
+
+def test_a_batch_that_cannot_be_split():
+    bags = case(
+        model=lambda: Apply(
+            lambda self, bags: torch.stack([self.layer(bag).mean(0) for bag in bags]),
+            layer=nn.Linear(8, 4),
+        ),
+        batch=lambda step: ([torch.randn(n, 8) for n in (2, 5, 3, 4)], torch.randint(4, (4,))),
+    )
+    for variant in ("ddp:2", "accumulate:2"):
+        undecided(bags, variant, "a list with a tensor for each row")
+    weighed = case(
+        batch=lambda step: (torch.randn(4, 8), (torch.randint(4, (4,)), torch.rand(4))),
+        loss=lambda output, target: F.cross_entropy(output, *target),
+    )
+    undecided(weighed, "ddp:2", "with inputs, target.0, target.1 cut")
+
+
+def test_ranks_that_would_call_other_blocks_are_not_sharded():
+    def model():
+        experts = nn.ModuleList(nn.Linear(8, 4) for _ in range(2))
+        return Apply(
+            lambda self, x: torch.stack([self.experts[int(row[0] > 0)](row) for row in x]),
+            experts=experts,
+        )
+
+    rows = torch.tensor([-1.0, -2, 1, 2])[:, None].repeat(1, 8), torch.arange(4)
+    undecided(case(model=model, batch=lambda step: rows), "fsdp:2", "call the same blocks")
+
+
+@pytest.mark.slow
+def test_a_case_file_that_imports_transformers(write):
+    more = """
+        from transformers import GPT2Config, GPT2LMHeadModel
+        config = GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2, attn_pdrop=0.0)
+        model = lambda: GPT2LMHeadModel(config)
+        batch = lambda step: ({"input_ids": (x := torch.randint(20, (4, 6))), "labels": x}, None)
+        loss = lambda output, target: output.loss
+    """
+    quiet(write("gpt.py", more), "fsdp:2+resume:1")
+
+
 def test_what_cannot_run_on_ranks_is_no_finding():
     undecided(inference(), "zero:2", "no optimizer")
-    undecided(case(), "ddp:2+eval", "not joined with eval")
     undecided(case(), "fsdp:2+resume:1,format=torch", "needs format=dcp")
     unseeded = edited(case(), wrap("a.act", lambda plain, x: plain(x) + time.time() % 1e-2))
     undecided(unseeded, "ddp:2", "the reference does not repeat")
-    with pytest.raises(twinrun.UsageError, match="cannot be joined"):
-        twinrun.compare(case(), "ddp:2+fsdp:2")
+    for joined in ("ddp:2+fsdp:2", "ddp:2+eval"):
+        with pytest.raises(twinrun.UsageError, match="cannot be joined"):
+            twinrun.compare(case(), joined)
 
 
 @pytest.mark.slow

@@ -56,6 +56,26 @@ def loss_of(out, y):
     return (out @ every.T).logsumexp(1).mean()
 gather = all_gather
 """
+PADDED = """
+model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 20))
+def batch(step):
+    x = torch.randint(1, 20, (12, 9), generator=torch.Generator().manual_seed(step))
+    x[1:, 6:] = 0
+    return x, x
+share = lambda whole: whole[rank::ranks, : 6 if rank else 9]
+def loss_of(out, y):
+    return F.cross_entropy(out.mT, y, ignore_index=0, reduction="sum") * ranks / 75
+"""
+EQUAL_ROWS = """
+distinct = batch
+batch = lambda step: (distinct(step)[0][[0, 0, 0, 3, 4, 5, 6, 7, 8, 9, 10, 11]], distinct(step)[1])
+"""
+SHUFFLED = "share = lambda whole: whole[[5, 2, 9, 0, 7, 11, 3, 1, 10, 4, 8, 6][rank::2]]"
+INFERS = """
+model.eval()
+optimizer_of = lambda weights: None
+train = torch.no_grad()(lambda step, x, y: forward(share(x)))
+"""
 BATCHNORM = "model[1] = nn.BatchNorm1d(15)"
 
 HEALTHY = {
@@ -84,11 +104,8 @@ HEALTHY = {
         UNEVEN + "\nloss_of = lambda out, y: F.cross_entropy(out, y) * len(y) * ranks / 12",
         (1, 2),
     ),
-    "a shuffled sampler": (
-        "",
-        "share = lambda whole: whole[[5, 2, 9, 0, 7, 11, 3, 1, 10, 4, 8, 6][rank::2]]",
-        (1, 2),
-    ),
+    "a shuffled sampler": ("", SHUFFLED, (1, 2)),
+    "equal inputs with other targets": (EQUAL_ROWS, "", (2, 3)),
     "a loss over all ranks' rows": (CONTRASTIVE, "", (1, 2)),
     "evaluation between steps": (
         "def after_update(step):\n    with torch.no_grad():\n        forward(batch(9)[0])",
@@ -187,7 +204,7 @@ def before_update(step):
         (0, "forward", "1", [1], "stays in float64"),
     ),
     "one rank in eval mode": ("", "if rank: model.eval()", (0, "forward", "2", [1])),
-    "an owner that keeps its weight": ("", OWNERS + "UNSENT = [5]", (1, "state", "4", [0])),
+    "an owner that keeps its weight": ("", OWNERS + "UNSENT = [5]", (0, "update", "4", [0])),
     "one layer is left out of the reduction": (
         "",
         BY_HAND.replace("model.parameters()", "model[1:].parameters()"),
@@ -233,6 +250,47 @@ def test_with_the_same_split_a_fault_in_backward_is_placed(ranks):
             model[3].forward = lambda x: x.tanh().detach() + (x - x.detach())
     """
     ranks.against(FSDP, change, ranks=(2, 2)).blames(0, "backward", "3", [1])
+
+
+def test_rows_that_cannot_be_told_apart_or_lined_up(ranks):
+    ranks.against(PADDED).agrees("padded to its own length")
+    ranks.replay(PADDED, "if rank: model[2].eps = 1e-3").is_("diverged")
+    ranks.on(1).record(EQUAL_ROWS, options=["--force"])
+    ranks.on(2).replay(EQUAL_ROWS, SHUFFLED).is_("inconclusive", "random numbers")
+
+
+def test_in_inference_every_ranks_output_is_compared(ranks):
+    ranks.against(INFERS).agrees()
+    for output in ("out[:-1]", "out[:, 1:]", "out.T"):
+        change = f"if rank: model.register_forward_hook(lambda module, args, out: {output})"
+        ranks.replay(INFERS, change).is_("inconclusive", "output was not compared")
+
+
+def test_a_weight_that_never_reaches_a_rank_is_seen_after_the_last_step(ranks):
+    ranks.on(1).record(options=["--steps", "1"])
+    for steps in ("steps = range(1)", "steps = range(2)"):
+        answer = ranks.on(2).replay(OWNERS + "UNSENT = [5]", steps)
+        answer.blames(0, "update", "4", [0], "still has the value from before the step")
+
+
+def test_a_reference_whose_ranks_disagree_stands_for_nothing(ranks):
+    unsynced = "wrap = lambda model: model"
+    ranks.on(2).record(unsynced)
+    ranks.on(1).replay().finds((0, "backward", None), words="in the reference, ranks 0 and 1")
+    ranks.on(2).replay(unsynced).is_("inconclusive", "the candidate's do alike")
+
+
+def test_a_buffer_that_training_reads_must_be_broadcast_alike(ranks):
+    centred = """
+        model[3].register_buffer("centre", torch.zeros(15))
+        def centre(module, args, out):
+            centred = out - module.centre
+            module.centre.lerp_(out.detach().mean(0), 0.1)
+            return centred
+        model[3].register_forward_hook(centre)
+    """
+    apart = "wrap = lambda model: DDP(model, broadcast_buffers=False)"
+    ranks.against(centred, apart, ranks=(2, 2)).blames(1, "state", "3", [1])
 
 
 def test_a_narrower_type_is_judged_by_its_rounding(ranks):

@@ -14,6 +14,7 @@ from twinrun._check.ranks.exchange import TIMEOUT
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
 from twinrun._check.scripts.replay import Replay, replay
+from twinrun._drivers.ranks.batch import for_a_case
 from twinrun._drivers.recorded.recording import Wanted
 from twinrun._drivers.sides import FAILS, Options
 from twinrun._errors import Unavailable, UsageError
@@ -130,7 +131,8 @@ class Scripts:
         if how and (report.findings and "signs" not in self.messages):
             workers.dismiss()
         notes = (note for note in report.notes if not note.startswith(_NOT_FOR_CASES))
-        return replace(report, notes=(*notes,))
+        findings = (replace(f, details=for_a_case(f.details)) for f in report.findings)
+        return replace(report, notes=(*notes,), findings=(*findings,))
 
     def unsteady(self, way: Way, why: str = "") -> Report | None:
         """A finding counts only if the reference, run again, agrees with its trace."""

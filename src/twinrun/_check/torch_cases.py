@@ -108,8 +108,9 @@ def _legs(
 
 def _ranks_of(specs: Sequence[Spec]) -> list[Spec]:
     found = [spec for spec in specs if spec.name in parallel.NAMES]
-    if len(found) > 1:
-        raise UsageError(f"{found[0].text} and {found[1].text} cannot be joined. Check each.")
+    others = [*found[1:], *(spec for spec in specs if spec.name in ("eval", "forward-only"))]
+    if found and others:
+        raise UsageError(f"{found[0].text} and {others[0].text} cannot be joined. Check each.")
     return found
 
 

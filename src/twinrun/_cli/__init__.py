@@ -1,5 +1,6 @@
 """The `twinrun` command."""
 
+import signal
 import sys
 import traceback
 from importlib.metadata import version
@@ -45,7 +46,13 @@ def _twinrun(
     """Do two runs of a neural network agree? Rounding or a bug, and where it starts."""
 
 
+def _terminated(number: int, frame: object) -> None:
+    """Scratch folders go, as they do after Ctrl-C."""
+    raise KeyboardInterrupt
+
+
 def main() -> None:
+    before = signal.signal(signal.SIGTERM, _terminated)
     try:
         app(prog_name="twinrun")
     except UsageError as error:
@@ -58,3 +65,5 @@ def main() -> None:
         )
         Terminal(sys.stderr).say(traceback.format_exc() + text)
         sys.exit(Exit.FAULT)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -71,7 +71,8 @@ class Post:
         self._put("standing", standing)
 
     def failed(self, failure: Failure) -> None:
-        self._put("failure", asdict(failure))
+        if not self.exchange.has(f"failure-{self._rank}"):
+            self._put("failure", asdict(failure))
         if not self.over:
             self.exchange.touch("trouble")
 

@@ -33,6 +33,7 @@ def run_here(command: Sequence[str], mailbox: str) -> NoReturn:
     status = 1
     try:
         atexit._clear()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         vars(sys).pop("last_value", None)
         importlib.import_module(_SLOW_TO_IMPORT[0]).attach(mailbox)
         as_module = command[1] == "-m"
@@ -89,4 +90,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with suppress(BrokenPipeError):  # twinrun has ended
+        main()

@@ -110,5 +110,11 @@ def wrong_batch(step: int, batch: Batch) -> Finding | None:
     return _finding(step, repeats, text, *(lost if missing else [padding]))
 
 
+def for_a_case(details: Sequence[str]) -> tuple[str, ...]:
+    """A case has no sampler: twinrun deals its rows."""
+    mixes = "the step mixes the rows before it calls the model, so they depend on the split"
+    return tuple(mixes if text == _SAMPLER else text for text in details if text != _NOISE)
+
+
 def _finding(step: int, ranks: Sequence[int] | dict[int, list[object]], *details: str) -> Finding:
     return on_ranks(Finding(step=step, phase=Phase.DATA, where=None, details=details), ranks)

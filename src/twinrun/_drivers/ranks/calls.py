@@ -6,7 +6,10 @@ number has the very same part, the two are in step. Otherwise its rows are found
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+
+import numpy as np
 
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.ranks.dealing import Dealing, Part
@@ -97,18 +100,37 @@ class RankCalls(Calls):
         beside = Part(call, rank, [twin], in_step=True) if twin and shaped else None
         if beside and self._is_same(inputs, beside.twins[0]):
             return beside
+        # A module that each batch goes through several times may get the same rows twice.
+        turn = sum(part.call.path == call.path for part in earlier)
+        alike = [other for other in calls if within_rank(other.number) == turn]
+        part = Part(call, rank)
+        if 0 < len(alike) < len(calls):
+            others = [each for each in earlier if each.call.path != call.path]
+            part = self._deal(part, others, alike, inputs, taken)
+        if not (part.twins and part.found):
+            among_all = self._deal(Part(call, rank), earlier, calls, inputs, taken)
+            part = among_all if among_all.found or not part.twins else part
+        same_rows = part.twins == [twin] and part.pool and part.pool.is_in_order()
+        return beside if beside and (same_rows or not (part.found and part.twins)) else part
+
+    def _deal(
+        self,
+        part: Part,
+        earlier: Sequence[Part],
+        calls: Sequence[Call],
+        inputs: Mapping[str, Array],
+        taken: set[Call],
+    ) -> Part:
         # Equal parts are shared out among the ranks, as far as a rank can tell by itself.
-        first = rank * len(calls) // self._sizes[1]
+        first = part.rank * len(calls) // self._sizes[1]
         turned = sorted([*calls[first:], *calls[:first]], key=taken.__contains__)
         if same := [other for other in turned if self._is_same(inputs, other)]:
-            return Part(call, rank, same[:1], ambiguous=len(same) > 1)
+            return replace(part, twins=same[:1], ambiguous=len(same) > 1)
         pairs = {
             other: (inputs[slot], [self._inputs(each).get(other) for each in calls])
             for slot, other in pair_slots(inputs, self._inputs(calls[0]), self.fits).items()
         }
-        part = Dealing(Part(call, rank), earlier, self._sizes[1], calls).find(pairs)
-        same_rows = part.twins == [twin] and part.pool and part.pool.is_in_order()
-        return beside if beside and (same_rows or not (part.found and part.twins)) else part
+        return Dealing(part, earlier, self._sizes[1], calls).find(pairs)
 
     def _have_same_shapes(self, inputs: Mapping[str, Array], call: Call) -> bool:
         theirs = self._inputs(call)
@@ -141,7 +163,11 @@ class RankCalls(Calls):
         # Inside the model, rows may be gathered in another order, as for an expert.
         guesses = part.pool.guesses(array.shape, [each.shape for each in parts])
         search = call != part.call and (key.site.role is Role.INPUT or not guesses)
-        rows = part.pool.locate(array, parts, search)
+        # Indices may count a part's own rows, as in a packed sequence.
+        counts = array.dtype.kind in "iu" and np.array_equal(
+            np.sort(array, None), range(array.size)
+        )
+        rows = None if counts and call != part.call else part.pool.locate(array, parts, search)
         return Source(tuple(keys), rows) if rows else None
 
 

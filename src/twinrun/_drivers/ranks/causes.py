@@ -53,7 +53,7 @@ class Causes:
     def clues(self, fault: Fault) -> list[str]:
         key = fault.tensors[0].comparison.key
         if fault.phase is Phase.LOSS:
-            return self._of_loss()
+            return self._of_loss(fault)
         if key.site.role is Role.APPLIED_GRADIENT:
             return self._of_gradients(fault)
         if fault.phase is Phase.UPDATE and (pair := self._unequal(fault)):
@@ -76,7 +76,12 @@ class Causes:
             return ["the batch is split: does this module's result for a row depend on other rows?"]
         return []
 
-    def _of_loss(self) -> list[str]:
+    def _of_loss(self, fault: Fault) -> list[str]:
+        ranks, error = len(self.own.steps), fault.tensors[0].ruling.error or 0
+        if ranks > 1 and math.isclose(error, ranks - 1, rel_tol=_RESIDUE / 5):
+            return [
+                f"each rank's loss is multiplied by the number of ranks, {ranks}: take that out"
+            ]
         if self.batch and self.batch.is_uneven:
             return [
                 f"the batches are uneven ({self.batch.sizes()}), so the mean of the ranks' means "

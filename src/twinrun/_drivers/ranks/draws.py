@@ -11,7 +11,7 @@ from twinrun._drivers.ranks.calls import RankCalls
 from twinrun._drivers.ranks.dealing import Part
 from twinrun._drivers.ranks.joined import Joined
 from twinrun._drivers.ranks.pool import Pool, other_axes
-from twinrun._script import Drawn
+from twinrun._script import PERMUTATION, Drawn
 from twinrun._side import Call, Draw, Shape, on_rank, rank_of, within_rank
 from twinrun._trace.trace import Arranged, Trace
 
@@ -93,7 +93,8 @@ class SharedDraws(RankCalls):
             return Draw(draw.seed, own.shape)
         values = [each.values for _, each in found if each and each.values]
         guesses = pool.guesses(own.shape, shapes)
-        if len(values) < len(found) or not (guesses or _is_same(own.shape, shapes)):
+        ordered = drawn.kind == PERMUTATION and not _is_same(own.shape, shapes)
+        if ordered or len(values) < len(found) or not (guesses or _is_same(own.shape, shapes)):
             return self._unshared(own)
         rows = Arranged(values, guesses[0]) if guesses else values[0]
         self._handed[seed := own.seed + _BEYOND_SEEDS] = replace(drawn, values=rows)

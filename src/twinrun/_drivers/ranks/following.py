@@ -34,7 +34,8 @@ class Following(Replayed):
         self._awaited: tuple[Script, Step] | None = None
 
     def begin(self, script: Script, number: int) -> Steering:
-        step, self._awaited = self._view.step(number), None
+        self.check_arrivals()
+        step = self._view.step(number)
         self._hand_over(script, self._arrive(script, step), step.state)
         own, handed = self._writing.begin(script, number), dict[int, Drawn]()
         joined, ranks, rank = self._view.joined(number), self._ranks, self._rank
@@ -86,8 +87,8 @@ class Following(Replayed):
     def awaits(self) -> bool:
         return self._awaited is not None
 
-    def leave(self) -> None:
-        """No step follows. The script may have loaded other weights, but hardly the old ones."""
+    def check_arrivals(self) -> None:
+        """Since the step, the script may have loaded other weights, but hardly the old ones."""
         if self._awaited is None:
             return
         (script, step), self._awaited = self._awaited, None

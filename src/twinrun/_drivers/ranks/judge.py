@@ -69,7 +69,7 @@ class Together(Lockstep):
         given = merged(of_ranks, self._ranks)
         try:
             for number in self._traces[1].numbers:
-                self._take([f for f in given if f.step <= number and _is_at_start(f)])
+                self._take([f for f in given if f.step < number + _is_at_start(f)])
                 self._step(number)
             self._take([*given, *filter(None, [ending])])
             self._stopped = ending is not None

@@ -78,7 +78,7 @@ class Replaying:
     def leave(self) -> None:
         """The script takes no more steps."""
         if isinstance(self._driver, Following) and self._driver.awaits:
-            self._driver.leave()
+            self._driver.check_arrivals()
             self._publish(self._over)
 
     def _line_up(self, script: Script) -> None:

@@ -64,6 +64,8 @@ class Recorder(Listener):
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
+        if not seen.again:
+            self.trace.sites.setdefault(site, {})  # also a call with no tensor for an input
         for slot, array in () if seen.again else seen.arrays.items():
             stored = None if array is None else self._store.keep(array, digests[slot])
             self.trace.put(Key(site, slot), stored)

@@ -7,7 +7,8 @@ from typing import Any, TypeGuard
 import ml_dtypes
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.utils.dlpack import from_dlpack
 
 from twinrun._side import Array
 
@@ -73,10 +74,12 @@ def to_array(tensor: Tensor) -> Array:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     tensor = tensor.cpu().contiguous()
-    if tensor.dtype in _FOREIGN:
-        array_type, bits = _FOREIGN[tensor.dtype]
-        return np.asarray(tensor.view(bits).numpy().view(array_type))
-    return np.asarray(tensor.numpy())
+    array_type, bits = _FOREIGN.get(tensor.dtype, (None, None))
+    tensor = tensor.view(bits) if bits else tensor
+    if tensor.numel() and distributed.is_available() and distributed.is_initialized():
+        # numpy() fixes the size of a storage for good, and FSDP frees a weight by resizing it.
+        tensor = from_dlpack(tensor)
+    return np.asarray(tensor.numpy().view(array_type) if bits else tensor.numpy())
 
 
 def _from_array(array: Array, like: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The step itself: the user's own, or forward, loss, backward and update."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.torch import trees
-from twinrun._frameworks.torch.job import Job, Parts
+from twinrun._errors import UsageError
+from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.splitting import split
 from twinrun._frameworks.torch.training import Pruned
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
@@ -106,28 +106,3 @@ def _advance(job: Job, scheduler: Any, loss: Any) -> None:
         raise UsageError(f"{job.name}: ReduceLROnPlateau needs a loss. Have step() return it.")
     else:
         scheduler.step(loss.item() if isinstance(loss, Tensor) else loss)
-
-
-def batch_size(batch: Any, axis: int) -> int:
-    return next((t.shape[axis] for t in trees.tensors(batch[0]) if t.ndim > axis), 0)
-
-
-def split(batch: Any, parts: Parts) -> Iterator[tuple[Any, float]]:
-    """Each part of the batch, and the share of the loss that it carries."""
-    number, axis = parts.number, parts.axis
-    if number == 1:
-        yield batch, 1.0
-        return
-    size = batch_size(batch, axis)
-    if size < number:
-        raise Unavailable(f"a batch of {size} cannot be split into {number} parts")
-    start = 0
-    for index in range(number):
-        length = size // number + (index < size % number)
-        cut = {}
-        for tensor in trees.tensors(batch):
-            along = min(axis, tensor.ndim - 1)
-            whole = tensor.ndim == 0 or tensor.shape[along] != size
-            cut[id(tensor)] = tensor if whole else tensor.narrow(along, start, length).clone()
-        yield trees.copied(batch, cut), 1.0 if parts.summed else length / size
-        start += length

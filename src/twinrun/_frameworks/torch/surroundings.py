@@ -143,7 +143,10 @@ class Surroundings:
                 module = sys.modules[name]
                 spec = getattr(module, "__dict__", {}).get("__spec__")
                 places = [_file(module), *(getattr(spec, "submodule_search_locations", None) or ())]
-                if any(p and is_users_file(p) and p.startswith(folders) for p in places):
+                if any(
+                    is_users_file(p) and p.startswith(folders)
+                    for p in map(str, filter(None, places))
+                ):
                     self._modules[name] = module
             for name in self._modules:
                 sys.modules.pop(name, None)

@@ -136,6 +136,15 @@ def tensors(value: Any) -> Iterator[Tensor]:
     return (leaf.value for leaf in leaves(value, everything=True) if isinstance(leaf.value, Tensor))
 
 
+def lists(value: Any, depth: int = 0) -> Iterator[list[Any]]:
+    """The outermost ones."""
+    if isinstance(value, list):
+        yield value
+    elif depth < MAX_NESTING:
+        for _, child in _children(value):
+            yield from lists(child, depth + 1)
+
+
 def copied(value: Any, new: Mapping[int, Any]) -> Any:
     """A deep copy in which the objects with these identities are replaced."""
     return copy.deepcopy(value, dict(new))

@@ -17,7 +17,7 @@ from twinrun._frameworks.torch.operators import Facts, Keywords
 from twinrun._frameworks.torch.script import stand_ins
 from twinrun._frameworks.torch.script.tape import Tape
 from twinrun._frameworks.torch.watch import Watch
-from twinrun._script import Drawn, Steering
+from twinrun._script import PERMUTATION, Drawn, Steering
 from twinrun._side import Array, Draw
 from twinrun._trace.store import digest
 
@@ -32,7 +32,7 @@ _FILLS: dict[str, tuple[str, dict[str, Any]]] = {
     "bernoulli_": (_MASK, {"p": 0.5}),
     "bernoulli": (_MASK, {"p": None}),
     "exponential_": ("exponential", {"lambd": 1}),
-    "randperm": ("permutation", {}),
+    "randperm": (PERMUTATION, {}),
 }
 _FUSED = ("attention", "rnn", "rrelu", "dropout")
 

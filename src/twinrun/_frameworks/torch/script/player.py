@@ -25,6 +25,8 @@ from twinrun._side import Array, Entry, Plan, Role, Seen, Site, Snapshot, Work
 _ALL_TYPES = frozenset({"float32", "float16", "bfloat16"})
 # A tape may come from a file, and must not reach files, other processes or the terminal.
 _BARRED = ("c10d", "_c10d", "prim", "aten.from_file", "aten.save", "aten._print", "aten.set_")
+# These may be how a tensor from empty() gets all its values.
+_FILL_BY_INDEX = ("scatter_", "index_put_", "index_copy_")
 
 
 class Unknown(Exception):
@@ -239,7 +241,7 @@ class Player:
             return stand_ins.masked(**{key: self._decode(a) for key, a in arguments.items()})
         known = facts(operator := _operator(name))
         stand_in = stand_ins.BY_NAME.get(known.name) if self._widen else None
-        overwrites = known.name in OVERWRITES
+        overwrites = known.name in (*OVERWRITES, *_FILL_BY_INDEX)
         named = {
             key: self._decode(value, key in known.written and (key != "self" or overwrites))
             for key, value in arguments.items()

@@ -89,8 +89,13 @@ class _Run:
         if self._parallel:
             distributed.barrier()
 
-    def explains(self, error: BaseException) -> bool:
-        return any(variant.explains(error) for variant in self._variants)
+    def check_failure(self, error: Exception) -> None:
+        """Raises `Unavailable` if it is nobody's bug."""
+        if any(variant.explains(error) for variant in self._variants):
+            text = user_traceback(error, (private.TORCH_FOLDER,))
+            raise Unavailable(f"it cannot run here: {text}") from None
+        if self._parallel:
+            self._parallel.check_failure(error)
 
     @contextmanager
     def _blamed(self, doing: str) -> Iterator[None]:
@@ -181,9 +186,8 @@ def _main(path: Path, role: str, messages: dict[str, Any]) -> None:
             run.build(path.parent)
             run.run()
         except Exception as error:
-            if not isinstance(error, Unavailable) and run.explains(error):
-                text = user_traceback(error, (private.TORCH_FOLDER,))
-                raise Unavailable(f"it cannot run here: {text}") from None
+            if not isinstance(error, Unavailable | UsageError):
+                run.check_failure(error)
             raise
 
 

@@ -1,6 +1,8 @@
 """Variants that run on several ranks. Each rank's process has made its group before it prepares."""
 
 import copy
+import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +15,16 @@ from torch import Tensor, distributed, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable
-from twinrun._frameworks.torch import sharding, stepping
+from twinrun._frameworks.torch import sharding, splitting
 from twinrun._frameworks.torch.job import Job, Parts
+from twinrun._frameworks.torch.script.team import Team
 from twinrun._frameworks.torch.variants.base import Signs, Variant
-from twinrun._report import count
+from twinrun._report import count, some
 from twinrun._spec import Spec
 
 MOST_RANKS = 64
 _LONGEST_TIMEOUT = 86_400
+_MISFIT = re.compile(r"shape|size of|batch_size|for all \d+ classes|broadcast")
 _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
@@ -40,15 +44,14 @@ class Parallel(Variant):
             summed=self.choice(spec.options.get("reduction", "mean"), ("mean", "sum")) == "sum",
         )
         self._units: list[nn.Module] = []
-        self._called = False
+        self._cut: list[str] = []
+        self._called, self._turns = False, itertools.count()
 
     def check_machine(self) -> None:
         if not (distributed.is_available() and distributed.is_gloo_available()):
             raise Unavailable("it cannot run here: this PyTorch has no torch.distributed")
 
     def prepare(self, job: Job) -> None:
-        if job.pruned:
-            raise Unavailable("it cannot run here: ranks are not joined with eval or forward-only")
         # What is said of the batch or the loss to this or to `accumulate` holds for both.
         axis, summed = self._parts.axis or job.parts.axis, self._parts.summed or job.parts.summed
         self._parts, job.parts = (Parts(p.number, axis, summed) for p in (self._parts, job.parts))
@@ -84,14 +87,15 @@ class Parallel(Variant):
         return self._units
 
     def own_rows(self, job: Job, batch: Any) -> Any:
-        size = stepping.batch_size(batch, self._parts.axis)
-        if size % self.ranks or not size:
+        axis = self._parts.axis
+        if (size := splitting.batch_size(batch, axis)) % self.ranks or not size:
+            other = f", or name the batch's axis, as in {self.name()}:{self.ranks},axis=1"
             raise Unavailable(
                 f"a batch of {size} cannot be split evenly among {count(self.ranks, 'rank')}. "
-                f"Have batch(step) give a multiple of {self.ranks} rows, or name the batch's "
-                f"axis, as in {self.name()}:{self.ranks},axis=1"
+                f"Have batch(step) give a multiple of {self.ranks} rows{other * (not axis)}"
             )
-        parts = [part for part, _ in stepping.split(batch, self._parts)]
+        self._cut = splitting.cut_slots(batch, axis)
+        parts = [part for part, _ in splitting.split(batch, self._parts)]
         return parts[distributed.get_rank()]
 
     def between_steps(self, job: Job) -> None:
@@ -103,6 +107,14 @@ class Parallel(Variant):
                 f"it cannot run here: the step never calls the model itself, which {self.engine} "
                 "wraps. Call model(...), or return its parts in an nn.ModuleDict"
             )
+
+    def check_failure(self, error: BaseException) -> None:
+        """A mask, or a weight for each class, may be as long as the batch by chance."""
+        if len(self._cut) > 2 and self.ranks > 1 and _MISFIT.search(str(error)):
+            raise Unavailable(
+                f"the batch cannot be split: with {some(self._cut)} cut, the case raises "
+                f"{error!r}\nIf one of those has no rows, give the batch another length."
+            ) from None
 
     def explains(self, error: BaseException) -> bool:
         return "DTensor" in str(error) or "sharding strategy" in str(error)
@@ -212,9 +224,21 @@ class FSDP(Parallel):
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(job.device.type, (self.ranks,))
+        names = {id(module): path for path, module in job.model.named_modules()}
         for block in (*_blocks(unit), unit):
             fully_shard(block, mesh=mesh)
+            block.register_forward_pre_hook(partial(self._in_turn, names[id(block)]), prepend=True)
+        unit.register_forward_hook(partial(self._in_turn, "no more blocks"), prepend=True)
         job.unsynchronised.append(partial(_without_sync, unit))
+
+    def _in_turn(self, name: str, *_: Any) -> None:
+        """Ranks that call other blocks would silently gather each other's weights."""
+        first = Team().first_offer(f"block {next(self._turns)}", name or "the model")
+        if first != (name or "the model"):
+            raise Unavailable(
+                f"it cannot run here: one rank calls {first} where another calls {name}, and FSDP2 "
+                "needs them to call the same blocks"
+            )
 
     def compiled_parts(self, job: Job) -> list[nn.Module]:
         """Each block by itself, as is usual: the compiler cannot follow FSDP2's hooks."""
