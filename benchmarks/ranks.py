@@ -18,7 +18,7 @@ import twinrun
 sys.path.insert(0, str(Path(__file__).with_name("corpus")))
 from zoo import ZOO
 
-WIDTH, DEPTH, ROWS, STEPS = 1024, 16, 48, 2
+WIDTH, DEPTH, ROWS, STEPS = 1024, 8, 48, 2
 WEIGHTS = DEPTH * 2 * WIDTH * 4 * WIDTH
 PEAK = """
 import atexit, os
@@ -100,7 +100,8 @@ def quiet(args):
 def torchrun(ranks):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     local = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr"]
-    return [*launcher, *local, "127.0.0.1", "script.py"]
+    # As in twinrun's own workers, freed tensors go back to the system.
+    return ["env", f"MALLOC_MMAP_THRESHOLD_={1 << 20}", *launcher, *local, "127.0.0.1", "script.py"]
 
 
 def measured(name, command, folder):
@@ -111,7 +112,6 @@ def measured(name, command, folder):
     # A replay would undo the file, unless it is reached as one that is open already.
     with peaks.open("a") as file:
         more = {"PEAKS": f"/proc/{os.getpid()}/fd/{file.fileno()}", "GLOO_SOCKET_IFNAME": "lo"}
-        more["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)  # freed tensors go back to the system
         start = time.monotonic()
         process = subprocess.Popen(
             command, cwd=folder, env=os.environ | more, stdout=subprocess.DEVNULL

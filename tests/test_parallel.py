@@ -193,6 +193,9 @@ def test_a_case_file_that_imports_transformers(write):
 
 def test_what_cannot_run_on_ranks_is_no_finding():
     undecided(inference(), "zero:2", "no optimizer")
+    undecided(case(), "eval", "the reference has ranks", reference="ddp:2")
+    report = quiet(case(), "ddp:2+export")
+    assert report.coverage.steps == 2 and "export was checked in one process" in str(report)
     undecided(case(), "fsdp:2+resume:1,format=torch", "needs format=dcp")
     unseeded = edited(case(), wrap("a.act", lambda plain, x: plain(x) + time.time() % 1e-2))
     undecided(unseeded, "ddp:2", "the reference does not repeat")

@@ -17,7 +17,7 @@ from twinrun._check.extras import with_extras, without_extras
 from twinrun._check.request import Candidate, Request, split
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.opaque.refolded import Refolded
-from twinrun._drivers.sides import Options, failure_finding, reference_fails
+from twinrun._drivers.sides import ALL_BITS, Options, failure_finding, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
@@ -26,6 +26,8 @@ from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
 from twinrun._report import Phase, Report, Verdict, agrees
 from twinrun._spec import Spec
+
+_PRUNING = ("eval", "forward-only")
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def _legs(
 
 def _ranks_of(specs: Sequence[Spec]) -> list[Spec]:
     found = [spec for spec in specs if spec.name in parallel.NAMES]
-    others = [*found[1:], *(spec for spec in specs if spec.name in ("eval", "forward-only"))]
+    others = [*found[1:], *(spec for spec in specs if spec.name in _PRUNING)]
     if found and others:
         raise UsageError(f"{found[0].text} and {others[0].text} cannot be joined. Check each.")
     return found
@@ -125,6 +127,8 @@ def _legs_on_ranks(
     theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
     ranks, ranked = _ranks_of(own.plain), Way(own.case, own.plain)
     if _ranks_of(theirs.plain):
+        if any(spec.name in _PRUNING for spec in own.plain):
+            raise Unavailable("it cannot run here: the reference has ranks, and those train")
         if candidate.case is not None or own.plain != theirs.plain or not own.is_opaque:
             yield parallel.check(Way(theirs.case, theirs.plain), ranked, request.seed, options)
         for way in (w for w in (own, theirs) if w.is_opaque and (w is own or w != own)):
@@ -140,9 +144,12 @@ def _legs_on_ranks(
         whole = Way(own.case, _without(own.plain, [*ranks, *splits]))
         yield parallel.check(whole, ranked, request.seed, replace(options, mapping={}))
     for spec in own.engines if ranks else ():
-        if spec.name == "compile":
+        if spec.name == "compile" and not spec.options.keys() & {"only", "off", "optimizer"}:
             compiled = replace(ranked, compiler=spec)
             yield parallel.check(ranked, compiled, request.seed, replace(options, mapping={}))
+        else:
+            note = f"{spec.text} was checked in one process, and the ranks without it"
+            yield Report(candidate="", verdict=Verdict.IDENTICAL, reason=ALL_BITS, notes=(note,))
 
 
 def _running_legs(
@@ -231,6 +238,7 @@ def _merged(reports: Sequence[Report]) -> Report:
     notes = tuple(dict.fromkeys(note for report in reversed(reports) for note in report.notes))
     coverage = replace(
         last.coverage,
+        steps=last.coverage.steps or max(c.steps for c in parts) * agrees(last),
         phases=tuple(phase for phase in Phase if any(phase in c.phases for c in parts)),
         modules=max(c.modules for c in parts),
         tensors=sum(c.tensors for c in parts),

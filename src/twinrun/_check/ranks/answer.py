@@ -74,7 +74,7 @@ def standing_of(
 
     with _beating(exchange):
         patience = 0 if len(supervisor.ranks) == len(ranks) else 3 * GRACE
-        _wait(lambda: all(map(is_settled, ranks)), lambda: exchange.latest_beat("pulse"), patience)
+        _wait(lambda: all(map(is_settled, ranks)), lambda: exchange.latest_beat("hosts"), patience)
         for kind, text in filter(None, (exchange.get(f"broken-{rank}") for rank in ranks)):
             raise_inner(kind, text)
         standings = [exchange.standing(rank) for rank in ranks]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._check.scripts.mailbox import Mailbox
+from twinrun._errors import is_own_code
 from twinrun._side import Failure
 
 TIMEOUT = 60  # seconds for which all ranks may stand still
@@ -35,11 +36,17 @@ class Exchange(Mailbox):
         path = self.folder / f"stack-{rank}"
         return path.read_text("utf-8", "replace") if path.exists() else ""
 
+    def refresh(self) -> None:
+        """A network file system remembers that a file was absent, until its folder is listed."""
+        with suppress(OSError):
+            os.listdir(self.folder)
+
     def beat(self, name: str) -> None:
         with suppress(OSError):
             (self.folder / name).write_text(uuid.uuid4().hex)
 
     def latest_beat(self, name: str) -> bytes:
+        self.refresh()
         with suppress(OSError):
             return (self.folder / name).read_bytes()
         return b""
@@ -97,16 +104,20 @@ class Post:
         threading.Thread(target=self._watch, args=arguments, daemon=True).start()
 
     def _watch(self, thread: int, calls: Callable[[], int]) -> None:
-        """It is stuck if it stays at one instruction while no rank calls a module."""
-        seen: object = None
-        count, since = calls(), time.monotonic()
+        """It is stuck if it stays at one instruction while no rank calls a module.
+
+        Reading and writing the trace counts as moving too, however slow the disk.
+        """
+        place: object = None
+        count, pulse, since = calls(), b"", time.monotonic()
         while time.monotonic() - since < self._timeout:
             time.sleep(min(1.0, self._timeout / 8))
-            if count != (count := calls()):
-                self.exchange.beat("pulse")
             frame = sys._current_frames().get(thread)
-            place = frame and (id(frame), frame.f_code, frame.f_lasti)
+            moved = place != (place := frame and (id(frame), frame.f_code, frame.f_lasti))
+            in_twinrun = frame is not None and is_own_code(frame.f_code.co_filename)
             del frame
-            if seen != (seen := (place, self.exchange.latest_beat("pulse"))):
+            if count != (count := calls()) or (moved and in_twinrun):
+                self.exchange.beat("pulse")
+            if pulse != (pulse := self.exchange.latest_beat("pulse")) or moved:
                 since = time.monotonic()
         self.exchange.touch("stuck")

@@ -105,15 +105,18 @@ class Supervisor:
         self._family = _with_children([*self._processes, *self._launchers]) | {
             process for process in self._family if _is_alive(process)
         }
-        if 0 in self.ranks:
-            exchange.beat("judge")
+        exchange.refresh()
+        exchange.beat("judge" if 0 in self.ranks else "hosts")
         for rank, process in self.ranks.items():
             gone = not (process and _is_alive(process)) and exchange.touch(f"gone-{rank}")
             if gone and not (exchange.standing(rank)["over"] or exchange.has(f"ended-{rank}")):
                 exchange.touch("trouble")
 
     def _is_stopping(self, exchange: Exchange) -> bool:
-        here = all(self._mailbox.has(f"stopping-{rank}") for rank in self.ranks)
+        stopping = {rank for rank in self.ranks if self._mailbox.has(f"stopping-{rank}")}
+        here = bool(stopping) and all(
+            exchange.has(f"gone-{r}") for r in self.ranks.keys() - stopping
+        )
         return here and all(exchange.standing(rank)["over"] for rank in range(self.size))
 
     def _end(self, patience: float) -> None:

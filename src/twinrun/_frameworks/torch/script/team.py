@@ -11,8 +11,9 @@ def has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def _from_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, "")
+def _from_launcher(name: str, default: int) -> int:
+    """A cluster may set RANK for a whole host, and only a launcher sets LOCAL_RANK."""
+    text = os.environ.get(name, "") if "LOCAL_RANK" in os.environ else ""
     return int(text) if text.isascii() and text.isdigit() else default
 
 
@@ -21,13 +22,11 @@ class Team:
 
     @property
     def rank(self) -> int:
-        return distributed.get_rank() if has_group() else _from_environment("RANK", 0)
+        return distributed.get_rank() if has_group() else _from_launcher("RANK", 0)
 
     @property
     def size(self) -> int:
-        if has_group():
-            return distributed.get_world_size()
-        return _from_environment("WORLD_SIZE", 1) if "RANK" in os.environ else 1
+        return distributed.get_world_size() if has_group() else _from_launcher("WORLD_SIZE", 1)
 
     @property
     def has_group(self) -> bool:

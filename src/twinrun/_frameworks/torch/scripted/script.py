@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,8 @@ class _Run:
         if self._parallel:
             group.join(folder, self._variants)
             torch.set_num_threads(max(torch.get_num_threads() // self._parallel.ranks, 1))
-        with group.without_own_compile():
+        as_written = todo.saving and not self._parallel  # compiling renames a model's weights
+        with nullcontext() if as_written else group.without_own_compile():
             self._loaded = loaded = Loaded(todo.case, "the case", todo.seed, alone=True)
             if todo.saving:
                 self._choose_format(todo.saving)
