@@ -96,6 +96,7 @@ class Player:
         self._widen = Widen(types, torch.float32) if types else None
         self._narrow = Narrow(plan.round_to) if plan.round_to else None
         self._memory: dict[int, Tensor | None] = {}  # None once it is spoilt
+        self._mended: dict[int, set[int]] = {}  # of a spoilt buffer, the views that are known again
         self._work = work
         self._batch: set[int] = set()
 
@@ -167,15 +168,22 @@ class Player:
     def _read(self, view: View) -> Tensor:
         if view is None or (memory := self._memory_of(self._views[view][0])) is None:
             raise Unknown
+        if view not in self._mended.get(self._views[view][0], [view]):
+            raise Unknown
         return self._place(view, memory)
 
     def _target(self, view: int) -> Tensor:
         memory = self._memory_of(number := self._views[view][0])
+        if math.prod(self._views[view][2]) >= self._buffers[number][2]:
+            self._mended.pop(number, None)
+        elif number in self._mended:
+            self._mended[number].add(view)
         return self._place(view, self._allocate(number) if memory is None else memory)
 
     def _spoil(self, view: View) -> None:
         if view is not None:
-            self._memory[self._views[view][0]] = None
+            self._memory[number := self._views[view][0]] = None
+            self._mended[number] = set()
 
     def _fill(self, view: int, constant: int | None) -> None:
         if constant is None:
@@ -230,6 +238,7 @@ class Player:
         if (*tensor.shape, *([2] if kind else [])) != tuple(shape):
             return
         dtype, device, span = self._buffer(number)
+        self._mended.pop(number, None)
         same = (tensor.stride(), tensor.storage_offset()) == (tuple(stride), start) and not kind
         if same and (tensor.dtype, tensor.device) == (dtype, device):
             self._memory[number] = tensor.as_strided([span], [1], 0)
