@@ -57,18 +57,6 @@ def test_ranks_agree_with_one_process(variant, words):
     assert words in " ".join(quiet(with_dropout(), variant).coverage.evidence)
 
 
-def test_gradients_of_compiled_code_that_share_a_bucket_stay_unknown():
-    def model():
-        faint = Apply(
-            lambda self, x: self.large(x) + self.small(x) / 100,
-            large=nn.Linear(8, 4),
-            small=nn.Linear(8, 4),
-        )
-        return seq(first=nn.Linear(8, 8), faint=faint)
-
-    quiet(case(model=model), "fsdp:2+compile:aot_eager_decomp_partition")
-
-
 def test_workers_start_once():
     quiet(case(), "ddp:2", steps=1)
     before = {child.pid for child in psutil.Process().children()}

@@ -1,11 +1,15 @@
 """The formulas that stand in for fused kernels when a tape runs in float64."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+from twinrun._drivers.tapped.taps import Listener
 from twinrun._frameworks.torch.operators import facts
-from twinrun._frameworks.torch.script import stand_ins
+from twinrun._frameworks.torch.script import stand_ins, together
+from twinrun._script import Program
+from twinrun._side import Plan, Snapshot
 
 aten = torch.ops.aten
 
@@ -49,3 +53,22 @@ def test_lstm(scripts, options):
         model[3].forward = lambda x: plain(x.view(8, 4, 4))[0][..., -4:].flatten(1)
     """
     scripts.against(recurrent, "torch.backends.mkldnn.enabled = False").is_("rounding")
+
+
+def test_replacing_one_tensor_of_an_unknown_bucket_leaves_the_other_unknown():
+    seen = {}
+
+    class Replaces(Listener):
+        def see(self, site, shown):
+            seen[site.path] = shown.arrays[""]
+            return {"": np.ones(2, np.float32)}
+
+    halves = [["see", ["APPLIED_GRADIENT", str(n), 0, [0, 0]], {"": [n, n]}, {}] for n in (1, 2)]
+    code = {
+        "buffers": [["float32", "cpu", 4, None]],
+        "views": [[0, 0, [4], [1], ""], [0, 0, [2], [1], ""], [0, 2, [2], [1], ""]],
+        "entries": [["fill", 0, None], *halves],
+    }
+    plan = Plan(widen=frozenset({"float32"}))
+    run = together.play(Program(code, []), Snapshot({}), plan, Replaces(), ideal=False)
+    assert run.failure is None and seen == {"1": None, "2": None}

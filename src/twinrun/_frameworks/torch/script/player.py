@@ -97,6 +97,7 @@ class Player:
         self._narrow = Narrow(plan.round_to) if plan.round_to else None
         self._memory: dict[int, Tensor | None] = {}  # None once it is spoilt
         self._mended: dict[int, set[int]] = {}  # of a spoilt buffer, the views that are known again
+        self._spoilt: dict[int, set[int]] = defaultdict(set)  # and those that spoilt it
         self._work = work
         self._batch: set[int] = set()
 
@@ -174,16 +175,18 @@ class Player:
 
     def _target(self, view: int) -> Tensor:
         memory = self._memory_of(number := self._views[view][0])
-        if math.prod(self._views[view][2]) >= self._buffers[number][2]:
-            self._mended.pop(number, None)
-        elif number in self._mended:
-            self._mended[number].add(view)
+        if (mended := self._mended.get(number)) is not None:
+            mended.add(view)
+            is_whole = math.prod(self._views[view][2]) >= self._buffers[number][2]
+            if is_whole or self._spoilt[number] <= mended:
+                del self._mended[number], self._spoilt[number]
         return self._place(view, self._allocate(number) if memory is None else memory)
 
     def _spoil(self, view: View) -> None:
         if view is not None:
             self._memory[number := self._views[view][0]] = None
             self._mended[number] = set()
+            self._spoilt[number].add(view)
 
     def _fill(self, view: int, constant: int | None) -> None:
         if constant is None:
@@ -239,6 +242,7 @@ class Player:
             return
         dtype, device, span = self._buffer(number)
         self._mended.pop(number, None)
+        self._spoilt.pop(number, None)
         same = (tensor.stride(), tensor.storage_offset()) == (tuple(stride), start) and not kind
         if same and (tensor.dtype, tensor.device) == (dtype, device):
             self._memory[number] = tensor.as_strided([span], [1], 0)
