@@ -34,8 +34,8 @@ def main_type(tensors: Iterable[Tensor]) -> torch.dtype | None:
     """The float type that most of the elements have."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors:
-        if tensor.is_floating_point() and tensor.element_size() > 1:
-            sizes[tensor.dtype] += tensor.numel()
+        if tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1):
+            sizes[tensor.dtype.to_real()] += tensor.numel()
     return sizes.most_common(1)[0][0] if sizes else None
 
 
@@ -79,7 +79,8 @@ def to_array(tensor: Tensor) -> Array:
     if tensor.numel() and distributed.is_available() and distributed.is_initialized():
         # numpy() fixes the size of a storage for good, and FSDP frees a weight by resizing it.
         tensor = from_dlpack(tensor)
-    return np.asarray(tensor.numpy().view(array_type) if bits else tensor.numpy())
+    array = tensor.numpy(force=True)  # the gradient of sign() is zeros with no memory
+    return np.asarray(array.view(array_type) if bits else array)
 
 
 def _from_array(array: Array, like: Tensor) -> Tensor:
@@ -112,13 +113,13 @@ _finfo = torch.finfo
 def made_like(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A new tensor with the strides of `like`: a clone would make a sliced tensor contiguous."""
     dtype = dtype or like.dtype
-    if _overlaps(like):
+    if overlaps(like):
         return write(array, torch.empty_like(like, dtype=dtype, requires_grad=False))
     empty = torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
     return write(array, empty)
 
 
-def _overlaps(tensor: Tensor) -> bool:
+def overlaps(tensor: Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1:
