@@ -220,3 +220,16 @@ def test_graphs_compiled_and_their_draws():
     with config.patch(fallback_random=False):
         private.draw_as_eager()
         assert config.fallback_random
+
+
+def test_a_prepacked_transposed_convolution_gives_the_plain_one():
+    layer, x = nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), torch.randn(2, 4, 5, 5)
+    with torch.no_grad():
+        torch.testing.assert_close(private.prepacked_transposed(layer)(x), layer(x))
+
+
+def test_an_operator_can_be_faked_and_a_compiled_function_is_known():
+    made = private.faked(torch.ops.aten.sum.dim_IntList, (torch.ones(2, 3), [1]), {})
+    assert made.shape == (2,) and type(made).__name__ == "FakeTensor"
+    assert private.is_compiled_function(torch.compile(lambda x: x))
+    assert not private.is_compiled_function(torch.sin)

@@ -1,6 +1,6 @@
 """Do two runs of a neural network agree? Rounding or a bug, and where it starts."""
 
-from twinrun._api import assert_same, compare
+from twinrun._api import assert_diverges, assert_same, compare
 from twinrun._case import Case
 from twinrun._errors import Disagreement, UsageError
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict
@@ -14,6 +14,7 @@ __all__ = [
     "Report",
     "UsageError",
     "Verdict",
+    "assert_diverges",
     "assert_same",
     "compare",
 ]

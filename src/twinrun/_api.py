@@ -1,17 +1,19 @@
-"""`compare` and `assert_same`."""
+"""`compare`, and the assertions. What they need is imported at the first call."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from twinrun import _testing
 from twinrun._case import Case
-from twinrun._check.request import make_candidate, make_request
-from twinrun._check.running import report_on
-from twinrun._errors import Disagreement
-from twinrun._report import Report, agrees
+from twinrun._errors import Disagreement, NothingCompared, Unavailable, UsageError, error_in
+from twinrun._report import Finding, Phase, Report, Verdict, agrees, module_name
+
+__tracebackhide__ = True  # pytest leaves this module's frames out of a failure
 
 CaseLike = Case | str | os.PathLike[str]
-CandidateLike = CaseLike | Sequence[str | Callable[[Any], Any]]
+CandidateLike = CaseLike | Callable[..., Any] | Sequence[str | Callable[[Any], Any]]
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -31,6 +33,7 @@ def compare(
     Args:
         case: The reference: a `Case`, or the path of a case file or an ONNX model.
         candidate: A variant such as "channels-last", another `Case`, a file, or a list of passes.
+            If the case is a function, also another function of the same inputs.
         steps: How many steps to run.
         seed: Seeds the global generators before the model, each batch and each step.
         reference: A variant under which to run the reference.
@@ -41,8 +44,7 @@ def compare(
     Raises:
         UsageError: The case, the variant or an argument is wrong.
     """
-    request = make_request(case, steps, seed, reference, ignore, mapping, inputs)
-    return report_on(request, make_candidate(candidate))
+    return _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=False)
 
 
 def assert_same(
@@ -57,17 +59,73 @@ def assert_same(
     inputs: Inputs | None = None,
 ) -> Report:
     """`compare`, and raise `Disagreement` unless the verdict is identical or rounding."""
-    __tracebackhide__ = True
-    report = compare(
-        case,
-        candidate,
-        steps=steps,
-        seed=seed,
-        reference=reference,
-        ignore=ignore,
-        mapping=mapping,
-        inputs=inputs,
-    )
+    report = _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=True)
     if not agrees(report):
         raise Disagreement(report)
+    return report
+
+
+def assert_diverges(
+    case: CaseLike,
+    candidate: CandidateLike,
+    *,
+    phase: str | None = None,
+    where: str | None = None,
+    raises: str | None = None,
+    steps: int = 3,
+    seed: int = 0,
+    reference: str | None = None,
+    ignore: Iterable[str] = (),
+    mapping: Mapping[str, str] | None = None,
+    inputs: Inputs | None = None,
+) -> Report:
+    """`compare`, and raise `Disagreement` unless the verdict is diverged.
+
+    Args:
+        phase: Some finding must be in this phase.
+        where: That finding must be in this module; "" is the model itself.
+        raises: In that finding the candidate must fail where the case runs, with an error whose
+            type and message hold this regular expression. "" takes any error.
+    """
+    from twinrun._drivers.sides import FAILS
+
+    if phase is not None and phase not in [*Phase]:
+        raise UsageError(f"phase is {phase!r}. Choose from {', '.join(Phase)}.")
+    try:
+        pattern = None if raises is None else re.compile(raises)
+    except (re.error, TypeError) as error:
+        fix = 'Give a regular expression, such as "RuntimeError".'
+        raise UsageError(f"raises is {raises!r}: {error}. {fix}") from None
+
+    def fits(finding: Finding) -> bool:
+        errors = (error_in(t.removeprefix(FAILS)) for t in finding.details if t.startswith(FAILS))
+        fails = not pattern or any(map(pattern.search, errors))
+        return phase in (None, finding.phase) and where in (None, finding.where) and fails
+
+    report = _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=True)
+    if not any(map(fits, report.findings)):
+        wanted = "diverge" if raises is None else f"fail with {raises!r}" if raises else "fail"
+        wanted += "" if phase is None else f" in the phase {str(phase)!r}"
+        wanted += "" if where is None else f" in {module_name(where)}"
+        raise Disagreement(report, f"It was expected to {wanted}.")
+    return report
+
+
+def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts: bool) -> Report:
+    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.running import try_candidate
+
+    outcomes = _testing.current
+    try:
+        request = make_request(case, *options)
+        candidate = make_candidate(given, request.case)
+        report = try_candidate(request, candidate, sweeping=outcomes.sweeping)
+    except UsageError as error:
+        raise error.with_traceback(None) from None
+    except Unavailable as error:
+        report = Report(candidate=candidate.name, verdict=Verdict.INCONCLUSIVE, reason=str(error))
+        has_variants = candidate.specs or request.reference
+        if asserts and has_variants and not isinstance(error, NothingCompared):
+            raise outcomes.decline(report) from None
+    outcomes.judged += asserts
     return report

@@ -4,12 +4,13 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from twinrun._errors import UsageError, suggest, user_traceback
+from twinrun._function import Function, checked
 
 _ARGUMENTS = {
     "model": (),
@@ -59,6 +60,32 @@ class Case:
                 "there is an optimizer but nothing to optimize. "
                 "Add loss(output, target) or step(model, batch, optimizers)."
             )
+
+    @classmethod
+    def from_function(
+        cls,
+        function: Callable[..., Any],
+        /,
+        *inputs: Any,
+        outputs: int | str | Iterable[int | str] | None = None,
+        pinned: int | Iterable[int] = (),
+        backward: bool = True,
+    ) -> "Case":
+        """A case of one operator. A seeded random cotangent drives its backward pass.
+
+        Args:
+            function: Written in PyTorch or in NumPy, or a module. It may work in place.
+            inputs: Its arguments. Those with `requires_grad` get gradients, or else every float.
+            outputs: Which of its outputs to check, by position or name. By default all.
+            pinned: Positions of inputs whose device, type and layout no variant may change.
+            backward: False checks the forward pass alone.
+        """
+        given = checked(function, inputs, outputs, pinned, backward)
+        return cls(model=given, batch=given.batch)
+
+
+def function_of(case: object) -> Function | None:
+    return case.model if isinstance(case, Case) and isinstance(case.model, Function) else None
 
 
 def has_backward(case: Case) -> bool:

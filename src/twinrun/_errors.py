@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import traceback
 from collections.abc import Iterable
 
@@ -16,15 +17,22 @@ class UsageError(ValueError):
 
 
 class Disagreement(AssertionError):
-    """Raised by `assert_same`. The whole answer is in `report`."""
+    """Raised by the assertions. The whole answer is in `report`."""
 
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
+    def __init__(self, report: Report, advice: str = "") -> None:
+        super().__init__(report, *filter(None, [advice]))
         self.report = report
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class Unavailable(Exception):
     """A variant cannot run on this case or this machine, or had no effect."""
+
+
+class NothingCompared(Unavailable):
+    """The case itself is why, so another variant or machine would do no better."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -45,6 +53,11 @@ def short_path(path: str) -> str:
 
 def is_own_code(filename: str) -> bool:
     return filename.startswith(_PACKAGE)
+
+
+def error_in(text: str) -> str:
+    """The type and message in what `user_traceback` gave, without its frames."""
+    return re.split(r"\n  \S.*:\d+, in ", text, maxsplit=1)[0]
 
 
 def user_traceback(error: BaseException, hidden: tuple[str, ...] = ()) -> str:

@@ -149,9 +149,12 @@ def on_ranks(finding: Finding, ranks: Iterable[int]) -> Finding:
 def headline(finding: Finding) -> str:
     ranks = f"{rank_names(finding.ranks)}, " if finding.ranks else ""
     text = f"step {finding.step}, {ranks}{_PHASE_NAMES[finding.phase]}"
-    if finding.where is not None:
+    kind = finding.module_class
+    if kind and kind.endswith("()"):
+        text, kind = f"{text} of {kind}", None
+    elif finding.where is not None:
         text += f" of {module_name(finding.where)}"
-    facts = ", ".join(fact for fact in (finding.module_class, finding.source) if fact)
+    facts = ", ".join(fact for fact in (kind, finding.source) if fact)
     return f"{text} ({facts})" if facts else text
 
 
@@ -163,7 +166,7 @@ def _finding_lines(finding: Finding) -> list[str]:
 
 
 def _extent(coverage: Coverage) -> str:
-    kind = "training step" if Phase.BACKWARD in coverage.phases else "step"
+    kind = "training step" if {Phase.LOSS, Phase.BACKWARD} <= {*coverage.phases} else "step"
     tensors = count(coverage.tensors, "tensor")
     return f"{count(coverage.steps, kind)}, {tensors}" if coverage.steps else tensors
 

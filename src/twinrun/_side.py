@@ -68,6 +68,7 @@ class Role(Enum):
     BEFORE_UPDATE = auto()
     AFTER_UPDATE = auto()
     FINAL = auto()  # a weight or buffer when the step ends
+    WEIGHT = auto()  # as a backward pass begins, if the plan asks for it
 
 
 GRADIENT_OF = {Role.INPUT: Role.INPUT_GRADIENT, Role.OUTPUT: Role.OUTPUT_GRADIENT}
@@ -211,6 +212,8 @@ class Traits:
     by_design: bool  # layers that draw numbers or keep statistics are meant to differ
     compiles: bool = False  # the case asks for a compiler itself, which this side leaves out
     blind_spot: str | None = None  # why this side cannot vouch for agreement
+    function: bool = False  # the case is one operator, with a cotangent in place of a loss
+    foreign: bool = False  # its operators are out of sight, and may work in any precision
 
 
 @dataclass(frozen=True)
@@ -219,10 +222,12 @@ class Plan:
 
     depth: int | None = None  # tap only calls nested this deep; 0 leaves the model untouched
     update: bool = True
+    backward: bool = True  # False lets a side leave its backward passes out
     widen: frozenset[str] = frozenset()  # run these types in float64
     round_to: str | None = None  # round every operation to this type
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
+    shows_weights: bool = False
     keep: Keep | None = None  # take a snapshot after the step
 
 
@@ -271,6 +276,7 @@ class Run:
     signs: frozenset[str]  # of kernels, layouts and devices: the evidence for variants
     failure: Failure | None = None
     after: Snapshot | None = None
+    flaws: tuple[Failure, ...] = ()  # results that are not what their operators declare
 
 
 class Failed(Exception):
@@ -311,3 +317,15 @@ class Side(Protocol):
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot: ...
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run: ...
+
+
+class Learner(Side, Protocol):
+    """A side whose gradients can be checked against its own forward pass."""
+
+    @property
+    def learning(self) -> Mapping[str, tuple[int, ...]]:
+        """The weights that should get a gradient, each with the rows that are meant to get none."""
+
+    @property
+    def constants(self) -> frozenset[str]:
+        """The slots of a function's outputs that its operators declare to have no gradient."""

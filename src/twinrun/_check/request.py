@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._case import Case, check_file, is_model_file
+from twinrun._case import Case, check_file, function_of, is_model_file
 from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import Spec, parse
@@ -85,7 +85,10 @@ def _inputs(case: Case | Path, inputs: Any) -> Path | Mapping[str, Any] | None:
     return Path(inputs)
 
 
-def make_candidate(candidate: Any) -> Candidate:
+def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Candidate:
+    if callable(candidate) and (function := function_of(reference)):
+        lent = function.lent_to(candidate)
+        candidate = Case(model=lent, batch=lent.batch)
     if isinstance(candidate, Case):
         return Candidate("the candidate", candidate)
     if isinstance(candidate, os.PathLike):
@@ -95,7 +98,8 @@ def make_candidate(candidate: Any) -> Candidate:
     if not isinstance(candidate, str):
         raise UsageError(
             f"The candidate is a {type(candidate).__name__}. Pass a variant such as "
-            '"channels-last", a twinrun.Case, the path of a case file, or a list of passes.'
+            '"channels-last", a twinrun.Case, the path of a case file, or a list of passes. '
+            "A function can be the candidate of a case from Case.from_function."
         )
     path, specs = parse(candidate)
     plain, engines = split(specs)
@@ -127,6 +131,15 @@ def split(specs: Sequence[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
     """The variants that can be tapped, and those that make an engine."""
     engines = tuple(spec for spec in specs if spec.name in choice.NAMES)
     return tuple(spec for spec in specs if spec not in engines), engines
+
+
+def torch_variants() -> dict[str, str]:
+    """How a check of every variant writes each, and what it does."""
+    require_torch()
+    from twinrun._frameworks.torch.variants import ALL
+
+    kinds = (kind for kind in (*ALL, *choice.ALL) if kind.name() != "passes")
+    return {kind.sweep or kind.name(): kind.summary for kind in kinds}
 
 
 def require_torch() -> None:

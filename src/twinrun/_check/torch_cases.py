@@ -10,24 +10,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from twinrun._case import Case, is_model_file
+from twinrun._case import Case, function_of, is_model_file
 from twinrun._check import parallel, resuming
 from twinrun._check.as_script import Way
 from twinrun._check.extras import with_extras, without_extras
 from twinrun._check.request import Candidate, Request, split
+from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.opaque.refolded import Refolded
 from twinrun._drivers.sides import ALL_BITS, Options, failure_finding, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
-from twinrun._frameworks.torch.sides import Unbuilt, open_engine, open_sides
+from twinrun._frameworks.torch.sides import Unbuilt, open_engine, open_side, open_sides
 from twinrun._frameworks.user_passes import check_known
+from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
 from twinrun._report import Phase, Report, Verdict, agrees
 from twinrun._spec import Spec
 
 _PRUNING = ("eval", "forward-only")
+_DIFFERENCES = "finite-differences"
 
 
 @dataclass(frozen=True)
@@ -85,11 +88,19 @@ def _legs(
 ) -> Iterator[Report]:
     if any(spec.name in resuming.NAMES for spec in request.reference):
         raise UsageError("reload and resume are candidates. Give them to --against.")
+    if any(spec.name == _DIFFERENCES for spec in request.reference):
+        raise UsageError(f"{_DIFFERENCES} is a candidate. Give it to --against.")
+    if differences := [spec for spec in candidate.specs if spec.name == _DIFFERENCES]:
+        rest = replace(candidate, specs=_without(candidate.specs, differences))
+        yield from _differences_legs(request, rest, options, sweeping)
+        return
     savings = [spec for spec in candidate.specs if spec.name in resuming.NAMES]
     rest = replace(candidate, specs=tuple(s for s in candidate.specs if s not in savings))
     ranks = [_ranks_of(specs) for specs in (request.reference, rest.specs)]
     if (only := [*savings, *ranks[1], *ranks[0]]) and is_model_file(rest.case):
         raise UsageError(f"{only[0].text!r} is for PyTorch cases, not for {rest.case}.")
+    if only and function_of(request.case):
+        raise Unavailable(NO_TRAINING)
     own = _way(request, rest)
     is_same = rest.case is None and rest.specs == request.reference
     if any(ranks) and not (savings and is_same):
@@ -106,6 +117,26 @@ def _legs(
         report = resuming.check(saver, loader, saving, request.seed, options)
         notes = [f"{saving.text} was checked without {spec.text}" for spec in own.engines]
         yield replace(report, candidate=candidate.name, notes=(*report.notes, *notes))
+
+
+def _differences_legs(
+    request: Request, rest: Candidate, options: Options, sweeping: bool
+) -> Iterator[Report]:
+    """Engines and ranks are compared with the plain run, whose gradients are then checked."""
+    if is_model_file(rest.case):
+        raise UsageError(f"{_DIFFERENCES!r} is for PyTorch cases, not for {rest.case}.")
+    alone = rest.case is None and not rest.specs
+    if not alone and (rest.case is not None or rest.specs != request.reference):
+        yield from _legs(request, rest, options, sweeping)
+    own = _way(request, replace(rest, specs=request.reference) if alone else rest)
+    elsewhere = (*resuming.NAMES, *parallel.NAMES)
+    specs = [spec for spec in own.plain if spec.name not in elsewhere]
+    with open_side(own.case, specs, request.seed) as side:
+        report, compiles = Differences(side, options).report(rest.name), side.traits.compiles
+    yield report
+    if alone and (own.is_opaque or compiles):
+        compiled = _Way(own.case, tuple(specs), own.engines or (AS_WRITTEN,))
+        yield _opaque(request, compiled, rest.name, options)
 
 
 def _ranks_of(specs: Sequence[Spec]) -> list[Spec]:

@@ -11,10 +11,9 @@ import typer
 
 from twinrun._case import is_model_file
 from twinrun._check import model_files
-from twinrun._check.request import require_torch
+from twinrun._check.request import torch_variants
 from twinrun._drivers.sides import Progress
 from twinrun._errors import UsageError
-from twinrun._frameworks.torch.engines import choice
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
 
@@ -67,11 +66,7 @@ def every_variant(case: Path) -> dict[str, str]:
             name: f"optimized at the level {name.partition(':')[2]}"
             for name in model_files.VARIANTS
         }
-    require_torch()
-    from twinrun._frameworks.torch.variants import ALL
-
-    kinds = (kind for kind in (*ALL, *choice.ALL) if kind.name() != "passes")
-    return {kind.sweep or kind.name(): kind.summary for kind in kinds}
+    return torch_variants()
 
 
 @contextmanager

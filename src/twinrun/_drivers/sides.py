@@ -19,7 +19,7 @@ from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, Report, Verdict, module_name
-from twinrun._side import Failed, Failure, Plan, Side, Snapshot
+from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace.store import Store
 
 Progress = Callable[[int, str], None]
@@ -46,6 +46,15 @@ class Stop(Exception):
 def failure_finding(step: int, failure: Failure, where: str | None = None) -> Finding:
     details = (FAILS + failure.text,)
     return Finding(step=step, phase=failure.phase, where=where, details=details)
+
+
+def flaw_findings(step: int, *runs: Run) -> list[Finding]:
+    advice = "a compiler trusts that declaration: mend the fake kernel, or the real one"
+    return [
+        Finding(step=step, phase=flaw.phase, where=flaw.path, details=(flaw.text, advice))
+        for run in runs
+        for flaw in run.flaws
+    ]
 
 
 def reference_fails(step: int, failure: Failure) -> str:
@@ -153,7 +162,8 @@ class TwoSides:
         if finding.where is not None and finding.where in self._reference.layout.modules:
             theirs = self._reference.layout.modules[finding.where]
             info = theirs if own is None else self._candidate.layout.modules[own]
-            settings = [f"class {theirs.kind} -> {info.kind}"] if info.kind != theirs.kind else []
+            other = info.kind != theirs.kind and not info.kind.endswith("()")
+            settings = [f"class {theirs.kind} -> {info.kind}"] if other else []
             renamed = [f"in the candidate it is {own}"] if own not in (None, finding.where) else []
             finding = replace(
                 finding,
@@ -214,6 +224,8 @@ class TwoSides:
             )
 
     def _advance(self, trial: Trial) -> None:
+        for finding in flaw_findings(trial.stage.step, trial.recording.run, trial.run):
+            self._add(finding)
         after = trial.recording.run.after, trial.run.after
         assert after[0] and after[1]
         self._states = after[0], after[1]

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from twinrun._judge.distance import is_float
-from twinrun._side import Shape
+from twinrun._side import AFTERWARDS, Shape
 
 
 class Shaped(Protocol):
@@ -28,9 +28,9 @@ def pair_slots(
 ) -> dict[str, str]:
     """By name; then, among the names that only one side has, by order, kind and shape."""
     paired = {slot: slot for slot in own if slot in theirs}
-    loose = [slot for slot in theirs if slot not in own]
+    loose = [slot for slot in theirs if slot not in own and not slot.endswith(AFTERWARDS)]
     for slot, mine in own.items():
-        for other in loose if slot not in paired else ():
+        for other in loose if slot not in paired and not slot.endswith(AFTERWARDS) else ():
             twin = theirs[other]
             if mine is None or twin is None:
                 continue

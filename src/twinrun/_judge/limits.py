@@ -138,6 +138,48 @@ NEARER = 2
 # typical tensor. Beyond that, agreeing steps say too little about the run.
 DRIFT = 1e-2
 
+# Finite differences take steps of these shares of each element, in this order, until one decides.
+# The fine ones need float64. In a large network only the finest cross no ReLU.
+FINE_STEPS = (2.0**-20, 2.0**-27, 2.0**-34, 2.0**-14)
+COARSE_STEPS = (2.0**-8, 2.0**-11, 2.0**-6)
+
+# A slope is wrong if it is off by this many times its measured noise, at two points. That noise is
+# about twice the standard deviation.
+SLOPE_NOISES = 4
+
+# A backward formula may hold constants that are right only to float32's accuracy.
+SLOPE_UNITS = 16
+
+# What is left of a slope that cancels to zero, in rounding units of the values.
+SLOPE_DUST_UNITS = 4
+
+# A larger value is a mask, and says nothing of how large the others are.
+LARGEST_VALUE = 1e30
+
+# A step size that would show an error of the first share ends the search. If none would show the
+# second, the gradient is not vouched for.
+SHARP_SLOPE = 1e-5
+BLUNT_SLOPE = 5e-4
+
+# A gradient that is wrong only at the very point is a fault if the function has a derivative there:
+# its slopes are steady, and add up as directions do, to this share of the error.
+SMOOTH_SHARE = 1e-4
+
+# How far a point moves to leave a kink, as a share of each element: past the fine steps, and past
+# the coarse ones.
+OFF_KINK = (2.0**-10, 2.0**-5)
+
+# An output lies near a kink if it is this many times rougher than nine in ten of the others.
+ROUGH_FACTOR = 8
+
+# A kernel may be this far from its own float64 run, as a share of the tensor, with no question
+# asked. Beyond it, the rounding of its operators or the shaking of its inputs must explain it.
+ACCURATE_SHARE = PLAUSIBLE_UNITS * FLOAT32
+
+# Two float64 runs that train freely for a few steps agree to this share. Adam lifts the noise in a
+# gradient that should be zero from 1e-16 to about 1e-10.
+GOLDEN_SHARE = 1e-8
+
 
 def long_sum_floors(terms: int) -> float:
     """The floors that adding so many terms one by one in float32 can explain.

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from twinrun._drivers import paths
 from twinrun._drivers.sides import Stop, TwoSides, failure_finding
+from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
-from twinrun._drivers.tapped.faults import Fault, first_misshapen
+from twinrun._drivers.tapped.faults import Fault, first_misshapen, is_ignored
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._errors import Unavailable
+from twinrun._judge import limits
 from twinrun._report import Finding, Phase
 from twinrun._side import Failure
 
@@ -42,6 +44,8 @@ class Lockstep(TwoSides):
             *(self._explain(f) for f in result.faults if f.owner not in lone.owners),
         ]:
             self._add(finding)
+        if self._reference.traits.function and not self._reference.traits.foreign:
+            self._doubt_the_reference(result)
         self._note_doubts(result)
         self._doubt_lone_results(result.trial)
         if result.failure:
@@ -51,6 +55,21 @@ class Lockstep(TwoSides):
             raise Stop(lone.doubt)
         if self._pairing.entangled and self._findings:
             raise Stop  # one memory cannot be given two of the reference's tensors
+
+    def _doubt_the_reference(self, result: Result) -> None:
+        """A faulty kernel that is given as the reference would swell its own noise floor."""
+        excused = [
+            tensor
+            for tensor in result.judged
+            if (tensor.ruling.error or 0) > limits.ACCURATE_SHARE
+            and not is_ignored(tensor, self._options.ignore)
+        ]
+        if self._findings or not excused:
+            return
+        accuracy, precision = Accuracy(result.trial, excused), result.trial.recording.run.precision
+        remark = f"it is the case itself that is so far, in {precision}, from its run in float64"
+        for finding in accuracy.findings(accuracy.unsound(), remark):
+            self._add(finding)
 
     def _doubt_lone_results(self, trial: Trial) -> None:
         """Without a loss, nothing else would show that they differ."""

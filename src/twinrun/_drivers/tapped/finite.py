@@ -4,7 +4,7 @@ import numpy as np
 
 from twinrun._judge.distance import is_float
 from twinrun._report import module_name
-from twinrun._side import GRADIENT_OF, VALUE_OF, Role, Site
+from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Role, Site
 from twinrun._trace.trace import Trace
 
 
@@ -29,7 +29,8 @@ def first_not_finite(trace: Trace) -> str | None:
 
 def _is_bad(trace: Trace, site: Site) -> bool:
     for slot, stored in trace.sites[site].items():
-        if stored and is_float(stored.dtype) and not (slot and site.role is Role.AFTER_UPDATE):
+        beside = slot.endswith(AFTERWARDS) or (slot and site.role is Role.AFTER_UPDATE)
+        if stored and is_float(stored.dtype) and not beside:
             values = stored.load()
             finite = np.isfinite(values)
             if finite.all():

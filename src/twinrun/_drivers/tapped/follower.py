@@ -12,6 +12,7 @@ from twinrun._drivers.tapped.calls import Calls, MakeCalls
 from twinrun._drivers.tapped.results import Results
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._side import (
+    AFTERWARDS,
     GRADIENT_OF,
     VALUE_OF,
     WEIGHT_GRADIENTS,
@@ -191,7 +192,8 @@ class Follower(Listener):
         ends = whole and self._results.are_at(their_site)
         pairable = self._results.less_lone_loss(their_site, seen) if ends else (arrays, theirs)
         slots = pair_slots(*pairable, self.calls.fits)
-        self.skipped += len(arrays) + len(theirs) - len(slots)
+        lone = (slot for slot in arrays.keys() ^ theirs.keys() if slot.endswith(AFTERWARDS))
+        self.skipped += len(arrays) + len(theirs) - len(slots) - len([*lone])
         their_slots = {other: slot for slot, other in slots.items()}
         if ends:
             self.loss_moved |= self._results.has_lone_loss(

@@ -13,6 +13,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Coverage, Phase, count, module_name, some
+from twinrun._side import AFTERWARDS
 
 
 class Tally:
@@ -59,7 +60,8 @@ class Tally:
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
         self.steps += 1
         self.tensors += len(tensors)
-        self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in tensors)
+        made = (t for t in tensors if not t.key.slot.endswith(AFTERWARDS))
+        self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in made)
         self.identical += sum(t.comparison.identical for t in tensors)
         self.skipped += trial.follower.skipped
         self.bits_differ |= result.bits_differ
@@ -73,12 +75,12 @@ class Tally:
             if trial.narrowed and tensor.phase is Phase.FORWARD:
                 self._add_large_loss(tensor, trial.run.precision)
 
-        self._list("differences ignored on request: {}", map(tensor_name, result.ignored))
-        self._list(
+        self.mention("differences ignored on request: {}", map(tensor_name, result.ignored))
+        self.mention(
             "differ between training and evaluation by design: {}",
             map(module_name, result.by_design),
         )
-        self._list(
+        self.mention(
             "computed another way inside, with the same outputs and gradients: {}",
             ("the training step" if path is None else module_name(path) for path in result.cleared),
         )
@@ -108,7 +110,7 @@ class Tally:
         if tensor.ruling.outcome in GUILTY or (tensor.ruling.error or 0) <= limits.NOTABLE_LOSS:
             return
         text = f"{precision} is too coarse for {{}}: off by over {limits.NOTABLE_LOSS:.0%}"
-        self._list(text, [module_name(tensor.owner or "")])
+        self.mention(text, [module_name(tensor.owner or "")])
 
     def _add_narrower_types(self, result: Result) -> None:
         """Float64 erases a dropped cast, so the types of the real run are compared."""
@@ -119,7 +121,7 @@ class Tally:
                 mine, other = (min(found, key=limits.UNITS.__getitem__) for found in kinds)
                 if limits.UNITS[mine] > limits.UNITS[other]:
                     name = "the loss" if owner is None else module_name(owner)
-                    self._list(f"accuracy lost: {mine} in place of {other} inside {{}}", [name])
+                    self.mention(f"accuracy lost: {mine} in place of {other} inside {{}}", [name])
         for tensor in result.judged:
             a, b = tensor.comparison.candidate, tensor.comparison.reference
             floats = a and b and is_float(a.dtype) and is_float(b.dtype)
@@ -131,9 +133,9 @@ class Tally:
                 and unit(a.dtype) > unit(b.dtype)
             ):
                 text = f"accuracy lost: {{}} in {a.dtype.name}, the reference's in {b.dtype.name}"
-                self._list(text, [tensor_name(tensor)])
+                self.mention(text, [tensor_name(tensor)])
 
-    def _list(self, template: str, names: Iterable[str]) -> None:
+    def mention(self, template: str, names: Iterable[str]) -> None:
         self._lists.setdefault(template, []).extend(names)
 
     def notes(self) -> list[str]:

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from twinrun._drivers.tapped.trial import Tensor, Trial
 
 
+def types_to_widen(trial: "Trial") -> frozenset[str]:
+    work = trial.recording.run.work
+    types = {trial.run.precision, trial.recording.run.precision}
+    # In a model that is float64 throughout, a cast to float32 is part of the function.
+    if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
+        types = types.union(["float32"], *(own.types for own in work.values()))
+    return frozenset(types)
+
+
 class Widening:
     """Each run is made when it is first needed, and keeps only `tensors`."""
 
@@ -24,13 +33,8 @@ class Widening:
         self._trial, self._comparisons = trial, [tensor.comparison for tensor in tensors]
         self.failure: Failure | None = None
         self._store = Store()
-        work = trial.recording.run.work
-        types = {trial.run.precision, trial.recording.run.precision}
-        # In a model that is float64 throughout, a cast to float32 is part of the function.
-        if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
-            types = types.union(["float32"], *(own.types for own in work.values()))
         update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
-        self._plan = replace(plan_for(trial.scope), update=update, widen=frozenset(types))
+        self._plan = replace(plan_for(trial.scope), update=update, widen=types_to_widen(trial))
 
     def _run(self, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
         run = runner.side.run(self._trial.stage.step, runner.state, runner.batch, plan, tap)
@@ -88,4 +92,7 @@ class Widening:
         return twin if twin and real and twin.shape == real.shape else None
 
     def modelled(self, comparison: Comparison) -> Stored | None:
-        return self._read(comparison, self._modelled) if self._trial.narrowed else None
+        """A foreign reference may work in float64, and then tells nothing of rounding itself."""
+        trial = self._trial
+        needed = trial.narrowed or trial.stage.reference.side.traits.foreign
+        return self._read(comparison, self._modelled) if needed else None

@@ -151,8 +151,11 @@ class Boundaries:
                     leaf.value.copy_(tapped)
                     versions[id(leaf.value)] = private.version(tapped)
             with watch.aside():
+                results = trees.leaves(output, everything=self._callers[call] is None)
                 after = self._inputs_after(leaves, before) if watch.plan.inputs_after else []
-                leaves = [*trees.leaves(output, everything=self._callers[call] is None), *after]
+                if self._job.function and not (path or self._job.infers):
+                    after = self._inputs_not_returned(leaves, inputs, results)
+                leaves = [*results, *after]
                 values = _read(leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
             return trees.swap(output, outputs) if outputs else output
@@ -169,6 +172,18 @@ class Boundaries:
             if private.version(leaf.value) != version and note not in self._job.notes:
                 self._job.notes.append(note)
         return []
+
+    def _inputs_not_returned(
+        self, leaves: list[trees.Leaf], tapped: dict[int, Tensor], results: list[trees.Leaf]
+    ) -> list[trees.Leaf]:
+        """A kernel must not spoil its inputs. One that it gives back is judged as that output."""
+        self._watch.results = {arrays.place(leaf.value) for leaf in results if leaf.replaceable}
+        given = ((leaf.slot, tapped.get(id(leaf.value), leaf.value)) for leaf in leaves)
+        return [
+            trees.Leaf(slot + AFTERWARDS, tensor, False)
+            for slot, tensor in given
+            if arrays.is_plain(tensor) and arrays.place(tensor) not in self._watch.results
+        ]
 
     def _begin(self, path: str) -> Call:
         call = Call(path, self._calls[path])
@@ -239,9 +254,13 @@ class Boundaries:
         watch.in_backward_of = call if role is Role.OUTPUT else self._callers[call]
         site = Site(GRADIENT_OF[role], path, number, (watch.passes, self._turns[key, watch.passes]))
         self._turns[key, watch.passes] += 1
-        return (
-            self._see_gradient(site, key.slot, gradient) if arrays.is_plain(gradient) else gradient
-        )
+        if arrays.is_plain(gradient):
+            return self._see_gradient(site, key.slot, gradient)
+        with watch.aside():
+            dense = arrays.dense(gradient) if gradient.is_sparse else None
+        if dense is None or (answer := self._see_gradient(site, key.slot, dense)) is dense:
+            return gradient
+        return answer if answer is None else answer.to_sparse(gradient.sparse_dim())
 
     def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
         watch = self._watch

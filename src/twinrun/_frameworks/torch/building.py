@@ -1,6 +1,5 @@
 """From a case to a job: call its functions, and check what they return."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,15 +9,18 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from twinrun._case import Case, has_backward, import_case
-from twinrun._errors import UsageError, user_traceback
+from twinrun._case import Case, function_of, has_backward, import_case
+from twinrun._errors import Unavailable, UsageError, user_traceback
 from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
+from twinrun._frameworks.torch.functions.calling import Wrapper
+from twinrun._frameworks.torch.functions.lowering import Lowered
 from twinrun._frameworks.torch.job import Job, held_by
 from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.surroundings import Surroundings
 from twinrun._frameworks.torch.variants.base import Variant
+from twinrun._function import NO_TRAINING
 from twinrun._report import Phase
 from twinrun._side import Failed, Failure
 
@@ -44,8 +46,18 @@ def users_code(phase: Phase, function: Callable[..., T], *args: Any) -> T:
 class Loaded:
     """A case with what it changes in the process. Two sides may share one."""
 
-    def __init__(self, source: Case | Path, role: str, seed: int, alone: bool = False) -> None:
-        """`alone` says that nothing else in this process will use the case's model."""
+    def __init__(
+        self,
+        source: Case | Path,
+        role: str,
+        seed: int,
+        alone: bool = False,
+        like: Lowered | None = None,
+    ) -> None:
+        """`alone` says that nothing else in this process will use the case's model.
+
+        `like` is the reference's function, if this case is its candidate.
+        """
         self.seed = seed
         self.name = str(source) if isinstance(source, Path) else role
         self.surroundings = Surroundings(source.parent if isinstance(source, Path) else None)
@@ -61,7 +73,22 @@ class Loaded:
             with self.surroundings.learning(), self.noting_compile():
                 flags.seed_all(seed)
                 source, self.notes, self.names = import_case(source)
+        self.function: Lowered | None = None
+        if given := function_of(source):
+            if alone:
+                raise Unavailable(NO_TRAINING)
+            with self.surroundings.active(), torch.compiler.set_stance("force_eager"):
+                flags.seed_all(seed)
+                self.function = Lowered(given, self.name, like)
+            source, self._shares_model = self.function.case(), False
+            self.notes += self.function.notes
+            self.compiles |= private.is_compiled_function(given.function)
         self.case = source
+
+    def without_backward(self) -> None:
+        assert self.function
+        self.function.backward, self._batch = False, None
+        self.case = self.function.case()
 
     @contextmanager
     def noting_compile(self) -> Iterator[None]:
@@ -120,11 +147,15 @@ class Loaded:
     def build(self, variants: Sequence[Variant]) -> tuple[Job, dict[str, str | None]]:
         """The job, and the source line of each of its modules."""
         births: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-        with self.surroundings.learning(), self.noting_compile(), describe.noting_births(births):
+        # A function is built already, and cannot change the process as a model() may.
+        around = self.surroundings.active if self.function else self.surroundings.learning
+        with around(), self.noting_compile(), describe.noting_births(births):
             model = self._call_model()
             if self._shares_model is None:
                 self._shares_model = _overlap(model, self._call_model())
             lines = describe.sources(model, births)
+            if self.function and isinstance(model, Wrapper):
+                lines[""] = describe.line_of(self.function.calling.code)
             model = self._copy(model) if self._shares_model else model
         self.compiles |= any(map(private.is_compiled, model.modules()))
         with self.surroundings.active():
@@ -134,6 +165,7 @@ class Loaded:
                 trees.tensors(self.batch(0))
             )
             job = Job(self.case, self.name, model, own_type or torch.float32)
+            job.function = self.function.calling if self.function else None
             for variant in variants:
                 variant.prepare(job)
             self._add_optimizers(job, variants)
@@ -162,9 +194,8 @@ class Loaded:
 
     def _copy(self, model: nn.Module) -> nn.Module:
         """The caller's own model must stay as it is."""
-        made = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
         try:
-            return copy.deepcopy(model, {id(t): t.detach().clone() for t in made if not t.is_leaf})
+            return trees.copied_module(model)
         except Exception as error:
             raise UsageError(
                 f"{self.name}: model() returns the same model each time, and it cannot be copied "

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -57,11 +57,15 @@ def sources(model: nn.Module, births: "WeakKeyDictionary[nn.Module, str]") -> di
             type(module), "forward", None
         )
         code = getattr(inspect.unwrap(forward), "__code__", None) if callable(forward) else None
-        if code and _is_outside_torch(code.co_filename):
-            found[path] = f"{short_path(code.co_filename)}:{code.co_firstlineno}"
-        else:
-            found[path] = births.get(module) if type(module).__hash__ is not None else None
+        born = births.get(module) if type(module).__hash__ is not None else None
+        found[path] = line_of(code) or born
     return found
+
+
+def line_of(code: CodeType | None) -> str | None:
+    if code is None or not _is_outside_torch(code.co_filename):
+        return None
+    return f"{short_path(code.co_filename)}:{code.co_firstlineno}"
 
 
 def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequence[Any]) -> Layout:

@@ -13,6 +13,7 @@ from twinrun._side import OUTSIDE
 
 if TYPE_CHECKING:
     from twinrun._frameworks.torch.engines.base import TorchEngine
+    from twinrun._frameworks.torch.functions.calling import Calling
 
 
 def held_by(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, Tensor]:
@@ -48,6 +49,7 @@ class Job:
     autocast: torch.dtype | None = None
     precision: str | None = None  # where the weights' type does not tell
     engine: "TorchEngine | None" = None
+    function: "Calling | None" = None  # if the case is one operator, whose loss is only a device
     signs: set[str] = field(default_factory=set)  # of the run in progress
     notes: list[str] = field(default_factory=list)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.draws import Draws
+from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts, first_tensor
 from twinrun._frameworks.torch.widen import Widen
@@ -29,10 +30,11 @@ class Kernels(private.TorchDispatchMode):
         draws: Draws,
         widen: Widen | None,
         narrow: Narrow | None,
+        declared: Declared | None = None,
     ) -> None:
         super().__init__()
         self._work, self._notes, self._draws = work, Notes(signs), draws
-        self._widen, self._narrow = widen, narrow
+        self._widen, self._narrow, self._declared = widen, narrow, declared
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -45,14 +47,19 @@ class Kernels(private.TorchDispatchMode):
         known, work, kwargs = facts(func), self._work(), kwargs or {}
         run = partial(self._draw, func, known, work) if known.seeded else func
         if self._widen:
-            result = self._widen(run, func, known, args, kwargs, work)
-        elif self._narrow:
-            result = self._narrow(run, known, args, kwargs)
-        else:
-            result = run(*args, **kwargs)
+            run = partial(self._widened, run, func, known, work)
+        result = self._narrow(run, known, args, kwargs) if self._narrow else run(*args, **kwargs)
+        if self._declared:
+            self._declared.add(func, known, args, kwargs, result)
         if known.computes or known.name == "_to_copy":
             self._notes.add(known, args, result, work)
         return result
+
+    def _widened(
+        self, run: Any, func: Any, known: Facts, work: Work, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        assert self._widen
+        return self._widen(run, func, known, args, kwargs, work)
 
     def _draw(self, func: Any, known: Facts, work: Work, /, *args: Any, **kwargs: Any) -> Any:
         return self._draws(func, known, args, kwargs, work)
@@ -73,7 +80,8 @@ class Notes:
             work.types.add(arrays.type_name(made.dtype))
         if not known.computes:
             return
-        signs.update((f"device:{made.device}", f"type:{arrays.type_name(made.dtype)}"))
+        real = made.dtype.to_real() if made.is_complex() else made.dtype
+        signs.update((f"device:{made.device}", f"type:{arrays.type_name(real)}"))
         backend = private.convolution_backend(args) if known.name == "convolution" else ""
         terms = 1
         if known.terms and not any(

@@ -68,7 +68,9 @@ class Memory:
         self._visit((job.optimizers, job.schedulers), Entry("<optimizer>"))
         self._into = self._undo_variables
         forwards = dict.fromkeys(type(module).forward for module in job.model.modules())
-        for function in (job.case.step, job.case.loss, *forwards):
+        wrapped = job.function.function if job.function else None
+        wrapped = None if isinstance(wrapped, nn.Module) else wrapped  # the model is its copy
+        for function in (job.case.step, job.case.loss, wrapped, *forwards):
             self._visit(function, Entry("<case>"))
 
     def snapshot(self, keep: Keep) -> Snapshot:

@@ -1,6 +1,7 @@
 """Every private part of PyTorch that twinrun leans on. tests/test_torch_private.py pins each."""
 
 import copy
+import logging
 import os
 import sys
 import warnings
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     _get_current_dispatch_mode,
 )
+
+from twinrun._frameworks.torch.patching import patched
 
 __all__ = ["TorchDispatchMode"]
 
@@ -178,6 +181,16 @@ def convolution_backend(args: tuple[Any, ...]) -> str:
     return str(torch._C._select_conv_backend(*args[:9]).name.lower())
 
 
+def prepacked_transposed(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A transposed convolution on a weight in oneDNN's layout, as Inductor's freezing runs it."""
+    how = layer.padding, layer.output_padding, layer.stride, layer.dilation, layer.groups
+    kernels = torch.ops.mkldnn
+    weight = kernels._reorder_convolution_transpose_weight(layer.weight, *how)
+    return lambda input: kernels._convolution_transpose_pointwise(
+        input, weight, layer.bias, *how, "none", [], ""
+    )
+
+
 def keeps_running_statistics(module: torch.nn.Module) -> bool:
     is_norm = isinstance(module, torch.nn.modules.batchnorm._NormBase)
     return is_norm and bool(module.track_running_stats)
@@ -187,6 +200,24 @@ def iterates_spectral_norm(module: torch.nn.Module) -> bool:
     hooks = module._forward_pre_hooks.values()
     names = {type(thing).__name__ for thing in (module, *hooks)}
     return bool(names & {"_SpectralNorm", "SpectralNorm"})
+
+
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def faked(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What its meta or fake kernel gives for these arguments. Raises if it has neither."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._pytree import tree_map_only
+
+    mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv(), static_shapes=True)
+    args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+    # It logs a traceback for each failure, besides raising it.
+    log = logging.getLogger(FakeTensorMode.__module__)
+    with mode, torch.no_grad(), patched(log, "disabled", True):
+        return operator(*args, **kwargs)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -3,12 +3,12 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError, user_traceback
@@ -17,16 +17,19 @@ from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.engines.base import TorchEngine
+from twinrun._frameworks.torch.functions import inputs
+from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.kernels import Kernels
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._frameworks.torch.narrow import Narrow
+from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.stepping import take_step
 from twinrun._frameworks.torch.training import Training
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._frameworks.torch.watch import Escape, Watch
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._graph import Float64
-from twinrun._report import Phase
+from twinrun._report import Phase, some
 from twinrun._side import Draw, Entry, Failed, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
 _NO_KERNEL = re.compile(
@@ -76,11 +79,27 @@ class TorchSide:
             by_design=any(variant.differs_by_design for variant in self.variants),
             compiles=self._loaded.compiles,
             blind_spot=_COMPILED if self._blind else None,
+            function=job.function is not None,
+            foreign=bool(job.function and job.function.foreign),
         )
 
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self._loaded.notes, *self._job.notes)
+
+    @property
+    def learning(self) -> Mapping[str, tuple[int, ...]]:
+        padding = {
+            id(module.weight): (module.padding_idx,)
+            for module in self._job.model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None
+        }
+        weights = self._job.weights().items()
+        return {name: padding.get(id(w), ()) for name, w in weights if w.requires_grad}
+
+    @property
+    def constants(self) -> frozenset[str]:
+        return self._loaded.function.constants if self._loaded.function else frozenset()
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:
@@ -105,14 +124,18 @@ class TorchSide:
     def _fresh_batch(self, batch: Snapshot, widen: Widen | None) -> Any:
         """A model may change its inputs, so each run gets its own."""
         made: dict[int, Tensor] = {}
+        function = self._job.function
         for slot, tensor, _ in _leaves(batch.private):
             if not isinstance(tensor, Tensor):
                 continue
-            own = self._job.converted(tensor.detach())
+            own = tensor.detach()
+            own = own if function and function.is_pinned(slot) else self._job.converted(own)
             if arrays.is_plain(own):
                 dtype = widen.wider(own.dtype, always=True) if widen else None
-                own = arrays.made_like(batch.arrays[Entry(slot)].load(), own, dtype)
-            made[id(tensor)] = own.requires_grad_(tensor.requires_grad)
+                make = inputs.laid_out if function else arrays.made_like
+                own = make(batch.arrays[Entry(slot)].load(), own, dtype)
+            track = inputs.writable if function else Tensor.requires_grad_
+            made[id(tensor)] = track(own, tensor.requires_grad)
         return trees.copied(batch.private, made)
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
@@ -122,18 +145,30 @@ class TorchSide:
         self._loaded.ran_uncompiled = False
         types = plan.widen or {"float32", arrays.type_name(job.own_type)}
         widen = Widen(frozenset(types), job.own_type) if plan.widen or job.widened else None
+        declared = None
+        if job.function and plan.keep and not (step or widen or self.engine):
+            declared = Declared(watch)
         with ExitStack() as stack:
             stack.enter_context(self._loaded.surroundings.active())
-            if plan.keep is None:
+            if job.function:
+                stack.enter_context(patched(job.function, "watch", watch))
+            if plan.keep is None or plan.widen:
                 stack.enter_context(_quietly())
             if widen and plan.widen:
                 stack.enter_context(memory.widened(state.arrays, widen))
             else:
                 memory.restore(state.arrays)
-            failure = self._step(step, self._fresh_batch(batch, widen), watch, memory, widen)
+            fresh = self._fresh_batch(batch, widen)
+            failure = self._step(step, fresh, watch, memory, widen, declared)
             if not job.case.step or plan.keep is None:
                 for weight in job.weights().values():
                     weight.grad = None
+            # A snapshot of a widened run gives only arrays, to lay over one of a real run.
+            after = (
+                Snapshot(Memory(job).snapshot(plan.keep).arrays)
+                if plan.widen and plan.keep
+                else None
+            )
         self._loaded.draws |= any(w.drew or w.drew_unshared for w in watch.work.values())
         self._blind |= self._loaded.ran_uncompiled and self.engine is not None
         if (
@@ -142,15 +177,22 @@ class TorchSide:
             and _NESTED not in job.notes
         ):
             job.notes.append(_NESTED)
-        after = None
-        if plan.keep and not failure:
+        if plan.keep and not (failure or plan.widen):
             self._latest = after = Memory(job).snapshot(plan.keep)
-        return Run(
-            self._precision(watch, batch), dict(watch.work), frozenset(job.signs), failure, after
-        )
+        flaws = declared.flaws() if declared else ()
+        if declared and (names := some(declared.undeclared)):
+            job.notes.append(f"no fake kernel declares the shapes and types of {names}")
+        precision = self._precision(watch, batch)
+        return Run(precision, dict(watch.work), frozenset(job.signs), failure, after, flaws)
 
     def _step(
-        self, step: int, batch: Any, watch: Watch, memory: Memory, widen: Widen | None
+        self,
+        step: int,
+        batch: Any,
+        watch: Watch,
+        memory: Memory,
+        widen: Widen | None,
+        declared: Declared | None,
     ) -> Failure | None:
         job, plan, seed = self._job, watch.plan, seed_for(self._loaded.seed, STEP_STREAM, step)
         training = Training(job, watch, memory.before_update)
@@ -177,8 +219,9 @@ class TorchSide:
                 noted = plan.depth != 0 or (plan.keep and not self.engine)
                 if noted or widen or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
+                    draws = Draws(seed, choose)
                     stack.enter_context(
-                        Kernels(watch.current_work, job.signs, Draws(seed, choose), widen, narrow)
+                        Kernels(watch.current_work, job.signs, draws, widen, narrow, declared)
                     )
                 flags.seed_all(seed)
                 try:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from twinrun._case import Case, has_backward
-from twinrun._errors import Unavailable
+from twinrun._errors import NothingCompared, UsageError
 from twinrun._frameworks.torch import flags, variants
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.engines import choice
 from twinrun._frameworks.torch.side import TorchSide
 from twinrun._frameworks.torch.variants.schedule import Inference
-from twinrun._side import Failed, Failure, Side
+from twinrun._side import Failed, Failure, Learner, Side
 from twinrun._spec import Spec
 
 
@@ -46,25 +47,49 @@ def open_sides(
         helpers = [
             helper for variant in own if variant.text in others for helper in variant.helpers()
         ]
-        try:
-            reference = TorchSide(loaded, theirs, helpers)
-        except Failed as error:
-            raise Unbuilt(error.failure, is_reference=True) from None
-        stack.callback(reference.close)
-        twin = loaded if other is None else Loaded(other, "the candidate", seed)
+        twin = _function_beside(loaded, other) if loaded.function and other else None
+        reference = _opened(stack, True, loaded, theirs, helpers)
+        twin = twin or (loaded if other is None else Loaded(other, "the candidate", seed))
+        if bool(twin.function) != bool(loaded.function):
+            raise UsageError(
+                "Only one of the two cases is a function. Make both with Case.from_function, "
+                "which takes a module too, or neither."
+            )
         if has_backward(twin.case) != has_backward(loaded.case):
             has, lacks = (loaded, twin) if has_backward(loaded.case) else (twin, loaded)
-            raise Unavailable(
+            raise NothingCompared(
                 f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
             )
         for variant in own:
             variant.sweeping = sweeping
-        try:
-            candidate = TorchSide(twin, own, exact=exact)
-        except Failed as error:
-            raise Unbuilt(error.failure, is_reference=False) from None
-        stack.callback(candidate.close)
-        yield reference, candidate
+        yield reference, _opened(stack, False, twin, own, exact=exact)
+
+
+def _opened(stack: ExitStack, is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:
+    try:
+        side = TorchSide(*args, **kwargs)
+    except Failed as error:
+        raise Unbuilt(error.failure, is_reference) from None
+    stack.callback(side.close)
+    return side
+
+
+def _function_beside(loaded: Loaded, other: Case | Path) -> Loaded:
+    """Two functions run backward only if both can."""
+    twin = Loaded(other, "the candidate", loaded.seed, like=loaded.function)
+    if twin.function and not twin.function.backward:
+        loaded.without_backward()
+    return twin
+
+
+@contextmanager
+def open_side(case: Case | Path, specs: Sequence[Spec], seed: int) -> Iterator[Learner]:
+    with ExitStack() as stack:
+        stack.enter_context(flags.generators_kept())
+        loaded, made = Loaded(case, "the case", seed), [variants.make(spec) for spec in specs]
+        for variant in made:
+            variant.check_machine()
+        yield _opened(stack, True, loaded, made)
 
 
 @contextmanager
@@ -85,9 +110,5 @@ def open_engine(
             for variant in made:
                 variant.check_machine()
             helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
-            try:
-                sides.append(TorchSide(loaded, made, helpers, engine=own))
-            except Failed as error:
-                raise Unbuilt(error.failure, is_reference=True) from None
-            stack.callback(sides[-1].close)
+            sides.append(_opened(stack, True, loaded, made, helpers, engine=own))
         yield sides[0], sides[1]

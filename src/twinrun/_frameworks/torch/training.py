@@ -97,6 +97,10 @@ class Training:
             if self._job.case.step:
                 raise Pruned
             return None
+        for name, weight in self._weights.items() if watch.plan.shows_weights else ():
+            self._show(Site(Role.WEIGHT, name, number), {"": weight})
+        if not (watch.plan.backward or self._job.case.step):
+            return None
         for name in self._weights:
             self._see_gradient(Site(Role.CARRIED_GRADIENT, name, number), watch.loss_scale)
         if bridges := self._bridges(roots):
@@ -123,6 +127,8 @@ class Training:
         return [(bridge, torch.zeros_like(bridge)) for bridge in bridges]
 
     def _see_losses(self, site: Site, losses: list[Tensor]) -> None:
+        if self._job.function:
+            return
         with self._reckoning():
             found = {
                 str(i) if i else "": loss.reshape(()) if loss.numel() == 1 else loss

@@ -148,3 +148,9 @@ def lists(value: Any, depth: int = 0) -> Iterator[list[Any]]:
 def copied(value: Any, new: Mapping[int, Any]) -> Any:
     """A deep copy in which the objects with these identities are replaced."""
     return copy.deepcopy(value, dict(new))
+
+
+def copied_module(model: nn.Module) -> nn.Module:
+    """Also one that holds a tensor computed from its weights, which deepcopy refuses."""
+    made = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+    return copy.deepcopy(model, {id(t): t.detach().clone() for t in made if not t.is_leaf})

@@ -29,6 +29,7 @@ class Watch:
     loss_scale: float = 1.0  # a GradScaler's, which is divided out of what the tap sees
     autocast: torch.dtype | None = None  # around the outermost call
     bridges: list[Tensor] = field(default_factory=list)
+    results: set[object] = field(default_factory=set)  # the places of a function's outputs
     work: dict[str | None, Work] = field(default_factory=lambda: defaultdict(Work))
 
     @property

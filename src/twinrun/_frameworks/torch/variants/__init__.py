@@ -6,6 +6,7 @@ from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.torch.engines.choice import NAMES
 from twinrun._frameworks.torch.variants import (
     backends,
+    differences,
     optimizers,
     parallel,
     precision,
@@ -34,6 +35,7 @@ ALL: tuple[type[Variant], ...] = (
     schedule.Accumulate,
     schedule.Eval,
     schedule.ForwardOnly,
+    differences.FiniteDifferences,
     saving.Reload,
     saving.Resume,
     parallel.DDP,

@@ -21,6 +21,7 @@ from twinrun._report import count
 from twinrun._spec import Spec
 
 _MOST_THREADS = 1024
+_TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class Device(Variant):
@@ -118,7 +119,7 @@ class Prepacked(Variant):
             raise Unavailable("it cannot run here: this PyTorch was built without oneDNN")
 
     def _layers(self, job: Job) -> list[nn.Module]:
-        packed = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+        packed = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
         norms = (nn.BatchNorm2d, nn.BatchNorm3d)
 
         def is_frozen_norm(module: nn.Module) -> bool:
@@ -148,9 +149,20 @@ class Prepacked(Variant):
             result: Tensor = packed(input.contiguous().to_mkldnn()).to_dense()
             return result
 
+        def transposed(layer: Any, input: Tensor, output_size: Any = None) -> Tensor:
+            if output_size is not None or input.ndim != layer.weight.ndim:
+                plain: Tensor = type(layer).forward(layer, input, output_size)
+                return plain
+            job.signs.add("prepacked")
+            return private.prepacked_transposed(layer)(input.contiguous()).contiguous()
+
         with ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*torch.jit")
             for layer in () if wide else self._layers(job):
+                if isinstance(layer, _TRANSPOSED):
+                    if type(layer) in _TRANSPOSED:  # a subclass may have a forward of its own
+                        stack.enter_context(patched(layer, "forward", partial(transposed, layer)))
+                    continue
                 weight: Any = layer.weight
                 with torch.no_grad():
                     packed = to_mkldnn(layer, weight.dtype)

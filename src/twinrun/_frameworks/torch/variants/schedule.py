@@ -137,6 +137,8 @@ class Accumulate(Variant):
     def prepare(self, job: Job) -> None:
         if self._parts.number == 1:
             raise Unavailable("it had no effect: one part is the whole batch")
+        if job.function:
+            raise Unavailable("it cannot run here: a function has no batch to split")
         if job.case.step:
             raise Unavailable(
                 "it cannot run here: the case has its own step(), which twinrun cannot split; "

@@ -1,0 +1,42 @@
+"""Check a case against its golden trace, or write that trace."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from twinrun._case import is_model_file
+from twinrun._check.request import Request, require_torch
+from twinrun._drivers.golden.comparing import compare
+from twinrun._drivers.golden.sketching import Sketching
+from twinrun._drivers.sides import Options, Stop, reference_fails
+from twinrun._errors import Unavailable, UsageError, short_path
+from twinrun._report import Report, Verdict, agrees
+from twinrun._trace import golden
+
+
+def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
+    """Also says whether the file was written. One that agrees is left as it is."""
+    if is_model_file(request.case):
+        raise UsageError(
+            "A golden trace is for a PyTorch case. Keep an ONNX file's outputs instead."
+        )
+    require_torch()
+    from twinrun._frameworks.torch.sides import Unbuilt, open_side
+
+    old, name = None, short_path(str(path))
+    with suppress(*[golden.Unreadable] * update):
+        old = golden.read(path)
+    try:
+        with open_side(request.case, (), request.seed) as side:
+            driver = Sketching(side, Options(request.steps))
+            new = driver.golden(request.seed)
+    except (Stop, Unavailable, Unbuilt) as error:
+        reason = reference_fails(0, error.failure) if isinstance(error, Unbuilt) else str(error)
+        reason = reason.replace("the reference", "the case", 1)
+        return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason), False
+    report = old and compare(old, new, driver.unsound, side.layout, request.ignore)
+    if report and (agrees(report) or not update):
+        return replace(report, candidate=name), False
+    golden.write(new, path)
+    report = compare(new, new, driver.unsound, side.layout, request.ignore)
+    return replace(report, candidate=name), True

@@ -1,0 +1,1 @@
+"""Check gradients against finite differences of the forward pass."""

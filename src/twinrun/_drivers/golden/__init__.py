@@ -1,0 +1,1 @@
+"""Check a case against sketches of an earlier run."""

@@ -1,0 +1,1 @@
+"""A function and its inputs, run as a case."""

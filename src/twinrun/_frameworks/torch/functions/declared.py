@@ -1,0 +1,96 @@
+"""Compare what operators give with what their meta or fake kernels declare.
+
+A compiler plans its memory by the declaration. PyTorch's own operators answer only for the results
+that leave the function: on the CPU some of their helper outputs are known to differ.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords
+from twinrun._frameworks.torch.watch import Watch
+from twinrun._report import Phase
+from twinrun._side import Failure
+
+
+@dataclass(frozen=True)
+class _Call:
+    operator: private.Operator
+    name: str
+    args: Arguments
+    kwargs: Keywords
+    result: Any
+    phase: Phase
+    path: str | None
+
+
+class Declared:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._calls: list[_Call] = []
+        self.undeclared: list[str] = []
+
+    def add(
+        self,
+        operator: private.Operator,
+        known: Facts,
+        args: Arguments,
+        kwargs: Keywords,
+        result: Any,
+    ) -> None:
+        call, is_own = self._watch.call, operator.namespace == "aten"
+        if call and not (is_own and (known.written or not known.computes or private.in_backward())):
+            # Aliases, since a later operator may change a tensor's shape in place.
+            with private.unobserved():
+                found = trees.leaves((args, kwargs, result))
+                args, kwargs, result = trees.swap(
+                    (args, kwargs, result), {id(t): t.data for _, t, _ in found}
+                )
+            self._calls.append(
+                _Call(operator, known.name, args, kwargs, result, self._watch.phase, call.path)
+            )
+
+    def flaws(self) -> tuple[Failure, ...]:
+        found = []
+        for call in self._calls:
+            real = trees.leaves(call.result)
+            is_own = call.operator.namespace == "aten"
+            judged = [
+                leaf
+                for leaf in real
+                if leaf.replaceable
+                and (not is_own or arrays.place(leaf.value) in self._watch.results)
+            ]
+            if not judged:
+                continue
+            try:
+                fake = {
+                    s: t
+                    for s, t, _ in trees.leaves(
+                        private.faked(call.operator, call.args, call.kwargs)
+                    )
+                }
+            except Exception:
+                self.undeclared += [] if is_own else [call.name]
+                continue
+            for slot, tensor, _ in judged:
+                if text := _mismatch(tensor, fake.get(slot)):
+                    what = f"output {slot} of {call.name}" if slot else f"the output of {call.name}"
+                    found.append(Failure(call.phase, call.path, f"{what} {text}"))
+        return tuple(found)
+
+
+def _mismatch(real: Tensor, fake: Tensor | None) -> str | None:
+    if fake is None:
+        return "is missing from what its fake kernel declares"
+    # A length that depends on the values is declared as a symbol.
+    lengths = zip(real.shape, fake.shape, strict=False)
+    if real.ndim != fake.ndim or any(isinstance(b, int) and a != b for a, b in lengths):
+        return f"has shape {list(real.shape)}, and its fake kernel declares {list(fake.shape)}"
+    if real.dtype != fake.dtype:
+        types = arrays.type_name(real.dtype), arrays.type_name(fake.dtype)
+        return f"is {types[0]}, and its fake kernel declares {types[1]}"
+    return None
