@@ -5,6 +5,7 @@ python benchmarks/operators.py cost
 """
 
 import argparse
+import itertools
 import multiprocessing
 import time
 import warnings
@@ -120,10 +121,10 @@ def samples(options):
 def cost(options):
     """An operator with 100,000 inputs. With more outputs, gradcheck's Jacobian would not fit."""
     torch.manual_seed(0)
-    x, calls = torch.randn(100, 1000), Counter()
+    x, calls = torch.randn(100, 1000), itertools.count()
 
     def operator(x):
-        calls["now"] += 1
+        next(calls)  # twinrun would put a plain counter back before each run
         return torch.nn.functional.silu(x).logsumexp(1)
 
     def ours(function):
@@ -147,10 +148,9 @@ def cost(options):
     print(f"{'':26}{'agrees':>8}{'evaluations':>13}{'time':>9}{'ratio':>9}  finds 0.1%")
     base = None
     for name, judge in judges.items():
-        calls.clear()
-        start = time.perf_counter()
+        start, before = time.perf_counter(), next(calls)
         agrees = judge(operator)
-        seconds, evaluations = time.perf_counter() - start, calls["now"]
+        seconds, evaluations = time.perf_counter() - start, next(calls) - before - 1
         base = base or seconds
         finds = not judge(lambda x: operator(_OffByAThousandth.apply(x)))
         times = f"{seconds:>8.2f}s{seconds / base:>9.2f}"

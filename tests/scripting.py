@@ -57,6 +57,8 @@ def forked_run(command, mailbox, **streams):
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return status if status >= 0 else 128 - status
     torch.set_num_threads(1)
+    # pytest loads a plugin's whole package with a loader of its own, which runpy cannot use.
+    sys.meta_path[:] = [f for f in sys.meta_path if not type(f).__module__.startswith("_pytest")]
     sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
     worker.run_here(command, str(mailbox.folder))
 

@@ -87,6 +87,14 @@ def test_misspelt():
     assert "twinrun/_" not in result.stdout.str()
 
 
+def test_pytorchs_empty_log_lines_do_not_bury_the_report(run):
+    result = run("""
+def test_op():
+    twinrun.assert_same(op(), torch.sigmoid)
+""")
+    assert "DIVERGED" in result.stdout.str() and "torch.__trace" not in result.stdout.str()
+
+
 def test_under_hypothesis_only_examples_that_the_variant_touches_count(run):
     result = run("""
 @pytest.mark.twinrun("channels-last", "device:xla")

@@ -1,11 +1,13 @@
 """The marker that runs a test under many variants, and the fixture for golden traces."""
 
+import re
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from twinrun import _testing
+from twinrun._errors import Disagreement
 from twinrun._pytest.golden import FLAG, WRITTEN, AssertGolden
 
 _MARKER = (
@@ -14,6 +16,8 @@ _MARKER = (
 )
 # What Hypothesis raises when every example was turned down.
 _NO_EXAMPLES = ("Unsatisfiable", "FailedHealthCheck")
+# PyTorch logs these empty lines for a tool of its own, and pytest would bury the report in them.
+_TRACE_LINES = re.compile(r"^.*DEBUG.*torch\.__trace:.*\n?", re.MULTILINE)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -62,6 +66,9 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report, outcomes = (yield), _testing.current
     error = call.excinfo.value if call.excinfo and call.when == "call" else None
+    if isinstance(error, Disagreement):
+        kept = ((title, _TRACE_LINES.sub("", text)) for title, text in report.sections)
+        report.sections = [(title, text) for title, text in kept if text]
     if error is None or not outcomes.declined:
         return report
     declined = outcomes.declined[-1]
