@@ -389,3 +389,88 @@ def test_some_of_pytorchs_own_samples(plant):
         cases = (operators.as_case(op, s, plant) for _, s in operators.samples_of(op, 3))
         verdicts = {twinrun.compare(own, FD).verdict for own in cases if own}
         assert "diverged" in verdicts if plant else verdicts == {"rounding"}
+
+
+def kernel(forward, backward):
+    """An operator of several inputs, whose gradients are `backward(the output's, *inputs)`."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, *gradients):
+            return backward(*gradients, *ctx.saved_tensors)
+
+    return Kernel.apply
+
+
+def masked(x):
+    return x.masked_fill(torch.arange(x.shape[-1]) > 12, -1e9)
+
+
+no_softmax_term = kernel(lambda x: x.log_softmax(-1), lambda g, x: g)
+DROWNED = {
+    "a mask among the inputs": (no_softmax_term, masked(randn(8, 16))),
+    "a mask inside": (lambda x: no_softmax_term(masked(x)), randn(8, 16)),
+    "a huge offset": (kernel(lambda x: x.sin() + 1e9, lambda g, x: -g * x.cos()), randn(50)),
+    "one huge slope": (
+        kernel(torch.reciprocal, lambda g, x: g / x**2 * (x - 1).sign()),
+        torch.tensor([1e-4, 2, 3]),
+    ),
+    "a wide sweep": (
+        kernel(torch.exp, lambda g, x: g * x.exp() * (x > 0)),
+        torch.linspace(-5, 25, 100),
+    ),
+    "a faint input": (
+        kernel(lambda x, y: x + 1e-6 * y, lambda g, x, y: (g, 1.01e-6 * g)),
+        *randn(2, 50),
+    ),
+    "a faint output": (
+        kernel(lambda x: (x[:25] * 1e9, x[25:].sin()), lambda a, b, x: torch.cat([a * 1e9, b])),
+        randn(50),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DROWNED)
+def test_large_values_hide_no_fault_among_the_small(name):
+    finds(of(*DROWNED[name]), FD, ("backward", ""))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.exp, torch.tanh, torch.sigmoid, F.gelu, F.softplus, F.mish, torch.erfc]
+)
+def test_a_wide_sweep_of_a_right_operator_is_quiet(function):
+    quiet(of(function, torch.linspace(-30, 30, 200)), FD)
+    quiet(of(lambda x: function(masked(x).log_softmax(-1)), randn(8, 16)), FD)
+
+
+def test_the_gradients_at_a_tie_must_add_up():
+    ties = randn(8, 16).round()
+    to_each = kernel(
+        lambda x: x.amax(-1, keepdim=True), lambda g, x: g * (x == x.amax(-1, keepdim=True))
+    )
+    assert "ties" in str(finds(of(to_each, ties), FD, ("backward", "")))
+    to_both = kernel(torch.maximum, lambda g, x, y: (g * (x >= y), g * (y >= x)))
+    finds(of(to_both, *ties.chunk(2)), FD, ("backward", ""))
+    quiet(of(torch.amax, ties, -1), FD)
+    quiet(of(torch.maximum, *ties.chunk(2)), FD)
+
+
+@pytest.mark.parametrize("function", [torch.linalg.cholesky, torch.linalg.eigvalsh])
+def test_a_symmetric_matrix_stays_symmetric(function):
+    matrix = randn(5, 5) @ randn(5, 5).T + torch.eye(5)
+    assert "kept symmetric" in str(quiet(of(function, matrix), FD))
+    finds(of(with_backward(function, a_thousandth), matrix), FD, ("backward", ""))
+
+
+def test_a_jump_that_is_finer_than_any_step_is_no_fault():
+    quiet(of(F.normalize, randn(4, 8) * torch.arange(4)[:, None]), FD)
+
+
+def test_a_module_that_gets_only_zero_gradients_is_named():
+    gated = edited(case(optimizer=None), wrap("a", lambda plain, x: x + 0 * plain(x)))
+    assert "only zero gradients reach a." in str(quiet(gated, FD, steps=1))

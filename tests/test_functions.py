@@ -291,3 +291,46 @@ def test_a_function_that_fails_or_gives_nothing_does_not_agree(x):
     undecided(of(lambda a: np.reshape(a, 3), x.numpy()), "repeat", "cannot reshape")
     undecided(of(lambda a: None, x), "repeat", "returned None")
     undecided(of(gelu, x), gelu, "nothing was compared", ignore="*")
+
+
+def test_large_results_hide_no_fault_among_the_small():
+    sweep = of(torch.exp, torch.linspace(-5, 40, 100))
+    finds(sweep, lambda x: x.clamp(min=0).exp(), FORWARD)
+    quiet(sweep, lambda x: (x / 2).exp() ** 2)
+    quiet(sweep, lambda x: x.expm1() + 1)
+
+
+def test_a_candidate_must_work_in_the_same_place(x):
+    pair = of(lambda a, b: a.add_(b), x, x.flip(0))
+    finds(pair, lambda a, b: b.add_(a), FORWARD)
+    quiet(pair, lambda a, b: a.sub_(-b))
+
+
+def test_a_backward_pass_must_not_overwrite_an_input(x):
+    square = with_backward(torch.square, lambda right, x, gradient: x.mul_(2) * gradient)
+    assert "overwrites input 0" in str(finds(of(torch.square, x), square, BACKWARD))
+
+
+def test_duplicates_in_a_sparse_input_reach_the_function():
+    twice = torch.sparse_coo_tensor([[0, 0, 1]], [1.0, 2, 3], (3,), check_invariants=True)
+    squares = of(lambda s: s.to_dense().square().sum(), twice, backward=False)
+    finds(squares, lambda s: s._values().square().sum(), FORWARD)
+    quiet(of(lambda s: s.to_dense().square(), twice), "finite-differences")
+
+
+def test_pytorch_code_that_fails_is_not_tried_on_arrays(x):
+    flipped = of(lambda x: x.flip(0), x)
+    assert "step must be greater" in str(finds(flipped, lambda x: x[::-1], FORWARD))
+    quiet(flipped, lambda x: x[::-1].astype(np.float64))
+    quiet(flipped, lambda x: x.copy()[::-1])
+
+
+def test_a_fake_kernel_that_fails_or_declares_other_strides_is_a_finding(x):
+    failing = custom(torch.sin, lambda x: x.new_empty(x.shape[5]))
+    assert "fails where the real one runs" in str(finds(of(failing, x), "repeat", FORWARD))
+    turned = custom(torch.sin, lambda x: x.new_empty(x.shape[::-1]).T)
+    assert "has strides [16, 1]" in str(finds(of(turned, x), "repeat", FORWARD))
+
+
+def test_a_zero_that_a_narrow_kernel_misses_by_its_own_rounding_is_no_fault():
+    quiet(of(lambda x: F.layer_norm(x, (1,)), torch.tensor([1.541])), "bfloat16")

@@ -157,3 +157,13 @@ def test_a_damaged_file_is_refused(spoil, words, tmp_path):
     (path := tmp_path / "sample.json").write_text(spoil(SAMPLE.read_text()))
     with pytest.raises(twinrun.UsageError, match=words):
         check(sample_case(), path, steps=2)
+
+
+@pytest.mark.parametrize("cast", [torch.Tensor.bfloat16, lambda x: x.half().to(x.dtype)])
+def test_a_drop_to_a_16_bit_type_is_a_finding(cast, tmp_path):
+    x, path = torch.linspace(-3, 3, 64), tmp_path / "sin.json"
+    check(twinrun.Case.from_function(torch.sin, x), path, update=True)
+    narrow = twinrun.Case.from_function(lambda x: cast(x.sin()), x)
+    assert "it now computes in" in str(check(narrow, path))
+    check(narrow, path, update=True)
+    assert check(narrow, path).verdict == "identical"

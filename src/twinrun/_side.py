@@ -276,7 +276,7 @@ class Run:
     signs: frozenset[str]  # of kernels, layouts and devices: the evidence for variants
     failure: Failure | None = None
     after: Snapshot | None = None
-    flaws: tuple[Failure, ...] = ()  # results that are not what their operators declare
+    flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
 
 
 class Failed(Exception):

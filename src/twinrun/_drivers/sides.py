@@ -49,9 +49,8 @@ def failure_finding(step: int, failure: Failure, where: str | None = None) -> Fi
 
 
 def flaw_findings(step: int, *runs: Run) -> list[Finding]:
-    advice = "a compiler trusts that declaration: mend the fake kernel, or the real one"
     return [
-        Finding(step=step, phase=flaw.phase, where=flaw.path, details=(flaw.text, advice))
+        Finding(step=step, phase=flaw.phase, where=flaw.path, details=(flaw.text,))
         for run in runs
         for flaw in run.flaws
     ]

@@ -25,6 +25,10 @@ PLAUSIBLE_UNITS = 4096
 # of a bias before a norm, as a share of the module's other tensors.
 FLOAT64_NOISE = 1e-13
 
+# A function that is swept over a wide range has results that drown the others in any norm. Beyond
+# this size, each element is also judged by itself, as if the tensor's size were one.
+WIDE_RANGE = 1e3
+
 # A table or a literal known only to float32's accuracy carries its rounding into float64.
 CONSTANT_FLOORS = 4
 
@@ -164,6 +168,11 @@ BLUNT_SLOPE = 5e-4
 # A gradient that is wrong only at the very point is a fault if the function has a derivative there:
 # its slopes are steady, and add up as directions do, to this share of the error.
 SMOOTH_SHARE = 1e-4
+
+# An element whose slope is under this share of the largest one's is faint, and is moved again with
+# the larger ones held still. So many rounds reach down to float64's own rounding.
+FAINT_SHARE = 1e-3
+FAINT_ROUNDS = 4
 
 # How far a point moves to leave a kink, as a share of each element: past the fine steps, and past
 # the coarse ones.

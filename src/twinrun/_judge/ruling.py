@@ -7,7 +7,16 @@ from enum import Enum, auto
 import numpy as np
 
 from twinrun._judge import limits
-from twinrun._judge.distance import Distance, Norms, distance, is_float, ratio, tiniest, unit
+from twinrun._judge.distance import (
+    Distance,
+    Norms,
+    blocks,
+    distance,
+    is_float,
+    ratio,
+    tiniest,
+    unit,
+)
 from twinrun._side import Array
 
 
@@ -44,6 +53,7 @@ class Context:
     floors: float = limits.KERNEL_FLOORS
     rounded_constants: bool = False
     partly_widened: bool = False
+    swept: bool = False  # the elements may be separate trials of one function
     scale: Callable[[], Norms] = Norms  # of the module's other tensors; costly, and seldom needed
 
 
@@ -77,6 +87,8 @@ def judge(sample: Sample, context: Context) -> Ruling:
         ruling = _judge_formula(ruling, gap, floor, real.size, context)
         if ruling.outcome is Outcome.FORMULA:
             return ruling
+        if context.swept and real.size.peak > limits.WIDE_RANGE and _hides_an_error(sample, grain):
+            return replace(ruling, outcome=Outcome.FORMULA, floors=None)
     if sample.modelled is not None and not real.misplaced:
         # Ties that the narrow type makes, as in pooling, go the same way in the modelled run.
         beside_model = distance(candidate, sample.modelled)
@@ -134,6 +146,21 @@ def _judge_formula(
     return replace(ruling, outcome=Outcome.FORMULA)
 
 
+def _hides_an_error(sample: Sample, grain: float) -> bool:
+    """Whether some element is well beyond its own floor, and as far off in float64."""
+    assert sample.wide_reference is not None and sample.wide_candidate is not None
+    arrays = sample.reference, sample.candidate, sample.wide_reference, sample.wide_candidate
+    with np.errstate(all="ignore"):
+        for theirs, own, exact, twin in blocks(*arrays):
+            floor = np.maximum(np.abs(theirs - exact), grain * np.abs(exact))
+            line = np.maximum(limits.KERNEL_FLOORS * floor, limits.FORMULA_FLOORS * limits.FLOAT32)
+            gap = twin - exact
+            stays = np.abs(own - theirs - gap) < limits.FLIP_SHRINKS_TO * np.abs(gap)
+            if (stays & (np.abs(gap) > line) & (exact > -limits.MASK_VALUE)).any():
+                return True
+    return False
+
+
 def _judge_kernel(
     real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
 ) -> tuple[Outcome, float]:
@@ -161,6 +188,9 @@ def _is_cancellation(real: Distance, gap: Distance, grain: float, context: Conte
     scale = context.scale()
     noise = scale * (grain * limits.KERNEL_FLOORS)
     expected = gap.error * (limits.CANCELLATION_SPREAD * grain / limits.FLOAT64)
+    if context.narrowed and not real.size.peak:
+        # The kernel for a 16-bit type is other code, which float64 says nothing of.
+        expected = expected.at_least(scale * limits.ACCURATE_SHARE)
     return (
         real.size.times(noise) <= 1
         and real.error.times(noise) <= 1

@@ -29,7 +29,11 @@ class Slope:
     unit: float  # of the arithmetic's rounding
     whole: float  # the slope if each tensor moved by its own size
     plain: float  # the slope if the derivative were one
-    frozen: bool  # no result moved at all
+    moved: float  # the slope of its results alone
+
+    @property
+    def frozen(self) -> bool:
+        return not self.moved
 
     @property
     def gap(self) -> float:
@@ -56,7 +60,9 @@ class Slope:
         """The smallest error that would show, as a share of the gradient."""
         if not self.allowed < math.inf:
             return math.inf
-        if self.size <= self.allowed <= _NONE_TO_FLOAT32 * self.whole:
+        # Huge values, such as a mask, make the whole large and excuse nothing.
+        whole = min(self.whole, self.plain or self.whole)
+        if self.size <= self.allowed <= _NONE_TO_FLOAT32 * whole:
             return 0.0  # the slope cancels to zero
         return self.allowed / self.size if self.size else math.inf
 
@@ -71,11 +77,13 @@ class Slope:
 
     @property
     def is_smooth(self) -> bool:
-        return self.noise <= limits.SMOOTH_SHARE * self.gap
+        """Beside a huge gradient even a jump would seem so, unless the results are asked too."""
+        least = min(self.gap, max(self.moved, self.plain))
+        return self.noise <= limits.SMOOTH_SHARE * least
 
     def as_part_of(self, group: "Slope") -> "Slope":
         noise = group.allowed / limits.SLOPE_NOISES
-        return replace(self, gaps=group.gaps, noise=noise, frozen=False)
+        return replace(self, gaps=group.gaps, noise=noise, moved=self.moved or group.size)
 
 
 def rms(values: Array) -> float:

@@ -3,6 +3,7 @@
 import json
 import math
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Golden:
     givens: tuple[str, ...]  # for each step, a digest of what reaches float64 already rounded
     rough: tuple[str, ...]  # tensors whose real run is far from their float64 run
     rows: tuple[Row, ...]
+    narrow: Mapping[str, str]  # modules that compute in a 16-bit type, and which
 
 
 def write(golden: Golden, path: Path) -> None:
@@ -51,7 +53,9 @@ def write(golden: Golden, path: Path) -> None:
         return files.encoded([*facts, numbers]).decode()
 
     head = {"kind": _KIND, "format": FORMAT, "seed": golden.seed}
-    top = json.dumps(head | {"givens": golden.givens, "rough": golden.rough})
+    top = json.dumps(
+        head | {"givens": golden.givens, "rough": golden.rough, "narrow": golden.narrow}
+    )
     text = top[:-1] + ', "tensors": [\n' + ",\n".join(map(line, golden.rows)) + "\n]}\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,9 +81,9 @@ def read(path: Path) -> Golden:
             raise ValueError
         if typed(int, data["format"]) <= FORMAT:
             texts = (tuple(typed(str, text) for text in data[key]) for key in ("givens", "rough"))
-            return Golden(
-                typed(int, data["seed"]), next(texts), next(texts), (*map(_row, data["tensors"]),)
-            )
+            rows = tuple(map(_row, data["tensors"]))
+            narrow = {path: typed(str, name) for path, name in typed(dict, data["narrow"]).items()}
+            return Golden(typed(int, data["seed"]), next(texts), next(texts), rows, narrow)
     except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
         cause = (
             "has a merge conflict"

@@ -120,9 +120,11 @@ class Differences(TwoSides):
                 raise Stop(_IMPOSSIBLE + first.run.failure.text)
             if moving := first.count_elements():
                 elements = max(elements, moving)
-                survey = Survey(*self._bridged(first))
+                survey = Survey(*self._bridged(self._with_symmetry(first)))
                 self._require_finite(stage.step, survey.first)
                 survey.run()
+                if self._side.traits.function:
+                    survey.look_closer()
                 self._blame(trial, survey)
                 self._sum_up(stage.step, survey)
         if not elements:
@@ -131,6 +133,13 @@ class Differences(TwoSides):
 
     def _ignores(self, path: Account) -> bool:
         return path is not None and paths.matches(path, self._options.ignore)
+
+    def _with_symmetry(self, first: Ledger) -> Ledger:
+        variables = first.accounts.variables() if self._side.traits.function else ()
+        if not (symmetric := [*filter(first.is_symmetric, variables)]):
+            return first
+        self._notes.append("a symmetric matrix with a symmetric gradient was kept symmetric")
+        return Ledger(replace(first.setting, symmetric=symmetric), Spot())
 
     def _bridged(self, first: Ledger) -> tuple[Ledger, set[Key]]:
         """Carry the gradient to tensors that move and have none, to see who cut it off."""
@@ -180,7 +189,9 @@ class Differences(TwoSides):
             if not evidence.slope.is_flat:
                 self._sensitivity = max(self._sensitivity, evidence.slope.sensitivity)
             spot, names = evidence.ledger.spot, [explain.named(account, self._side.layout)]
-            if not spot.zeros_move:
+            if survey.first.gets_only_zeros(account):
+                self._tally.mention("only zero gradients reach {}, which tests nothing", names)
+            elif not spot.zeros_move:
                 self._tally.mention("exact zeros were left out, since {} ends there", names)
             elif spot.away:
                 self._tally.mention("kinks or ties lie at these values, so {} ran nearby", names)
@@ -191,9 +202,11 @@ class Differences(TwoSides):
             )
         unsure = (account for account in survey.pending if not self._ignores(account))
         if names := [explain.named(account, self._side.layout) for account in unsure]:
+            fix = ", or give requires_grad to only some" * self._side.traits.function
             self._doubts.append(
                 f"{_IMPOSSIBLE}at step {step}, no step size gives steady slopes for {some(names)}\n"
-                "Its forward pass is too rough here, or too coarsely rounded. Try other inputs."
+                "Its forward pass is too rough here, too coarsely rounded, or at the edge of its "
+                f"domain. Try other inputs{fix}."
             )
 
     def conclusion(self, name: str) -> Report:

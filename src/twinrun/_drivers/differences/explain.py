@@ -40,6 +40,8 @@ def explain(step: int, culprit: Culprit, place: Place | None, layout: Layout) ->
     hints = []
     if culprit.evidence.only_here:
         hints.append("it is right a little way off: look at how exact zeros and ties are treated")
+    if culprit.evidence.faint:
+        hints.append("the error lies among the small elements, which the large ones drown")
     if account is None:
         hints.append("it comes from code outside the model, such as the loss")
     if place is None:

@@ -1,5 +1,6 @@
 """The gradients at one point, and how the tensors move around it."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,9 +10,16 @@ from functools import cached_property
 import numpy as np
 
 from twinrun._drivers.differences.accounts import Account, Accounts, Term, Variable, weight_key
-from twinrun._drivers.differences.moves import Direction, Runs, reach, scattered
+from twinrun._drivers.differences.moves import (
+    Direction,
+    Runs,
+    mirrored,
+    reach,
+    scattered,
+    scattered_by_value,
+)
 from twinrun._judge import limits
-from twinrun._judge.distance import is_float
+from twinrun._judge.distance import distance, is_float
 from twinrun._judge.slopes import DERIVATIVE, ROUGHNESS, STENCIL, Slope, rms
 from twinrun._side import GRADIENT_OF, Array, Key, Role, Site, Stored
 from twinrun._trace.store import Store
@@ -32,6 +40,7 @@ class Spot:
     away: float = 0.0
     zeros_move: bool = True
     seed: int = 0
+    ties_stay: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Setting:
     trace: Trace  # of the real run
     still: Mapping[str, tuple[int, ...]]  # rows of weights that do not move
     unit: float  # of the real run
+    symmetric: Collection[Variable] = ()  # matrices that must stay so
 
 
 class Ledger:
@@ -55,6 +65,7 @@ class Ledger:
     ) -> None:
         self.setting, self.spot, self.accounts = setting, spot, setting.accounts
         self._bridged, self._store = bridged, Store()
+        self._loud: Mapping[Variable, Array] = {}
         self._offset = self._away()
         self._base, self._passed = Trace(), Trace()
 
@@ -73,8 +84,29 @@ class Ledger:
         setting, spot = self.setting, self.spot
         found = {}
         for number, variable in enumerate(setting.accounts.variables() if spot.away else ()):
-            found[variable] = scattered(self._reach(variable, setting.trace), spot.seed, number)
+            sizes = self._reach(variable, setting.trace)
+            found[variable] = self._allowed(variable, scattered(sizes, spot.seed, number))
         return found
+
+    def _allowed(self, variable: Variable, moves: Array) -> Array:
+        moves = np.where(self._loud[variable], 0.0, moves) if variable in self._loud else moves
+        return mirrored(moves) if variable in self.setting.symmetric else moves
+
+    def fainter(self) -> "Ledger | None":
+        """Its twin in which only the elements move that the others have drowned, if any are."""
+        slopes = {}
+        for variable in filter(self.has, self.accounts.variables()):
+            sizes, gradient = self._reach(variable, self._base), self.gradient_of(variable)
+            own = np.zeros_like(sizes) if gradient is None else np.abs(gradient * sizes)
+            slopes[variable] = np.where(self._loud.get(variable, False) | (sizes == 0), -1, own)
+        line = limits.FAINT_SHARE * max((own.max() for own in slopes.values()), default=0)
+        loud = {variable: ~((own >= 0) & (own < line)) for variable, own in slopes.items()}
+        if all(mask.all() for mask in loud.values()):
+            return None
+        twin = copy.copy(self)
+        twin._loud, twin._balance = loud, {}
+        vars(twin).pop("magnitudes", None)
+        return twin
 
     def key_of(self, variable: Variable) -> Key:
         first = self.accounts.passes.numbers[0]
@@ -133,18 +165,29 @@ class Ledger:
     def direction(self, number: int, variables: Iterable[Variable] | None = None) -> Direction:
         """A variable's part is the same whichever others are asked for."""
         wanted = self.accounts.variables() if variables is None else variables
-        return {
-            variable: scattered(
-                self._reach(variable, self._base) * self._balance.get(variable, 1.0),
-                *(
-                    self.spot.seed,
-                    self.setting.runs.stage.step,
-                    number + 1,
-                    self._numbers[variable],
-                ),
-            )
-            for variable in filter(self.has, wanted)
-        }
+        seeds, found = (self.spot.seed, self.setting.runs.stage.step, number + 1), {}
+        for variable in filter(self.has, wanted):
+            sizes, stored = self._reach(variable, self._base), self._base.get(self.key_of(variable))
+            if stored and self.spot.ties_stay:
+                moves = scattered_by_value(sizes, stored.load(), *seeds)
+            else:
+                sizes = sizes * self._balance.get(variable, 1.0)
+                moves = scattered(sizes, *seeds, self._numbers[variable])
+            found[variable] = self._allowed(variable, moves)
+        return found
+
+    def is_symmetric(self, variable: Variable) -> bool:
+        """With its gradient, as for a Cholesky factor, which is defined only for such a matrix."""
+        stored, gradient = self._base.get(self.key_of(variable)), self.gradient_of(variable)
+        if not stored or gradient is None or gradient.ndim < 2:
+            return False
+        if gradient.shape[-1] != gradient.shape[-2] or not np.triu(gradient, 1).any():
+            return False
+        both = stored.load(), gradient
+        return all(
+            distance(own.swapaxes(-1, -2), own).relative <= limits.START_UNITS * self.setting.unit
+            for own in both
+        )
 
     @cached_property
     def _numbers(self) -> dict[Variable, int]:
@@ -210,8 +253,14 @@ class Ledger:
             if stored and gradient is not None and gradient.shape == stored.shape:
                 values = stored.load().astype(np.float64)
                 values = np.where(np.abs(values) < limits.LARGEST_VALUE, values, 0)
-                found[key] = _norm(gradient * values), rms(values), _norm(gradient)
+                moving = values[~self._loud[key]] if key in self._loud else values
+                found[key] = _norm(gradient * values), rms(moving), _norm(gradient)
         return found
+
+    def gets_only_zeros(self, account: Account) -> bool:
+        made = (term.key for term, sign in self.accounts.terms[account].items() if sign > 0)
+        sizes = [self.magnitudes[key][2] for key in made if key in self.magnitudes]
+        return bool(sizes) and not any(sizes)
 
     def moving(self, keys: Collection[Key], step: float) -> set[Key]:
         """Those that follow the variables."""
@@ -281,7 +330,7 @@ class Measure:
     def slope(self, accounts: Collection[Account]) -> Slope:
         terms = self.ledger.accounts.together(accounts)
         if not terms:
-            return Slope(np.zeros(len(self.runs)), 0.0, 0.0, 0.0, 0.0, 0.0, frozen=True)
+            return Slope(np.zeros(len(self.runs)), 0.0, 0.0, 0.0, 0.0, 0.0, moved=0.0)
         table, signs = self._table(terms), np.array([*terms.values()])
         nearest = table[:, 1:3].reshape(-1, len(terms), 3)
         sizes, held = (np.array([*map(rms, nearest[..., kind].T)]) for kind in (_SIZE, _VALUE))
@@ -297,5 +346,5 @@ class Measure:
                 unit=unit,
                 whole=_norm(known[:, 0]),
                 plain=float(known[taken, 1].max(initial=0)) * _norm(known[made, 2]),
-                frozen=not sizes[made].any(),
+                moved=_norm(sizes[made]),
             )

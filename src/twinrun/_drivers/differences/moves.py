@@ -36,6 +36,20 @@ def scattered(sizes: Array, *seeds: int) -> Array:
     return np.asarray(sizes * (noise + np.copysign(0.5, noise)))
 
 
+def scattered_by_value(sizes: Array, values: Array, *seeds: int) -> Array:
+    """Equal values move alike, in whichever tensor they lie, so that ties stay ties."""
+    key = np.random.default_rng(seeds).integers(1 << 62, size=2, dtype=np.uint64) * 2 + 1
+    bits = values.astype(np.float64).reshape(-1).view(np.uint64)
+    for factor in key:
+        bits = (bits ^ (bits >> np.uint64(32))) * factor
+    noise = (bits >> np.uint64(11)).reshape(sizes.shape) * 2.0**-53 - 0.5
+    return np.asarray(sizes * (noise + np.copysign(0.5, noise)))
+
+
+def mirrored(moves: Array) -> Array:
+    return np.asarray(np.triu(moves) + np.triu(moves, 1).swapaxes(-1, -2))
+
+
 class _Mover(Listener):
     def __init__(
         self, moves: Direction, muted: Mapping[Key, Array], still: Still, look: Look

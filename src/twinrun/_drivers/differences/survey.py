@@ -1,8 +1,8 @@
 """Settle every account: by other step sizes first, and then at other points."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from twinrun._drivers.differences.accounts import Account
 from twinrun._drivers.differences.ledger import Ledger, Measure, Setting, Spot
@@ -13,10 +13,12 @@ from twinrun._side import Key, Role
 
 # Few directions do where the margin is a thousandfold.
 _DIRECTIONS = dict.fromkeys(limits.FINE_STEPS, 2) | dict.fromkeys(limits.COARSE_STEPS, 4)
+_FAINT_DIRECTIONS = dict.fromkeys((limits.FINE_STEPS[0], limits.COARSE_STEPS[1]), 2)
 _NEAR, _FAR = limits.OFF_KINK
 # Tried in this order. At the edge of a domain, as for a root of zero, zeros must stay.
 _SPOTS = (Spot(_NEAR, seed=1), Spot(_FAR, seed=2), Spot(0, False, 3), Spot(_NEAR, False, 4))
 _MUTED_SPOTS = Spot(_FAR, seed=5), Spot(_FAR, seed=6), Spot(_FAR, seed=7)
+_TIED = Spot(0, False, 8, ties_stay=True)
 _PAIRS = 3
 
 
@@ -26,6 +28,7 @@ class Evidence:
     step: float
     slope: Slope
     only_here: bool = False  # the gradient is right a little way off
+    faint: bool = False  # it shows only while the larger elements are held still
 
 
 @dataclass
@@ -62,15 +65,57 @@ class Survey:
             wanted = [a for a in wanted if spot.zeros_move or not self._was_suspect_of_all(a)]
             if wanted and not (ledger := Ledger(self._setting, spot, self.bridged)).run.failure:
                 self._weigh(ledger, self._climb(ledger, wanted))
+        self._move_ties_together()
+
+    def _move_ties_together(self) -> None:
+        """However a tie is broken, the gradients of the tied elements must add up."""
+        wanted = [a for a, own in self.cleared.items() if own.ledger is not self.first]
+        wanted = [account for account in wanted if account not in self._coarse]
+        if not wanted or (ledger := Ledger(self._setting, _TIED, self.bridged)).run.failure:
+            return
+        step = limits.FINE_STEPS[0]
+        for account, slope in self._slopes(ledger.measure([ledger.direction(0)], step), wanted):
+            evidence = Evidence(ledger, step, slope, only_here=True)
+            if slope.disagrees and _has_derivative(account, evidence):
+                self._convict(account, evidence)
+
+    def look_closer(self) -> None:
+        """Move the elements whose slopes the others drown. A fault must show at two points."""
+        spots = dict.fromkeys(evidence.ledger for evidence in self.cleared.values())
+        for ledger in spots:
+            wanted = [a for a, own in self.cleared.items() if own.ledger is ledger]
+            found = self._faint_suspects(ledger, [a for a in wanted if a not in self._coarse])
+            other = replace(ledger.spot, away=_NEAR, seed=9)
+            if found and not (twin := Ledger(self._setting, other, self.bridged)).run.failure:
+                for account in self._faint_suspects(twin, [*found]):
+                    self._convict(account, found[account])
+
+    def _faint_suspects(self, start: Ledger, wanted: list[Account]) -> dict[Account, Evidence]:
+        found: dict[Account, Evidence] = {}
+        ledger: Ledger | None = start
+        for _ in range(limits.FAINT_ROUNDS):
+            wanted = [account for account in wanted if account not in found]
+            if not (wanted and ledger and (ledger := ledger.fainter())):
+                break
+            for account, ruling in self._climb(ledger, wanted, _FAINT_DIRECTIONS).items():
+                if ruling.outcome is Outcome.SUSPECT:
+                    found[account] = Evidence(ledger, ruling.step, ruling.slope, faint=True)
+        return found
+
+    def _convict(self, account: Account, evidence: Evidence) -> None:
+        del self.cleared[account]
+        self.guilty[account] = evidence
 
     def _was_suspect_of_all(self, account: Account) -> bool:
         earlier = self._suspects.get(account)
         return bool(earlier and earlier.ledger.spot.zeros_move and earlier.ledger.spot.away)
 
-    def _climb(self, ledger: Ledger, accounts: Sequence[Account]) -> dict[Account, Ruling]:
+    def _climb(
+        self, ledger: Ledger, accounts: Sequence[Account], steps: Mapping[float, int] = _DIRECTIONS
+    ) -> dict[Account, Ruling]:
         slopes: dict[Account, dict[float, Slope]] = defaultdict(dict)
         rulings: dict[Account, Ruling] = {}
-        for step, number in _DIRECTIONS.items():
+        for step, number in steps.items():
             unsettled = [a for a in accounts if a not in rulings or not rulings[a].final]
             able = [a for a in unsettled if step in limits.COARSE_STEPS or a not in self._coarse]
             if not able:

@@ -16,7 +16,7 @@ from twinrun._trace.golden import Golden, Row
 _GIVEN = (Phase.STATE, Phase.DATA)
 _ROUNDED = (
     "the weights, the batch or a constant start from other bits than the golden trace's, as on "
-    "another kind of processor"
+    "another kind of processor or with a literal of 7 to 11 digits"
 )
 _WHAT = {Phase.STATE: "{}", Phase.DATA: "the batch's {}", Phase.UPDATE: "{} after the step"}
 
@@ -84,7 +84,7 @@ def compare(
     exact = old.givens == new.givens
     line = limits.GOLDEN_SHARE if exact else limits.UNTAPPED_FLOORS * limits.FLOAT32
     wrong = [pair for pair in pairs if pair.error > line]
-    found = [f for key, f in unsound.items() if key not in old.rough]
+    found = [f for key, f in unsound.items() if key not in old.rough] + _narrowed(old, new)
     found = [f for f in found if not paths.matches(f.where or "", ignore)]
     if end := next((pair for pair in wrong if pair.row.decides), None):
         first = _first_cause(end, wrong)
@@ -103,6 +103,17 @@ def compare(
     return Report(
         candidate="", verdict=Verdict.ROUNDING, reason=ONLY_ROUNDING, coverage=coverage, notes=notes
     )
+
+
+def _narrowed(old: Golden, new: Golden) -> list[Finding]:
+    """Float64 erases a cast, and a narrower type excuses its own rounding."""
+    text = "it now computes in {}, and in the golden trace it did not"
+    moved = set(old.narrow.items()) - set(new.narrow.items())
+    return [
+        Finding(step=0, phase=Phase.FORWARD, where=path, details=(text.format(name),))
+        for path, name in new.narrow.items()
+        if old.narrow.get(path) != name and name not in dict(moved).values()
+    ]
 
 
 def _first_cause(end: _Pair, wrong: Sequence[_Pair]) -> _Pair:

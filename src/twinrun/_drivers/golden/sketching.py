@@ -17,6 +17,7 @@ from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.widening import types_to_widen
+from twinrun._judge import limits
 from twinrun._judge.sketch import sketch
 from twinrun._report import Finding, Phase
 from twinrun._side import GRADIENT_OF, VALUE_OF, Entry, Plan, Role, Side, Site, Stored
@@ -36,13 +37,16 @@ class Sketching(TwoSides):
         self._wide: Mapping[Entry, Stored] = {}
         self._rows: list[Row] = []
         self._givens: list[str] = []
+        self._narrow: dict[str, str] = {}
         self._repeats: Counter[tuple[int, str]] = Counter()
         self.unsound: dict[str, Finding] = {}
 
     def golden(self, seed: int) -> Golden:
         for step in range(self._steps):
             self._step(step)
-        return Golden(seed, tuple(self._givens), tuple(self.unsound), tuple(self._rows))
+        return Golden(
+            seed, tuple(self._givens), tuple(self.unsound), tuple(self._rows), self._narrow
+        )
 
     def _step(self, step: int) -> None:
         stage, keep = self._stage(step), Store()
@@ -78,6 +82,9 @@ class Sketching(TwoSides):
                 where = trial.owners.of_weight(site.path)
             if real and exact and decides is not None and (decides or not step):
                 self._add_row(step, _name(trial, tensor), tensor.phase, where, decides, real, exact)
+        for path, work in recording.run.work.items():
+            if narrow := sorted(t for t in work.types if limits.UNITS.get(t, 0) > limits.FLOAT32):
+                self._narrow[path or ""] = narrow[0]
         accuracy = Accuracy(trial, trial.tensors)
         remark = "that is its distance from its own run in float64, which used to be small"
         for finding in accuracy.findings(accuracy.unsound(), remark):

@@ -243,6 +243,7 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             partly_widened=any(work.not_widened for work in (*theirs, *own)),
+            swept=self.stage.reference.side.traits.function,
             scale=partial(self.scale, tensor.phase, tensor.owner),
         )
 

@@ -178,11 +178,14 @@ class Boundaries:
     ) -> list[trees.Leaf]:
         """A kernel must not spoil its inputs. One that it gives back is judged as that output."""
         self._watch.results = {arrays.place(leaf.value) for leaf in results if leaf.replaceable}
-        given = ((leaf.slot, tapped.get(id(leaf.value), leaf.value)) for leaf in leaves)
+        given = [(leaf.slot, tapped.get(id(leaf.value), leaf.value)) for leaf in leaves]
+        given = [(slot, tensor) for slot, tensor in given if arrays.is_plain(tensor)]
+        self._watch.spared = [(slot, tensor, private.version(tensor)) for slot, tensor in given]
+        shows_all = self._job.function and self._job.function.shows_inputs
         return [
             trees.Leaf(slot + AFTERWARDS, tensor, False)
             for slot, tensor in given
-            if arrays.is_plain(tensor) and arrays.place(tensor) not in self._watch.results
+            if shows_all or arrays.place(tensor) not in self._watch.results
         ]
 
     def _begin(self, path: str) -> Call:

@@ -220,6 +220,20 @@ def faked(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return operator(*args, **kwargs)
 
 
+def lacks_fake_kernel(error: Exception) -> bool:
+    """As against having one that fails."""
+    from torch._subclasses import fake_tensor as fake
+
+    kinds = fake.UnsupportedOperatorException, fake.DynamicOutputShapeException
+    absent = isinstance(error, (*kinds, fake.DataDependentOutputException, NotImplementedError))
+    return absent or "no fake impl" in str(error)
+
+
+def stored_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values and indices of a sparse tensor, with any duplicates."""
+    return tensor._values(), tensor._indices()
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     wrapped = type(module).__name__ == "OptimizedModule"
     return wrapped or vars(module).get(COMPILED_ATTRIBUTE) is not None

@@ -179,7 +179,7 @@ class TorchSide:
             job.notes.append(_NESTED)
         if plan.keep and not (failure or plan.widen):
             self._latest = after = Memory(job).snapshot(plan.keep)
-        flaws = declared.flaws() if declared else ()
+        flaws = (*declared.flaws(), *watch.spoiled()) if declared else ()
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
         precision = self._precision(watch, batch)

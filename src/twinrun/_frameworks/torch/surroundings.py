@@ -57,7 +57,7 @@ def _code_by_holder() -> dict[Any, dict[str, Any]]:
     return {holder: dict(vars(holder)) for holder in holders}
 
 
-def _package(thing: Any) -> str:
+def package_of(thing: Any) -> str:
     if isinstance(thing, types.FunctionType):
         name = thing.__globals__.get("__name__")  # functools.wraps copies __module__, not this
     else:
@@ -121,7 +121,7 @@ class Surroundings:
                     continue
                 # Libraries patch themselves as they load, and must stay so.
                 users = isinstance(holder, types.ModuleType) and is_users_file(_file(holder))
-                if users or _package(new) not in ("torch", _package(holder)):
+                if users or package_of(new) not in ("torch", package_of(holder)):
                     self._patches.append((holder, name, new))
                     setattr(holder, name, old)
 

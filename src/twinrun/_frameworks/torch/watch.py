@@ -10,7 +10,7 @@ from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private
 from twinrun._report import Phase
-from twinrun._side import Array, Call, Plan, Tap, Work
+from twinrun._side import Array, Call, Failure, Plan, Tap, Work
 
 
 class Escape(BaseException):
@@ -30,6 +30,7 @@ class Watch:
     autocast: torch.dtype | None = None  # around the outermost call
     bridges: list[Tensor] = field(default_factory=list)
     results: set[object] = field(default_factory=set)  # the places of a function's outputs
+    spared: list[tuple[str, Tensor, int]] = field(default_factory=list)  # its inputs, and versions
     work: dict[str | None, Work] = field(default_factory=lambda: defaultdict(Work))
 
     @property
@@ -50,6 +51,14 @@ class Watch:
                 yield
         except Exception as error:
             raise Escape from error
+
+    def spoiled(self) -> list[Failure]:
+        """The inputs of a function that were written to after its forward pass."""
+        return [
+            Failure(Phase.BACKWARD, "", f"it overwrites input {slot}, which its caller may need")
+            for slot, tensor, version in self.spared
+            if private.version(tensor) != version
+        ]
 
     def read(self, tensor: Tensor | None, scale: float = 1.0) -> Array | None:
         plain = None if tensor is None else arrays.dense(tensor.detach())

@@ -26,6 +26,7 @@ class Calling:
     foreign: Foreign | None = None
     written: tuple[int, ...] = ()  # the tensors that stand for the result, if it returns none
     densify: bool = False
+    shows_inputs: bool = False  # its reference works in place, so it must change no other input
     watch: Watch | None = field(default=None, repr=False)  # of the run in progress
 
     def is_pinned(self, slot: str) -> bool:

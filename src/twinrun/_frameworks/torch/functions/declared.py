@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from twinrun._errors import user_traceback
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
 from twinrun._side import Failure
+
+_ADVICE = "a compiler trusts that declaration: mend the fake kernel, or the real one"
 
 
 @dataclass(frozen=True)
@@ -67,23 +70,24 @@ class Declared:
             if not judged:
                 continue
             try:
-                fake = {
-                    s: t
-                    for s, t, _ in trees.leaves(
-                        private.faked(call.operator, call.args, call.kwargs)
-                    )
-                }
-            except Exception:
-                self.undeclared += [] if is_own else [call.name]
+                made = private.faked(call.operator, call.args, call.kwargs)
+            except Exception as error:
+                if not (is_own or private.lacks_fake_kernel(error)):
+                    why = user_traceback(error, (private.TORCH_FOLDER,))
+                    text = f"the fake kernel of {call.name} fails where the real one runs: {why}"
+                    found.append(Failure(call.phase, call.path, text))
+                elif not is_own:
+                    self.undeclared.append(call.name)
                 continue
+            fake = {slot: tensor for slot, tensor, _ in trees.leaves(made)}
             for slot, tensor, _ in judged:
-                if text := _mismatch(tensor, fake.get(slot)):
+                if text := _mismatch(tensor, fake.get(slot), with_strides=not is_own):
                     what = f"output {slot} of {call.name}" if slot else f"the output of {call.name}"
-                    found.append(Failure(call.phase, call.path, f"{what} {text}"))
+                    found.append(Failure(call.phase, call.path, f"{what} {text}\n{_ADVICE}"))
         return tuple(found)
 
 
-def _mismatch(real: Tensor, fake: Tensor | None) -> str | None:
+def _mismatch(real: Tensor, fake: Tensor | None, with_strides: bool) -> str | None:
     if fake is None:
         return "is missing from what its fake kernel declares"
     # A length that depends on the values is declared as a symbol.
@@ -93,4 +97,8 @@ def _mismatch(real: Tensor, fake: Tensor | None) -> str | None:
     if real.dtype != fake.dtype:
         types = arrays.type_name(real.dtype), arrays.type_name(fake.dtype)
         return f"is {types[0]}, and its fake kernel declares {types[1]}"
+    strides = zip(real.shape, real.stride(), fake.stride(), strict=True)
+    moved = any(n > 1 and isinstance(b, int) and a != b for n, a, b in strides)
+    if with_strides and moved and real.numel():
+        return f"has strides {[*real.stride()]}, and its fake kernel declares {[*fake.stride()]}"
     return None

@@ -1,5 +1,6 @@
 """Call a function that is written in NumPy."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.functions.inputs import as_tensor, can_learn, mapped
+from twinrun._frameworks.torch.surroundings import is_users_file, package_of
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._judge import limits
 from twinrun._side import Array
 
 # Far under float32's rounding, and far over float64's.
 _FAINT = 2.0**-36
+_ARRAY_PACKAGES = ("numpy", "scipy", "numba")
 _WIDE = (torch.float64, torch.complex128)
 
 
@@ -63,6 +66,21 @@ class Foreign:
             for a, b in pairs
             if can_learn(a)
         )
+
+
+def is_meant_for_arrays(function: Callable[..., Any], error: BaseException) -> bool:
+    """Given its error on tensors. `x[::-1]` runs on arrays too, but may be PyTorch with a bug."""
+    if isinstance(error, AttributeError) and hasattr(np.ndarray, error.name or ""):
+        return True
+    frames = [f for f, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame in frames if is_users_file(frame.f_code.co_filename)]
+    used = [
+        frame.f_locals.get(name, frame.f_globals.get(name))
+        for frame in frames
+        for name in (*frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_varnames)
+    ]
+    homes = {package_of(thing) for thing in (function, *used)}
+    return not frames or not homes.isdisjoint(_ARRAY_PACKAGES)
 
 
 def _as_array(tensor: Tensor) -> Array:

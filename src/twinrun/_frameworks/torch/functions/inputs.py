@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from twinrun._errors import UsageError
-from twinrun._frameworks.torch import arrays, trees
+from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._side import Array
 
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
@@ -52,12 +52,13 @@ class Sparse:
 
     layout: torch.layout
     shape: torch.Size
+    coalesced: bool
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         values, *indices = parts
         if self.layout is torch.sparse_coo:
             return torch.sparse_coo_tensor(
-                indices[0], values, self.shape, check_invariants=False, is_coalesced=True
+                indices[0], values, self.shape, check_invariants=False, is_coalesced=self.coalesced
             )
         return torch.sparse_compressed_tensor(
             indices[0], indices[1], values, self.shape, layout=self.layout, check_invariants=False
@@ -66,8 +67,7 @@ class Sparse:
 
 def _parts(tensor: Tensor) -> tuple[Tensor, ...] | None:
     if tensor.layout is torch.sparse_coo:
-        tensor = tensor.coalesce()
-        return tensor.values(), tensor.indices()
+        return private.stored_entries(tensor)
     if tensor.layout in _BY_ROWS:
         return tensor.values(), tensor.crow_indices(), tensor.col_indices()
     if tensor.layout in _BY_COLUMNS:
@@ -91,7 +91,8 @@ class Inputs:
 
     def _taken(self, place: int, value: Any) -> Any:
         if isinstance(value, Tensor) and (parts := _parts(value.detach())):
-            self.sparse[place] = Sparse(value.layout, value.shape)
+            coalesced = value.is_sparse and value.is_coalesced()
+            self.sparse[place] = Sparse(value.layout, value.shape, coalesced)
             self._asked.update([id(parts[0])] if value.requires_grad else [])
             return parts
         return mapped(value, self._detached)

@@ -19,7 +19,7 @@ from twinrun._errors import NothingCompared, UsageError
 from twinrun._frameworks.torch import arrays, stepping, trees
 from twinrun._frameworks.torch.functions.calling import Calling, is_sparse
 from twinrun._frameworks.torch.functions.cotangent import pulled
-from twinrun._frameworks.torch.functions.foreign import Foreign
+from twinrun._frameworks.torch.functions.foreign import Foreign, is_meant_for_arrays
 from twinrun._frameworks.torch.functions.inputs import Inputs, is_array, mapped
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.memory import Memory
@@ -94,6 +94,7 @@ class Lowered:
             self.tracked = like.tracked
         self.results: int | None = None  # how many tensors it gives; None if it fails
         self.constants: frozenset[str] = frozenset()
+        self.in_place = False
         outcome = self._find_way()
         if not outcome.error:
             self._shape_results(outcome, like)
@@ -109,6 +110,8 @@ class Lowered:
         if first.has_gradient:
             return first
         plain = self._try(_NONE) if first.error and self.backward else first
+        if plain.error and not (plain.used_numpy or self._inputs.were_arrays):
+            may_be_foreign &= is_meant_for_arrays(self._given.function, plain.error)
         if may_be_foreign and (plain.error or plain.used_numpy):
             if not (outcome := self._as_foreign(takes_tensors=False)).error:
                 return outcome
@@ -174,7 +177,9 @@ class Lowered:
         if output is None:
             # The reference tells which input holds the result, even if its candidate leaves it be.
             calling.written = outcome.written or (like.calling.written if like else ())
-        if outcome.returned or calling.written:
+        self.in_place = bool(outcome.returned or calling.written)
+        calling.shows_inputs = bool(like and like.in_place)
+        if self.in_place:
             self.notes.append(f"{self._name} works in place, and that change counts as its output")
         args = calling.arguments(self._inputs.values)
         every = len(trees.leaves(calling.results(args, output)))
