@@ -28,6 +28,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import twinrun
+from twinrun._frameworks.torch import private
 
 FD = "finite-differences"
 of = twinrun.Case.from_function
@@ -383,7 +384,8 @@ def test_it_joins_other_variants():
 @pytest.mark.parametrize("plant", [False, True])
 def test_some_of_pytorchs_own_samples(plant):
     names = {"nn.functional.layer_norm", "linalg.cholesky", "prod", "fft.rfft", "max.binary"}
-    chosen = [op for op in operators.operators() if operators.name_of(op) in names]
+    with private.switches_thawed():  # or the import would freeze them for the other tests
+        chosen = [op for op in operators.operators() if operators.name_of(op) in names]
     assert len(chosen) == len(names)
     for op in chosen:
         cases = (operators.as_case(op, s, plant) for _, s in operators.samples_of(op, 3))

@@ -88,10 +88,15 @@ def test_misspelt():
 
 
 def test_pytorchs_empty_log_lines_do_not_bury_the_report(run):
-    result = run("""
+    result = run(
+        """
+import logging
 def test_op():
+    logging.getLogger("torch.__trace").debug("")
     twinrun.assert_same(op(), torch.sigmoid)
-""")
+""",
+        "--tb=short",
+    )
     assert "DIVERGED" in result.stdout.str() and "torch.__trace" not in result.stdout.str()
 
 

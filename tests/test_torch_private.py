@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from twinrun._frameworks.torch import private, sharding, widen
+from twinrun._frameworks.torch import flags, private, sharding, widen
 
 
 def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
@@ -233,3 +233,11 @@ def test_an_operator_can_be_faked_and_a_compiled_function_is_known():
     assert made.shape == (2,) and type(made).__name__ == "FakeTensor"
     assert private.is_compiled_function(torch.compile(lambda x: x))
     assert not private.is_compiled_function(torch.sin)
+
+
+def test_switches_can_be_set_after_pytorchs_test_utilities_have_frozen_them():
+    with private.switches_thawed():
+        torch.backends.disable_global_flags()
+        with flags.using({"mkldnn.enabled": False}):
+            assert not torch.backends.mkldnn.enabled
+    assert torch.backends.mkldnn.enabled and not torch.backends.flags_frozen()

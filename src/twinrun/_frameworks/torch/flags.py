@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from twinrun._frameworks.torch import private
+
 Flags = Mapping[str, Any]
 
 
@@ -78,7 +80,8 @@ def _apply(flags: Flags) -> None:
         with suppress(RuntimeError):
             if get() == value:
                 continue
-        put(value)
+        with private.switches_thawed():
+            put(value)
 
 
 @contextmanager

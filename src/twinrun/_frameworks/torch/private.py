@@ -45,6 +45,12 @@ def no_modes() -> AbstractContextManager[Any]:
     return guard
 
 
+def switches_thawed() -> AbstractContextManager[Any]:
+    """PyTorch's own test utilities forbid setting its switches, from the moment of their import."""
+    guard: AbstractContextManager[Any] = vars(torch.backends)["m"].__allow_nonbracketed_mutation()
+    return guard
+
+
 def source_of(graph: torch.fx.GraphModule) -> tuple[str, str]:
     """The source of its `forward`, and the imports that it needs."""
     code = graph.graph.python_code("self")

@@ -74,8 +74,8 @@ class Declared:
             except Exception as error:
                 if not (is_own or private.lacks_fake_kernel(error)):
                     why = user_traceback(error, (private.TORCH_FOLDER,))
-                    text = f"the fake kernel of {call.name} fails where the real one runs: {why}"
-                    found.append(Failure(call.phase, call.path, text))
+                    fails = f"the fake kernel of {call.name} fails where the real one runs: {why}"
+                    found.append(Failure(call.phase, call.path, fails))
                 elif not is_own:
                     self.undeclared.append(call.name)
                 continue
