@@ -450,6 +450,10 @@ def test_a_wide_sweep_of_a_right_operator_is_quiet(function):
     quiet(of(lambda x: function(masked(x).log_softmax(-1)), randn(8, 16)), FD)
 
 
+def test_a_movement_that_the_results_round_away_is_no_fault():
+    quiet(of(lambda x: (12 * x).softmax(-1) @ randn(16, 4), randn(8, 16)), FD)
+
+
 def test_the_gradients_at_a_tie_must_add_up():
     ties = randn(8, 16).round()
     to_each = kernel(

@@ -92,6 +92,10 @@ class Ledger:
         moves = np.where(self._loud[variable], 0.0, moves) if variable in self._loud else moves
         return mirrored(moves) if variable in self.setting.symmetric else moves
 
+    @property
+    def is_faint(self) -> bool:
+        return bool(self._loud)
+
     def fainter(self) -> "Ledger | None":
         """Its twin in which only the elements move that the others have drowned, if any are."""
         slopes = {}
@@ -339,9 +343,12 @@ class Measure:
         with np.errstate(all="ignore"):
             balance = table[..., _FLOW] @ signs
             roughness = rms(balance @ ROUGHNESS.T) * math.sqrt(len(ROUGHNESS))
+            # A result that stands still may have moved by less than its rounding.
+            lost = min(unit * _norm(known[made, 0]) / self.step, _norm(sizes[taken]))
+            rounding = max(unit * _norm(held) / 2, lost * self.ledger.is_faint)
             return Slope(
                 gaps=balance @ DERIVATIVE,
-                noise=float(np.maximum(roughness, unit * _norm(held) / 2)),
+                noise=float(np.maximum(roughness, rounding)),
                 size=max(_norm(sizes[made]), _norm(sizes[taken])),
                 unit=unit,
                 whole=_norm(known[:, 0]),
