@@ -27,11 +27,12 @@ def compare(
     ignore: Iterable[str] = (),
     mapping: Mapping[str, str] | None = None,
     inputs: Inputs | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Run `case` and `candidate` in lockstep, and say whether they agree.
 
     Args:
-        case: The reference: a `Case`, or the path of a case file or an ONNX model.
+        case: The reference: a `Case`, or the path of a case file or a model file.
         candidate: A variant such as "channels-last", another `Case`, a file, or a list of passes.
             If the case is a function, also another function of the same inputs.
         steps: How many steps to run.
@@ -39,12 +40,15 @@ def compare(
         reference: A variant under which to run the reference.
         ignore: Globs of modules or tensors whose differences are not findings.
         mapping: From the reference's module paths to the candidate's, where matching fails.
-        inputs: For an ONNX model: arrays by name, or a file of them.
+        inputs: For a model file: arrays by name, or a file of them.
+        python: Another Python, in which the candidate runs. Its case must be a file.
 
     Raises:
         UsageError: The case, the variant or an argument is wrong.
     """
-    return _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=False)
+    return _run(
+        case, candidate, (steps, seed, reference, ignore, mapping, inputs, python), asserts=False
+    )
 
 
 def assert_same(
@@ -57,9 +61,12 @@ def assert_same(
     ignore: Iterable[str] = (),
     mapping: Mapping[str, str] | None = None,
     inputs: Inputs | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> Report:
     """`compare`, and raise `Disagreement` unless the verdict is identical or rounding."""
-    report = _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=True)
+    report = _run(
+        case, candidate, (steps, seed, reference, ignore, mapping, inputs, python), asserts=True
+    )
     if not agrees(report):
         raise Disagreement(report)
     return report
@@ -78,6 +85,7 @@ def assert_diverges(
     ignore: Iterable[str] = (),
     mapping: Mapping[str, str] | None = None,
     inputs: Inputs | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> Report:
     """`compare`, and raise `Disagreement` unless the verdict is diverged.
 
@@ -102,7 +110,9 @@ def assert_diverges(
         fails = not pattern or any(map(pattern.search, errors))
         return phase in (None, finding.phase) and where in (None, finding.where) and fails
 
-    report = _run(case, candidate, (steps, seed, reference, ignore, mapping, inputs), asserts=True)
+    report = _run(
+        case, candidate, (steps, seed, reference, ignore, mapping, inputs, python), asserts=True
+    )
     if not any(map(fits, report.findings)):
         wanted = "diverge" if raises is None else f"fail with {raises!r}" if raises else "fail"
         wanted += "" if phase is None else f" in the phase {str(phase)!r}"

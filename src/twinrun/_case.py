@@ -23,6 +23,7 @@ _ARGUMENTS = {
     "save": ("folder", "model", "optimizers"),
     "load": ("folder", "model", "optimizers"),
 }
+_NETWORK_FILES = (".nnp", ".nntxt")
 _LARGEST_FILE = 16 << 20
 _imports = itertools.count()
 
@@ -140,22 +141,27 @@ def is_model_file(case: object) -> TypeGuard[Path]:
     return isinstance(case, Path) and case.suffix.lower() == ".onnx"
 
 
+def is_network_file(case: object) -> TypeGuard[Path]:
+    """A model that its own framework runs like a Python case."""
+    return isinstance(case, Path) and case.suffix.lower() in _NETWORK_FILES
+
+
 def check_file(path: Path) -> None:
     """Say why a file cannot be a case, before anything runs."""
     if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name the case's .py or .onnx file.")
+        raise UsageError(f"{path} is a folder. Name the case's .py file, or a model file.")
     if not path.exists():
         others = (other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
         raise UsageError(f"{path}: no such file.{suggest(path.name, others) or ' Check the path.'}")
-    if not is_model_file(path):
+    if not (is_model_file(path) or is_network_file(path)):
         _source(path)
 
 
 def _source(path: Path) -> bytes:
     if path.suffix.lower() != ".py":
         raise UsageError(
-            f"{path} is not a Python file or an ONNX model. A case is a .py file that defines "
-            "model() and batch(step), or an .onnx file."
+            f"{path} is not a Python file or a model. A case is a .py file that defines "
+            "model() and batch(step), or an .onnx, .nnp or .nntxt file."
         )
     if path.stat().st_size > _LARGEST_FILE:
         raise UsageError(

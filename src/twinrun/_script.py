@@ -27,7 +27,7 @@ from twinrun._side import (
 
 Settings = Mapping[str, object]
 
-OPTIMIZER, SCHEDULER, SCALER = "optimizer", "scheduler", "GradScaler"
+OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "learning rate"
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none
 BESIDE = "<beside the model>"  # starts the name of a tensor in a module that no optimizer holds

@@ -214,6 +214,8 @@ class Traits:
     blind_spot: str | None = None  # why this side cannot vouch for agreement
     function: bool = False  # the case is one operator, with a cotangent in place of a loss
     foreign: bool = False  # its operators are out of sight, and may work in any precision
+    widens: bool = True  # it can run in float64
+    rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,20 @@ from twinrun._drivers.golden.comparing import compare
 from twinrun._drivers.golden.sketching import Sketching
 from twinrun._drivers.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
+from twinrun._frameworks.known import TORCH, framework_of
+from twinrun._opening import Unbuilt
 from twinrun._report import Report, Verdict, agrees
 from twinrun._trace import golden
 
 
 def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
     """Also says whether the file was written. One that agrees is left as it is."""
-    if is_model_file(request.case):
+    if is_model_file(request.case) or framework_of(request.case) != TORCH:
         raise UsageError(
-            "A golden trace is for a PyTorch case. Keep an ONNX file's outputs instead."
+            "A golden trace is for a PyTorch case. Keep another model's outputs instead."
         )
     require_torch()
-    from twinrun._frameworks.torch.sides import Unbuilt, open_side
+    from twinrun._frameworks.torch.sides import open_side
 
     old, name = None, short_path(str(path))
     with suppress(*[golden.Unreadable] * update):

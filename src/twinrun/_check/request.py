@@ -1,14 +1,16 @@
 """The arguments of a comparison, checked before anything runs."""
 
-import importlib.util
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._case import Case, check_file, function_of, is_model_file
+from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
+from twinrun._check.elsewhere.python import interpreter
 from twinrun._errors import UsageError, suggest
+from twinrun._frameworks.known import TORCH, Framework, framework_of
+from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import Spec, parse
 
@@ -35,10 +37,18 @@ class Request:
     inputs: Path | Mapping[str, Any] | None = None
     dot: Path | None = None
     repro: Path | None = None
+    python: Path | None = None  # runs the candidate
 
 
 def make_request(
-    case: Any, steps: Any, seed: Any, reference: Any, ignore: Any, mapping: Any, inputs: Any = None
+    case: Any,
+    steps: Any,
+    seed: Any,
+    reference: Any,
+    ignore: Any,
+    mapping: Any,
+    inputs: Any = None,
+    python: Any = None,
 ) -> Request:
     if not isinstance(case, Case | str | os.PathLike):
         raise UsageError(
@@ -58,24 +68,31 @@ def make_request(
         isinstance(p, str) for pair in mapping.items() for p in pair
     ):
         raise UsageError(f'mapping is {mapping!r}. Give module paths, such as {{"ln1": "norm1"}}.')
+    case = case if isinstance(case, Case) else Path(case)
+    if isinstance(case, Path):
+        check_file(case)
     specs: tuple[Spec, ...] = ()
     if reference is not None:
-        way = make_candidate(reference)
+        way = make_candidate(reference, case)
         if way.case is not None:
             raise UsageError(
                 f"The reference is {way.name}, not a variant. The reference's case is the first "
                 "argument."
             )
         specs = way.specs
-    case = case if isinstance(case, Case) else Path(case)
-    if isinstance(case, Path):
-        check_file(case)
-    return Request(case, specs, int(steps), int(seed), globs, dict(mapping), _inputs(case, inputs))
+    if not isinstance(python, str | os.PathLike | None):
+        raise UsageError(f"python is {python!r}. Give the path of another Python.")
+    request = Request(case, specs, int(steps), int(seed), globs, dict(mapping))
+    return replace(
+        request,
+        inputs=_inputs(case, inputs),
+        python=None if python is None else interpreter(python),
+    )
 
 
 def _inputs(case: Case | Path, inputs: Any) -> Path | Mapping[str, Any] | None:
-    if inputs is not None and not is_model_file(case):
-        raise UsageError("Inputs are for an ONNX file. A Python case gives its own in batch(step).")
+    if inputs is not None and not (is_model_file(case) or is_network_file(case)):
+        raise UsageError("Inputs are for a model file. A Python case gives its own in batch(step).")
     if inputs is None or isinstance(inputs, Mapping):
         return inputs
     if not isinstance(inputs, str | os.PathLike):
@@ -102,16 +119,26 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
             "A function can be the candidate of a case from Case.from_function."
         )
     path, specs = parse(candidate)
-    plain, engines = split(specs)
-    choice.check(engines)
-    for spec in plain:
-        if (fix := suggest(spec.name, choice.NAMES)) and not importlib.util.find_spec("torch"):
-            raise UsageError(f"There is no variant {spec.name!r}.{fix}")
-        require_torch()
-        from twinrun._frameworks.torch import variants
-
-        variants.make(spec)
+    source = path or reference
+    framework = TORCH if source is None else framework_of(source)
+    if framework == TORCH:
+        choice.check(split(specs)[1])
+    for spec in specs:
+        settings_of(framework, spec)
     return Candidate(candidate, path, specs)
+
+
+def settings_of(framework: Framework, spec: Spec) -> Settings:
+    if framework != TORCH:
+        return framework.variant(spec)
+    if spec.name in choice.NAMES:
+        return choice.NAMES[spec.name](spec)
+    if (fix := suggest(spec.name, choice.NAMES)) and not TORCH.is_installed:
+        raise UsageError(f"There is no variant {spec.name!r}.{fix}")
+    require_torch()
+    from twinrun._frameworks.torch import variants
+
+    return variants.make(spec)
 
 
 def _with_passes(items: Sequence[Any]) -> Candidate:
@@ -143,5 +170,4 @@ def torch_variants() -> dict[str, str]:
 
 
 def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError("PyTorch is not installed. Install it with `pip install torch`.")
+    TORCH.require()

@@ -8,9 +8,9 @@ from typing import Any
 from twinrun._check.as_script import Scripts, Way, undecided
 from twinrun._drivers import paths
 from twinrun._drivers.sides import FAILS, Options
+from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.torch import variants
 from twinrun._frameworks.torch.scripted import order
-from twinrun._frameworks.torch.variants.saving import Reload, Saving
 from twinrun._report import Finding, Phase, Report, Verdict, agrees, count
 from twinrun._spec import Spec
 

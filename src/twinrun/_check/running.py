@@ -1,12 +1,15 @@
 """Run one candidate, whatever kind of case it belongs to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-from twinrun._case import is_model_file
+from twinrun._case import Case, is_model_file
 from twinrun._check import model_files
 from twinrun._check.request import Candidate, Request, require_torch
 from twinrun._drivers.sides import Options, Progress
-from twinrun._errors import Unavailable
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.known import TORCH, framework_of
 from twinrun._graph import Pass
 from twinrun._report import Report, Verdict
 
@@ -23,6 +26,15 @@ def try_candidate(
 ) -> Report:
     """Raises `Unavailable` if the candidate does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
+    frameworks = {framework_of(case) for case in (request.case, candidate.case) if case}
+    if request.python and not framework_of(request.case).is_installed:
+        return _over_there(request, candidate, progress, sweeping)
+    if request.python or frameworks != {TORCH}:
+        from twinrun._check import side_cases
+
+        run = _over_there if request.python else try_candidate
+        alone = partial(run, progress=progress, sweeping=sweeping)
+        return side_cases.check(request, candidate, options, alone)
     if is_model_file(request.case):
         return model_files.check(request, candidate, options)
     require_torch()
@@ -31,10 +43,34 @@ def try_candidate(
     return torch_cases.check(request, candidate, options, sweeping)
 
 
+def _over_there(
+    request: Request, candidate: Candidate, progress: Progress | None, sweeping: bool
+) -> Report:
+    """Both sides run in the other Python."""
+    from twinrun._check.elsewhere.process import started
+    from twinrun._check.elsewhere.wire import Gone, Lent
+
+    if isinstance(request.case, Case) or isinstance(candidate.case, Case):
+        raise UsageError("Another Python can run only a case file. Write the case as one.")
+    arguments = replace(request, python=None), candidate, progress and Lent(progress), sweeping
+    with started(request.python) as process:
+        try:
+            report: Report = process.peer.call(None, "apply", try_candidate, *arguments)
+        except Gone:
+            raise Unavailable(
+                f"it cannot run in {request.python}: {process.last_words()}"
+            ) from None
+    return report
+
+
 def passes_of(request: Request, candidate: Candidate) -> Sequence[Pass]:
     """Raises `Unavailable` if the candidate cannot run."""
     if is_model_file(request.case):
         return model_files.passes(request, candidate)
+    if framework_of(candidate.case or request.case) != TORCH:
+        from twinrun._check import side_cases
+
+        return side_cases.passes(request, candidate)
     require_torch()
     from twinrun._check import torch_cases
 

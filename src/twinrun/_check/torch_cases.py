@@ -11,21 +11,22 @@ from functools import partial
 from pathlib import Path
 
 from twinrun._case import Case, function_of, is_model_file
-from twinrun._check import parallel, resuming
+from twinrun._check import legs, parallel, resuming
 from twinrun._check.as_script import Way
-from twinrun._check.extras import with_extras, without_extras
+from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request, split
 from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.opaque.refolded import Refolded
-from twinrun._drivers.sides import ALL_BITS, Options, failure_finding, reference_fails
+from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
-from twinrun._frameworks.torch.sides import Unbuilt, open_engine, open_side, open_sides
+from twinrun._frameworks.torch.sides import open_engine, open_side, open_sides
 from twinrun._frameworks.user_passes import check_known
 from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
+from twinrun._opening import Unbuilt
 from twinrun._report import Phase, Report, Verdict, agrees
 from twinrun._spec import Spec
 
@@ -64,23 +65,7 @@ def _way(request: Request, candidate: Candidate) -> _Way:
 
 
 def check(request: Request, candidate: Candidate, options: Options, sweeping: bool) -> Report:
-    try:
-        reports = []
-        for report in _legs(request, candidate, options, sweeping):
-            reports.append(report)
-            if not agrees(report):
-                break
-        return without_extras(_merged(reports), request)
-    except Unbuilt as error:
-        if error.is_reference:
-            reason = reference_fails(0, error.failure)
-            return Report(candidate=candidate.name, verdict=Verdict.INCONCLUSIVE, reason=reason)
-        return Report(
-            candidate=candidate.name,
-            verdict=Verdict.DIVERGED,
-            reason="the comparison could go no further",
-            findings=(failure_finding(0, error.failure),),
-        )
+    return legs.conclude(_legs(request, candidate, options, sweeping), request, candidate.name)
 
 
 def _legs(
@@ -198,19 +183,10 @@ def _running_legs(
         if tapped.compiles[0] and other is not None and not theirs.is_opaque:
             theirs = replace(theirs, engines=(AS_WRITTEN,))
     if own.is_opaque:
-        report = _opaque(request, own, candidate.name, options)
-        found = (
-            replace(f, where=names.get(f.where or "", f.where)) if f.where else f
-            for f in report.findings
-        )
-        yield replace(report, findings=tuple(found))
+        yield legs.renamed(_opaque(request, own, candidate.name, options), names)
     if theirs.is_opaque and theirs != own:
         report = _opaque(replace(request, dot=None), theirs, candidate.name, options)
-        evidence = tuple(f"in the reference, {text}" for text in report.coverage.evidence)
-        way = "+".join(spec.text for spec in theirs.engines)
-        notes = () if agrees(report) else (f"this is about the reference, under {way}",)
-        coverage = replace(report.coverage, evidence=evidence)
-        yield replace(report, coverage=coverage, notes=(*notes, *report.notes))
+        yield legs.about_the_reference(report, "+".join(spec.text for spec in theirs.engines))
 
 
 def _tapped(
@@ -261,28 +237,6 @@ def _opaque(request: Request, way: _Way, name: str, options: Options) -> Report:
 
 def _all_on(spec: Spec) -> Spec:
     return replace(spec, options={key: text for key, text in spec.options.items() if key != "off"})
-
-
-def _merged(reports: Sequence[Report]) -> Report:
-    """The last leg decides unless it agrees, as all before it did."""
-    last, parts = reports[-1], [report.coverage for report in reports]
-    notes = tuple(dict.fromkeys(note for report in reversed(reports) for note in report.notes))
-    coverage = replace(
-        last.coverage,
-        steps=last.coverage.steps or max(c.steps for c in parts) * agrees(last),
-        phases=tuple(phase for phase in Phase if any(phase in c.phases for c in parts)),
-        modules=max(c.modules for c in parts),
-        tensors=sum(c.tensors for c in parts),
-        identical_tensors=sum(c.identical_tensors for c in parts),
-        skipped_tensors=sum(c.skipped_tensors for c in parts),
-        unmatched=parts[0].unmatched,
-        evidence=tuple(text for c in parts for text in c.evidence),
-        formula_sensitivity=max(c.formula_sensitivity or 0 for c in parts) or None,
-        kernel_sensitivity=max(c.kernel_sensitivity or 0 for c in parts) or None,
-    )
-    if last.verdict is Verdict.IDENTICAL:
-        last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
-    return replace(last, coverage=coverage, notes=notes)
 
 
 def passes(request: Request, candidate: Candidate) -> Sequence[Pass]:

@@ -15,12 +15,14 @@ from twinrun._cli.shared import (
     IgnoreOption,
     InputsOption,
     MapOption,
+    PythonOption,
     every_variant,
     exit_code,
     mapping_of,
     progress_bar,
 )
 from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.known import framework_of
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, Verdict, agrees, count
 
@@ -29,7 +31,7 @@ def check(
     case: Annotated[
         Path,
         typer.Argument(
-            metavar="CASE", help="A Python file with model() and batch(step), or an ONNX model."
+            metavar="CASE", help="A Python file with model() and batch(step), or a model file."
         ),
     ],
     against: Annotated[
@@ -47,6 +49,7 @@ def check(
     ignore: IgnoreOption = None,
     map_: MapOption = None,
     inputs: InputsOption = None,
+    python: PythonOption = None,
     dot: Annotated[
         Path | None,
         typer.Option(
@@ -64,10 +67,12 @@ def check(
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
     request = make_request(
-        case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs
+        case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs, python
     )
     request = replace(request, dot=dot, repro=repro)
-    candidates = [make_candidate(text) for text in against or every_variant(case)]
+    if python and not against and framework_of(case).is_installed:
+        against = [str(case)]
+    candidates = [make_candidate(text, case) for text in against or every_variant(case)]
     files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
     for file in files:
         check_file(file)

@@ -25,7 +25,9 @@ def passes(
     """List a variant's passes in order, and mark those that change this case's graph."""
     terminal = Terminal(sys.stdout)
     try:
-        found = passes_of(make_request(case, 1, 0, None, (), None, inputs), make_candidate(variant))
+        found = passes_of(
+            make_request(case, 1, 0, None, (), None, inputs), make_candidate(variant, case)
+        )
     except Unavailable as error:
         terminal.say(f"{variant}: {error}")
         raise typer.Exit(Exit.INCONCLUSIVE) from None

@@ -14,12 +14,13 @@ from twinrun._check import model_files
 from twinrun._check.request import torch_variants
 from twinrun._drivers.sides import Progress
 from twinrun._errors import UsageError
+from twinrun._frameworks.known import TORCH, framework_of
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
 
 InputsOption = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="An ONNX model's inputs: .npz, .npy or .safetensors."),
+    typer.Option(metavar="FILE", help="A model file's inputs: .npz, .npy or .safetensors."),
 ]
 IgnoreOption = Annotated[
     list[str] | None,
@@ -29,6 +30,13 @@ MapOption = Annotated[
     list[str] | None,
     typer.Option(
         "--map", metavar="OLD=NEW", help="Pair a module of the reference with the candidate's."
+    ),
+]
+PythonOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH",
+        help="Another Python for the candidate; for the case too, if only that one can run it.",
     ),
 ]
 CommandArgument = Annotated[
@@ -66,7 +74,9 @@ def every_variant(case: Path) -> dict[str, str]:
             name: f"optimized at the level {name.partition(':')[2]}"
             for name in model_files.VARIANTS
         }
-    return torch_variants()
+    if (framework := framework_of(case)) == TORCH:
+        return torch_variants()
+    return {kind.sweep or kind.name(): kind.summary for kind in framework.variants}
 
 
 @contextmanager

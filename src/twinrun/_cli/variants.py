@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from twinrun._check.request import make_candidate, make_request, require_torch
+from twinrun._check.request import make_candidate, make_request
 from twinrun._check.running import try_candidate
-from twinrun._cli.shared import Exit, InputsOption, every_variant, progress_bar
+from twinrun._cli.shared import Exit, InputsOption, PythonOption, every_variant, progress_bar
 from twinrun._errors import Unavailable
+from twinrun._frameworks import known
 from twinrun._frameworks.torch.engines import choice
 from twinrun._render.terminal import Terminal
 from twinrun._report import Verdict
@@ -20,24 +21,27 @@ def variants(
         Path | None, typer.Argument(metavar="[CASE]", help="Try one step of this case under each.")
     ] = None,
     inputs: InputsOption = None,
+    python: PythonOption = None,
 ) -> None:
     """List the ways to run a case, or which of them apply to one."""
     terminal = Terminal(sys.stdout)
     if case is None:
-        require_torch()
-        from twinrun._frameworks.torch.variants import ALL
-
-        terminal.table({kind.usage: kind.summary for kind in (*ALL, *choice.ALL)})
-        terminal.say(
-            "\nJoin them with +, as in channels-last+fused-optimizer or after.py+bfloat16."
-        )
+        for framework in known.ALL:
+            terminal.say(f"For {framework.title}:")
+            if framework == known.TORCH and not framework.is_installed:
+                terminal.say(f"  It is not installed. {framework.install}\n")
+                continue
+            kinds = (*framework.variants, *(choice.ALL if framework == known.TORCH else ()))
+            terminal.table({kind.usage: kind.summary for kind in kinds}, indent="  ")
+            terminal.say("")
+        terminal.say("Join them with +, as in channels-last+fused-optimizer or after.py+bfloat16.")
         return
     applying, others = {}, {}
-    request = make_request(case, 1, 0, None, (), None, inputs)
+    request = make_request(case, 1, 0, None, (), None, inputs, python)
     for name, summary in every_variant(case).items():
         try:
             with progress_bar(name, 1) as progress:
-                report = try_candidate(request, make_candidate(name), progress, sweeping=True)
+                report = try_candidate(request, make_candidate(name, case), progress, sweeping=True)
         except Unavailable as error:
             others[name] = str(error)
             continue

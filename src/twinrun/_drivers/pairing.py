@@ -25,7 +25,7 @@ class Model:
     def __init__(
         self, layout: Layout, start: Snapshot, call_order: Callable[[], Sequence[str]]
     ) -> None:
-        self.layout, self._start, self._call_order = layout, start, call_order
+        self.layout, self._start, self.call_order = layout, start, call_order
         self.first_name = {alias: n for n, info in layout.tensors.items() for alias in info.names}
         self.children = Counter(paths.parent(path) for path in layout.modules if path)
 
@@ -37,7 +37,7 @@ class Model:
 
     @cached_property
     def _rank(self) -> dict[str, int]:
-        return {path: i for i, path in enumerate(dict.fromkeys(self._call_order()))}
+        return {path: i for i, path in enumerate(dict.fromkeys(self.call_order()))}
 
     def in_call_order(self, names: list[str]) -> list[str]:
         def rank(name: str) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from twinrun._drivers import paths, state
-from twinrun._drivers.pairing import Model, pair
+from twinrun._drivers.pairing import Model, Pairing, pair
 from twinrun._drivers.tapped import given
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import subject
@@ -80,8 +80,11 @@ class TwoSides:
             Model(side.layout, start, partial(self._call_order, side, start))
             for side, start in zip((reference, candidate), self._states, strict=True)
         )
-        self._pairing = pair(theirs, own, options.mapping)
+        self._pairing = self._pair(theirs, own)
         self._unpaired = Unpaired(reference.layout, candidate.layout, self._pairing, options.ignore)
+
+    def _pair(self, theirs: Model, own: Model) -> Pairing:
+        return pair(theirs, own, self._options.mapping)
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -91,12 +94,15 @@ class TwoSides:
     def report(self, name: str) -> Report:
         try:
             self._compare_start()
-            for step in range(self._options.steps):
+            for step in self._numbers():
                 self._step(step)
             self._finish()
         except Stop as stop:
             self._halt(stop)
         return self.conclusion(name)
+
+    def _numbers(self) -> range:
+        return range(self._options.steps)
 
     def _halt(self, stop: Stop) -> None:
         self._stopped = True

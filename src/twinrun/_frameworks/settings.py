@@ -12,6 +12,9 @@ class Settings:
     summary: ClassVar[str]
     options: ClassVar[tuple[str, ...]] = ()
     sweep: ClassVar[str | None] = None  # how a check of every variant writes it, if not by name
+    tapped: ClassVar[bool] = True  # a side runs so in lockstep, tapped at every module
+    opaque: ClassVar[bool] = False  # it runs a graph, which is judged at its outer tensors
+    ranks = 0  # the processes that share each batch
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.text = spec, spec.text

@@ -18,6 +18,7 @@ G = TypeVar("G")
 class PassesSettings(Settings):
     usage = "passes[:LIST]"
     summary = "through your own list of functions on an FX graph or an ONNX model"
+    tapped, opaque = False, True
     options = ("off",)
 
     def functions(self, names: Mapping[str, Any], folder: str = "") -> Sequence[Any]:

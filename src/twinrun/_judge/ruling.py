@@ -53,6 +53,7 @@ class Context:
     floors: float = limits.KERNEL_FLOORS
     rounded_constants: bool = False
     partly_widened: bool = False
+    update_units: float = 0  # what one side's rounded settings cost, in units of the change
     swept: bool = False  # the elements may be separate trials of one function
     scale: Callable[[], Norms] = Norms  # of the module's other tensors; costly, and seldom needed
 

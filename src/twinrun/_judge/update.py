@@ -30,6 +30,7 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
         line = real.size.at_least(change) * (limits.FORMULA_FLOORS * limits.FLOAT32)
         if context.rounded_constants:
             line = line.at_least(change * (limits.KERNEL_FLOORS * context.precision))
+        line = line.at_least(change * (context.update_units * limits.FLOAT32))
         ruling = replace(
             ruling,
             formula_error=ratio(gap.error.rms, change.rms or real.size.rms),
@@ -56,7 +57,10 @@ def _worst_units(
 
     def one_unit(old: Array, new: Array) -> Array:
         # Terms that cancel inside the update are about as large as its typical change.
-        return np.asarray(grain * (np.maximum(np.abs(old), np.abs(new)) + change) + tiny)
+        own = np.maximum(np.abs(old), np.abs(new)) + change
+        if context.update_units:
+            own += (np.abs(new - old) + change) * (context.update_units / limits.UPDATE_UNITS)
+        return np.asarray(grain * own + tiny)
 
     def largest(values: Array) -> float:
         return float(values[np.isfinite(values)].max(initial=0))
@@ -80,6 +84,13 @@ def _worst_units(
             ),
             default=0.0,
         )
+
+
+def cost_of_rounding(settings: Mapping[str, object]) -> float:
+    """In rounding units of the change. A decay of 0.999 in float32 leaves few bits to 0.001."""
+    values = [v for own in settings.values() for v in (own if isinstance(own, tuple) else [own])]
+    decays = [value for value in values if isinstance(value, float) and 0 < value < 1]
+    return max([limits.KERNEL_FLOORS, *(1 / (1 - decay) for decay in decays)])
 
 
 def changed_settings(

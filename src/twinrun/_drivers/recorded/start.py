@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from twinrun._drivers import paths, state
 from twinrun._drivers.pairing import Pairing
@@ -13,21 +14,33 @@ from twinrun._judge import limits
 from twinrun._judge.distance import distance
 from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, count, some
-from twinrun._script import BESIDE, OPTIMIZER, SCALER, SCHEDULER, Settings
+from twinrun._script import BESIDE, OPTIMIZER, RATE, SCALER, SCHEDULER, Settings
 from twinrun._side import Entry, Layout, Snapshot, Stored
-from twinrun._trace.codec import Step
 from twinrun._trace.trace import arranged
 
 _LOST = {
+    RATE: "the learning rate was not restored",
     SCHEDULER: "the learning-rate scheduler was not restored",
     SCALER: "the GradScaler was not restored",
 }
-_KNOWN_STATE = {"exp_avg": "moments were", "momentum_buffer": "momentum was"}
+_KNOWN_STATE = dict.fromkeys(("exp_avg", "moment1"), "moments were")
+_KNOWN_STATE |= dict.fromkeys(("momentum_buffer", "velocity"), "momentum was")
+
+
+class Moment(Protocol):
+    """The reference as a step begins."""
+
+    @property
+    def number(self) -> int: ...
+    @property
+    def state(self) -> Snapshot: ...
+    @property
+    def helpers(self) -> Mapping[str, Settings]: ...
 
 
 @dataclass(frozen=True)
 class Start:
-    step: Step
+    step: Moment
     layout: Layout  # the reference's
     own: Snapshot
     helpers: Mapping[str, Settings]
@@ -137,7 +150,7 @@ class Start:
         weights = count(len({paths.parent(g.name) for g in lost}), "weight")
         details = (
             f"{kind}'s {what} reset: the optimizer has no {some(slots)} for {weights}",
-            "save the optimizer's state_dict(), and load it after the optimizer is built",
+            "save the optimizer's state too, and load it after the optimizer is built",
         )
         return Finding(
             step=number, phase=Phase.STATE, where=None, tensor=lost[0].name, details=details

@@ -14,7 +14,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
 from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
-from twinrun._judge.update import changed_settings, judge_update
+from twinrun._judge.update import changed_settings, cost_of_rounding, judge_update
 from twinrun._report import Phase
 from twinrun._side import (
     VALUE_OF,
@@ -230,12 +230,16 @@ class Trial:
             floors = max(floors, limits.UNTAPPED_FLOORS)
         theirs, own = ([side[owner] for owner in owners] for side in wide.work)
         constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+        update_units = 0.0
         if tensor.phase is Phase.UPDATE:
             # State that could not be replaced, or a rate held in a tensor, has its own rounding.
             optimizers = self.recording.trace.optimizers, self.follower.trace.optimizers
             a, b = optimizers[0].get(tensor.key.site), optimizers[1].get(tensor.comparison.key.site)
             constants = bool(a and b and (a.kind, a.settings) != (b.kind, b.settings))
             constants |= self.work[0][None].readings != self.work[1][None].readings
+            sides = self.stage.reference.side, self.stage.candidate.side
+            if a and len({side.traits.rounds_settings for side in sides}) > 1:
+                update_units = cost_of_rounding(a.settings)
         return Context(
             precision=self.precision,
             narrowed=self.narrowed,
@@ -243,6 +247,7 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             partly_widened=any(work.not_widened for work in (*theirs, *own)),
+            update_units=update_units,
             swept=self.stage.reference.side.traits.function,
             scale=partial(self.scale, tensor.phase, tensor.owner),
         )

@@ -10,6 +10,7 @@ class RuntimeSettings(Settings):
     usage = "onnxruntime[:LEVEL]"
     summary = "in ONNX Runtime, optimized: disable, basic, extended, layout or all (default)"
     options = ("provider", "off", "dynamic")
+    tapped, opaque = False, True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

@@ -4,20 +4,19 @@
 would come after the user's own, and would switch off the fast path of the transformer layers.
 """
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._side import AFTERWARDS, GRADIENT_OF, Array, Call, Key, Role, Seen, Site
 
@@ -42,25 +41,6 @@ class _Passage(torch.autograd.Function):
 
 def _unchanged(gradient: Tensor) -> Tensor:
     return gradient
-
-
-@cache
-def _positional_names(forward: Any) -> tuple[str, ...]:
-    try:
-        parameters = list(inspect.signature(forward).parameters.values())[1:]
-    except (TypeError, ValueError):
-        return ()
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-
-
-def input_leaves(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[trees.Leaf]:
-    """Arguments go by name, however they were passed."""
-    forward = inspect.getattr_static(type(module), "forward", None)
-    names = _positional_names(forward) if inspect.isfunction(forward) else ()
-    named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
-    return [leaf for name, value in (named | kwargs).items() for leaf in trees.leaves(value, name)]
 
 
 class Boundaries:
@@ -129,8 +109,8 @@ class Boundaries:
         if (too_deep and not again) or private.in_function_transform():
             return run(*args, **kwargs)
         with watch.aside():
-            leaves = input_leaves(module, args, kwargs)
-            values = _read(leaves)
+            leaves = trees.of_call(module, args, kwargs)
+            values = trees.read_all(leaves)
             call = watch.tap.recall(path, values) if again else self._begin(path)
         if call is None:
             return run(*args, **kwargs)
@@ -156,7 +136,7 @@ class Boundaries:
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
                 leaves = [*results, *after]
-                values = _read(leaves)
+                values = trees.read_all(leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
             return trees.swap(output, outputs) if outputs else output
         finally:
@@ -280,7 +260,3 @@ class Boundaries:
         # A gradient penalty differentiates the gradient again.
         passed: Tensor = _Passage.apply(gradient, None, [value], _unchanged)
         return passed
-
-
-def _read(leaves: list[trees.Leaf]) -> dict[str, Array]:
-    return {leaf.slot: array for leaf in leaves if (array := trees.read(leaf)) is not None}

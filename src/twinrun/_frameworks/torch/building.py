@@ -12,35 +12,25 @@ import torch
 from torch import nn
 
 from twinrun._case import Case, function_of, has_backward, import_case
-from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.shared import cases
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
 from twinrun._frameworks.torch.functions.calling import Wrapper
 from twinrun._frameworks.torch.functions.lowering import Lowered
 from twinrun._frameworks.torch.job import Job, held_by
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.surroundings import Surroundings
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._function import NO_TRAINING
 from twinrun._report import Phase
-from twinrun._side import Failed, Failure
 
 T = TypeVar("T")
 
 _PLAIN_CALL = nn.Module.__call__
 
-# Streams of random numbers besides the model's, so that data and dropout are not correlated.
-BATCH_STREAM, STEP_STREAM = 1, 2
-
-
-def seed_for(seed: int, stream: int, step: int) -> int:
-    return int(np.random.SeedSequence([seed, stream, step]).generate_state(1)[0])
-
 
 def users_code(phase: Phase, function: Callable[..., T], *args: Any) -> T:
-    try:
-        return function(*args)
-    except (Exception, SystemExit) as error:
-        raise Failed(Failure(phase, None, user_traceback(error, (private.TORCH_FOLDER,)))) from None
+    return cases.users_code(private.TORCH_FOLDER, phase, function, *args)
 
 
 class Loaded:
@@ -120,29 +110,16 @@ class Loaded:
         if not anew and self._batch and self._batch[0] == step:
             return self._batch[1]
         with self.surroundings.active():
-            flags.seed_all(seed_for(self.seed, BATCH_STREAM, step))
+            flags.seed_all(cases.seed_for(self.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
-        self._check_batch(step, batch)
-        self._batch = step, tuple(batch)
-        return self._batch[1]
-
-    def _check_batch(self, step: int, batch: Any) -> None:
-        said = f"{self.name}: batch({step}) returned"
-        if not isinstance(batch, tuple | list):
-            raise UsageError(
-                f"{said} {stepping.describe(batch)}, not (inputs, target). "
-                "With no target, return (inputs, None)."
-            )
-        if len(batch) != 2:
-            raise UsageError(
-                f"{said} {len(batch)} values, not (inputs, target). "
-                "Put several inputs in a tuple or a dict: ((a, b), target)."
-            )
+        cases.check_batch(self.name, step, batch)
         if not self.case.step and isinstance(batch[0], np.ndarray | None):
             raise UsageError(
-                f"{said} {stepping.describe(batch[0])} as its inputs. "
+                f"{self.name}: batch({step}) returned {cases.describe(batch[0])} as its inputs. "
                 "Return a tensor, a tuple of arguments or a dict of keywords."
             )
+        self._batch = step, tuple(batch)
+        return self._batch[1]
 
     def build(self, variants: Sequence[Variant]) -> tuple[Job, dict[str, str | None]]:
         """The job, and the source line of each of its modules."""
@@ -183,7 +160,7 @@ class Loaded:
                 else "Wrap it in one; several go in an nn.ModuleDict."
             )
             raise UsageError(
-                f"{self.name}: model() returned {stepping.describe(model)}, not a "
+                f"{self.name}: model() returned {cases.describe(model)}, not a "
                 f"torch.nn.Module. {fix}"
             )
         if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
@@ -221,7 +198,7 @@ class Loaded:
             several = users_code(Phase.STATE, case.optimizers, job.model)
             if not isinstance(several, Mapping) or not several:
                 raise UsageError(
-                    f"{self.name}: optimizers(model) returned {stepping.describe(several)}, not a "
+                    f"{self.name}: optimizers(model) returned {cases.describe(several)}, not a "
                     'dict of optimizers. Return them by name: {"main": optimizer}.'
                 )
             job.optimizers = {n: self._checked(o, "optimizers(model)") for n, o in several.items()}
@@ -240,7 +217,7 @@ class Loaded:
                 scheduler or len(job.optimizers) == 1
             ):
                 raise UsageError(
-                    f"{self.name}: scheduler(optimizer) returned {stepping.describe(scheduler)}, "
+                    f"{self.name}: scheduler(optimizer) returned {cases.describe(scheduler)}, "
                     "which has no step(). Return a learning-rate scheduler."
                 )
             job.schedulers += [scheduler] if scheduler else []
@@ -248,7 +225,7 @@ class Loaded:
     def _checked(self, optimizer: Any, function: str) -> torch.optim.Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UsageError(
-                f"{self.name}: {function} gave {stepping.describe(optimizer)}, not a "
+                f"{self.name}: {function} gave {cases.describe(optimizer)}, not a "
                 "torch.optim.Optimizer. Return the optimizer; for several, define "
                 "optimizers(model)."
             )

@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from twinrun._errors import short_path
+from twinrun._frameworks.shared.surroundings import is_users_file
 from twinrun._frameworks.torch import arrays, private, sharding
-from twinrun._frameworks.torch.surroundings import is_users_file
+from twinrun._opening import Convention
 from twinrun._side import Layout, ModuleInfo, TensorInfo
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -93,6 +94,19 @@ def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequen
                 tuple(found), id(tensor) in weights, shared, sharding.shard_of(tensor)
             )
     return Layout(modules, tensors, schedule(schedulers))
+
+
+def conventions(model: nn.Module) -> dict[str, Convention]:
+    found = {}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        for name in ("running_mean", "running_var"):
+            found[prefix + name] = Convention((name,), statistic=True)
+        for kind in ("weight", "bias") if isinstance(module, nn.MultiheadAttention) else ():
+            pieces = tuple(f"{part}_proj.{kind}" for part in "qkv")
+            found[f"{prefix}in_proj_{kind}"] = Convention(pieces)
+            found |= {prefix + own.replace(".", "_"): Convention((own,)) for own in pieces}
+    return found
 
 
 def schedule(schedulers: Sequence[Any]) -> dict[str, object]:

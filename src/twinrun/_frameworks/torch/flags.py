@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from twinrun._frameworks.shared import cases
 from twinrun._frameworks.torch import private
 
 Flags = Mapping[str, Any]
@@ -96,8 +97,7 @@ def using(flags: Flags) -> Iterator[None]:
 
 
 def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    cases.seed_python(seed)
     torch.manual_seed(seed)
 
 
@@ -115,10 +115,6 @@ def set_generator_states(states: tuple[Any, ...]) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=range(torch.accelerator.device_count())):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    devices = range(torch.accelerator.device_count())
+    with cases.python_generators_kept(), torch.random.fork_rng(devices=devices):
+        yield

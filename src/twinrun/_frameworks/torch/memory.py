@@ -4,38 +4,24 @@ That is more than a state_dict: buffers that it omits, plain attributes, gradien
 what the case's own functions keep in globals and closures, such as a GradScaler or a counter.
 """
 
-import random
-import types
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer, refill
 from twinrun._frameworks.torch import arrays
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.surroundings import is_users_class, is_users_file
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._side import Entry, Keep, Snapshot, Stored
 from twinrun._trace.store import digest
 
 _GRADIENT = "grad"
-_DEEPEST = 8
-# Longer containers and larger loose tensors are taken for data, which no step changes.
-_LONGEST = 4096
-_LARGEST_LOOSE = 1 << 24
 _PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
-_STATEFUL = (
-    torch.optim.Optimizer,
-    torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,
-    types.SimpleNamespace,
-)
 
 
 @dataclass(frozen=True)
@@ -46,14 +32,13 @@ class _Held:
     gradient: Tensor | None
 
 
-class Memory:
+class Memory(Undoer):
+    stateful = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+
     def __init__(self, job: Job) -> None:
+        super().__init__()
         self._held: dict[int, _Held] = {}
-        self._visited: dict[int, object] = {}
         self._entries: set[Entry] = set()
-        self._undo: list[Callable[[], object]] = []
-        self._undo_variables: list[Callable[[], object]] = []
-        self._into = self._undo
         self._waiting: list[Callable[[], None]] = []
 
         for name, tensor in (*job.weights().items(), *job.model.named_buffers()):
@@ -90,8 +75,7 @@ class Memory:
                     _load(values[_gradient_of(held)], held.gradient)
 
     def _restore_objects(self, variables: bool = True) -> None:
-        for undo in (*self._undo, *(self._undo_variables if variables else ())):
-            undo()
+        self._undo_all(variables)
         for held in self._held.values():
             tensor = held.tensor
             if tensor.is_leaf:
@@ -149,88 +133,29 @@ class Memory:
         if isinstance(tensor, nn.Parameter):
             self._undo.append(partial(tensor.requires_grad_, tensor.requires_grad))
 
-    def _first_visit(self, value: object) -> bool:
-        first = id(value) not in self._visited
-        self._visited[id(value)] = value
-        return first
-
     def _visit_module(self, root: nn.Module, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
             if not self._first_visit(module):
                 continue
-            self._undo.append(partial(_refill, vars(module), dict(vars(module))))
+            self._undo.append(partial(refill, vars(module), dict(vars(module))))
             into, self._into = self._into, self._undo
             for name, value in vars(module).items():
                 if name not in _PLUMBING and not callable(value):
                     self._visit(value, Entry(f"{path}.{name}" if path else name))
             self._into = into
 
-    def _visit(self, value: Any, entry: Entry, depth: int = 0) -> None:
-        if isinstance(value, str | int | float | None) or depth > _DEEPEST:
-            return
+    def _take(self, value: Any, entry: Entry) -> bool:
         if isinstance(value, Tensor):
-            if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= _LARGEST_LOOSE:
+            if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= LARGEST_LOOSE:
                 self._hold(value, entry)
         elif isinstance(value, nn.Module):
             self._visit_module(value, f"<{entry.name}>")
-        elif self._first_visit(value):
-            for key, child in self._save(value):
-                name = (
-                    Entry(entry.name, f"{entry.slot}[{key}]")
-                    if entry.slot
-                    else Entry(f"{entry.name}[{key}]")
-                )
-                self._visit(child, name, depth + 1)
+        return isinstance(value, Tensor | nn.Module)
 
-    def _save(self, value: Any) -> list[tuple[Any, Any]]:
-        """Arrange to undo changes to one object, and give the objects inside it."""
-        if isinstance(value, dict | list | set | deque | tuple):
-            if len(value) > _LONGEST:
-                return []
-            if isinstance(value, dict):
-                self._into.append(partial(_refill, value, dict(value)))
-                return [
-                    (k if isinstance(k, str) else i, v) for i, (k, v) in enumerate(value.items())
-                ]
-            if not isinstance(value, tuple):
-                self._into.append(partial(_refill, value, list(value)))
-            return list(enumerate(value))
-        if undo := _generator_undo(value):
-            self._undo.append(undo)
-        elif isinstance(value, types.FunctionType):
-            return self._save_variables(value) if is_users_file(value.__code__.co_filename) else []
-        elif isinstance(value, types.MethodType):
-            return [("self", value.__self__), ("function", value.__func__)]
-        elif isinstance(value, partial):
-            return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-        elif _has_state(value):
-            into = self._undo if isinstance(value, _STATEFUL[:3]) else self._into
-            into.append(partial(_refill, vars(value), dict(vars(value))))
-            return list(vars(value).items())
-        return []
-
-    def _save_variables(self, function: types.FunctionType) -> list[tuple[Any, Any]]:
-        scope, found = function.__globals__, []
-        for name in _names(function.__code__):
-            if name in scope:
-                self._into.append(partial(scope.__setitem__, name, scope[name]))
-                found.append((name, scope[name]))
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            try:
-                found.append((name, cell.cell_contents))
-            except ValueError:
-                continue  # not assigned yet
-            self._into.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
-        self._into.append(partial(_refill, vars(function), dict(vars(function))))
-        return [*found, *vars(function).items(), *enumerate(function.__defaults__ or ())]
-
-
-def _has_state(value: Any) -> bool:
-    if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
-        return False
-    return isinstance(value, _STATEFUL) or is_users_class(type(value))
+    def _generator_undo(self, value: Any) -> Callable[[], object] | None:
+        if isinstance(value, torch.Generator):
+            return partial(value.set_state, value.get_state())
+        return super()._generator_undo(value)
 
 
 def _gradient_of(held: _Held) -> Entry:
@@ -240,27 +165,3 @@ def _gradient_of(held: _Held) -> Entry:
 def _load(stored: Stored, into: Tensor) -> None:
     if digest(arrays.to_array(into)) != stored.digest:
         arrays.write(stored.load(), into)
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    return [*code.co_names, *(name for const in inner for name in _names(const))]
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, dict):
-        same = len(container) == len(contents)
-        if same and all(container.get(key, container) is value for key, value in contents.items()):
-            return
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
-
-
-def _generator_undo(value: Any) -> Callable[[], object] | None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if type(value) is random.Random:
-        return partial(value.setstate, value.getstate())
-    return None

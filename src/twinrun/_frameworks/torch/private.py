@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 
-from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.shared.patching import patched
 
 __all__ = ["TorchDispatchMode"]
 

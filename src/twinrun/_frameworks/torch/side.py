@@ -1,10 +1,8 @@
 """One PyTorch case, run one way."""
 
-import io
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,9 +10,11 @@ from torch import Tensor, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._frameworks.shared.cases import STEP_STREAM, quietly, seed_for
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, describe, flags, private, trees
 from twinrun._frameworks.torch.boundaries import Boundaries
-from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
+from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.engines.base import TorchEngine
 from twinrun._frameworks.torch.functions import inputs
@@ -22,13 +22,13 @@ from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.kernels import Kernels
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._frameworks.torch.narrow import Narrow
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.stepping import take_step
 from twinrun._frameworks.torch.training import Training
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._frameworks.torch.watch import Escape, Watch
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._graph import Float64
+from twinrun._opening import Convention
 from twinrun._report import Phase, some
 from twinrun._side import Draw, Entry, Failed, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
@@ -101,6 +101,10 @@ class TorchSide:
     def constants(self) -> frozenset[str]:
         return self._loaded.function.constants if self._loaded.function else frozenset()
 
+    @property
+    def conventions(self) -> Mapping[str, Convention]:
+        return describe.conventions(self._job.model)
+
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:
             return Memory(self._loaded.build(self._all_variants)[0]).snapshot(keep)
@@ -116,7 +120,7 @@ class TorchSide:
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
         # A repeat calls the case's batch() for itself, since the data is part of what must repeat.
         batch = self._loaded.batch(step, anew or self._exact)
-        values = ((leaf.slot, trees.read(leaf)) for leaf in _leaves(batch))
+        values = ((leaf.slot, trees.read(leaf)) for leaf in trees.of_batch(batch))
         return Snapshot(
             {Entry(slot): keep(array) for slot, array in values if array is not None}, batch
         )
@@ -125,7 +129,7 @@ class TorchSide:
         """A model may change its inputs, so each run gets its own."""
         made: dict[int, Tensor] = {}
         function = self._job.function
-        for slot, tensor, _ in _leaves(batch.private):
+        for slot, tensor, _ in trees.of_batch(batch.private):
             if not isinstance(tensor, Tensor):
                 continue
             own = tensor.detach()
@@ -153,7 +157,7 @@ class TorchSide:
             if job.function:
                 stack.enter_context(patched(job.function, "watch", watch))
             if plan.keep is None or plan.widen:
-                stack.enter_context(_quietly())
+                stack.enter_context(quietly())
             if widen and plan.widen:
                 stack.enter_context(memory.widened(state.arrays, widen))
             else:
@@ -257,15 +261,3 @@ class TorchSide:
         if watch.autocast and own != torch.float64:
             return arrays.type_name(watch.autocast)
         return (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)
-
-
-def _leaves(batch: Any) -> list[trees.Leaf]:
-    return trees.leaves({"inputs": batch[0], "target": batch[1]}, everything=True)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A step is run many times, and should print and warn once."""
-    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        yield

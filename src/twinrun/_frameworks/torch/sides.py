@@ -1,7 +1,7 @@
 """The two PyTorch sides of one comparison."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,9 @@ from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.engines import choice
 from twinrun._frameworks.torch.side import TorchSide
 from twinrun._frameworks.torch.variants.schedule import Inference
-from twinrun._side import Failed, Failure, Learner, Side
+from twinrun._opening import Opening, Unbuilt
+from twinrun._side import Failed, Learner, Side
 from twinrun._spec import Spec
-
-
-class Unbuilt(Exception):
-    """One side's model or optimizer could not be built."""
-
-    def __init__(self, failure: Failure, is_reference: bool) -> None:
-        super().__init__(failure.text)
-        self.failure, self.is_reference = failure, is_reference
 
 
 @contextmanager
@@ -90,6 +83,20 @@ def open_side(case: Case | Path, specs: Sequence[Spec], seed: int) -> Iterator[L
         for variant in made:
             variant.check_machine()
         yield _opened(stack, True, loaded, made)
+
+
+@contextmanager
+def open_one(opening: Opening) -> Iterator[TorchSide]:
+    """Beside a side of another framework, or in another process."""
+    with flags.generators_kept():
+        loaded = Loaded(opening.source, opening.role, opening.seed)
+        made = [variants.make(spec) for spec in opening.specs]
+        for variant in made:
+            variant.check_machine()
+        shared = (spec for spec in opening.beside if spec.name in variants.BY_NAME)
+        helpers = [helper for spec in shared for helper in variants.make(spec).helpers()]
+        with closing(TorchSide(loaded, made, helpers, opening.exact)) as side:
+            yield side
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import UsageError
+from twinrun._frameworks.shared.cases import describe
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.splitting import split
 from twinrun._frameworks.torch.training import Pruned
@@ -92,11 +93,6 @@ def _checked(job: Job, loss: Any) -> Tensor:
             "not one number. Reduce it, with .mean() for example."
         )
     return loss
-
-
-def describe(value: Any) -> str:
-    name = type(value).__name__
-    return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
 def _advance(job: Job, scheduler: Any, loss: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
 from twinrun._side import Array, Optimizer, Role, Seen, Site

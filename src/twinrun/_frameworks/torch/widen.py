@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, flags, private
 from twinrun._frameworks.torch.operators import (
     Arguments,
@@ -16,7 +17,6 @@ from twinrun._frameworks.torch.operators import (
     map_arguments,
     map_results,
 )
-from twinrun._frameworks.torch.patching import patched
 from twinrun._judge import limits
 from twinrun._side import Work
 from twinrun._trace.store import digest

@@ -22,6 +22,7 @@ class CompileSettings(Settings):
     usage = "compile[:BACKEND]"
     summary = "under torch.compile, by default with Inductor"
     options = ("mode", "dynamic", "optimizer", "only", "off")
+    tapped, opaque = False, True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -33,6 +34,7 @@ class ExportSettings(Settings):
     usage = "export"
     summary = "the graph that torch.export captures"
     options = ("dynamic",)
+    tapped, opaque = False, True
 
 
 ALL: tuple[type[Settings], ...] = (CompileSettings, ExportSettings, RuntimeSettings, PassesSettings)

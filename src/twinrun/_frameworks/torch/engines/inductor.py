@@ -11,7 +11,7 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import fx
 
-from twinrun._frameworks.torch.patching import patched
+from twinrun._frameworks.shared.patching import patched
 from twinrun._graph import Pass
 
 CACHE, PARTITIONER, INDUCTOR, AOT = "cache", "partitioner", "inductor", "aot_autograd"

@@ -16,14 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from twinrun._case import Case
 from twinrun._errors import NothingCompared, UsageError
-from twinrun._frameworks.torch import arrays, stepping, trees
+from twinrun._frameworks.shared.cases import describe
+from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.torch import arrays, trees
 from twinrun._frameworks.torch.functions.calling import Calling, is_sparse
 from twinrun._frameworks.torch.functions.cotangent import pulled
 from twinrun._frameworks.torch.functions.foreign import Foreign, is_meant_for_arrays
 from twinrun._frameworks.torch.functions.inputs import Inputs, is_array, mapped
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.memory import Memory
-from twinrun._frameworks.torch.patching import patched
 from twinrun._function import Function
 from twinrun._report import count, some
 from twinrun._trace.store import Store
@@ -193,7 +194,7 @@ class Lowered:
         self.constants = frozenset(slot for slot, own, _ in plain if arrays.place(own) in meant)
         if like is None and not trees.leaves(output, everything=True):
             raise NothingCompared(
-                f"nothing was compared: {self._name} returned {stepping.describe(output)}, and "
+                f"nothing was compared: {self._name} returned {describe(output)}, and "
                 "changed none of its inputs"
             )
         if like and like.results is not None and self.results > like.results:

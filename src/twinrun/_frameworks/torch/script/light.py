@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private, sharding, trees
-from twinrun._frameworks.torch.boundaries import input_leaves
 from twinrun._frameworks.torch.job import held_by
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.script.model import Found
 from twinrun._frameworks.torch.script.step import Arguments, Unwatched
 from twinrun._report import Phase
@@ -54,7 +53,7 @@ class Light(Unwatched):
         if self._depth or private.in_backward() or private.in_function_transform():
             return run(*given[0], **given[1])
         path = self._found.paths[id(module)]
-        for slot, tensor, _ in input_leaves(module, *given):
+        for slot, tensor, _ in trees.of_call(module, *given):
             if tensor.grad_fn is None:
                 self._add(Phase.DATA, path, f"input {slot}", tensor)
         self._depth += 1

@@ -21,9 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private, sharding
 from twinrun._frameworks.torch.job import held_by
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.script import collectives
 from twinrun._frameworks.torch.script.census import Census
 from twinrun._frameworks.torch.script.light import Light

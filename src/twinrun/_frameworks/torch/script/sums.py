@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.operators import Arguments, Keywords
-from twinrun._frameworks.torch.patching import patched
 
 _ADDED = "twinrun"
 _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)

@@ -10,9 +10,9 @@ import torch
 from torch import distributed, nn
 
 from twinrun._errors import Unavailable
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.engines.choice import CompileSettings
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.variants.backends import Device
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._spec import Spec

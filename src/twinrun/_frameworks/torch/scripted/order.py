@@ -3,14 +3,11 @@
 import pickle
 import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
 
 from twinrun._case import Case
-from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.shared.sending import pickled
 from twinrun._frameworks.torch import flags
-from twinrun._frameworks.torch.surroundings import is_users_file
 from twinrun._spec import Spec
 
 # A script's roles: it saves on its way, it begins from that checkpoint, or it only trains.
@@ -36,36 +33,8 @@ class Order:
     saving: Saving | None
 
 
-def _is_out_of_reach(name: str, module: ModuleType) -> bool:
-    """As a test file is when pytest imports it by its path."""
-    own = is_users_file(getattr(module, "__dict__", {}).get("__file__")) and name != "__main__"
-    return own and PathFinder.find_spec(name.partition(".")[0]) is None
-
-
 def write(order: Order, path: Path) -> None:
-    try:
-        import cloudpickle
-    except ImportError:
-        raise UsageError("This needs cloudpickle. Run `pip install cloudpickle`.") from None
-    known = cloudpickle.list_registry_pickle_by_value()
-    modules = [
-        module
-        for name, module in [*sys.modules.items()]
-        if name not in known and _is_out_of_reach(name, module) and module.__name__ == name
-    ]
-    try:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        content = cloudpickle.dumps(order)
-    except Exception as error:
-        raise Unavailable(
-            f"it cannot run here: the case cannot be sent to a fresh process ({error}). Write it "
-            "as a file"
-        ) from None
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-    path.write_bytes(pickle.dumps((sys.path, dict(flags.current()), content)))
+    path.write_bytes(pickle.dumps((sys.path, dict(flags.current()), pickled(order))))
 
 
 def read(path: Path) -> tuple[Order, flags.Flags]:

@@ -12,8 +12,9 @@ from torch import distributed
 
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._frameworks.shared.cases import STEP_STREAM, seed_for
 from twinrun._frameworks.torch import flags, private, sharding, stepping, trees, variants
-from twinrun._frameworks.torch.building import STEP_STREAM, Loaded, seed_for
+from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.script.session import Session
 from twinrun._frameworks.torch.script.team import Team, has_group
 from twinrun._frameworks.torch.scripted import formats, group, order

@@ -42,16 +42,16 @@ ALL: tuple[type[Variant], ...] = (
     parallel.Zero,
     parallel.FSDP,
 )
-_BY_NAME = {kind.name(): kind for kind in ALL}
+BY_NAME = {kind.name(): kind for kind in ALL}
 
 
 def make(spec: Spec) -> Variant:
     if spec.name == "cuda":
         device = "cuda" if spec.argument is None else f"cuda:{spec.argument}"
         spec = replace(spec, name="device", argument=device)
-    if spec.name not in _BY_NAME:
+    if spec.name not in BY_NAME:
         raise UsageError(
-            f"There is no variant {spec.name!r}.{suggest(spec.name, [*_BY_NAME, *NAMES, 'cuda'])} "
+            f"There is no variant {spec.name!r}.{suggest(spec.name, [*BY_NAME, *NAMES, 'cuda'])} "
             "`twinrun variants` lists them; a case file's name ends in .py or .onnx."
         )
-    return _BY_NAME[spec.name](spec)
+    return BY_NAME[spec.name](spec)

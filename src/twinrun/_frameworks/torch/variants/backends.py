@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, flags, private
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.variants.base import Signs, Variant
 from twinrun._frameworks.torch.variants.precision import cuda_float32
 from twinrun._report import count

@@ -4,5 +4,6 @@ from twinrun._frameworks.torch.variants.base import Variant
 
 
 class FiniteDifferences(Variant):
+    tapped = False
     usage = "finite-differences"
     summary = "every gradient against the slopes of the forward pass"

@@ -29,6 +29,7 @@ _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
 class Parallel(Variant):
+    tapped = False
     options = ("reduction", "axis", "timeout")
     engine: ClassVar[str]
     format: ClassVar[str] = "torch"  # of its checkpoints, unless the case has its own

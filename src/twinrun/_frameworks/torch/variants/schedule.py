@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError, suggest
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.job import Job, Parts
-from twinrun._frameworks.torch.patching import patched
 from twinrun._frameworks.torch.variants.base import Signs, Variant
 from twinrun._report import some
 from twinrun._spec import Spec

@@ -1,0 +1,68 @@
+"""A check may take several comparisons, one after the other. They make one report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from twinrun._check.extras import without_extras
+from twinrun._check.request import Request
+from twinrun._drivers.sides import failure_finding, reference_fails
+from twinrun._opening import Unbuilt
+from twinrun._report import Phase, Report, Verdict, agrees
+
+
+def conclude(legs: Iterator[Report], request: Request, name: str) -> Report:
+    """No leg runs after one that does not agree."""
+    try:
+        reports = []
+        for report in legs:
+            reports.append(report)
+            if not agrees(report):
+                break
+        return without_extras(_merged(reports), request)
+    except Unbuilt as error:
+        if error.is_reference:
+            reason = reference_fails(0, error.failure)
+            return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        return Report(
+            candidate=name,
+            verdict=Verdict.DIVERGED,
+            reason="the comparison could go no further",
+            findings=(failure_finding(0, error.failure),),
+        )
+
+
+def about_the_reference(report: Report, way: str) -> Report:
+    evidence = tuple(f"in the reference, {text}" for text in report.coverage.evidence)
+    notes = () if agrees(report) else (f"this is about the reference, under {way}",)
+    coverage = replace(report.coverage, evidence=evidence)
+    return replace(report, coverage=coverage, notes=(*notes, *report.notes))
+
+
+def renamed(report: Report, names: Mapping[str, str]) -> Report:
+    """Findings about the candidate alone, in the reference's naming."""
+    found = (
+        replace(f, where=names.get(f.where, f.where)) if f.where else f for f in report.findings
+    )
+    return replace(report, findings=tuple(found))
+
+
+def _merged(reports: Sequence[Report]) -> Report:
+    """The last leg decides unless it agrees, as all before it did."""
+    last, parts = reports[-1], [report.coverage for report in reports]
+    notes = tuple(dict.fromkeys(note for report in reversed(reports) for note in report.notes))
+    coverage = replace(
+        last.coverage,
+        steps=last.coverage.steps or max(c.steps for c in parts) * agrees(last),
+        phases=tuple(phase for phase in Phase if any(phase in c.phases for c in parts)),
+        modules=max(c.modules for c in parts),
+        tensors=sum(c.tensors for c in parts),
+        identical_tensors=sum(c.identical_tensors for c in parts),
+        skipped_tensors=sum(c.skipped_tensors for c in parts),
+        unmatched=parts[0].unmatched,
+        evidence=tuple(text for c in parts for text in c.evidence),
+        formula_sensitivity=max(c.formula_sensitivity or 0 for c in parts) or None,
+        kernel_sensitivity=max(c.kernel_sensitivity or 0 for c in parts) or None,
+    )
+    if last.verdict is Verdict.IDENTICAL:
+        last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
+    return replace(last, coverage=coverage, notes=notes)

@@ -1,0 +1,218 @@
+"""Checks that know their sides only by the protocol: any framework, any two, and any Python."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from twinrun._case import Case, function_of, is_model_file
+from twinrun._check import legs
+from twinrun._check.elsewhere import host
+from twinrun._check.elsewhere.side import FarSide, open_far
+from twinrun._check.elsewhere.team import open_team
+from twinrun._check.extras import with_extras
+from twinrun._check.request import Candidate, Request, settings_of
+from twinrun._drivers import resumed
+from twinrun._drivers.differences.driver import Differences
+from twinrun._drivers.opaque.driver import Opaque
+from twinrun._drivers.ports.driver import Ported
+from twinrun._drivers.sides import Options, reference_fails
+from twinrun._drivers.tapped.driver import Lockstep, SplitReference
+from twinrun._errors import NothingCompared, Unavailable, UsageError
+from twinrun._frameworks.known import Framework, framework_of
+from twinrun._frameworks.settings import Settings
+from twinrun._frameworks.shared.saving import Reload, Saving
+from twinrun._frameworks.user_passes import check_known
+from twinrun._graph import Pass, switches
+from twinrun._opening import Checkpoint, Opening, Unbuilt
+from twinrun._report import Report
+from twinrun._side import Failed
+from twinrun._spec import Spec
+
+# Checks a candidate in its own framework and Python.
+Alone = Callable[[Request, Candidate], Report]
+
+
+@dataclass(frozen=True)
+class _Way:
+    """How one side runs."""
+
+    framework: Framework
+    source: Case | Path
+    variants: tuple[Settings, ...]
+    python: Path | None = None
+
+    @property
+    def tapped(self) -> tuple[Spec, ...]:
+        return tuple(variant.spec for variant in self.variants if variant.tapped)
+
+    @property
+    def engines(self) -> tuple[Spec, ...]:
+        return tuple(variant.spec for variant in self.variants if variant.opaque)
+
+
+def _way(source: Case | Path, specs: Sequence[Spec], python: Path | None = None) -> _Way:
+    framework = framework_of(source)
+    return _Way(framework, source, tuple(settings_of(framework, spec) for spec in specs), python)
+
+
+@contextmanager
+def _built(is_reference: bool) -> Iterator[None]:
+    try:
+        yield
+    except Failed as error:
+        raise Unbuilt(error.failure, is_reference) from None
+
+
+def check(request: Request, candidate: Candidate, options: Options, alone: Alone) -> Report:
+    report = legs.conclude(_Check(request, candidate, options).legs(alone), request, candidate.name)
+    return replace(report, candidate=candidate.name)
+
+
+def passes(request: Request, candidate: Candidate) -> Sequence[Pass]:
+    check = _Check(request, candidate, Options(steps=1))
+    if not check.own.engines:
+        able = ", ".join(kind.name() for kind in check.own.framework.variants if kind.opaque)
+        fix = f"Those that run a graph are {able}." if able else "Nor has any other for this case."
+        raise UsageError(f"{candidate.name} has no passes. {fix}")
+    try:
+        return check.passes(check.own)
+    except Unbuilt as error:
+        raise Unavailable(reference_fails(0, error.failure)) from None
+
+
+class _Check:
+    def __init__(self, request: Request, candidate: Candidate, options: Options) -> None:
+        if is_model_file(request.case) or is_model_file(candidate.case):
+            raise UsageError(
+                "An ONNX model is compared with another, or with a PyTorch case, in this Python."
+            )
+        self._request, self._candidate, self._options = request, candidate, options
+        self._theirs = _way(request.case, request.reference)
+        self.own = _way(candidate.case or request.case, candidate.specs, request.python)
+        self._ported = self.own.framework != self._theirs.framework
+        if self._ported and (function_of(request.case) or function_of(candidate.case)):
+            raise UsageError("A function is compared with a function in PyTorch or NumPy.")
+        crosses = self._ported or request.python
+        for variant in self._theirs.variants:
+            if not variant.tapped and (crosses or not variant.opaque):
+                raise UsageError(
+                    f"{variant.text} cannot be the reference here. Check it by itself."
+                )
+
+    def _opening(self, way: _Way, **more: Any) -> Opening:
+        request, role = self._request, "the case" if way is self._theirs else "the candidate"
+        opening = Opening(way.source, role, request.seed, way.tapped, inputs=request.inputs)
+        return replace(opening, **more)
+
+    def _open(self, stack: ExitStack, way: _Way, is_reference: bool, **more: Any) -> Any:
+        opening = self._opening(way, **more)
+        far = way.python or opening.checkpoint
+        with _built(is_reference):
+            return stack.enter_context(
+                open_far(way.framework, opening, way.python) if far else way.framework.open(opening)
+            )
+
+    def legs(self, alone: Alone) -> Iterator[Report]:
+        own, theirs, names = self.own, self._theirs, dict[str, str]()
+        later = [variant for variant in own.variants if not variant.tapped]
+        is_same = self._candidate.case is None and own.tapped == theirs.tapped and not own.python
+        if not (is_same and (later or theirs.engines)):
+            yield self._lockstep(names)
+        if self._ported or own.python:
+            if later or own.engines:
+                request = replace(self._request, case=own.source, reference=own.tapped, mapping={})
+                yield legs.renamed(alone(request, replace(self._candidate, case=None)), names)
+            return
+        if own.engines:
+            yield legs.renamed(self._opaque(own, self._request), names)
+        if theirs.engines and not (is_same and theirs.engines == own.engines):
+            report = self._opaque(theirs, replace(self._request, dot=None))
+            yield legs.about_the_reference(report, "+".join(spec.text for spec in theirs.engines))
+        for variant in (variant for variant in later if not variant.opaque):
+            if isinstance(variant, Saving):
+                report = self._resumed(variant)
+            else:
+                report = self._on_ranks(variant) if variant.ranks else self._differences()
+            yield legs.renamed(report, names)
+
+    def _lockstep(self, names: dict[str, str]) -> Report:
+        own, theirs = self.own, self._theirs
+        texts = [{spec.text for spec in way.tapped} for way in (theirs, own)]
+        same = self._candidate.case is None and not own.python
+        exact = same and texts[0] ^ texts[1] == {"repeat"}
+        beside = tuple(spec for spec in own.tapped if spec.text not in texts[0])
+        with ExitStack() as stack:
+            reference = self._open(stack, theirs, True, beside=beside, ported=self._ported)
+            candidate = self._open(stack, own, False, exact=exact, ported=self._ported)
+            if reference.traits.backward != candidate.traits.backward and not beside:
+                raise NothingCompared("only one of the two has a loss or a step. Give both one")
+            try:
+                with _built(False):
+                    driver = (Ported if self._ported else Lockstep)(
+                        reference, candidate, self._options
+                    )
+                    report = driver.report(self._candidate.name)
+            except SplitReference:
+                raise Unavailable("only the reference splits its batch. Swap the two") from None
+            names.update(driver.names)
+            return self._with_versions(report, candidate) if own.python else report
+
+    def _with_versions(self, report: Report, candidate: FarSide) -> Report:
+        if candidate.process.child.poll() is not None:
+            return report
+        there = candidate.process.peer.call(None, "versions", self.own.framework)
+        text = (
+            f"the candidate ran {there}, and the reference {host.versions(self._theirs.framework)}"
+        )
+        return replace(report, notes=(*report.notes, text))
+
+    @contextmanager
+    def _engine(self, way: _Way) -> Iterator[Opaque]:
+        specs = tuple(v.spec for v in way.variants if v.tapped or v.opaque)
+        with ExitStack() as stack:
+            plain = self._open(stack, way, True, specs=specs)
+            other = self._open(stack, way, True, specs=specs, with_engine=True)
+            yield Opaque(plain, other, other.engine, replace(self._options, mapping={}))
+
+    def passes(self, way: _Way) -> Sequence[Pass]:
+        with self._engine(way) as driver:
+            return driver.passes()
+
+    def _opaque(self, way: _Way, request: Request) -> Report:
+        for variant in (variant for variant in way.variants if variant.off):
+            check_known(variant.text, variant.off, switches(self.passes(way)))
+        with self._engine(way) as driver:
+            return with_extras(driver.report(self._candidate.name), driver, request)
+
+    def _differences(self) -> Report:
+        with ExitStack() as stack:
+            side = self._open(stack, self.own, True)
+            return Differences(side, self._options).report(self._candidate.name)
+
+    def _on_ranks(self, variant: Settings) -> Report:
+        opening = self._opening(self.own, specs=(*self.own.tapped, variant.spec))
+        with ExitStack() as stack:
+            reference = self._open(stack, self.own, True)
+            with _built(False):
+                team = stack.enter_context(open_team(self.own.framework, opening, variant))
+                driver = Lockstep(reference, team, replace(self._options, mapping={}))
+                return driver.report(self._candidate.name)
+
+    def _resumed(self, variant: Saving) -> Report:
+        reloads, span = isinstance(variant, Reload), variant.span(self._options.steps)
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="twinrun-"))
+            checkpoint = Checkpoint(Path(folder), variant.format or None)
+
+            def load() -> Any:
+                opening = self._opening(
+                    self.own, checkpoint=checkpoint, reseeded=reloads, exact=True
+                )
+                return stack.enter_context(open_far(self.own.framework, opening, None))
+
+            reference = self._open(stack, self.own, True)
+            course = resumed.Course(range(*span), checkpoint, reloads)
+            return resumed.report(reference, load, course, replace(self._options, mapping={}))

@@ -1,0 +1,1 @@
+"""Two sides of different frameworks."""

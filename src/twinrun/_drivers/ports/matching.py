@@ -1,0 +1,115 @@
+"""Pair two frameworks' models: write both in a common form, pair those, and translate back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from twinrun._drivers import paths
+from twinrun._drivers.layouts import Link, transposed
+from twinrun._drivers.pairing import Model, Pairing, pair
+from twinrun._opening import Convention
+from twinrun._side import Array, Entry, Layout, ModuleInfo, Snapshot, Stored
+from twinrun._trace.trace import Arranged
+
+Conventions = Mapping[str, Convention]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A tensor of the common form, as a part of a real one."""
+
+    name: str
+    index: int
+    convention: Convention
+
+    def of(self, parts: Sequence[Array]) -> Array:
+        whole = parts[0].T if self.convention.turned else parts[0]
+        count = len(self.convention.names)
+        return np.split(whole, count)[self.index] if count > 1 else whole
+
+
+class _Common:
+    def __init__(self, model: Model, conventions: Conventions) -> None:
+        self.pieces: dict[str, _Piece] = {}
+        modules, tensors, arrays = dict(model.layout.modules), {}, dict[Entry, Stored]()
+
+        def convention(name: str) -> Convention:
+            return conventions.get(name) or Convention((paths.last(name),))
+
+        def written(name: str) -> list[str]:
+            return [paths.join(paths.parent(name), own) for own in convention(name).names]
+
+        for name, info in model.layout.tensors.items():
+            for index, common in enumerate(written(name)):
+                self.pieces[common] = piece = _Piece(name, index, convention(name))
+                aliases = (written(alias)[index:][:1] for alias in info.names)
+                names = tuple(alias for found in aliases for alias in found)
+                tensors[common] = replace(info, names=names, memory_of=None)
+                arrays[Entry(common)] = Arranged([model.value(name)], piece.of)
+                for alias in names:
+                    modules.setdefault(paths.parent(alias), ModuleInfo("Linear", None, {}))
+        self.model = Model(Layout(modules, tensors), Snapshot(arrays), model.call_order)
+
+
+def pair_across(
+    models: tuple[Model, Model],
+    conventions: tuple[Conventions, Conventions],
+    mapping: Mapping[str, str],
+) -> Pairing:
+    theirs, own = map(_Common, models, conventions)
+    common = pair(theirs.model, own.model, mapping)
+    _link_turned(common, theirs.model, own.model)
+    modules = {
+        path: twin
+        for path, twin in common.modules.items()
+        if path in models[1].layout.modules and twin in models[0].layout.modules
+    }
+    tensors = {}
+    for name in models[1].layout.tensors:
+        pieces = {alias: piece for alias, piece in own.pieces.items() if piece.name == name}
+        if pieces.keys() <= common.tensors.keys():
+            links = [common.tensors[alias] for alias in pieces]
+            tensors[name] = _translated(links, theirs, next(iter(pieces.values())).convention)
+    retied = {
+        theirs.pieces[n].name if n in theirs.pieces else n: t for n, t in common.retied.items()
+    }
+    guessed = sum(path != twin for path, twin in modules.items())
+    return Pairing(modules, tensors, retied, guessed=min(guessed, common.guessed))
+
+
+def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:
+    """A matrix in the user's own layer has no convention, but its shape may tell."""
+    used = {name for link in pairing.tensors.values() for name in link.names}
+    for name in (name for name in own.layout.tensors if name not in pairing.tensors):
+        twin = paths.join(pairing.modules.get(paths.parent(name), "\0"), paths.last(name))
+        shape = own.value(name).shape
+        is_free = twin in theirs.layout.tensors and twin not in used
+        if is_free and len(shape) == 2 and theirs.value(twin).shape == shape[::-1]:
+            pairing.tensors[name] = transposed(twin)
+
+
+def _translated(links: Sequence[Link], theirs: _Common, convention: Convention) -> Link:
+    pieces = [theirs.pieces[name] for link in links for name in link.names]
+    names = tuple(dict.fromkeys(piece.name for piece in pieces))
+    judged = all(link.judged for link in links)
+    forms = {(len(c.names), c.turned) for c in (convention, *(p.convention for p in pieces))}
+    if len(names) == len(forms) == 1 and not any(link.arrange for link in links):
+        return Link(names, judged=judged)
+    return Link(names, partial(_arrange, links, theirs, names, convention.turned), judged)
+
+
+def _arrange(
+    links: Sequence[Link],
+    theirs: _Common,
+    names: Sequence[str],
+    turned: bool,
+    parts: Sequence[Array],
+) -> Array:
+    given, made = dict(zip(names, parts, strict=True)), []
+    for link in links:
+        own = [(piece := theirs.pieces[name]).of([given[piece.name]]) for name in link.names]
+        made.append(link.arrange(own) if link.arrange else own[0])
+    whole = np.concatenate(made) if len(made) > 1 else made[0]
+    return whole.T if turned else whole

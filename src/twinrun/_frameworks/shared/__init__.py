@@ -1,0 +1,1 @@
+"""What the sides of every framework need, in plain Python."""

@@ -1,0 +1,70 @@
+"""How a side of any framework is asked for, and what more it may do than run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from twinrun._case import Case
+from twinrun._side import Failure, Side, Snapshot
+from twinrun._spec import Spec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    format: str | None  # None is the case's own code if it has any, and else the framework's
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    size: int
+    port: int  # on the loopback address, where the ranks find each other
+
+
+@dataclass(frozen=True)
+class Opening:
+    source: Case | Path
+    role: str  # what messages call a case that is no file
+    seed: int
+    specs: tuple[Spec, ...] = ()
+    beside: tuple[Spec, ...] = ()  # variants that only the other side has
+    inputs: Path | Mapping[str, Any] | None = None  # of a model file
+    exact: bool = False
+    with_engine: bool = False  # the variants that cannot be tapped are in effect too
+    ported: bool = False  # the other side is another framework's, so PyTorch's terms are used
+    checkpoint: Checkpoint | None = None  # to load, once the model is built
+    reseeded: bool = False  # the model is built from another seed
+    rank: Rank | None = None
+
+
+class Unbuilt(Exception):
+    """One side's model or optimizer could not be built."""
+
+    def __init__(self, failure: Failure, is_reference: bool) -> None:
+        super().__init__(failure.text)
+        self.failure, self.is_reference = failure, is_reference
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How one tensor is written in the form that all frameworks share."""
+
+    names: tuple[str, ...]  # from its module on; several if it holds them end to end
+    turned: bool = False  # a matrix that is [in, out] here, and [out, in] there
+    statistic: bool = False  # a buffer that training fills, and a checkpoint brings
+
+
+class Portable(Side, Protocol):
+    @property
+    def conventions(self) -> Mapping[str, Convention]:
+        """By each name of a tensor. One that is not listed is in the common form already."""
+
+
+class Resumable(Side, Protocol):
+    def save(self, state: Snapshot, checkpoint: Checkpoint) -> str:
+        """Gives the way in words. Raises `Failed` if the case's own code does."""
+
+    def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
+        """What a resume must restore besides tensors, under the names in `_script`."""
