@@ -32,7 +32,8 @@ class Opening:
     beside: tuple[Spec, ...] = ()  # variants that only the other side has
     inputs: Path | Mapping[str, Any] | None = None  # of a model file
     exact: bool = False
-    with_engine: bool = False  # the variants that cannot be tapped are in effect too
+    # Where a graph is judged: True on the side that runs it, and False on the one beside that.
+    with_engine: bool | None = None
     ported: bool = False  # the other side is another framework's, so PyTorch's terms are used
     checkpoint: Checkpoint | None = None  # to load, once the model is built
     reseeded: bool = False  # the model is built from another seed

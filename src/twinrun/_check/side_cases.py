@@ -18,7 +18,7 @@ from twinrun._drivers import resumed
 from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.ports.driver import Ported
-from twinrun._drivers.sides import Options, reference_fails
+from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import NothingCompared, Unavailable, UsageError
 from twinrun._frameworks.known import Framework, framework_of
@@ -27,7 +27,7 @@ from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
 from twinrun._opening import Checkpoint, Opening, Unbuilt
-from twinrun._report import Report
+from twinrun._report import Report, Verdict
 from twinrun._side import Failed
 from twinrun._spec import Spec
 
@@ -92,6 +92,7 @@ class _Check:
         self._request, self._candidate, self._options = request, candidate, options
         self._theirs = _way(request.case, request.reference)
         self.own = _way(candidate.case or request.case, candidate.specs, request.python)
+        self._compiles = False  # the candidate asks for a compiler itself
         self._ported = self.own.framework != self._theirs.framework
         if self._ported and (function_of(request.case) or function_of(candidate.case)):
             raise UsageError("A function is compared with a function in PyTorch or NumPy.")
@@ -119,17 +120,17 @@ class _Check:
         own, theirs, names = self.own, self._theirs, dict[str, str]()
         later = [variant for variant in own.variants if not variant.tapped]
         is_same = self._candidate.case is None and own.tapped == theirs.tapped and not own.python
-        if not (is_same and (later or theirs.engines)):
+        if not (is_same and (later or any(not v.tapped for v in theirs.variants))):
             yield self._lockstep(names)
         if self._ported or own.python:
-            if later or own.engines:
+            if later or own.engines or self._compiles:
                 request = replace(self._request, case=own.source, reference=own.tapped, mapping={})
                 yield legs.renamed(alone(request, replace(self._candidate, case=None)), names)
             return
-        if own.engines:
-            yield legs.renamed(self._opaque(own, self._request), names)
+        if own.engines or self._compiles:
+            yield legs.renamed(self._graph(own, self._request), names)
         if theirs.engines and not (is_same and theirs.engines == own.engines):
-            report = self._opaque(theirs, replace(self._request, dot=None))
+            report = self._graph(theirs, replace(self._request, dot=None))
             yield legs.about_the_reference(report, "+".join(spec.text for spec in theirs.engines))
         for variant in (variant for variant in later if not variant.opaque):
             if isinstance(variant, Saving):
@@ -158,6 +159,7 @@ class _Check:
             except SplitReference:
                 raise Unavailable("only the reference splits its batch. Swap the two") from None
             names.update(driver.names)
+            self._compiles = candidate.traits.compiles
             return self._with_versions(report, candidate) if own.python else report
 
     def _with_versions(self, report: Report, candidate: FarSide) -> Report:
@@ -173,13 +175,24 @@ class _Check:
     def _engine(self, way: _Way) -> Iterator[Opaque]:
         specs = tuple(v.spec for v in way.variants if v.tapped or v.opaque)
         with ExitStack() as stack:
-            plain = self._open(stack, way, True, specs=specs)
+            plain = self._open(stack, way, True, specs=specs, with_engine=False)
             other = self._open(stack, way, True, specs=specs, with_engine=True)
             yield Opaque(plain, other, other.engine, replace(self._options, mapping={}))
 
     def passes(self, way: _Way) -> Sequence[Pass]:
         with self._engine(way) as driver:
             return driver.passes()
+
+    def _graph(self, way: _Way, request: Request) -> Report:
+        """A variant that has been judged with taps stands, even if no graph can be made of it."""
+        try:
+            return self._opaque(way, request)
+        except Unavailable as error:
+            if not (way.engines and all(spec in way.tapped for spec in way.engines)):
+                raise
+            why = ": ".join(str(error).partition(": ")[2].splitlines()[:2])
+            note = f"it was not checked as a program, since {why}"
+            return Report(candidate="", verdict=Verdict.IDENTICAL, reason=ALL_BITS, notes=(note,))
 
     def _opaque(self, way: _Way, request: Request) -> Report:
         for variant in (variant for variant in way.variants if variant.off):
@@ -197,7 +210,7 @@ class _Check:
         with ExitStack() as stack:
             reference = self._open(stack, self.own, True)
             with _built(False):
-                team = stack.enter_context(open_team(self.own.framework, opening, variant))
+                team = stack.enter_context(open_team(self.own.framework, opening, variant.ranks))
                 driver = Lockstep(reference, team, replace(self._options, mapping={}))
                 return driver.report(self._candidate.name)
 

@@ -167,7 +167,7 @@ class TwoSides:
         if finding.where is not None and finding.where in self._reference.layout.modules:
             theirs = self._reference.layout.modules[finding.where]
             info = theirs if own is None else self._candidate.layout.modules[own]
-            other = info.kind != theirs.kind and not info.kind.endswith("()")
+            other = info.kind.lower() != theirs.kind.lower() and not info.kind.endswith("()")
             settings = [f"class {theirs.kind} -> {info.kind}"] if other else []
             renamed = [f"in the candidate it is {own}"] if own not in (None, finding.where) else []
             finding = replace(

@@ -112,7 +112,7 @@ class _Pickler(pickle.Pickler):
             return Snapshot, (dict(value.arrays), Lent(value.private))
         if isinstance(value, Plan) and value.keep:
             return partial(replace, keep=Lent(value.keep)), (replace(value, keep=None),)
-        if isinstance(value, Optimizer):
+        if isinstance(value, Optimizer) and not isinstance(value.code, str):
             return Optimizer, (value.name, value.kind, repr(value.code), value.settings)
         return NotImplemented
 

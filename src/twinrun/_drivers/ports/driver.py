@@ -1,5 +1,7 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from twinrun._drivers import state
@@ -10,7 +12,7 @@ from twinrun._drivers.sides import Options
 from twinrun._drivers.tapped import given
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._opening import Portable
-from twinrun._report import Phase, count
+from twinrun._report import Phase, Report, count
 
 
 class Ported(Lockstep):
@@ -25,6 +27,12 @@ class Ported(Lockstep):
         convention = self._conventions[0].get(name)
         is_statistic = bool(convention and convention.statistic)
         return is_statistic or self._reference.layout.tensors[name].is_weight
+
+    def conclusion(self, name: str) -> Report:
+        """Each framework has its own generator, so the order of the draws is no news."""
+        report = super().conclusion(name)
+        notes = (note for note in report.notes if "random numbers in another order" not in note)
+        return replace(report, notes=tuple(notes))
 
     def _compare_start(self) -> None:
         """Copying would hide a mistake in the user's own conversion, so that is compared."""

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -12,13 +11,11 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from twinrun._errors import short_path
+from twinrun._frameworks.shared.describing import is_setting, schedule
 from twinrun._frameworks.shared.surroundings import is_users_file
 from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._opening import Convention
 from twinrun._side import Layout, ModuleInfo, TensorInfo
-
-_PLAIN = (bool, int, float, str, type(None))
-_LONGEST_TEXT = 60
 
 
 def _is_outside_torch(filename: str) -> bool:
@@ -109,16 +106,6 @@ def conventions(model: nn.Module) -> dict[str, Convention]:
     return found
 
 
-def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for scheduler in schedulers:
-        for name, value in getattr(scheduler, "__dict__", {}).items():
-            plain = tuple(value) if isinstance(value, list | Counter) else value
-            if not name.startswith("_") and _is_setting(plain):
-                found.setdefault(name, plain)
-    return found
-
-
 def _settings(module: nn.Module) -> dict[str, object]:
     shared = {
         name: value
@@ -128,11 +115,5 @@ def _settings(module: nn.Module) -> dict[str, object]:
     return {
         name: value
         for name, value in (shared | vars(module)).items()
-        if not name.startswith("_") and _is_setting(value)
+        if not name.startswith("_") and is_setting(value)
     }
-
-
-def _is_setting(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(isinstance(item, _PLAIN) for item in value) and len(value) <= 8
-    return isinstance(value, _PLAIN) and len(str(value)) <= _LONGEST_TEXT

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from twinrun._frameworks.shared import constants
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, flags, private
 from twinrun._frameworks.torch.operators import (
@@ -17,9 +17,7 @@ from twinrun._frameworks.torch.operators import (
     map_arguments,
     map_results,
 )
-from twinrun._judge import limits
 from twinrun._side import Work
-from twinrun._trace.store import digest
 
 # Counters and scales that fused kernels insist on having in float32, which holds them exactly.
 _BOOKKEEPING = frozenset({"state_steps", "inv_scale", "found_inf", "grad_scale"})
@@ -84,7 +82,7 @@ class Widen:
         def widen(name: str, value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return self.wider(value)
-            if isinstance(value, float) and _is_cut_short(value):
+            if isinstance(value, float) and constants.is_cut_short(value):
                 work.constants.add(value)
             if not arrays.is_plain(value):
                 return value
@@ -144,21 +142,10 @@ def _narrow(tensor: Tensor, written: list[tuple[Tensor, Tensor]]) -> Tensor:
     return written[-1][1]
 
 
-def _is_cut_short(value: float) -> bool:
-    """Whether a number looks like an irrational one written, or stored, to float32's accuracy."""
-    digits = len(np.format_float_scientific(abs(value)).partition("e")[0].replace(".", ""))
-    if digits < limits.CONSTANT_DIGITS.start or not 1e-30 < abs(value) < 1e6:
-        return False
-    return digits in limits.CONSTANT_DIGITS or float(np.float32(value)) == value
-
-
 def _rounded_content(tensor: Tensor) -> bytes | None:
-    """A name for a table's values, unless they are as simple as a mask's, and so exact."""
-    if not tensor.is_floating_point():
-        return None
-    values = tensor.detach().float()
-    exact = (values.bfloat16().float() == values) | ~(values.abs() < limits.MASK_VALUE)
-    return None if exact.all() else digest(arrays.to_array(values).reshape(-1))
+    return (
+        constants.rounded_content(arrays.to_array(tensor)) if tensor.is_floating_point() else None
+    )
 
 
 def _grouped_mm(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
+from twinrun._frameworks.shared.describing import schedule
 from twinrun._frameworks.torch import arrays, describe, flags, sharding
 from twinrun._frameworks.torch.job import Job, held_by
 from twinrun._frameworks.torch.script import together
@@ -131,7 +132,7 @@ class Found:
             if any(id(g) in groups for g in getattr(scheduler.optimizer, "param_groups", ()))
         ]
         if schedulers:
-            found[SCHEDULER] = describe.schedule(schedulers)
+            found[SCHEDULER] = schedule(schedulers)
         for scaler in self._census.every(torch.amp.GradScaler):
             if state := scaler.state_dict():
                 found[SCALER] = {name.lstrip("_"): value for name, value in state.items()}

@@ -1,0 +1,41 @@
+"""A transformer block in PyTorch. transformer_paddle.py is its port.
+
+twinrun check examples/ports/transformer_torch.py --against examples/ports/transformer_paddle.py
+"""
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 32)
+        self.norm1, self.norm2 = nn.LayerNorm(32), nn.LayerNorm(32)
+        self.attention = nn.MultiheadAttention(32, 4, dropout=0.1, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Dropout(0.1))
+        self.head = nn.Linear(32, 50)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        y, future = self.norm1(x), torch.full((12, 12), -torch.inf).triu(1)
+        x = x + self.attention(y, y, y, attn_mask=future)[0]
+        return self.head(x + self.mlp(self.norm2(x)))
+
+
+def model():
+    return Block()
+
+
+def batch(step):
+    tokens = torch.from_numpy(np.random.randint(50, size=(4, 13)))
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+def loss(output, target):
+    return nn.functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+def optimizer(params):
+    return torch.optim.AdamW(params, lr=1e-3, weight_decay=0.1)

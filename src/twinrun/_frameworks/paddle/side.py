@@ -1,0 +1,210 @@
+"""One Paddle case, run one way."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+
+from twinrun._case import has_backward
+from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._frameworks.paddle import arrays, describe, operators, optimizers, private, saving
+from twinrun._frameworks.paddle.arrays import trees
+from twinrun._frameworks.paddle.boundaries import Boundaries
+from twinrun._frameworks.paddle.building import Loaded, seed_all
+from twinrun._frameworks.paddle.draws import Draws, keep_all
+from twinrun._frameworks.paddle.engines.base import PaddleEngine
+from twinrun._frameworks.paddle.job import layers_of
+from twinrun._frameworks.paddle.kernels import Kernels
+from twinrun._frameworks.paddle.memory import Memory, set_gradient
+from twinrun._frameworks.paddle.passages import Passages
+from twinrun._frameworks.paddle.preparing import prepare
+from twinrun._frameworks.paddle.ranks import Sharing
+from twinrun._frameworks.paddle.stepping import take_step
+from twinrun._frameworks.paddle.training import Shower, Training
+from twinrun._frameworks.paddle.variants import Eval, Variant
+from twinrun._frameworks.paddle.watch import Escape, Watch
+from twinrun._frameworks.paddle.widen import Widen
+from twinrun._frameworks.shared import cases
+from twinrun._frameworks.shared.describing import schedule
+from twinrun._frameworks.shared.trees import copied
+from twinrun._opening import Checkpoint, Convention
+from twinrun._report import Phase
+from twinrun._script import OPTIMIZER, RATE, SCHEDULER
+from twinrun._side import Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
+
+_NO_KERNEL = re.compile(r"kernel with key .* is not registered|kernel `\w+` is not registered")
+_NOT_NARROWED = "twinrun cannot round a Paddle case to a narrower type"
+
+
+class PaddleSide:
+    def __init__(
+        self, loaded: Loaded, variants: Sequence[Variant], engine: PaddleEngine | None
+    ) -> None:
+        self._loaded, self.engine = loaded, engine
+        self.variants = tuple(
+            variant for variant in variants if not variant.opaque or variant.tapped
+        )
+        opening = loaded.opening
+        self._job, births = loaded.build()
+        prepare(self._job, variants, opening.beside)
+        self.layout = describe.layout(self._job, births)
+        if opening.checkpoint:
+            with self._active():
+                saving.load(loaded.case, self._job, opening.checkpoint)
+        self._sharing = Sharing(self._job, opening.rank) if opening.rank else None
+        self._own_type = arrays.main_type(self._job.weights().values()) or "float32"
+        self._compiles = False
+        self._first: Snapshot | None = None
+        if engine:
+            engine.attach(self._job)
+
+    @property
+    def traits(self) -> Traits:
+        job = self._job
+        return Traits(
+            backward=has_backward(self._loaded.case) and not job.pruned,
+            own_step=job.own_step,
+            exact=self._loaded.opening.exact,
+            by_design=any(isinstance(variant, Eval) for variant in self.variants),
+            compiles=self._compiles,
+            rounds_settings=True,
+        )
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._loaded.notes, *self._job.notes)
+
+    @property
+    def learning(self) -> Mapping[str, tuple[int, ...]]:
+        tables = (t for t in layers_of(self._job.model).values() if type(t) is paddle.nn.Embedding)
+        rows = {id(table.weight): private.padding_rows(table) for table in tables}
+        weights = self._job.weights().items()
+        return {name: rows.get(id(w), ()) for name, w in weights if not w.stop_gradient}
+
+    @property
+    def constants(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def conventions(self) -> Mapping[str, Convention]:
+        return describe.conventions(self._job.model)
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        with self._loaded.active(), private.naming(self._job.names):
+            yield
+
+    def start(self, keep: Keep, anew: bool = False) -> Snapshot:
+        state = Memory(self._loaded.build()[0] if anew else self._job).snapshot(keep)
+        self._first = self._first or state
+        return state
+
+    def close(self) -> None:
+        """Put back the caller's tensors."""
+        if self._first:
+            self._first.private.restore(self._first.arrays, variables=False)
+
+    def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        batch = self._loaded.batch(step)
+        found = trees.read_all(trees.of_batch(batch))
+        return Snapshot({Entry(slot): keep(array) for slot, array in found.items()}, batch)
+
+    def save(self, state: Snapshot, checkpoint: Checkpoint) -> str:
+        state.private.restore(state.arrays)
+        with self._active():
+            return saving.save(self._loaded.case, self._job, checkpoint)
+
+    def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
+        state.private.restore(state.arrays)
+        held = [*self._job.optimizers.values()]
+        schedulers = [*filter(None, map(optimizers.scheduler_of, held))]
+        plain = (one for one in held if not optimizers.scheduler_of(one))
+        rates = {f"lr{n or ''}": one.get_lr() for n, one in enumerate(plain)}
+        kind = ", ".join(optimizers.kind_of(one, ported=False) for one in held)
+        return {OPTIMIZER: {"kind": kind}, SCHEDULER: schedule(schedulers), RATE: rates}
+
+    def _fresh_batch(self, batch: Snapshot, widen: Widen | None) -> Any:
+        """A model may change its inputs, so each run gets its own."""
+        given = [leaf for leaf in trees.of_batch(batch.private) if arrays.is_plain(leaf.value)]
+        values = [batch.arrays[Entry(leaf.slot)].load() for leaf in given]
+        values = self._sharing.own_rows(values) if self._sharing else values
+        made = {}
+        for (_, tensor, _), array in zip(given, values, strict=True):
+            dtype = arrays.type_name(tensor.dtype)
+            made[id(tensor)] = arrays.made(array, widen.wider(dtype, True) if widen else dtype)
+            made[id(tensor)].stop_gradient = tensor.stop_gradient
+        return copied(batch.private, made)
+
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
+        job, watch, after = self._job, Watch(tap, plan), None
+        if plan.round_to:
+            failure: Failure | None = Failure(Phase.FORWARD, None, _NOT_NARROWED, unsupported=True)
+            return Run(self._own_type, {}, frozenset(), failure)
+        widen = Widen(plan.widen, self._own_type) if plan.widen else None
+        with ExitStack() as stack:
+            stack.enter_context(self._active())
+            if plan.keep is None or plan.widen:
+                stack.enter_context(cases.quietly())
+            state.private.restore(state.arrays, widen)
+            failure = self._step(step, self._fresh_batch(batch, widen), watch, widen)
+            for weight in job.weights().values() if not (job.own_step and plan.keep) else ():
+                set_gradient(weight, None)
+            if plan.keep and not failure:
+                after = Memory(job).snapshot(plan.keep)
+        return Run(self._own_type, dict(watch.work), frozenset(watch.signs), failure, after)
+
+    def _kernels(self, watch: Watch, seed: int, widen: Widen | None) -> Kernels:
+        job, beside_program = self._job, self._loaded.opening.with_engine is not None
+        draw = None if beside_program else Draws(watch, seed, job.ported)
+        return Kernels(watch, keep_all(draw) if job.keeps_all else draw, widen, job.ported)
+
+    def _note_compiling(self) -> None:
+        self._compiles = True
+
+    def _step(self, step: int, batch: Any, watch: Watch, widen: Widen | None) -> Failure | None:
+        job, seed = self._job, cases.seed_for(self._loaded.opening.seed, cases.STEP_STREAM, step)
+        seed += self._sharing.rank.number if self._sharing else 0
+        training = Training(job, watch, Shower(watch))
+        try:
+            with ExitStack() as stack:
+                if job.threads:
+                    stack.enter_context(private.on_threads(job.threads))
+                if self._sharing:
+                    stack.enter_context(self._sharing.running(wide=widen is not None))
+                if widen:
+                    stack.enter_context(widen.same_function())
+                if self.engine:
+                    stack.enter_context(self.engine.running(wide=widen is not None))
+                else:
+                    stack.enter_context(private.plainly(self._note_compiling))
+                stack.enter_context(
+                    Boundaries(job.model, watch, Passages(watch)).tapped(self.engine)
+                )
+                stack.enter_context(training.tapped())
+                stack.enter_context(operators.intercepted(self._kernels(watch, seed, widen)))
+                seed_all(seed)
+                try:
+                    returned = take_step(self._loaded.case, job, batch, watch)
+                except (UsageError, Unavailable):
+                    raise
+                except (Exception, SystemExit) as error:
+                    if watch.own_error:
+                        raise watch.own_error from None
+                    return failure_of(error, watch, job.own_step)
+                training.finish(returned)
+        except Escape as escape:
+            raise escape.__cause__ or escape from None
+        return None
+
+
+def failure_of(error: BaseException, watch: Watch, own_step: bool) -> Failure:
+    path = watch.failed_in[1] if watch.failed_in and watch.failed_in[0] is error else None
+    phase = watch.phase
+    if path is None and phase is Phase.BACKWARD and watch.in_backward_of:
+        path = watch.in_backward_of.path
+    elif path is None and phase is Phase.FORWARD and own_step:
+        phase = Phase.LOSS  # in the user's step, outside the model
+    unsupported = isinstance(error, MemoryError) or bool(_NO_KERNEL.search(str(error)))
+    return Failure(phase, path, user_traceback(error, (private.FOLDER,)), unsupported)
