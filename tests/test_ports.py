@@ -85,7 +85,12 @@ def pair(theirs, own, shape=(4, 6, 8)):
     ],
 )
 def test_the_frameworks_own_layers_agree(theirs, own):
-    quiet(*pair(theirs, own), steps=1)
+    # Some of Paddle's kernels fail in backward if their input needs no gradient.
+    models = (
+        lambda: torch.nn.Sequential(torch.nn.Linear(8, 8), theirs()),
+        lambda: paddle.nn.Sequential(paddle.nn.Linear(8, 8), own()),
+    )
+    quiet(*pair(*models), steps=1)
 
 
 def test_both_sides_drop_the_same_channels():

@@ -55,4 +55,5 @@ class Terminal:
     def table(self, rows: Mapping[str, str], indent: str = "") -> None:
         width = max(map(len, rows), default=0)
         for name, text in rows.items():
-            self.say(f"{indent}{name:<{width}}  {text.splitlines()[0]}")
+            first = next(iter(text.splitlines()), "")
+            self.say(f"{indent}{name:<{width}}  {first}".rstrip())

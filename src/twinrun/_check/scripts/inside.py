@@ -1,13 +1,13 @@
-"""What runs in the script's process, from the moment it has imported torch."""
+"""What runs in the script's process, from the moment it has imported a framework."""
 
 import atexit
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from twinrun._check.ranks.exchange import Post
@@ -17,11 +17,9 @@ from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
 from twinrun._drivers.recorded.replaying import Replaying, Standing
 from twinrun._drivers.sides import Options
 from twinrun._errors import UsageError
-from twinrun._frameworks.torch.script import savers
-from twinrun._frameworks.torch.script.session import Session
-from twinrun._frameworks.torch.script.team import Team
+from twinrun._frameworks import known
 from twinrun._render.terminal import Terminal
-from twinrun._script import Enough, Fingerprint, Script, Steering, Taken
+from twinrun._script import Enough, Fingerprint, Script, Steering, Taken, Team
 from twinrun._side import Failure
 from twinrun._trace.folder import Reader
 
@@ -31,14 +29,31 @@ def _say(text: str) -> None:
         Terminal(sys.stderr).say(f"twinrun: {text}")
 
 
-def attach(scratch: str) -> None:
+@cache
+def _observer_in(scratch: str) -> "_Observer":
     mailbox = Mailbox(Path(scratch))
     mailbox.touch("attached")
     observer = _Observer(mailbox)
     atexit.register(observer.close)
-    Session(observer).attach()
-    if mailbox.get("order").get("on workers"):
-        observer.enlist(Team())
+    return observer
+
+
+def attach(scratch: str, framework: str = "torch") -> None:
+    observer = _observer_in(scratch)
+    if framework == known.PADDLE.name:
+        from twinrun._frameworks.paddle.script import session
+
+        session.Session(observer).attach()
+        return
+    from twinrun._frameworks.torch.script import savers, team
+    from twinrun._frameworks.torch.script.session import Session
+
+    (own := Session(observer)).attach()
+    observer.calls = lambda: own.calls
+    if observer.guard:
+        savers.announce(observer.guard.protect)
+    if Mailbox(Path(scratch)).get("order").get("on workers"):
+        observer.enlist(team.Team())
 
 
 class _Observer:
@@ -48,20 +63,22 @@ class _Observer:
         self._mailbox, self._process, self._rank = mailbox, 0, 0
         self._order = order = mailbox.get("order")
         self.light: bool = order.get("light", False)
-        self._guard: Guard | None = None
+        self.guard: Guard | None = None
         self._post: Post | None = None
+        self.calls: Callable[[], int] = int  # of any module: a sign of life
+        self._recorded_with: Mapping[str, str] = {}
         self._inner: Recording | Replaying
         if order["command"] == "record":
             wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light)
             self._inner = Recording(wanted, _say, self._tell_progress)
             return
         trace = Reader(Path(order["trace"]))
+        self._recorded_with = trace.header.environment
         self._trace_has_ranks = len(trace.parts) > 1
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
         self._inner = Replaying(trace, order["name"], options, order["first"], self._tell_standing)
-        self._guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
-        savers.announce(self._guard.protect)
-        sys.addaudithook(self._guard.audit)
+        self.guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
+        sys.addaudithook(self.guard.audit)
 
     def _tell(self, name: str, value: object) -> None:
         with suppress(FileNotFoundError):  # twinrun's command is gone, and the script goes on
@@ -83,11 +100,11 @@ class _Observer:
         if team.has_group and not on_one_host and os.access(trace, os.W_OK):
             folder = trace / f"replay-{self._mailbox.folder.name}"
         folder = Path(team.first_offer("exchange", str(folder)))
-        if self._guard:
-            self._guard.spare(folder)
+        if self.guard:
+            self.guard.spare(folder)
         self._post = Post(self._mailbox, folder, team.rank, team.size, self._order["timeout"])
         if team.size > 1:
-            self._post.watch(lambda: Session.current.calls if Session.current else 0)
+            self._post.watch(self.calls)
         if isinstance(self._inner, Replaying):
             self._inner.own_steps = self._post.exchange.steps
 
@@ -96,13 +113,24 @@ class _Observer:
 
     def begin(self, script: Script) -> Steering | None:
         if not self._process:
-            self._claim(Team())
+            self._require_framework(script.environment())
+            self._claim(script.team)
         try:
             return self._inner.begin(script)
         except SystemExit:
             if self._post:
                 self._post.wait_to_stop()
             raise
+
+    def _require_framework(self, environment: Mapping[str, str]) -> None:
+        theirs, own = (
+            [f for f in known.ALL if f.name in e] for e in (self._recorded_with, environment)
+        )
+        if theirs and theirs != own:
+            raise UsageError(
+                f"the trace is of {theirs[0].title}, and the script uses {own[0].title}. Write the "
+                "two as cases, and compare them with `twinrun check`"
+            )
 
     def _claim(self, team: Team) -> None:
         if not self._mailbox.touch(f"claimed-{team.rank}"):
@@ -111,10 +139,10 @@ class _Observer:
         self._mailbox.touch("claimed")
         self._process, self._rank = os.getpid(), team.rank
         os.environ.pop(VARIABLE, None)
-        if self._guard:
+        if self.guard:
             if not self._post and (team.size > 1 or self._trace_has_ranks):
                 self.enlist(team)
-            self._guard.steering_begins()
+            self.guard.steering_begins()
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         self._inner.end(script, taken, prints)

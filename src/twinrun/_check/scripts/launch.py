@@ -91,10 +91,10 @@ def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
     """`trains` is the kind of step that was looked for, if only one would do."""
     if mailbox.has("unattached") and not mailbox.has("claimed"):
         cause = (mailbox.folder / "unattached").read_text("utf-8")
-        return f"{cause}\nInstall twinrun and torch 2.13 or newer in that environment."
+        return f"{cause}\nInstall twinrun in that environment, with torch 2.13 or newer."
     if not mailbox.has("attached"):
         return (
-            "no Python process of the command imported torch\n"
+            "no Python process of the command imported torch or paddle\n"
             "twinrun gets in through PYTHONPATH, which python -I, -E and -S, sudo and containers "
             "shut out."
         )
@@ -104,7 +104,7 @@ def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
         return "the trace is of inference, and the script trains or calls no model"
     return (
         f"the script {'never trained' if trains else 'called no'} {'a ' * bool(trains)}"
-        "torch.nn.Module with weights\n"
+        "module with weights\n"
         "A model that is called only inside a compiled function is out of sight: compile the "
         "model itself. So is one whose optimizer holds a flat copy of the weights."
     )

@@ -50,6 +50,8 @@ class _Common:
                 arrays[Entry(common)] = Arranged([model.value(name)], piece.of)
                 for alias in names:
                     modules.setdefault(paths.parent(alias), ModuleInfo("Linear", None, {}))
+        owners = {path: rank for rank, path in enumerate(dict.fromkeys(map(paths.parent, tensors)))}
+        tensors = dict(sorted(tensors.items(), key=lambda item: owners[paths.parent(item[0])]))
         self.model = Model(Layout(modules, tensors), Snapshot(arrays), model.call_order)
 
 
@@ -60,6 +62,14 @@ def pair_across(
 ) -> Pairing:
     theirs, own = map(_Common, models, conventions)
     common = pair(theirs.model, own.model, mapping)
+    # Inside two blocks that were paired by order, equal names say more than the order does.
+    blocks = {
+        twin: path
+        for path, twin in common.modules.items()
+        if path != twin and _children(own.model, path) == _children(theirs.model, twin) != set()
+    }
+    if blocks:
+        common = pair(theirs.model, own.model, {**blocks, **mapping})
     _link_turned(common, theirs.model, own.model)
     modules = {
         path: twin
@@ -76,7 +86,13 @@ def pair_across(
         theirs.pieces[n].name if n in theirs.pieces else n: t for n, t in common.retied.items()
     }
     guessed = sum(path != twin for path, twin in modules.items())
-    return Pairing(modules, tensors, retied, guessed=min(guessed, common.guessed))
+    return Pairing(modules, tensors, retied, guessed=0 if mapping else guessed)
+
+
+def _children(model: Model, path: str) -> set[str]:
+    """Those that have tensors."""
+    owners = {outer for name in model.layout.tensors for outer in paths.outwards(name)[1:]}
+    return {paths.last(owner) for owner in owners if owner and paths.parent(owner) == path}
 
 
 def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:

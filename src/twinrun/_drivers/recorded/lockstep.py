@@ -245,7 +245,7 @@ class Replayed(Lockstep):
             return
         cause = "the seeds differ, or something else has drawn from it on one side"
         if step.number and step.number == self._first:
-            cause = "the generator was not restored: save and load torch.get_rng_state()"
+            cause = "the generator was not restored: save and load what get_rng_state() gives"
         details = "the random numbers differ: the generator is in another state", cause
         self._add_to_place(
             Finding(

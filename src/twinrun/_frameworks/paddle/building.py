@@ -88,7 +88,7 @@ class Loaded:
         return tuple(batch)
 
     def build(self) -> tuple[Job, describe.Births]:
-        births: describe.Births = {}
+        births = describe.Births()
         names = private.new_names()
         with self.active(learning=True), describe.noting_births(births):
             with private.naming(private.new_names()):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from paddle import nn
 
@@ -17,7 +18,7 @@ from twinrun._frameworks.shared.patching import patched
 from twinrun._opening import Convention
 from twinrun._side import Layout, ModuleInfo, TensorInfo
 
-Births = dict[int, tuple[Layer, str]]
+Births = WeakKeyDictionary[Layer, str]
 
 _NAMED_ALIKE = ("training", "p", "negative_slope", "ceil_mode", "groups")
 
@@ -34,8 +35,8 @@ def noting_births(births: Births) -> Iterator[None]:
         frame: Any = sys._getframe(1)
         while frame and not _is_users(frame.f_code.co_filename):
             frame = frame.f_back
-        if frame:
-            births[id(layer)] = layer, f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
+        if frame and type(layer).__hash__ is not None:
+            births[layer] = f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
         plain(layer, *args, **kwargs)
 
     with patched(nn.Layer, "__init__", note):
@@ -49,7 +50,7 @@ def _source(layer: Layer, births: Births) -> str | None:
     code = getattr(inspect.unwrap(forward), "__code__", None) if callable(forward) else None
     if code and _is_users(code.co_filename):
         return f"{short_path(code.co_filename)}:{code.co_firstlineno}"
-    return births[id(layer)][1] if id(layer) in births else None
+    return births.get(layer) if type(layer).__hash__ is not None else None
 
 
 @cache

@@ -27,11 +27,11 @@ def draws_numbers(operation: Operation) -> bool:
     return name in SHARED or name in OTHERS or (name == "rnn" and args[5] > 0 and not args[-1])
 
 
-def dropped(operation: Operation, keep: Array) -> Any:
-    """What a dropout gives under this mask."""
+def dropped(operation: Operation, keep: Array, before: Any = None) -> Any:
+    """What a dropout gives under this mask. `before` is an input that has been overwritten."""
     x, _, rate, _, mode = operation.args[:5]
     scale = 1 / (1 - float(rate)) if mode == "upscale_in_train" and float(rate) < 1 else 1.0
-    result = x * arrays.made_like(keep * scale, x)
+    result = (x if before is None else before) * arrays.made_like(keep * scale, x)
     return paddle.assign(result, x) if operation.writes else result
 
 

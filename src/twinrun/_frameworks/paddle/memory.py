@@ -111,4 +111,4 @@ class Memory(Undoer):
 def set_gradient(weight: Tensor, gradient: Tensor | None) -> None:
     weight.clear_gradient(False)
     if gradient is not None:
-        weight.grad = gradient
+        private.give_gradient(weight, gradient)

@@ -1,5 +1,6 @@
 """Stand between Python and Paddle's kernels. What backward runs in C++ stays out of sight."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ class Operation:
     def writes(self) -> bool:
         """To its first argument."""
         in_place = self.name.endswith("_") and not self.name.endswith("__")
-        return in_place or self.name == "_setitem_dygraph"
+        return in_place or self.name in ("_setitem_dygraph", "clear_gradient")
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -54,24 +55,30 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if arrays.is_plain(value) else []
 
 
-class _State:
-    handler: Handler | None = None
-    installed = False
+class _PerThread(threading.local):
+    handler: Handler | None = None  # a data loader's thread has none
+
+
+class _Installed:
+    now = False
+
+
+_STATE = _PerThread()
 
 
 @contextmanager
 def handled_by(handler: Handler | None) -> Iterator[None]:
-    before, _State.handler = _State.handler, handler
+    before, _STATE.handler = _STATE.handler, handler
     try:
         yield
     finally:
-        _State.handler = before
+        _STATE.handler = before
 
 
 def _wrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(kernel)
     def operator(*args: Any, **kwargs: Any) -> Any:
-        if (handler := _State.handler) is None:
+        if (handler := _STATE.handler) is None:
             return kernel(*args, **kwargs)
         with handled_by(None):
             return handler(Operation(kernel.__name__, kernel, args, kwargs))
@@ -86,20 +93,25 @@ def _stand_ins() -> list[tuple[Any, str, Any, Any]]:
 
 
 def _install(wanted: bool) -> None:
-    for holder, name, kernel, stand_in in _stand_ins() if wanted != _State.installed else ():
+    for holder, name, kernel, stand_in in _stand_ins() if wanted != _Installed.now else ():
         old, new = (kernel, stand_in) if wanted else (stand_in, kernel)
         if vars(holder).get(name) is old:  # a case may have patched it itself
             setattr(holder, name, new)
-    _State.installed = wanted
+    _Installed.now = wanted
+
+
+@contextmanager
+def installed(wanted: bool) -> Iterator[None]:
+    before = _Installed.now
+    _install(wanted)
+    try:
+        yield
+    finally:
+        _install(before)
 
 
 @contextmanager
 def intercepted(handler: Handler | None) -> Iterator[None]:
     """With None the kernels are put back, as a translator of Python code needs them."""
-    before = _State.installed
-    _install(handler is not None)
-    try:
-        with handled_by(handler):
-            yield
-    finally:
-        _install(before)
+    with installed(handler is not None), handled_by(handler):
+        yield

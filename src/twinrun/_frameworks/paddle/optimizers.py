@@ -1,6 +1,6 @@
 """What Paddle's optimizers hold. They offer no way to ask, so this reads their attributes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,7 +9,9 @@ from paddle.optimizer.lr import LRScheduler
 
 from twinrun._frameworks.paddle import arrays
 from twinrun._frameworks.paddle.arrays import Tensor
+from twinrun._frameworks.shared.describing import schedule
 from twinrun._frameworks.shared.patching import patched
+from twinrun._script import OPTIMIZER, RATE, SCHEDULER, Settings
 from twinrun._side import Optimizer
 
 Clip = Callable[[list[tuple[Tensor, Tensor]]], list[tuple[Tensor, Tensor]]]
@@ -107,3 +109,17 @@ def describe(optimizer: Any, group: Mapping[str, Any], weight: Tensor, ported: b
     is_standard = own.__module__.startswith("paddle.")
     code = f"paddle.{own.__name__}" if is_standard else own
     return Optimizer(kind if is_standard else own.__name__, kind, code, settings)
+
+
+def add_state(optimizer: Any, weight: Tensor, slot: str, tensor: Tensor) -> None:
+    optimizer._accumulators[slot][weight.name] = tensor
+
+
+def helpers(held: Sequence[Any]) -> dict[str, Settings]:
+    """What a resume must restore besides tensors."""
+    plain = (one for one in held if not scheduler_of(one))
+    return {
+        OPTIMIZER: {"kind": " and ".join(kind_of(one, ported=False) for one in held)},
+        SCHEDULER: schedule([*filter(None, map(scheduler_of, held))]),
+        RATE: {f"lr{number or ''}": one.get_lr() for number, one in enumerate(plain)},
+    }

@@ -15,6 +15,8 @@ from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Seen, Site
 
 
 class Passages:
+    renames = False  # every tensor goes on as another object, so that a tape can tell the two apart
+
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self.callers: dict[Call, Call | None] = {}
@@ -44,10 +46,12 @@ class Passages:
                 key, tensor = Key(site, group[0].slot), group[0].value
                 given = (answer.get(leaf.slot) for leaf in group)
                 array = next((own for own in given if own is not None), None)
-                if key.slot in seen.tracked or self._is_bridged(key):
+                if key.slot in seen.tracked or (arrays.is_float(tensor) and self._is_bridged(key)):
                     found[identity] = self._passage(key, tensor, array, key.slot in seen.tracked)
                 elif array is not None:
                     found[identity] = arrays.made_like(array, tensor)
+                elif self.renames:
+                    found[identity] = tensor.detach()
             return found
 
     def _is_bridged(self, key: Key) -> bool:
@@ -62,7 +66,7 @@ class Passages:
             arrays.write(array, passed)
         passed.register_hook(partial(self._on_gradient, key))
         if self._is_bridged(key):
-            self._watch.bridges.append(passed.sum())
+            self._watch.bridges[key] = passed.sum()
         return passed
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Any:
@@ -71,7 +75,7 @@ class Passages:
         watch.in_backward_of = call if role is Role.OUTPUT else self.callers[call]
         site = Site(GRADIENT_OF[role], path, number, (watch.passes, self._turns[key, watch.passes]))
         self._turns[key, watch.passes] += 1
-        if not arrays.is_plain(gradient):
+        if watch.over or not arrays.is_plain(gradient):
             return None
         with watch.aside(gradients=not gradient.stop_gradient):
             own = arrays.to_array(gradient)

@@ -20,12 +20,15 @@ from twinrun._side import Array
 FOLDER = os.path.dirname(paddle.__file__) + os.sep
 # What Tensor.backward and paddle.autograd.backward both call: roots, their gradients, and flags.
 BACKWARD = core.eager, "run_backward"
+RUN_BACKWARD = core.eager.run_backward
 DTYPES = core.DataType, core.VarDesc.VarType
+_TRANSLATE = StaticFunction.__call__
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod", "matmul")
 _METHODS = (
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
     *(f"__{name}__" for name in ("gt", "ge", "lt", "le", "eq", "ne")),
     *("_getitem_dygraph", "_setitem_dygraph", "clone", "contiguous", "detach", "copy_"),
+    "clear_gradient",
 )
 
 
@@ -67,6 +70,11 @@ def dense_gradient(weight: Any) -> Any:
     return paddle.index_add(paddle.zeros_like(weight), rows, 0, values)
 
 
+def give_gradient(weight: Any, gradient: Any) -> None:
+    """Also to a weight whose gradient has been one of rows."""
+    weight._copy_gradient_from(gradient)
+
+
 def padding_rows(table: Any) -> tuple[int, ...]:
     return () if table._padding_idx is None else (table._padding_idx,)
 
@@ -88,14 +96,35 @@ def generator_seed() -> int:
 @contextmanager
 def plainly(note: Callable[[], object]) -> Iterator[None]:
     """Functions under `to_static` run as they are written, and `note` is told of each call."""
-    plain = StaticFunction.__call__
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         note()
         return function._call_dygraph_function(*args, **kwargs)
 
-    with patched(StaticFunction, "__call__", call if is_translating() else plain):
+    with patched(StaticFunction, "__call__", call if is_translating() else _TRANSLATE):
         yield
+
+
+def around_translated(
+    surround: Callable[[], AbstractContextManager[Any]],
+) -> AbstractContextManager[None]:
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with surround():
+            return _TRANSLATE(function, *args, **kwargs)
+
+    return patched(StaticFunction, "__call__", call)
+
+
+def blank() -> Any:
+    return core.eager.Tensor()
+
+
+def current_place() -> Any:
+    return paddle.base.framework._current_expected_place()
+
+
+def translating() -> AbstractContextManager[None]:
+    return patched(StaticFunction, "__call__", _TRANSLATE)
 
 
 def is_translating() -> bool:

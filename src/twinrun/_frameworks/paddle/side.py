@@ -1,6 +1,5 @@
 """One Paddle case, run one way."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import paddle
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.paddle import arrays, describe, operators, optimizers, private, saving
 from twinrun._frameworks.paddle.arrays import trees
 from twinrun._frameworks.paddle.boundaries import Boundaries
@@ -24,17 +23,14 @@ from twinrun._frameworks.paddle.ranks import Sharing
 from twinrun._frameworks.paddle.stepping import take_step
 from twinrun._frameworks.paddle.training import Shower, Training
 from twinrun._frameworks.paddle.variants import Eval, Variant
-from twinrun._frameworks.paddle.watch import Escape, Watch
+from twinrun._frameworks.paddle.watch import Escape, Watch, failure_of
 from twinrun._frameworks.paddle.widen import Widen
 from twinrun._frameworks.shared import cases
-from twinrun._frameworks.shared.describing import schedule
 from twinrun._frameworks.shared.trees import copied
 from twinrun._opening import Checkpoint, Convention
 from twinrun._report import Phase
-from twinrun._script import OPTIMIZER, RATE, SCHEDULER
 from twinrun._side import Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
 
-_NO_KERNEL = re.compile(r"kernel with key .* is not registered|kernel `\w+` is not registered")
 _NOT_NARROWED = "twinrun cannot round a Paddle case to a narrower type"
 
 
@@ -118,12 +114,7 @@ class PaddleSide:
 
     def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
         state.private.restore(state.arrays)
-        held = [*self._job.optimizers.values()]
-        schedulers = [*filter(None, map(optimizers.scheduler_of, held))]
-        plain = (one for one in held if not optimizers.scheduler_of(one))
-        rates = {f"lr{n or ''}": one.get_lr() for n, one in enumerate(plain)}
-        kind = ", ".join(optimizers.kind_of(one, ported=False) for one in held)
-        return {OPTIMIZER: {"kind": kind}, SCHEDULER: schedule(schedulers), RATE: rates}
+        return optimizers.helpers([*self._job.optimizers.values()])
 
     def _fresh_batch(self, batch: Snapshot, widen: Widen | None) -> Any:
         """A model may change its inputs, so each run gets its own."""
@@ -177,8 +168,7 @@ class PaddleSide:
                     stack.enter_context(widen.same_function())
                 if self.engine:
                     stack.enter_context(self.engine.running(wide=widen is not None))
-                else:
-                    stack.enter_context(private.plainly(self._note_compiling))
+                stack.enter_context(private.plainly(self._note_compiling))
                 stack.enter_context(
                     Boundaries(job.model, watch, Passages(watch)).tapped(self.engine)
                 )
@@ -197,14 +187,3 @@ class PaddleSide:
         except Escape as escape:
             raise escape.__cause__ or escape from None
         return None
-
-
-def failure_of(error: BaseException, watch: Watch, own_step: bool) -> Failure:
-    path = watch.failed_in[1] if watch.failed_in and watch.failed_in[0] is error else None
-    phase = watch.phase
-    if path is None and phase is Phase.BACKWARD and watch.in_backward_of:
-        path = watch.in_backward_of.path
-    elif path is None and phase is Phase.FORWARD and own_step:
-        phase = Phase.LOSS  # in the user's step, outside the model
-    unsupported = isinstance(error, MemoryError) or bool(_NO_KERNEL.search(str(error)))
-    return Failure(phase, path, user_traceback(error, (private.FOLDER,)), unsupported)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import paddle
 
 from twinrun._frameworks.paddle import arrays, optimizers, private
@@ -16,7 +17,7 @@ from twinrun._frameworks.paddle.optimizers import Clip
 from twinrun._frameworks.paddle.watch import Watch
 from twinrun._frameworks.shared.patching import patched
 from twinrun._report import Phase
-from twinrun._side import Optimizer, Role, Seen, Site
+from twinrun._side import Key, Optimizer, Role, Seen, Site
 
 
 class Pruned(BaseException):
@@ -42,7 +43,10 @@ class Shower:
             values = None if gradient is None else arrays.to_array(gradient)
             # Backward adds to zeros as it does to nothing.
             is_none = site.role is Role.CARRIED_GRADIENT or self._watch.zeroed
-            values = None if is_none and values is not None and not values.any() else values
+            if is_none and values is not None and not values.any():
+                values = None
+                if site.role is Role.APPLIED_GRADIENT:
+                    set_gradient(weight, None)
             answer = self._watch.tap.see(site, Seen({"": values}))
             if "" not in answer:
                 return
@@ -51,14 +55,22 @@ class Shower:
             else:
                 set_gradient(weight, None if array is None else arrays.made_like(array, weight))
 
+    def bridges(self) -> dict[Key, Tensor]:
+        if self._watch.in_backward:
+            return {}
+        bridges, self._watch.bridges = self._watch.bridges, {}
+        return bridges
+
     def run_backward(self, plain: Callable[..., Any], roots: list[Tensor], *args: Any) -> None:
         """`args` are the roots' gradients, whether to retain the graph, and Paddle's others."""
         watch = self._watch
-        if bridges := watch.bridges:
+        if bridges := [*self.bridges().values()]:
             with watch.aside():
                 given = args[0] or [paddle.ones_like(root) for root in roots]
-                args = [*given, *map(paddle.zeros_like, bridges)], True, *args[2:]
-            roots, watch.bridges = [*roots, *bridges], []
+                # Adding a positive zero would change the sign of a negative one.
+                zeros = (arrays.made_like(np.array(-0.0), bridge) for bridge in bridges)
+                args = [*given, *zeros], True, *args[2:]
+            roots = [*roots, *bridges]
         before, watch.phase, watch.in_backward_of = watch.phase, Phase.BACKWARD, None
         plain(roots, *args)
         watch.phase = before
@@ -87,7 +99,7 @@ class Training:
     def backward(self, plain: Callable[..., Any], roots: list[Tensor], *args: Any) -> None:
         watch, job, shower = self._watch, self._job, self._shower
         if watch.in_backward:
-            plain(roots, *args)
+            shower.run_backward(plain, roots, *args)
             return
         number, watch.passes = watch.passes, watch.passes + 1
         self._see_losses(Site(Role.LOSS, number=number), roots)

@@ -1,5 +1,6 @@
 """What the parts of one run share: the tap, and where in the step it is."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +8,13 @@ from dataclasses import dataclass, field
 
 import paddle
 
-from twinrun._frameworks.paddle import operators
+from twinrun._errors import user_traceback
+from twinrun._frameworks.paddle import operators, private
 from twinrun._frameworks.paddle.arrays import Tensor
 from twinrun._report import Phase
-from twinrun._side import Call, Plan, Tap, Work
+from twinrun._side import Call, Failure, Key, Plan, Tap, Work
+
+_NO_KERNEL = re.compile(r"kernel with key .* is not registered|kernel `\w+` is not registered")
 
 
 class Escape(BaseException):
@@ -27,7 +31,8 @@ class Watch:
     in_backward_of: Call | None = None
     failed_in: tuple[BaseException, str] | None = None
     own_error: Exception | None = None  # Paddle's backward pass makes another of whatever it meets
-    bridges: list[Tensor] = field(default_factory=list)
+    bridges: dict[Key, Tensor] = field(default_factory=dict)  # where else backward may start
+    over: bool = False  # though a later backward pass may yet come through the step's graph
     zeroed: bool = False  # a gradient that the reference lacks was replaced by zeros
     signs: set[str] = field(default_factory=set)
     work: dict[str | None, Work] = field(default_factory=lambda: defaultdict(Work))
@@ -54,3 +59,14 @@ class Watch:
         except Exception as error:
             self.own_error = error
             raise Escape from error
+
+
+def failure_of(error: BaseException, watch: Watch, own_step: bool) -> Failure:
+    path = watch.failed_in[1] if watch.failed_in and watch.failed_in[0] is error else None
+    phase = watch.phase
+    if path is None and phase is Phase.BACKWARD and watch.in_backward_of:
+        path = watch.in_backward_of.path
+    elif path is None and phase is Phase.FORWARD and own_step:
+        phase = Phase.LOSS  # in the user's step, outside the model
+    unsupported = isinstance(error, MemoryError) or bool(_NO_KERNEL.search(str(error)))
+    return Failure(phase, path, user_traceback(error, (private.FOLDER,)), unsupported)

@@ -1,4 +1,4 @@
-"""Python imports this at start-up, while its folder is on PYTHONPATH. It waits for `import torch`.
+"""Python imports this at start-up, while its folder is on PYTHONPATH. It waits for a framework.
 
 It may run in any interpreter, so it uses only the standard library.
 """
@@ -15,7 +15,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
-def _attach(scratch: str) -> None:
+def _attach(scratch: str, framework: str) -> None:
     """The twinrun that started the command, whichever the script's environment has."""
     try:
         if "twinrun" not in sys.modules:
@@ -23,7 +23,7 @@ def _attach(scratch: str) -> None:
             spec: Any = importlib.util.spec_from_file_location("twinrun", start)
             sys.modules["twinrun"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["twinrun"])
-        importlib.import_module("twinrun._check.scripts.inside").attach(scratch)
+        importlib.import_module("twinrun._check.scripts.inside").attach(scratch, framework)
     except Exception as error:
         with open(os.path.join(scratch, "unattached"), "w", encoding="utf-8") as file:
             file.write(f"twinrun cannot run in {sys.executable} ({error!r})")
@@ -32,9 +32,10 @@ def _attach(scratch: str) -> None:
 class _Waiter:
     def __init__(self, scratch: str) -> None:
         self._scratch, self._searching = scratch, False
+        self._awaited = {"torch", "paddle"}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._searching:
+        if name not in self._awaited or self._searching:
             return None
         self._searching = True
         try:
@@ -47,9 +48,9 @@ class _Waiter:
 
         def exec_module(module: Any) -> None:
             plain(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                _attach(self._scratch)
+            if name in self._awaited:
+                self._awaited.remove(name)
+                _attach(self._scratch, name)
 
         spec.loader.exec_module = exec_module
         return spec

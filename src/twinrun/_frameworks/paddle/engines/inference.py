@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import inference
 
-from twinrun._frameworks.paddle import arrays
+from twinrun._frameworks.paddle import arrays, private
 from twinrun._frameworks.paddle.arrays import trees
 from twinrun._frameworks.paddle.engines import pir
 from twinrun._frameworks.paddle.engines.base import PaddleEngine
@@ -57,7 +57,7 @@ class Predicting(PaddleEngine):
 
         with self.capturing("paddle.jit.save"):
             own = copy.deepcopy(layer)
-            with pir.marking(own):
+            with pir.marking(own), private.translating():
                 specs = paddle.utils.map_structure(specified, [*args])
                 static = paddle.jit.to_static(own, input_spec=specs, full_graph=True)
                 paddle.jit.save(static, str(folder / "model"))
@@ -70,16 +70,17 @@ class Predicting(PaddleEngine):
         (config.enable_onednn if self._onednn else config.disable_onednn)()
         for name in self.off:
             config.delete_pass(name)
-        config.enable_save_optim_model(True)
+        config.enable_save_optim_model(weights.exists())  # Paddle cannot save one with no weights
         config.set_optim_cache_dir(str(folder))
         with self.logged():
             predictor = inference.create_predictor(config)
         fired: dict[str, bool] = {}
         for name, said in _PASS.findall(self.log):
-            fired[name] = fired.get(name, False) or "detected [" in said
+            fired[name] = fired.get(name, False) or bool(re.search(r"detected \[[1-9]", said))
         fired |= dict.fromkeys(sorted(self.off & {one.name for one in self.known}), False)
         self.known = [Pass(name, own) for name, own in fired.items() if name not in _NEEDED]
-        before, after = (folder / name for name in ("model.json", "_optimized.json"))
+        before = folder / "model.json"
+        after = folder / "_optimized.json" if weights.exists() else before
         self.graphs = pir.nodes_in(before, layer, path), pir.nodes_in(after, layer, path)
         return predictor
 

@@ -1,5 +1,6 @@
 """Paddle 3 has moved some of its functions to C++, where they cannot write the older programs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from twinrun._frameworks.paddle.operators import Operation, intercepted
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.shared.surroundings import is_users_file
 
 _UNARY = {"abs", "acos", "asin", "atan", "ceil", "cos", "cosh", "erf", "exp", "expm1", "floor"}
 _UNARY |= {"log", "log10", "log1p", "log2", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sinh"}
@@ -37,7 +39,13 @@ def lowering() -> Iterator[None]:
     def method(name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: _lowered(Operation(name, _lowered, args, kwargs))
 
-    with intercepted(_lowered), ExitStack() as stack:
+    def refuse(variable: Any) -> bool:
+        """Paddle would take any variable for true, and capture the wrong branch."""
+        if is_users_file(sys._getframe(1).f_code.co_filename):
+            raise NotImplementedError("the model branches on the value of a tensor")
+        return True
+
+    with intercepted(_lowered), patched(Variable, "__bool__", refuse), ExitStack() as stack:
         for name in (*_UNARY, *_OTHERS):
             stack.enter_context(patched(Variable, name, method(name)))
         yield

@@ -8,6 +8,7 @@ import paddle
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
 from twinrun._errors import Unavailable
+from twinrun._frameworks.paddle import private
 from twinrun._frameworks.paddle.engines import pir
 from twinrun._frameworks.paddle.engines.base import PaddleEngine
 from twinrun._frameworks.paddle.job import Layer
@@ -42,7 +43,8 @@ class AsWritten(PaddleEngine):
     def call(self, layer: Layer, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.wide:
             raise NotImplementedError("a program that the case has made keeps its types")
-        return layer(*args, **kwargs)
+        with private.translating():
+            return layer(*args, **kwargs)
 
     def evidence(self) -> str:
         if not self._programs:
@@ -56,10 +58,11 @@ class Translated(AsWritten):
         self._full_graph = full_graph
 
     def call(self, layer: Layer, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (key := (path, self.wide)) not in self.made:
-            self.made[key] = self._translated(layer, path, args, kwargs)
-        with patched(layer, "forward", self.made[key]):
-            return layer(*args, **kwargs)
+        with private.translating():
+            if (key := (path, self.wide)) not in self.made:
+                self.made[key] = self._translated(layer, path, args, kwargs)
+            with patched(layer, "forward", self.made[key]):
+                return layer(*args, **kwargs)
 
     def _translated(self, layer: Layer, path: str, args: Any, kwargs: Any) -> Any:
         def made(whole: bool) -> Any:

@@ -1,0 +1,1 @@
+"""Watch a Paddle script that twinrun does not own."""

@@ -1,0 +1,173 @@
+"""A script's model and optimizers, found among all that it has made."""
+
+import os
+import platform
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from twinrun._errors import UsageError
+from twinrun._frameworks.paddle import arrays, describe, optimizers, private
+from twinrun._frameworks.paddle.arrays import Tensor
+from twinrun._frameworks.paddle.job import Job, Layer, layers_of
+from twinrun._frameworks.paddle.script import player
+from twinrun._report import some
+from twinrun._script import Program, Settings
+from twinrun._side import Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
+
+_LIBRARIES = ("paddle", "numpy", "paddlenlp")
+
+
+class Census:
+    """Every layer and optimizer that is made, oldest first."""
+
+    def __init__(self) -> None:
+        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.births = describe.Births()
+        self._noting = describe.noting_births(self.births)
+        self._noting.__enter__()
+
+        # Some optimizers never call their base class, and a copy is never initialised.
+        def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+            made: Any = object.__new__(kind)
+            self._made[id(made)] = made
+            return made
+
+        for kind in (nn.Layer, paddle.optimizer.Optimizer):
+            kind.__new__ = staticmethod(new)
+
+    def optimizers(self) -> list[Any]:
+        every = (own for own in [*self._made.values()] if not isinstance(own, nn.Layer))
+        return [own for own in every if getattr(own, "_param_groups", None)]
+
+    def roots(self) -> list[Layer]:
+        """The layers with weights that lie in no other, less a wrapper that only runs one."""
+        layers = [own for own in [*self._made.values()] if "_sub_layers" in vars(own)]
+        layers = [
+            layer for layer in layers if not isinstance(layer, paddle.DataParallel | _Several)
+        ]
+        inner = {id(child) for layer in layers for child in layer.children()}
+        roots = [layer for layer in layers if id(layer) not in inner and layer.parameters()]
+        # A slice of a Sequential holds only parts of a model.
+        parts = [{*map(id, root.parameters())} for root in roots]
+        return [
+            root
+            for n, root in enumerate(roots)
+            if not any(parts[n] < other or other == parts[n] for other in parts[:n])
+            and not any(parts[n] < other for other in parts[n:])
+        ]
+
+
+class _Several(nn.Layer):  # type: ignore[misc]
+    """Holds a script's models by the names of their classes."""
+
+    def __init__(self, roots: list[Layer]) -> None:
+        super().__init__()
+        seen: Counter[str] = Counter()
+        for root in roots:
+            seen[kind := type(root).__name__] += 1
+            self.add_sublayer(kind if seen[kind] == 1 else f"{kind}_{seen[kind]}", root)
+        self.training = any(root.training for root in roots)
+
+
+class Alone:
+    """The team of a script that runs in one process."""
+
+    rank, has_group = 0, False
+
+    @property
+    def size(self) -> int:
+        if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+            raise UsageError(
+                "a Paddle script is followed on one rank only. Record it so, or write a case and "
+                "check it against ddp:N"
+            )
+        return 1
+
+    def first_offer(self, name: str, own: str) -> str:
+        return own
+
+    def of_rank_zero(self, name: str, own: str) -> str:
+        return own
+
+
+def find(census: Census, gradients_on: bool) -> "Found | None":
+    """In training, the layers that an optimizer works on. Otherwise all that have weights."""
+    roots = census.roots()
+    held = {id(w): one for one in census.optimizers() for w in optimizers.weights_of(one)}
+    trained = [root for root in roots if not held.keys().isdisjoint(map(id, root.parameters()))]
+    chosen = (trained if gradients_on else []) or roots
+    others = [type(root).__name__ for root in roots if not any(root is own for own in chosen)]
+    own = {id(weight) for root in trained for weight in root.parameters()} if gradients_on else ()
+    workers = [
+        o for o in census.optimizers() if any(id(w) in own for w in optimizers.weights_of(o))
+    ]
+    return Found(census, chosen, workers, others) if chosen else None
+
+
+class Found:
+    team = Alone()
+
+    def __init__(
+        self, census: Census, roots: list[Layer], workers: list[Any], others: list[str]
+    ) -> None:
+        with private.naming(private.new_names()):
+            model = roots[0] if len(roots) == 1 else _Several(roots)
+        self._census, self.trains = census, bool(workers)
+        self.job = Job(model, {str(number): one for number, one in enumerate(workers)})
+        self.layers = {id(layer) for layer in layers_of(model).values()}
+        text = f"no optimizer holds these, so they were not compared: {some(others)}"
+        self.notes = (text,) if others else ()
+
+    @cached_property
+    def layout(self) -> Layout:
+        return describe.layout(self.job, self._census.births)
+
+    def environment(self) -> Mapping[str, str]:
+        found = {"python": platform.python_version(), "machine": platform.machine()}
+        for name in _LIBRARIES:
+            if version := getattr(sys.modules.get(name), "__version__", None):
+                found[name] = str(version)
+        return found | {"device": paddle.get_device(), "threads": str(private.threads())}
+
+    def tensors(self) -> dict[Entry, Tensor]:
+        weights = self.job.weights()
+        found = {Entry(name): tensor for name, tensor in (weights | self.job.buffers()).items()}
+        for optimizer in self.job.optimizers.values():
+            for name, weight in weights.items():
+                state = optimizers.state_of(optimizer, weight, ported=False)
+                found |= {Entry(name, slot): tensor for slot, tensor in state.items()}
+        return found
+
+    def state(self, keep: Keep) -> Snapshot:
+        return Snapshot({entry: keep(arrays.to_array(t)) for entry, t in self.tensors().items()})
+
+    def helpers(self) -> Mapping[str, Settings]:
+        return optimizers.helpers([*self.job.optimizers.values()])
+
+    def adopt(self, values: Mapping[Entry, Stored]) -> None:
+        tensors, weights = self.tensors(), self.job.weights()
+        workers = self.job.optimizers.values()
+        holders = {id(w): one for one in workers for w in optimizers.weights_of(one)}
+        for entry, stored in values.items():
+            if (tensor := tensors.get(entry)) is not None:
+                arrays.write(stored.load(), tensor)
+            elif (weight := weights.get(entry.name)) is not None and id(weight) in holders:
+                made = arrays.made(stored.load(), stored.dtype.name)
+                optimizers.add_state(holders[id(weight)], weight, entry.slot, made)
+
+    def stepped(self) -> tuple[set[str], set[str]]:
+        held = {id(w) for one in self.job.optimizers.values() for w in optimizers.weights_of(one)}
+        names = {name for name, weight in self.job.weights().items() if id(weight) in held}
+        return names, names
+
+    def play(
+        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+    ) -> Run:
+        return player.play(program, state, plan, tap, ideal)

@@ -1,0 +1,148 @@
+"""Run each of a script's operators as ever, and write it down."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.autograd.py_layer import PyLayer, PyLayerBackward
+
+from twinrun._frameworks.paddle import arrays, draws
+from twinrun._frameworks.paddle.kernels import Kernels
+from twinrun._frameworks.paddle.operators import Operation, tensors_in
+from twinrun._frameworks.paddle.script.tape import Entries, Tape
+from twinrun._frameworks.paddle.watch import Watch
+from twinrun._frameworks.shared.patching import patched
+from twinrun._report import Phase
+from twinrun._script import Drawn, Steering
+from twinrun._side import Array, Draw
+
+_MASK = "mask"
+
+
+class Taping:
+    def __init__(self, watch: Watch, tape: Tape, steering: Steering, seeds: set[int]) -> None:
+        """`seeds` has those of the script's earlier draws, and gains this step's."""
+        self._watch, self._tape, self._steering, self._seeds = watch, tape, steering, seeds
+        self._kernels = Kernels(watch, self._draw, None)
+        self._drawn: Array | None = None  # by the operator in progress
+        self.redrawn: set[int] = set()
+
+    def __call__(self, operation: Operation) -> Any:
+        watch, tape, given = self._watch, self._tape, operation.tensors
+        inside = bool(watch.calls) or watch.phase is not Phase.FORWARD
+        with watch.aside():
+            changes = operation.writes and any(map(tape.knows, given))
+            taped = inside or changes or any(map(tape.is_live, given))
+            tape.for_the_loss = not (inside or watch.passes)
+            args = tape.argument([*operation.args]) if taped else None
+            kwargs = {k: tape.argument(v) for k, v in operation.kwargs.items()} if taped else None
+            tape.for_the_loss = False
+        if not taped:
+            return operation()  # it makes the batch, or keeps the script's own books
+        self._drawn, gradients_on = None, paddle.is_grad_enabled()
+        result = self._kernels(operation)
+        with watch.aside():
+            made = [tape.made(own) if arrays.is_plain(own) else None for own in flattened(result)]
+            for tensor in operation.tensors[:1] if operation.writes else ():
+                tape.made(tensor)
+            drawn = None if self._drawn is None else tape.constant(self._drawn)
+            path = watch.call and watch.call.path
+            tape.add("operator", operation.name, args, kwargs, made, path, gradients_on, drawn)
+        return result
+
+    def _draw(self, operation: Operation) -> Any:
+        """The script draws its own numbers, and in a replay is then handed the recorded ones."""
+        watch, work, state = self._watch, self._watch.current_work(), paddle.get_rng_state()
+        with watch.aside():
+            seed, mask = int(paddle.randint(0, 2**31 - 1, [])), None
+            paddle.set_rng_state(state)
+            if operation.name in draws.DROPOUTS:
+                mask = arrays.to_array(
+                    operation.with_args(_0=paddle.ones_like(operation.args[0]))()
+                )
+                paddle.set_rng_state(state)
+        before = operation.args[0].clone() if mask is not None and operation.writes else None
+        result, work.drew = operation(), True
+        if mask is None and (not arrays.is_plain(result) or not result.stop_gradient):
+            work.drew_unshared = True
+            self._tape.lacks = f"the random numbers of {operation.name}"
+            return result
+        with watch.aside():
+            own = arrays.to_array(result) if mask is None else mask != 0
+            handed = self._handed(operation, Draw(seed, own.shape), own)
+        self._drawn = own if handed is None else handed
+        if handed is None:
+            return result
+        if mask is None:
+            return arrays.write(handed, result)
+        return draws.dropped(operation, handed, before)
+
+    def _handed(self, operation: Operation, own: Draw, numbers: Array) -> Array | None:
+        """The trace's numbers, if they are of this kind and are not the script's own."""
+        watch, is_mask = self._watch, operation.name in draws.DROPOUTS
+        given = operation.args[2:3] if is_mask else operation.args[1:]
+        parameters = tuple(own for own in given if type(own) in (int, float))
+        kind, handed = _MASK if is_mask else operation.name, None
+        fresh = own.seed not in self._seeds and not watch.in_backward
+        self._seeds.add(own.seed)
+        chosen = watch.tap.draw(watch.call, own, fresh)
+        theirs = self._steering.draws.get(chosen.seed)
+        if theirs and theirs.values and (theirs.kind, theirs.parameters) == (kind, parameters):
+            whole = theirs.values.load()
+            whole = whole if chosen.rows is None else whole.take(chosen.rows, chosen.axis)
+            if whole.size == numbers.size and not np.array_equal(whole.ravel(), numbers.ravel()):
+                handed = whole.reshape(numbers.shape)
+                self.redrawn.add(own.seed)
+        elif theirs and theirs.kind != kind:
+            watch.current_work().drew_unshared = True
+        kept = self._steering.keep(numbers if handed is None else handed)
+        self._tape.draws.setdefault(own.seed, Drawn(kind, parameters, kept))
+        return handed
+
+    @contextmanager
+    def functions_taped(self) -> Iterator[None]:
+        """A PyLayer's backward is Python code, which the tape keeps beside its forward."""
+        backward, tape = PyLayerBackward.backward, self._tape
+        bodies: dict[int, tuple[Any, Entries]] = {}
+
+        def applied(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+            forward, later = Entries(), Entries()
+            plain = kind.forward
+
+            def noting(context: Any, *args: Any, **kwargs: Any) -> Any:
+                bodies[id(context)] = context, later
+                return plain(context, *args, **kwargs)
+
+            with self._watch.aside():
+                given = tape.argument(tensors_in((args, tuple(kwargs.values()))))
+            with patched(kind, "forward", staticmethod(noting)), tape.into(forward):
+                result = super(PyLayer, kind).apply(*args, **kwargs)  # type: ignore[misc]
+                with self._watch.aside():
+                    made = [tape.made(own) for own in tensors_in(result)]
+            tape.add("function", given, made, forward, later)
+            return result
+
+        def differentiated(context: Any, *gradients: Any) -> Any:
+            if id(context) not in bodies or (entries := bodies[id(context)][1]):
+                return backward(context, *gradients)
+            with tape.into(entries):
+                with self._watch.aside():
+                    tape.add([tape.made(g) if arrays.is_plain(g) else None for g in gradients])
+                result = backward(context, *gradients)
+                with self._watch.aside():
+                    tape.add(tape.argument(flattened(result)))
+            return result
+
+        with (
+            patched(PyLayer, "apply", classmethod(applied)),
+            patched(PyLayerBackward, "backward", differentiated),
+        ):
+            yield
+
+
+def flattened(result: Any) -> list[Any]:
+    if type(result) in (tuple, list):
+        return [own for item in result for own in flattened(item)]
+    return [result]
