@@ -172,6 +172,7 @@ class ModuleInfo:
     kind: str
     source: str | None
     settings: Mapping[str, object]
+    operator: bool = False  # one function of a graph; without weights, its name is only a count
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,7 @@ class TensorInfo:
     is_weight: bool
     memory_of: str | None = None  # an earlier tensor that lies in the very same memory
     shard: Shard | None = None
+    drawn: str | None = None  # the rule by which twinrun drew it, where a file has no values
 
 
 @dataclass(frozen=True)
