@@ -14,6 +14,7 @@ from twinrun._frameworks.onnx.graph import OnnxGraph
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.settings import RuntimeSettings
 from twinrun._frameworks.onnx.side import OnnxSide, onnx_passes
+from twinrun._frameworks.shared.inputs import describe, fit, read
 from twinrun._frameworks.user_passes import PassesSettings, check_known
 from twinrun._graph import Arrays, switches
 from twinrun._side import Failed
@@ -57,10 +58,10 @@ def open_files(
         batches = (inputs.draw(graph, slots, seed, step) for step in range(steps))
         first, source = inputs.draw(graph, slots, seed, 0), "inputs drawn from its signature"
         fix = "Pass real ones with --inputs."
-        note = f"the inputs were drawn at random: {inputs.describe(first)}"
+        note = f"the inputs were drawn at random: {describe(first)}"
     else:
         source = str(given) if isinstance(given, Path) else "inputs"
-        first = inputs.fit(inputs.read(given) if isinstance(given, Path) else given, slots, source)
+        first = fit(read(given) if isinstance(given, Path) else given, slots, source)
         batches, fix, note = (batch for batch in [first]), "Check their shapes and values.", ""
     try:
         plain.run(first)
