@@ -14,6 +14,7 @@ from twinrun._spec import Spec
 class Checkpoint:
     folder: Path
     format: str | None  # None is the case's own code if it has any, and else the framework's
+    whole: bool = False  # a reload: the network is saved too, where a format holds it
 
 
 @dataclass(frozen=True)

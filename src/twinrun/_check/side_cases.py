@@ -205,7 +205,7 @@ class _Check:
         reloads, span = isinstance(variant, Reload), variant.span(self._options.steps)
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="twinrun-"))
-            checkpoint = Checkpoint(Path(folder), variant.format or None)
+            checkpoint = Checkpoint(Path(folder), variant.format or None, reloads)
 
             def load() -> Any:
                 opening = self._opening(
