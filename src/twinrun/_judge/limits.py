@@ -76,6 +76,14 @@ CANCELLATION_SPREAD = 64
 GROSS_UNITS = 2**14
 GROSS_SHARE = 0.25
 
+# Without float64, a floor is how far the reference moves when its tensors are shaken in their last
+# bit. Of this many shakes the middle one counts: one may flip a ReLU, or cancel by chance.
+SHAKES = 3
+
+# Without float64, only an error of this share may be put down to a refactor that makes up for it
+# further on. A fainter one would be lost in the rounding of a longer stretch, bug or not.
+REFACTOR_SHARE = 1e-3
+
 # One update rounds an element about this often: decay, two moments, a root, a quotient, a sum.
 UPDATE_UNITS = 8
 

@@ -66,6 +66,7 @@ class Ruling:
     formula_error: float | None = None  # the same share, in float64
     formula_line: float | None = None  # the shares from which each test would have convicted
     kernel_line: float | None = None
+    shaken: bool = False  # there was no float64 run, and the floor comes from shaking
 
 
 def judge(sample: Sample, context: Context) -> Ruling:
@@ -95,7 +96,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
         beside_model = distance(candidate, sample.modelled)
         if not beside_model.misplaced and beside_model.error.rms < real.error.rms:
             real = replace(real, error=beside_model.error)
-    outcome, allowed = _judge_kernel(real, floor, gap, grain, context)
+    outcome, allowed = judge_kernel(real, floor, gap, grain, context)
     if outcome is not Outcome.KERNEL and (gap is None or ruling.outcome is Outcome.UNDECIDED):
         outcome = Outcome.UNDECIDED
     return replace(ruling, outcome=outcome, kernel_line=ratio(allowed * floor.rms, real.size.rms))
@@ -162,7 +163,7 @@ def _hides_an_error(sample: Sample, grain: float) -> bool:
     return False
 
 
-def _judge_kernel(
+def judge_kernel(
     real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
 ) -> tuple[Outcome, float]:
     """The outcome in the real run, and the number of floors that it was allowed."""

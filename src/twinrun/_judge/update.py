@@ -48,6 +48,16 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
     )
 
 
+def judge_update_alone(sample: Sample, before: Array | None, context: Context) -> Ruling:
+    """Without float64, the reference's own result stands for the exact one."""
+    if not is_float(sample.reference.dtype):
+        return judge(sample, context)
+    ruling = judge_update(replace(sample, wide_reference=sample.reference), before, context)
+    outcome = Outcome.ROUNDING if ruling.outcome is Outcome.UNDECIDED else ruling.outcome
+    line = limits.UPDATE_UNITS * context.precision
+    return replace(ruling, outcome=outcome, kernel_line=line, shaken=True)
+
+
 def _worst_units(
     sample: Sample, exact: Array, before: Array, change: float, context: Context
 ) -> float:

@@ -34,7 +34,10 @@ def how_far(what: str, own: Array, theirs: Array, ruling: Ruling) -> str:
 
 
 def why_not_rounding(ruling: Ruling) -> list[str]:
-    """For a ruling that both sides' float64 runs went into."""
+    if ruling.shaken:
+        if ruling.outcome is Outcome.KERNEL:
+            return ["without float64, another formula cannot be told from an inaccurate kernel"]
+        return []
     if ruling.outcome is Outcome.FORMULA and ruling.error != 0:
         return ["the difference stays in float64, so the mathematics differs"]
     if ruling.outcome is Outcome.KERNEL:

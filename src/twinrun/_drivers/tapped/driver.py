@@ -3,11 +3,15 @@
 from dataclasses import replace
 
 from twinrun._drivers import paths
+from twinrun._drivers.pairing import Model, Pairing
 from twinrun._drivers.sides import Stop, TwoSides, failure_finding
+from twinrun._drivers.tapped import operators, stretches
 from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, first_misshapen, is_ignored
+from twinrun._drivers.tapped.given import with_drawn_weights
+from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
@@ -20,11 +24,26 @@ class SplitReference(Exception):
 
 
 class Lockstep(TwoSides):
+    def _pair(self, theirs: Model, own: Model) -> Pairing:
+        return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
+
+    def _compare_start(self) -> None:
+        layouts = self._reference.layout, self._candidate.layout
+        self._states = self._states[0], with_drawn_weights(layouts, self._states, self._pairing)
+        super()._compare_start()
+
+    def _examine(self, stage: Stage) -> Result:
+        examination = Examination(stage, self._options.ignore, set(self._findings))
+        self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
+        return examination.run()
+
     def _step(self, step: int) -> None:
         stage = self._stage(step)
-        examination = Examination(stage, self._options.ignore, set(self._findings))
-        self._require_sound(step, examination.recording.run.failure, examination.recording)
-        result = examination.run()
+        result = self._examine(stage)
+        if rewritten := stretches.rewritten(result, self._findings):
+            self._pairing = operators.without(self._pairing, rewritten)
+            result = self._examine(replace(stage, pairing=self._pairing))
+            result.cleared += rewritten
         if result.failure and result.failure.unsupported:
             raise Unavailable(f"it cannot run here: {result.failure.text}")
         if (calls := result.trial.follower.calls).reference_is_split:
@@ -41,7 +60,12 @@ class Lockstep(TwoSides):
         lone = self._unpaired.judge(result)
         for finding in [
             *lone.findings,
-            *(self._explain(f) for f in result.faults if f.owner not in lone.owners),
+            *(
+                found
+                for f in result.faults
+                if f.owner not in lone.owners
+                for found in self._placed(f)
+            ),
         ]:
             self._add(finding)
         if self._reference.traits.function and not self._reference.traits.foreign:
@@ -84,6 +108,10 @@ class Lockstep(TwoSides):
                     "Check its shape, or leave it out with --ignore."
                 )
                 return
+
+    def _placed(self, fault: Fault) -> list[Finding]:
+        parts = stretches.placed(fault)
+        return [replace(self._explain(part), where=where) for part, where in parts]
 
     def _explain(self, fault: Fault) -> Finding:
         return explain(fault)

@@ -24,6 +24,7 @@ class Result:
 
     trial: Trial
     judged: list[Tensor] = field(default_factory=list)
+    rejudged: list[Tensor] = field(default_factory=list)  # with fewer taps
     faults: list[Fault] = field(default_factory=list)
     undecided: list[tuple[Tensor, Trial]] = field(default_factory=list)
     unsteady: list[Fault] = field(default_factory=list)  # where the reference does not repeat
@@ -63,8 +64,12 @@ class Examination:
         result.judged = trial.judge()
         faults = self._settle(trial, result.judged)
         if not result.failure:
+            faint = [fault for fault in faults if fault.is_faint]
             faults = self._look_at_whole_modules(faults)
             faults = self._look_at_whole_step(faults)
+            if lost := [f for f in faint if f.place not in {kept.place for kept in faults}]:
+                faults = sorted([*faults, *lost], key=lambda fault: fault.order)
+                result.cleared.clear()
             faults = self._confirm_untouched(faults)
         result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
         return result
@@ -186,7 +191,9 @@ class Examination:
         if trial.run.failure:
             return None
         trial = self._bridge(trial)
-        return self._settle(trial, trial.judge(floors), floors)
+        judged = trial.judge(floors)
+        self._result.rejudged += judged
+        return self._settle(trial, judged, floors)
 
     def _loose_floors(self, floors: float = limits.UNTAPPED_FLOORS) -> float:
         accepted = (

@@ -8,6 +8,7 @@ from twinrun._drivers import paths
 from twinrun._drivers.slots import same_kind
 from twinrun._drivers.tapped.follower import Comparison
 from twinrun._drivers.tapped.trial import Tensor, Trial
+from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._report import Phase
 from twinrun._side import VALUE_OF, Role
@@ -31,8 +32,18 @@ class Fault:
     def place(self) -> Place:
         return self.phase, self.owner
 
+    @property
+    def is_faint(self) -> bool:
+        """Too small for a longer stretch of the model to clear it, as there is no float64."""
+        return any(map(is_faint, self.tensors))
+
     def remark(self, text: str) -> "Fault":
         return replace(self, remarks=(*self.remarks, text))
+
+
+def is_faint(tensor: Tensor) -> bool:
+    error = tensor.ruling.error
+    return tensor.ruling.shaken and error is not None and error < limits.REFACTOR_SHARE
 
 
 def gather(trial: Trial, guilty: Iterable[Tensor]) -> list[Fault]:

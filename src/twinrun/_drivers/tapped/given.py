@@ -1,15 +1,32 @@
 """Findings in what a step is given: the starting state and the batch."""
 
 import math
+from dataclasses import replace
 
 from twinrun._drivers import paths
+from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.state import Given
 from twinrun._judge import patterns
 from twinrun._judge.distance import distance, is_float
 from twinrun._report import Finding, Phase, count
+from twinrun._side import Entry, Layout, Snapshot
 
 # When this many modules start from other weights, one cause lies behind them all.
 _MANY_MODULES = 4
+
+
+def with_drawn_weights(
+    layouts: tuple[Layout, Layout], states: tuple[Snapshot, Snapshot], pairing: Pairing
+) -> Snapshot:
+    """The candidate's start. Weights that twinrun drew by one rule for both sides are the same."""
+    theirs, own = states
+    shared = {
+        Entry(name): theirs.arrays[Entry(link.names[0])]
+        for name, link in pairing.tensors.items()
+        if (rule := layouts[1].tensors[name].drawn) and not link.arrange
+        if rule == layouts[0].tensors[link.names[0]].drawn
+    }
+    return replace(own, arrays={**own.arrays, **shared}) if shared else own
 
 
 def state_findings(wrong: list[Given]) -> list[Finding]:

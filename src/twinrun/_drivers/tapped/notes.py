@@ -31,6 +31,8 @@ class Tally:
         self._long_sums: dict[str, float] = {}
         self._lists: dict[str, list[str]] = {}
         self._notes: list[str] = []
+        self._widens = True
+        self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
 
     def add_given(self, phase: Phase, given: list[Given]) -> list[Given]:
         """Count the tensors, and give back those that are not ignored."""
@@ -70,6 +72,12 @@ class Tally:
         self._phases |= phases if Phase.BACKWARD in phases else phases - {Phase.UPDATE}
         self.modules |= {call.path for call in trial.follower.shared}
         self._notes += result.notes
+        self._widens &= trial.stage.widens
+        for tensor in (*result.judged, *(result.rejudged if result.cleared else ())):
+            line, error = tensor.ruling.kernel_line or 0, tensor.ruling.error or 0
+            # A tensor that is zero but for rounding has no size to speak of.
+            if tensor.ruling.shaken and line < limits.LARGEST_EXCUSE and 0 < error <= line:
+                self._bluntest = max(self._bluntest, (line, tensor_name(tensor)))
         for tensor in result.judged:
             self._add_ruling(tensor)
             if trial.narrowed and tensor.phase is Phase.FORWARD:
@@ -140,6 +148,7 @@ class Tally:
 
     def notes(self) -> list[str]:
         notes = [text.format(some(names)) for text, names in self._lists.items() if names]
+        notes += [] if self._widens else [self._without_float64()]
         if self._long_sums:
             worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])
             notes.append(
@@ -154,6 +163,14 @@ class Tally:
             )
         notes += [f"nothing matches the ignored pattern {g!r}" for g in sorted(self._unused_globs)]
         return list(dict.fromkeys([*self._notes, *notes]))
+
+    def _without_float64(self) -> str:
+        text = "there is no float64 here, so formulas were not tested apart from their rounding; "
+        if not self.bits_differ:
+            return text + "bits and settings were compared"
+        text += "settings were compared, and errors held to a floor from shaking the reference"
+        line, name = self._bluntest
+        return text + (f" (at worst, {line:.0e} of {name} would pass)" if line else "")
 
     def coverage(self, unmatched: Iterable[str], evidence: Iterable[str]) -> Coverage:
         formula, kernel = (statistics.median(lines) if lines else None for lines in self._lines)

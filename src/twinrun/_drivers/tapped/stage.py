@@ -50,6 +50,10 @@ class Stage:
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again
     calls: MakeCalls = Calls
 
+    @property
+    def widens(self) -> bool:
+        return self.reference.side.traits.widens and self.candidate.side.traits.widens
+
     def record(self, scope: Scope, keep: Store | None = None) -> Recording:
         if self.recorded:
             return self.recorded

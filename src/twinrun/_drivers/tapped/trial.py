@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
+from twinrun._drivers.tapped.shaking import Shaking
 from twinrun._drivers.tapped.stage import Recording, Stage, plan_for
 from twinrun._drivers.tapped.widening import Widening
 from twinrun._judge import limits
@@ -125,6 +126,15 @@ class Trial:
         own = self.stage.candidate.side.layout.modules[twin]
         return changed_settings(self.layout.modules[path].settings, own.settings)
 
+    def has_other_constants(self, path: str | None) -> bool:
+        """Whether two modules of one kind differ in a setting such as eps, that no bit may show."""
+        twin = self._twins.get(path)
+        if path is None or twin is None:
+            return False
+        theirs, own = self.layout.modules[path], self.stage.candidate.side.layout.modules[twin]
+        numbers = {name: v for name, v in theirs.settings.items() if isinstance(v, float)}
+        return theirs.kind == own.kind and bool(changed_settings(numbers, own.settings))
+
     @cached_property
     def _twins(self) -> dict[str | None, str]:
         return {theirs: own for own, theirs in self.stage.pairing.modules.items()}
@@ -154,6 +164,11 @@ class Trial:
         tensors = [t for t in self.tensors if t.group in groups]
         if not tensors:
             return []
+        if not self.stage.widens:
+            shaking = Shaking(self, tensors, floors)
+            return [
+                replace(t, ruling=shaking.rule(t) or rule_on_absence(t.comparison)) for t in tensors
+            ]
         wide = Widening(self, tensors)
         judged = [self._rule(tensor, wide, floors) for tensor in tensors]
         self.wide_failure = wide.failure
@@ -172,7 +187,7 @@ class Trial:
         modelled = wide.modelled(comparison)
         self.stage.progress("judging")
         tensor = replace(tensor, wide=(exact, twin))
-        if self._has_other_settings(tensor):
+        if self.has_other_settings(tensor):
             return replace(tensor, ruling=Ruling(Outcome.PLAIN))
         if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
             return tensor
@@ -193,7 +208,7 @@ class Trial:
             ruling = replace(ruling, outcome=Outcome.PLAIN)
         return replace(tensor, ruling=ruling)
 
-    def _has_other_settings(self, tensor: Tensor) -> bool:
+    def has_other_settings(self, tensor: Tensor) -> bool:
         theirs = self.recording.trace.optimizers.get(tensor.key.site)
         own = self.follower.trace.optimizers.get(tensor.comparison.key.site)
         related = theirs and own and theirs.kind == own.kind
@@ -220,17 +235,25 @@ class Trial:
         return [tensor.owner]
 
     def _context(self, tensor: Tensor, wide: Widening, floors: float) -> Context:
+        owners = self._makers(tensor, wide)
+        theirs, own = ([side[owner] for owner in owners] for side in wide.work)
+        context = self.plain_context(tensor, floors)
+        constants = context.rounded_constants
+        if tensor.phase is not Phase.UPDATE:
+            constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+        partly = any(work.not_widened for work in (*theirs, *own))
+        return replace(context, rounded_constants=constants, partly_widened=partly)
+
+    def plain_context(self, tensor: Tensor, floors: float) -> Context:
+        """What is known without a run in float64."""
         role = tensor.key.site.role
         maker = self.owners.of_weight(tensor.key.site.path) if role is Role.FINAL else tensor.owner
         terms = max(side[maker].forward_terms for side in self.work)
         if tensor.phase is Phase.BACKWARD:
             terms = max(terms, *(side[maker].backward_terms for side in self.work))
-        owners = self._makers(tensor, wide)
         if self._has_travelled(tensor):
             floors = max(floors, limits.UNTAPPED_FLOORS)
-        theirs, own = ([side[owner] for owner in owners] for side in wide.work)
-        constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
-        update_units = 0.0
+        constants, update_units = False, 0.0
         if tensor.phase is Phase.UPDATE:
             # State that could not be replaced, or a rate held in a tensor, has its own rounding.
             optimizers = self.recording.trace.optimizers, self.follower.trace.optimizers
@@ -246,7 +269,6 @@ class Trial:
             terms=terms,
             floors=floors,
             rounded_constants=constants,
-            partly_widened=any(work.not_widened for work in (*theirs, *own)),
             update_units=update_units,
             swept=self.stage.reference.side.traits.function,
             scale=partial(self.scale, tensor.phase, tensor.owner),

@@ -1,0 +1,17 @@
+"""Checkpoint code that trusts `save_states`, which leaves out the learning rate.
+
+twinrun check examples/nnabla/convnet_lossy_resume.py --against resume:5 --steps 10
+"""
+
+import nnabla as nn
+from convnet import batch, loss, model, optimizer, scheduler  # noqa: F401
+
+
+def save(folder, model, optimizers):
+    nn.save_parameters(str(folder / "parameters.h5"))
+    optimizers["optimizer"].save_states(str(folder / "solver.h5"))
+
+
+def load(folder, model, optimizers):
+    nn.load_parameters(str(folder / "parameters.h5"))
+    optimizers["optimizer"].load_states(str(folder / "solver.h5"))

@@ -1,0 +1,1 @@
+"""NNabla: Python cases and network files, compared function by function."""

@@ -1,0 +1,1 @@
+"""`.nnp` and `.nntxt` files as cases."""

@@ -1,0 +1,55 @@
+"""From a case, a Python file or a network file to a side."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nnabla as nn
+
+from twinrun._case import import_case, is_network_file
+from twinrun._errors import Unavailable
+from twinrun._frameworks.nnabla.files.case import file_case
+from twinrun._frameworks.nnabla.job import Extras, Globals, seed_all
+from twinrun._frameworks.nnabla.side import Loaded, NNablaSide
+from twinrun._frameworks.nnabla.variants import ALL, Expanded, Network, Variant
+from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.shared.surroundings import Surroundings
+from twinrun._opening import Opening
+
+_GLOBAL_SCOPE = (
+    "the parameters in NNabla's global scope were not used, since each side has a scope of its "
+    "own; load them in model()"
+)
+
+
+@contextmanager
+def opened(opening: Opening) -> Iterator[NNablaSide]:
+    kinds = {kind.name(): kind for kind in ALL if issubclass(kind, Variant)}
+    variants = [kinds[spec.name](spec) for spec in opening.specs]
+    with patched(nn.random, "prng", nn.random.prng), patched(nn.random, "pseed", nn.random.pseed):
+        side = NNablaSide(_load(opening, variants), opening, variants)
+        try:
+            yield side
+        finally:
+            side.close()
+
+
+def _load(opening: Opening, variants: list[Variant]) -> Loaded:
+    expands = any(isinstance(variant, Expanded) for variant in variants)
+    names = [variant.spec.argument for variant in variants if isinstance(variant, Network)]
+    source, extras = opening.source, Extras()
+    is_code = isinstance(source, Path) and not is_network_file(source)
+    folder = source.parent if isinstance(source, Path) and is_code else None
+    own = Globals(Surroundings(folder, "nnabla", (nn.Module,)))
+    if (expands or names) and not is_network_file(source):
+        raise Unavailable("it is for a .nnp or .nntxt file")
+    if not isinstance(source, Path):
+        notes = [_GLOBAL_SCOPE] if nn.get_parameters(grad_only=False) else []
+        return Loaded(opening.role, source, own, extras, notes)
+    with own.active(learning=is_code):
+        seed_all(opening.seed)
+        if is_code:
+            case, notes, _ = import_case(source)
+        else:
+            case, notes = file_case(source, opening, expands, names[-1] if names else None, extras)
+    return Loaded(str(source), case, own, extras, notes)

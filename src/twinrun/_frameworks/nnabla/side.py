@@ -1,0 +1,148 @@
+"""One NNabla case, run one way."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from twinrun._case import Case, has_backward
+from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._frameworks.nnabla import checkpoints
+from twinrun._frameworks.nnabla.arrays import NNABLA_FOLDER
+from twinrun._frameworks.nnabla.batches import Batch
+from twinrun._frameworks.nnabla.job import Extras, Globals, Job, call, seed_all
+from twinrun._frameworks.nnabla.memory import Memory
+from twinrun._frameworks.nnabla.stepping import take_step
+from twinrun._frameworks.nnabla.variants import Variant
+from twinrun._frameworks.nnabla.watch import Escape, Watch
+from twinrun._frameworks.shared.cases import (
+    BATCH_STREAM,
+    STEP_STREAM,
+    check_batch,
+    quietly,
+    seed_for,
+)
+from twinrun._opening import Checkpoint, Convention, Opening
+from twinrun._report import Phase
+from twinrun._side import Failure, Keep, Layout, Plan, Run, Snapshot, Tap, Traits
+
+
+@dataclass(frozen=True)
+class Loaded:
+    name: str
+    case: Case
+    globals: Globals
+    extras: Extras
+    notes: Sequence[str]
+
+
+class NNablaSide:
+    engine = None
+
+    def __init__(self, loaded: Loaded, opening: Opening, variants: Sequence[Variant]) -> None:
+        self._loaded, self._opening = loaded, opening
+        self.variants, self.notes = tuple(variants), tuple(loaded.notes)
+        self.conventions: Mapping[str, Convention] = {}
+        self._first_batch: Batch | None = None
+        self._first: Snapshot | None = None
+        self._imported = _copy(loaded.globals.scope)
+        with loaded.globals.active(learning=True):
+            self._job, self.layout = self._build()
+        self.traits = Traits(
+            backward=has_backward(loaded.case),
+            own_step=loaded.case.step is not None,
+            exact=opening.exact,
+            by_design=False,
+            widens=False,
+            rounds_settings=True,
+        )
+
+    def _build(self) -> tuple[Job, Layout]:
+        loaded, opening = self._loaded, self._opening
+        batch = self._first_batch = self._first_batch or self._make_batch(0)
+        seed_all(seed_for(opening.seed, 0, opening.reseeded))
+        job = Job(loaded.name, loaded.case, loaded.globals.scope, loaded.extras)
+        output, layout = job.survey(batch.fresh())
+        if opening.checkpoint and checkpoints.load_network(job, opening.checkpoint, output):
+            _, layout = job.survey(batch.fresh())
+        job.make_solvers()
+        if opening.checkpoint:
+            checkpoints.load(job, opening.checkpoint)
+            _, layout = job.survey(batch.fresh())
+            checkpoints.require_same_parameters(job)
+        return job, layout
+
+    def _make_batch(self, step: int) -> Batch:
+        seed_all(seed_for(self._opening.seed, BATCH_STREAM, step))
+        given = call(Phase.DATA, self._loaded.case.batch, step)
+        check_batch(self._loaded.name, step, given)
+        return Batch.of(given)
+
+    def start(self, keep: Keep, anew: bool = False) -> Snapshot:
+        if not anew:
+            self._first = Memory(self._job).snapshot(keep)
+            return self._first
+        self.close()
+        own = self._loaded.globals
+        scope, own.scope = own.scope, _copy(self._imported)
+        try:
+            with own.active():
+                return Memory(self._build()[0]).snapshot(keep)
+        finally:
+            own.scope = scope
+
+    def close(self) -> None:
+        """A module that the caller made gets its parameters back."""
+        if self._first:
+            self._first.private.restore(self._first.arrays, variables=False)
+
+    def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        if self._first_batch and not (step or anew):
+            return self._first_batch.snapshot(keep)
+        with self._loaded.globals.active():
+            return self._make_batch(step).snapshot(keep)
+
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
+        job, seed = self._job, seed_for(self._opening.seed, STEP_STREAM, step)
+        watch, signs = Watch(tap, plan, seed), frozenset(job.extras.signs)
+        if plan.widen or plan.round_to:
+            failure = Failure(Phase.FORWARD, None, "NNabla runs in float32 only", unsupported=True)
+            return Run("float32", {}, signs, failure)
+        with ExitStack() as stack:
+            stack.enter_context(self._loaded.globals.active())
+            if plan.keep is None:
+                stack.enter_context(quietly())
+            state.private.restore(state.arrays)
+            fresh = batch.private.fresh(batch.arrays)
+            seed_all(seed)
+            failure = _failure_of(lambda: take_step(job, step, fresh, watch), watch)
+        after = Memory(job).snapshot(plan.keep) if plan.keep and not failure else None
+        return Run("float32", dict(watch.work), signs, failure, after)
+
+    def save(self, state: Snapshot, checkpoint: Checkpoint) -> str:
+        assert self._first_batch
+        with self._loaded.globals.active():
+            state.private.restore(state.arrays)
+            return checkpoints.save(self._job, checkpoint, self._first_batch.fresh())
+
+    def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
+        state.private.restore(state.arrays)
+        return checkpoints.helpers(self._job)
+
+
+def _copy(scope: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _copy(own) if isinstance(own, dict) else own for name, own in scope.items()}
+
+
+def _failure_of(step: Callable[[], None], watch: Watch) -> Failure | None:
+    try:
+        step()
+    except (Exception, SystemExit, Escape) as raised:
+        error = watch.error or raised
+        if isinstance(error, Escape):
+            raise error.__cause__ or error from None
+        if isinstance(error, UsageError | Unavailable | KeyboardInterrupt):
+            raise error from None
+        text = user_traceback(error, (NNABLA_FOLDER,))
+        return Failure(watch.phase, watch.path, text, isinstance(error, MemoryError))
+    return None
