@@ -9,7 +9,7 @@ from twinrun._drivers.tapped import operators, stretches
 from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
-from twinrun._drivers.tapped.faults import Fault, first_misshapen, is_ignored
+from twinrun._drivers.tapped.faults import Fault, Place, first_misshapen, is_ignored
 from twinrun._drivers.tapped.given import with_drawn_weights
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
@@ -24,6 +24,8 @@ class SplitReference(Exception):
 
 
 class Lockstep(TwoSides):
+    _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
+
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
 
@@ -33,7 +35,7 @@ class Lockstep(TwoSides):
         super()._compare_start()
 
     def _examine(self, stage: Stage) -> Result:
-        examination = Examination(stage, self._options.ignore, set(self._findings))
+        examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
         self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
         return examination.run()
 
@@ -111,6 +113,7 @@ class Lockstep(TwoSides):
 
     def _placed(self, fault: Fault) -> list[Finding]:
         parts = stretches.placed(fault)
+        self._moved |= {fault.place} - {(fault.phase, where) for _, where in parts}
         return [replace(self._explain(part), where=where) for part, where in parts]
 
     def _explain(self, fault: Fault) -> Finding:

@@ -208,7 +208,7 @@ class Examination:
         main = self._result.trial
         enclosing = {call.path: main.owners.enclosing(call.path) for call in main.follower.shared}
         containers = {outer for outers in enclosing.values() for outer in outers}
-        examined = {owner for _, owner in self._known}
+        examined = {owner for _, owner in self._known} | {f.owner for f in faults if f.is_faint}
         while True:
             blamed = {f.owner for f in faults if f.phase in _IN_MODEL and f.owner is not None}
             waiting = (blamed & containers) - examined

@@ -57,7 +57,11 @@ def _groups(trial: Trial, wrong: list[Tensor], known: Collection[Place]) -> Iter
     groups: list[list[Tensor]] = [[]]
     for call in (call for call in trial.recording.trace.callers if call in trial.follower.shared):
         own = at.get(call, []) if _is_operator(trial, call.path) else []
-        if own and not any(map(is_faint, own)) and (Phase.FORWARD, call.path) not in known:
+        if (
+            own
+            and not _is_faintly_wrong(trial, call, own)
+            and (Phase.FORWARD, call.path) not in known
+        ):
             groups[-1] += own
         elif groups[-1]:
             groups.append([])
@@ -66,12 +70,23 @@ def _groups(trial: Trial, wrong: list[Tensor], known: Collection[Place]) -> Iter
     return (group for group in groups if group[1:])
 
 
+def _is_faintly_wrong(trial: Trial, call: Call, wrong: list[Tensor]) -> bool:
+    """Unless it is another function with other inputs, which was paired by chance."""
+    twin = next(own for own, theirs in trial.stage.pairing.modules.items() if theirs == call.path)
+    other = (
+        trial.stage.candidate.side.layout.modules[twin].kind != trial.layout.modules[call.path].kind
+    )
+    by_chance = other and any(t.key.site.role is Role.INPUT and not is_faint(t) for t in wrong)
+    return any(map(is_faint, wrong)) and not by_chance
+
+
 def placed(fault: Fault) -> list[tuple[Fault, str | None]]:
     """A fault between paired functions, in parts, each with the function nearest to its cause."""
     trial = fault.trial
     if fault.owner != "" or not any(info.operator for info in trial.layout.modules.values()):
         return [(fault, fault.owner)]
-    if fault.phase not in (Phase.FORWARD, Phase.BACKWARD) or not trial.follower.steered:
+    tapped = trial.follower.steered and trial.scope.depth is None and not trial.scope.opaque
+    if fault.phase not in (Phase.FORWARD, Phase.BACKWARD) or not tapped:
         return [(fault, fault.owner)]
     parts: dict[object, tuple[Fault, str | None]] = {}
     for tensor in fault.tensors:

@@ -19,7 +19,7 @@ def read(held: Any) -> Array:
 
 
 def write(held: Any, values: Array) -> None:
-    held.cast(values.dtype)[...] = values
+    held.get_data("w", values.dtype)[...] = values
 
 
 def variable(values: Array, need_grad: bool = False) -> Any:

@@ -150,6 +150,7 @@ class _Saved:
         self._output, self._job = output, job
         self._graph = nn.graph_def.load(str(path), exclude_parameter=True)
         self._network = self._graph.default_graph()
+        self._settings = {name: dict(own.args) for name, own in self._network.functions.items()}
         if lost := [name for name in self._network.inputs if not name[1:].isdigit()]:
             text = (
                 f"the saved network has no values for {some(lost)}: NNabla saves only parameters. "
@@ -163,8 +164,9 @@ class _Saved:
             own = self._job.parameters[name]
             entry.need_grad = own.need_grad
             self._graph.set_parameter(name, own.get_unlinked_variable())
-        for function in network.functions.values():
-            function.function_instance = None  # it would keep the last call's batch size
+        for name, function in network.functions.items():
+            # Both would keep the last call's batch size.
+            function.function_instance, function.args = None, dict(self._settings[name])
         size = next((own.shape[0] for own in inputs.values() if own.shape), 1)
         network(*(inputs[name] for name in network.inputs), batch_size=size)
         ends = _ports("y", self._output).items()

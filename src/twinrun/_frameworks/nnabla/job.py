@@ -98,14 +98,9 @@ class Job:
         self.schedulers: dict[str, Any] = {}
 
     def build(self, origins: Origins, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A graph that runs as it is built must not count twice in its statistics."""
-        kept = [(own, arrays.read(own.data)) for own in self.tensors.values() if not own.need_grad]
         self.extras.labels.clear()
         with origins.noted():
-            output = self.code(*args, **kwargs)
-        for own, values in kept:
-            arrays.write(own.data, values)
-        return output
+            return self.code(*args, **kwargs)
 
     def read(
         self, outputs: Sequence[Any], origins: Origins

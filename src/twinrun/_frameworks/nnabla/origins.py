@@ -14,7 +14,7 @@ from nnabla import function as factories
 from nnabla import function_bases
 
 from twinrun._errors import short_path
-from twinrun._frameworks.nnabla import private
+from twinrun._frameworks.nnabla import arrays, private
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.surroundings import is_users_file
 from twinrun._side import Draw, Shape
@@ -61,7 +61,14 @@ class Origins:
     ) -> Any:
         settings: Mapping[str, Any] = function.arguments
         if settings.get("seed") != _UNSEEDED:
-            return self._note(function(*inputs, **options))
+            # A graph that runs as it is built runs again later, and must not count twice.
+            runs = options.get("auto_forward")
+            still = [own for own in inputs[1:] if runs and own is not None and not own.need_grad]
+            kept = [(own.data, arrays.read(own.data)) for own in still]
+            outputs = function(*inputs, **options)
+            for held, values in kept:
+                arrays.write(held, values)
+            return self._note(outputs)
 
         def reseed(seed: int) -> Any:
             return factory(context, **{**settings, "seed": seed})
