@@ -16,6 +16,7 @@ from twinrun._case import Case, function_of, import_case
 from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.surroundings import Surroundings, is_users_file, package_of
+from twinrun._frameworks.shared.undo import global_names
 from twinrun._opening import Opening
 from twinrun._spec import Spec
 
@@ -125,7 +126,7 @@ def _used_by(thing: Any, seen: set[int], depth: int = 0) -> Iterator[str]:
     if isinstance(thing, partial):
         inner = [thing.func, *thing.args, *thing.keywords.values()]
     elif isinstance(thing, types.FunctionType) and is_users_file(thing.__code__.co_filename):
-        inner = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        inner = [thing.__globals__.get(name) for name in global_names(thing.__code__)]
         for cell in thing.__closure__ or ():
             with suppress(ValueError):
                 inner.append(cell.cell_contents)

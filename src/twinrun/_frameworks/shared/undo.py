@@ -83,7 +83,7 @@ class Undoer:
 
     def _save_variables(self, function: types.FunctionType) -> list[tuple[Any, Any]]:
         scope, found = function.__globals__, []
-        for name in _names(function.__code__):
+        for name in global_names(function.__code__):
             if name in scope:
                 self._into.append(partial(scope.__setitem__, name, scope[name]))
                 found.append((name, scope[name]))
@@ -114,9 +114,9 @@ class Undoer:
         return None
 
 
-def _names(code: types.CodeType) -> list[str]:
+def global_names(code: types.CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    return [*code.co_names, *(name for const in inner for name in _names(const))]
+    return [*code.co_names, *(name for const in inner for name in global_names(const))]
 
 
 def refill(container: Any, contents: Any) -> None:
