@@ -1,8 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+NNABLA := .venv-nnabla
+NNABLA_READY := $(NNABLA)/.ready
 
-.PHONY: setup demo test lint corpus
+# NNabla has no build for a newer Python. A pyenv shim is on PATH even where it cannot run.
+PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
+	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
+
+.PHONY: setup setup-nnabla demo test test-nnabla examples lint corpus
 
 setup: $(READY)
 
@@ -12,11 +18,37 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
+setup-nnabla: $(NNABLA_READY)
+
+$(NNABLA_READY): pyproject.toml requirements-nnabla.txt
+	@python="$(PYTHON310)"; \
+	if [ -z "$$python" ] && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.python310" --channel conda-forge \
+			python=3.10 && python=.python310/bin/python; \
+	fi; \
+	if [ -z "$$python" ] || ! "$$python" -c "import sys; sys.exit(sys.version_info[:2] != (3, 10))"; \
+	then \
+		echo "NNabla needs Python 3.10. Install it, or micromamba, or name it:" \
+			"make PYTHON310=/path/to/python3.10" >&2; \
+		exit 1; \
+	fi; \
+	"$$python" -m venv $(NNABLA)
+	$(NNABLA)/bin/pip install --quiet -r requirements-nnabla.txt
+	$(NNABLA)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
 demo: $(READY)
 	$(BIN)/twinrun demo
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8
+	$(MAKE) test-nnabla
+
+test-nnabla: $(NNABLA_READY)
+	$(NNABLA)/bin/pytest tests/nnabla
+
+examples: $(READY) $(NNABLA_READY)
+	$(BIN)/python examples/run.py --nnabla $(NNABLA)/bin/python
 
 lint: $(READY)
 	$(BIN)/ruff check .

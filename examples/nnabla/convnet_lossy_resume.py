@@ -3,8 +3,11 @@
 twinrun check examples/nnabla/convnet_lossy_resume.py --against resume:5 --steps 10
 """
 
+import convnet
 import nnabla as nn
-from convnet import batch, loss, model, optimizer, scheduler  # noqa: F401
+
+model, batch, loss = convnet.model, convnet.batch, convnet.loss
+optimizer, scheduler = convnet.optimizer, convnet.scheduler
 
 
 def save(folder, model, optimizers):

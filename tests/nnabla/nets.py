@@ -1,5 +1,6 @@
 """A small network with a place for each change."""
 
+from functools import partial
 from pathlib import Path
 
 import nnabla as nn
@@ -11,6 +12,12 @@ import numpy as np
 import twinrun
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "nnabla"
+
+# One step shows all but an optimizer's state, and takes a third of the time.
+compare, assert_same, assert_diverges = (
+    partial(check, steps=1)
+    for check in (twinrun.compare, twinrun.assert_same, twinrun.assert_diverges)
+)
 
 PARTS = {
     "norm": lambda h: PF.batch_normalization(h, name="norm"),

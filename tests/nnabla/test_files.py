@@ -8,7 +8,7 @@ import nnabla.parametric_functions as PF
 import nnabla.solvers as S
 import numpy as np
 import pytest
-from nets import EXAMPLES, places
+from nets import EXAMPLES, assert_diverges, compare, places
 from nnabla.utils.save import save
 
 import twinrun
@@ -58,23 +58,23 @@ def saved(path, slope=0.1, rate=0.01, size=8, **options):
 
 def test_the_two_formats_hold_the_same(tmp_path):
     other = saved(tmp_path / "b.nnp", size=2, parameter_format=".protobuf")
-    report = twinrun.compare(saved(tmp_path / "a.nnp"), other)
+    report = compare(saved(tmp_path / "a.nnp"), other)
     assert report.verdict == "identical" and "update" in report.coverage.phases, report
     assert "not runtime" in str(report)
 
 
 def test_a_files_faults_are_placed(tmp_path):
     first, second = saved(tmp_path / "a.nnp"), saved(tmp_path / "b.nnp", slope=0.2, rate=0.02)
-    assert places(twinrun.compare(first, second)) == [
+    assert places(compare(first, second)) == [
         ("forward", "train.LeakyReLU"),
         ("update", None),
     ]
-    report = twinrun.compare(first, f"{second}+network:runtime", reference="network:runtime")
+    report = compare(first, f"{second}+network:runtime", reference="network:runtime")
     assert places(report) == [("forward", "runtime.LeakyReLU")], report
 
 
 def test_a_file_resumes_with_its_own_optimizer(tmp_path):
-    report = twinrun.compare(saved(tmp_path / "a.nntxt"), "resume:5", steps=10)
+    report = compare(saved(tmp_path / "a.nntxt"), "resume:5", steps=10)
     assert report.verdict == "identical", report
 
 
@@ -89,14 +89,14 @@ def test_inputs(tmp_path, cli):
         ({"x": x, "t": [[0], [1], [30_000_000]]}, "from 0 to 2"),
     ]:
         with pytest.raises(twinrun.UsageError, match=words):
-            twinrun.compare(path, "repeat", inputs=given)
+            compare(path, "repeat", inputs=given)
 
 
 def test_a_loop_agrees_with_its_expansion():
     for candidate in ("expanded", EXPANDED):
-        report = twinrun.compare(LOOPED, candidate)
+        report = compare(LOOPED, candidate)
         assert report.verdict == "identical" and "backward" in report.coverage.phases, report
-    assert twinrun.compare(EXPANDED, "expanded").verdict == "inconclusive"
+    assert compare(EXPANDED, "expanded").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -108,12 +108,12 @@ def test_a_loop_agrees_with_its_expansion():
     ],
 )
 def test_a_wrong_expansion_is_placed(edited, old, new, where):
-    report = twinrun.assert_diverges(LOOPED, edited(EXPANDED, old, new))
+    report = assert_diverges(LOOPED, edited(EXPANDED, old, new))
     assert report.findings[0].where == where, report
 
 
 def test_a_turn_too_few(edited):
-    twinrun.assert_diverges(edited(LOOPED, "times: 3", "times: 2"), EXPANDED)
+    assert_diverges(edited(LOOPED, "times: 3", "times: 2"), EXPANDED)
 
 
 def written(path, loops, variables, functions):
@@ -143,10 +143,10 @@ def test_a_recurrent_loop(tmp_path):
         ("RecurrentOutput", "e", "y", over, ""),
     ]
     path = written(tmp_path / "rnn.nntxt", {"t": 5}, variables, functions)
-    assert twinrun.compare(path, "expanded").verdict == "identical"
+    assert compare(path, "expanded").verdict == "identical"
     # NNabla stacks `length` turns, whatever the loop's own count.
     path.write_text(path.read_text().replace("length: 5", "length: 4"))
-    twinrun.assert_diverges(path, "expanded")
+    assert_diverges(path, "expanded")
 
 
 def test_nested_loops(tmp_path):
@@ -163,7 +163,7 @@ def test_nested_loops(tmp_path):
         ("RepeatEnd", "d", "y", i, ""),
     ]
     path = written(tmp_path / "nested.nntxt", {"i": 2, "j": 2}, variables, functions)
-    report = twinrun.compare(path, "expanded")
+    report = compare(path, "expanded")
     assert (report.verdict, report.coverage.modules) == ("identical", 5), report
 
 
@@ -184,7 +184,7 @@ def test_nested_loops(tmp_path):
 )
 def test_a_wrong_text(edited, old, new, words):
     with pytest.raises(twinrun.UsageError, match=words):
-        twinrun.compare(edited(LOOPED, old, new), "repeat")
+        compare(edited(LOOPED, old, new), "repeat")
 
 
 def test_a_file_that_crashes_nnabla(tmp_path, edited):
@@ -192,7 +192,7 @@ def test_a_file_that_crashes_nnabla(tmp_path, edited):
         saved(tmp_path / "a.nntxt"), "stride {\n        dim: 1", "stride {\n        dim: 0"
     )
     with pytest.raises(twinrun.UsageError, match="NNabla crashes on it"):
-        twinrun.compare(path, "repeat")
+        compare(path, "repeat")
 
 
 def test_damaged_files(tmp_path, cli):

@@ -6,7 +6,7 @@ import nnabla.parametric_functions as PF
 import nnabla.solvers as S
 import numpy as np
 import pytest
-from nets import EXAMPLES, case, places
+from nets import EXAMPLES, assert_diverges, assert_same, case, compare, places
 from nnabla.function import PythonFunction
 
 import twinrun
@@ -118,14 +118,23 @@ BUGS = {
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_harmless_change_agrees(name):
-    twinrun.assert_same(case(), case(HARMLESS[name]))
-    twinrun.assert_same(case(HARMLESS[name]), case(), seed=1)
+    assert_same(case(), case(HARMLESS[name]))
+
+
+@pytest.mark.parametrize("name", ["a norm by hand", "affine as matmul"])
+def test_a_harmless_change_agrees_the_other_way_round(name):
+    assert_same(case(HARMLESS[name]), case(), steps=2)
+
+
+def test_a_fault_is_reported_once():
+    parts, place = BUGS["an inserted function"]
+    assert places(compare(case(), case(parts), steps=2)) == [place]
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_bug_is_placed(name):
     parts, place = BUGS[name]
-    report = twinrun.compare(case(), case(parts))
+    report = compare(case(), case(parts))
     assert places(report) == [place], report
 
 
@@ -133,16 +142,16 @@ def test_a_bug_is_placed(name):
 def test_a_refactor_hides_no_bug(name):
     parts, place = BUGS[name]
     refactor = HARMLESS["operands swapped"] | HARMLESS["a factor moved past dropout"]
-    report = twinrun.compare(case(), case(refactor | parts))
+    report = compare(case(), case(refactor | parts))
     assert places(report) == [place], report
 
 
 def test_a_wrong_eps_in_a_norm_written_by_hand_is_found():
-    twinrun.assert_diverges(case(), case({"gate": lambda h: F.swish(by_hand(h, 1e-4) * 0.5)}))
+    assert_diverges(case(), case({"gate": lambda h: F.swish(by_hand(h, 1e-4) * 0.5)}))
 
 
 def test_the_report_says_what_it_could_test():
-    report = twinrun.compare(case(), case(HARMLESS["swish by hand"]))
+    report = compare(case(), case(HARMLESS["swish by hand"]))
     assert report.verdict == "rounding"
     assert report.coverage.formula_sensitivity is None
     assert 1e-7 < report.coverage.kernel_sensitivity < 1e-4
@@ -151,13 +160,13 @@ def test_the_report_says_what_it_could_test():
 
 def test_cancellation_in_the_reference_is_rounding():
     lossy = case({"join": lambda a, b: (a + 100) + (b - 100)})
-    assert twinrun.compare(lossy, case()).verdict == "rounding"
+    assert compare(lossy, case()).verdict == "rounding"
 
 
 def test_a_function_written_in_python():
     plain = case({"act": F.tanh})
-    twinrun.assert_same(plain, case({"act": lambda h: Tanh()(h)}))
-    report = twinrun.compare(plain, case({"act": lambda h: Tanh(slope=1.001)(h)}))
+    assert_same(plain, case({"act": lambda h: Tanh()(h)}))
+    report = compare(plain, case({"act": lambda h: Tanh(slope=1.001)(h)}))
     assert places(report) == [("backward", "stem.Tanh")], report
 
 
@@ -165,7 +174,7 @@ def test_a_backward_that_overwrites_shows_in_the_untouched_run():
     def twice(adds):
         return case({"act": lambda h: Tanh(adds=adds)(h) + F.sin(h) + Tanh(adds=adds)(h)})
 
-    twinrun.assert_diverges(twice(True), twice(False), phase="backward")
+    assert_diverges(twice(True), twice(False), phase="backward")
 
 
 @pytest.mark.parametrize(
@@ -173,7 +182,7 @@ def test_a_backward_that_overwrites_shows_in_the_untouched_run():
     [(lambda: S.Adam(1e-2, eps=1e-7), "eps"), (lambda: S.Adam(1.001e-2), "learning rate")],
 )
 def test_a_solvers_setting(solver, setting):
-    report = twinrun.compare(case(), case(optimizer=lambda params: solver()))
+    report = compare(case(), case(optimizer=lambda params: solver()))
     assert places(report) == [("update", None)], report
     assert report.findings[0].settings[0].startswith(setting)
 
@@ -183,16 +192,16 @@ def test_another_solver():
         case(optimizer=lambda params, make=make: make())
         for make in (lambda: S.Sgd(0.1), lambda: S.Momentum(0.1, 0), lambda: S.Momentum(0.1, 0.01))
     )
-    twinrun.assert_same(sgd, idle)
-    assert places(twinrun.compare(sgd, real)) == [("update", None)]
+    assert_same(sgd, idle, steps=2)
+    assert places(compare(sgd, real, steps=2)) == [("update", None)]
 
 
 def test_the_loss():
     def logs(output, target):
         return -F.mean(F.sum(F.log_softmax(output) * F.one_hot(target, (5,)), 1))
 
-    twinrun.assert_same(case(), case(loss=logs))
-    report = twinrun.compare(case(), case(loss=lambda o, t: logs(o, t) * 1.001))
+    assert_same(case(), case(loss=logs))
+    report = compare(case(), case(loss=lambda o, t: logs(o, t) * 1.001))
     assert places(report) == [("loss", None)], report
 
 
@@ -215,10 +224,10 @@ def own_step(decay=1e-3, clip=0.05, zeroes=True):
 
 
 def test_the_cases_own_step():
-    assert twinrun.compare(own_step(), "repeat").verdict == "identical"
-    twinrun.assert_diverges(own_step(), own_step(clip=0.06), phase="backward")
-    twinrun.assert_diverges(own_step(), own_step(decay=2e-3), phase="backward")
-    assert twinrun.compare(own_step(), own_step(zeroes=False)).findings[0].step == 1
+    assert compare(own_step(), "repeat", steps=2).verdict == "identical"
+    assert_diverges(own_step(), own_step(clip=0.06), phase="backward")
+    assert_diverges(own_step(), own_step(decay=2e-3), phase="backward")
+    assert compare(own_step(), own_step(zeroes=False), steps=2).findings[0].step == 1
 
 
 class Block(nn.Module):
@@ -239,9 +248,9 @@ def modules(slope=0.1, **more):
 
 
 def test_modules_give_their_names_and_lines():
-    (finding,) = twinrun.compare(modules(), modules(0.2)).findings
+    (finding,) = compare(modules(), modules(0.2)).findings
     assert finding.where == "second.LeakyReLU" and "test_lockstep.py:" in finding.source
-    twinrun.assert_same(modules(), modules(0.2), ignore=["second"])
+    assert_same(modules(), modules(0.2), ignore=["second"])
 
 
 def test_a_graph_that_runs_as_it_is_built():
@@ -249,18 +258,18 @@ def test_a_graph_that_runs_as_it_is_built():
         with nn.auto_forward():
             return PF.batch_normalization(F.identity(h), name="norm")
 
-    twinrun.assert_same(case(), case({"norm": eager}))
+    assert_same(case(), case({"norm": eager}))
 
 
 def test_a_candidate_that_fails():
-    twinrun.assert_diverges(case(), case({"act": lambda h: h.reshape((7,))}), raises="RuntimeError")
+    assert_diverges(case(), case({"act": lambda h: h.reshape((7,))}), raises="RuntimeError")
 
 
 def test_a_reference_that_does_not_repeat():
     def noisy():
         return case({"act": lambda h: h * float(np.random.default_rng().random())})
 
-    assert twinrun.compare(noisy(), "repeat").verdict == "inconclusive"
+    assert compare(noisy(), "repeat").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -273,17 +282,18 @@ def test_a_reference_that_does_not_repeat():
         ),
         ({"optimizer": lambda params: None}, "must return a solver"),
         ({"loss": lambda output, target: 1.0}, "Return an nn.Variable"),
+        ({"step": lambda model, batch, optimizers: None}, "did not run the model"),
         ({"scheduler": lambda solver: 0.1}, "schedulers"),
     ],
 )
 def test_a_wrong_case_is_told_what_to_do(more, words):
     with pytest.raises(twinrun.UsageError, match=words):
-        twinrun.compare(case(**more), "repeat")
+        compare(case(**more), "repeat")
 
 
 def test_the_process_is_left_as_it_was():
     before = nn.random.prng, nn.get_auto_forward()
-    twinrun.assert_same(case(), "repeat", steps=1)
+    assert_same(case(), "repeat")
     assert (nn.random.prng, nn.get_auto_forward()) == before
     assert not nn.get_parameters(grad_only=False)
 

@@ -34,17 +34,17 @@ class Lockstep(TwoSides):
         self._states = self._states[0], with_drawn_weights(layouts, self._states, self._pairing)
         super()._compare_start()
 
-    def _examine(self, stage: Stage) -> Result:
+    def _look_at(self, stage: Stage) -> Result:
         examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
         self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
         return examination.run()
 
     def _step(self, step: int) -> None:
         stage = self._stage(step)
-        result = self._examine(stage)
+        result = self._look_at(stage)
         if rewritten := stretches.rewritten(result, self._findings):
             self._pairing = operators.without(self._pairing, rewritten)
-            result = self._examine(replace(stage, pairing=self._pairing))
+            result = self._look_at(replace(stage, pairing=self._pairing))
             result.cleared += rewritten
         if result.failure and result.failure.unsupported:
             raise Unavailable(f"it cannot run here: {result.failure.text}")
@@ -114,7 +114,8 @@ class Lockstep(TwoSides):
     def _placed(self, fault: Fault) -> list[Finding]:
         parts = stretches.placed(fault)
         self._moved |= {fault.place} - {(fault.phase, where) for _, where in parts}
-        return [replace(self._explain(part), where=where) for part, where in parts]
+        found = ((self._explain(part), where) for part, where in parts)
+        return [own if where == fault.owner else replace(own, where=where) for own, where in found]
 
     def _explain(self, fault: Fault) -> Finding:
         return explain(fault)

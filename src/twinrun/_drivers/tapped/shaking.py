@@ -13,9 +13,9 @@ from twinrun._judge.ruling import Outcome, Ruling, Sample
 from twinrun._judge.shaken import judge_shaken, shake
 from twinrun._judge.update import judge_update_alone
 from twinrun._report import Phase
-from twinrun._side import Array, Key, Role, Seen, Site
+from twinrun._side import Array, Entry, Key, Role, Seen, Site, Snapshot
 from twinrun._trace.store import Store
-from twinrun._trace.trace import Source, Trace
+from twinrun._trace.trace import Arranged, Source, Trace
 
 if TYPE_CHECKING:
     from twinrun._drivers.tapped.trial import Tensor, Trial
@@ -60,9 +60,19 @@ class Shaking:
         plan = replace(plan_for(trial.scope), depth=None, update=False)
         for attempt in range(limits.SHAKES):
             tap = _Shaker(trial.recording.trace, fed, wanted, attempt)
-            if not runner.side.run(stage.step, runner.state, runner.batch, plan, tap).failure:
+            state = self._shaken_weights(attempt)
+            if not runner.side.run(stage.step, state, runner.batch, plan, tap).failure:
                 found.append(tap.trace)
         return found
+
+    def _shaken_weights(self, attempt: int) -> Snapshot:
+        """Products round even where the inputs are whole numbers, such as pixels."""
+        state = self._trial.stage.reference.state
+        weights = (Entry(n) for n, info in self._trial.layout.tensors.items() if info.is_weight)
+        moved = {
+            w: Arranged([state.arrays[w]], lambda own: shake(own[0], attempt)) for w in weights
+        }
+        return replace(state, arrays={**state.arrays, **moved})
 
     def _shaken(self, tensor: "Tensor") -> list[Array]:
         source, real = tensor.comparison.source, tensor.comparison.reference

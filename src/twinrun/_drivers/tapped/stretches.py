@@ -49,7 +49,7 @@ def rewritten(result: Result, known: Collection[Place]) -> list[str]:
 
 
 def _groups(trial: Trial, wrong: list[Tensor], known: Collection[Place]) -> Iterator[list[Tensor]]:
-    """The wrong tensors of neighbouring functions, and at last those of all. One alone is a fault."""
+    """The wrong tensors of neighbouring functions, and then of all. One alone is a fault."""
     at: dict[Call, list[Tensor]] = {}
     for tensor in wrong:
         if tensor.key.site.role in GRADIENT_OF:

@@ -1,7 +1,6 @@
 """Saving and loading, by NNabla's own functions or by the case's."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 

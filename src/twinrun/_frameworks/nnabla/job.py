@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import nnabla as nn
-import numpy as np
 from nnabla.solvers import Solver
 
 from twinrun._case import Case, has_backward
@@ -70,6 +69,7 @@ class Extras:
 
     labels: dict[Any, tuple[str, str]] = field(default_factory=dict)  # of the latest graph
     drawn: dict[str, str] = field(default_factory=dict)  # by NNabla's name of a parameter
+    schedule: dict[str, object] = field(default_factory=dict)
     signs: set[str] = field(default_factory=set)
 
 
@@ -89,6 +89,14 @@ class Job:
                 "function that takes the inputs and builds the graph."
             )
         if isinstance(self.model, nn.Module):
+            if (
+                type(self.model).call is nn.Module.call
+                and type(self.model).__call__ is nn.Module.__call__
+            ):
+                raise UsageError(
+                    f"{name}: the model has no call(). twinrun follows one call of the whole "
+                    "model, so add one that runs all its parts."
+                )
             self.model.training = (case.mode or ("train" if has_backward(case) else "")) == "train"
         self.parameters: dict[str, Any] = {}  # by NNabla's names
         self.tensors: dict[str, Any] = {}  # by path, each once

@@ -8,10 +8,11 @@ import nnabla as nn
 
 from twinrun._case import import_case, is_network_file
 from twinrun._errors import Unavailable
+from twinrun._frameworks.known import NNABLA
 from twinrun._frameworks.nnabla.files.case import file_case
 from twinrun._frameworks.nnabla.job import Extras, Globals, seed_all
 from twinrun._frameworks.nnabla.side import Loaded, NNablaSide
-from twinrun._frameworks.nnabla.variants import ALL, Expanded, Network, Variant
+from twinrun._frameworks.nnabla.variants import Expanded, Network, Variant
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.surroundings import Surroundings
 from twinrun._opening import Opening
@@ -24,8 +25,7 @@ _GLOBAL_SCOPE = (
 
 @contextmanager
 def opened(opening: Opening) -> Iterator[NNablaSide]:
-    kinds = {kind.name(): kind for kind in ALL if issubclass(kind, Variant)}
-    variants = [kinds[spec.name](spec) for spec in opening.specs]
+    variants = [own for own in map(NNABLA.variant, opening.specs) if isinstance(own, Variant)]
     with patched(nn.random, "prng", nn.random.prng), patched(nn.random, "pseed", nn.random.pseed):
         side = NNablaSide(_load(opening, variants), opening, variants)
         try:

@@ -42,7 +42,7 @@ def name_functions(
     owners: dict[str, tuple[str, object]] = {}
     taken, counts, found = set(scopes.values()), Counter[str](), []
     for node in nodes:
-        label, source = labels.get(node.function, ("", node.origin and node.origin.source))
+        label, source = labels.get(node.function, ("", node.origin.source if node.origin else None))
         info = ModuleInfo(node.kind, source, node.settings, operator=True)
         owner = paths.parent(next(filter(None, node.held), ""))
         same = info.kind, info.settings

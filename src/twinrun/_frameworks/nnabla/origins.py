@@ -1,17 +1,15 @@
 """Where each function was made. A built graph no longer knows its scopes or its source lines."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import nnabla as nn
 from nnabla import function as factories
-from nnabla import function_bases
 
 from twinrun._errors import short_path
 from twinrun._frameworks.nnabla import arrays, private

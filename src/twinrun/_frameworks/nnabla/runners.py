@@ -183,19 +183,27 @@ class Stepwise:
             values = watch.see_gradient(key, Role.OUTPUT_GRADIENT, sums.take(own), zeros_like(own))
             arrays.set_gradient(output, values)
             reached |= values is not None
-        local = _Sums()
-        if reached and any(own.need_grad for own in ran.inputs):
+        self._pass_back(ran, self._shares(ran, sums) if reached else _Sums(), sums)
+
+    def _shares(self, ran: _Ran, sums: _Sums) -> _Sums:
+        """The gradients of its inputs, by slot. Those of its weights go to `sums`."""
+        shares = _Sums()
+        if any(own.need_grad for own in ran.inputs):
             for own in ran.inputs:
                 own.grad.zero()
             ran.function.backward(ran.inputs, ran.outputs, [True] * len(ran.inputs))
-            for own, slot, held in zip(ran.inputs, ran.slots, node.held, strict=True):
+            for own, slot, held in zip(ran.inputs, ran.slots, ran.node.held, strict=True):
                 if own.need_grad:
-                    (sums if held else local).add(held or slot, arrays.read(own.grad))
-        for slot, own in dict(zip(ran.slots, node.inputs, strict=True)).items():
+                    (sums if held else shares).add(held or slot, arrays.read(own.grad))
+        return shares
+
+    def _pass_back(self, ran: _Ran, shares: _Sums, sums: _Sums) -> None:
+        for slot, own in dict(zip(ran.slots, ran.node.inputs, strict=True)).items():
             if slot is not None:
-                key = Key(Site(Role.INPUT, *ran.call), slot)
-                found = local.take(slot)
-                sums.add(own, watch.see_gradient(key, Role.INPUT_GRADIENT, found, zeros_like(own)))
+                key, share = Key(Site(Role.INPUT, *ran.call), slot), shares.take(slot)
+                sums.add(
+                    own, self._watch.see_gradient(key, Role.INPUT_GRADIENT, share, zeros_like(own))
+                )
 
 
 def _output_slots(node: Node) -> list[str]:

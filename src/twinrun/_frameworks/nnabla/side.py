@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from twinrun._case import Case, has_backward
@@ -24,7 +24,10 @@ from twinrun._frameworks.shared.cases import (
 )
 from twinrun._opening import Checkpoint, Convention, Opening
 from twinrun._report import Phase
+from twinrun._script import SCHEDULER
 from twinrun._side import Failure, Keep, Layout, Plan, Run, Snapshot, Tap, Traits
+
+_ONLY_FLOAT32 = Failure(Phase.FORWARD, None, "NNabla runs in float32 only", unsupported=True)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class NNablaSide:
             checkpoints.load(job, opening.checkpoint)
             _, layout = job.survey(batch.fresh())
             checkpoints.require_same_parameters(job)
-        return job, layout
+        schedule = {**checkpoints.helpers(job).get(SCHEDULER, {}), **job.extras.schedule}
+        return job, replace(layout, schedule=schedule)
 
     def _make_batch(self, step: int) -> Batch:
         seed_all(seed_for(self._opening.seed, BATCH_STREAM, step))
@@ -106,8 +110,7 @@ class NNablaSide:
         job, seed = self._job, seed_for(self._opening.seed, STEP_STREAM, step)
         watch, signs = Watch(tap, plan, seed), frozenset(job.extras.signs)
         if plan.widen or plan.round_to:
-            failure = Failure(Phase.FORWARD, None, "NNabla runs in float32 only", unsupported=True)
-            return Run("float32", {}, signs, failure)
+            return Run("float32", {}, signs, _ONLY_FLOAT32)
         with ExitStack() as stack:
             stack.enter_context(self._loaded.globals.active())
             if plan.keep is None:

@@ -26,6 +26,12 @@ def take_step(job: Job, number: int, batch: Any, watch: Watch) -> None:
     if case.step:
         with watch.at(Phase.LOSS, None):
             _see_loss(case.step(model, batch, solvers), watch)
+        watch.check()
+        if not watch.count(""):
+            raise UsageError(
+                f"{job.name}: step() did not run the model that it was given. Call model(...) in "
+                "it, and forward() on the result or the loss."
+            )
     else:
         _usual_step(job, model, batch, watch)
         for solver in solvers.values():
@@ -53,7 +59,8 @@ def _usual_step(job: Job, model: TappedModel, batch: Any, watch: Watch) -> None:
         loss = job.case.loss(output, batch[1])
         if not isinstance(loss, nn.Variable):
             raise UsageError(
-                f"{job.name}: loss(output, target) returned {describe(loss)}. Return an nn.Variable."
+                f"{job.name}: loss(output, target) returned {describe(loss)}. "
+                "Return an nn.Variable."
             )
         if not eager:
             loss.forward()

@@ -19,6 +19,7 @@ from twinrun._frameworks.nnabla.variants import EXPANDED, NETWORK
 from twinrun._frameworks.shared.inputs import describe
 from twinrun._opening import Opening
 from twinrun._report import Phase, count, some
+from twinrun._side import Array
 
 _BATCH = 4  # for a free first axis, so that files saved at two batch sizes get the same inputs
 
@@ -85,7 +86,8 @@ class _File:
     def _feed(self, model: Network, entries: Mapping[str, Any], opening: Opening) -> feeding.Feed:
         generators = {n: e.initializer for n, e in entries.items() if e.initializer.type}
         generators |= {g.variable_name: g for g in getattr(self._user, "generator_variable", ())}
-        given, sizes = {}, [_BATCH, max(self._network.batch_size, 1)]
+        given: Mapping[str, Array] = {}
+        sizes = [_BATCH, max(self._network.batch_size, 1)]
         if opening.inputs is not None:
             given = feeding.given_inputs(opening.inputs, entries, [*generators])
             sizes = [len(own) for own in given.values() if own.ndim][:1] or sizes
@@ -122,9 +124,12 @@ class _File:
     def case(self, opening: Opening, expands: bool, extras: Extras) -> tuple[Case, list[str]]:
         network, results = self._network, self._results()
         model, entries = self._model(loops.turn_by_turn(network, results), extras)
-        parts = {"loss": training.with_cotangent(opening.seed)}
+        parts: dict[str, Any] = {"loss": training.with_cotangent(opening.seed)}
         if self._trains:
             parts = training.of_optimizer(self._user)
+            extras.schedule = training.intervals(self._user)
+            if extras.schedule != training.EVERY_STEP:
+                self._notes.append("every step made an update, whatever the optimizer's intervals")
         feed = self._tried(model, entries, opening)
         if extras.drawn:
             self._notes.append(
@@ -133,9 +138,9 @@ class _File:
         extras.signs.add(f"{NETWORK}{network.name}")
         if expands and (looped := sum(bool(entry.repeat_id) for entry in network.function)):
             steps = call(Phase.STATE, loops.expanded, network, results)
-            model = replace(model, steps=steps)
+            model, its = replace(model, steps=steps), count(len(network.repeat_info), "loop")
             extras.signs.add(
-                f"{EXPANDED}{count(looped, 'function')} in {count(len(network.repeat_info), 'loop')}"
-                f", to a network of {len(steps):,}; the reference ran the loops turn by turn"
+                f"{EXPANDED}{count(looped, 'function')} in {its}, to "
+                f"a network of {len(steps):,}; the reference ran the loops turn by turn"
             )
         return Case(model=lambda: model.make(nn.random.prng), batch=feed, **parts), self._notes

@@ -68,7 +68,7 @@ def _choices(node: Any, position: int) -> int | None:
 
 def given_inputs(
     given: Path | Mapping[str, Any], entries: Mapping[str, Any], optional: Sequence[str]
-) -> dict[str, Array]:
+) -> Mapping[str, Array]:
     source = str(given) if isinstance(given, Path) else "inputs"
     found = read(given) if isinstance(given, Path) else given
     slots = [

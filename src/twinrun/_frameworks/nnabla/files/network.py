@@ -62,7 +62,7 @@ class Network:
 
     def _statistics(self) -> dict[str, float]:
         """The parameters that a function keeps up itself, with their usual starting values."""
-        found = {}
+        found: dict[str, float] = {}
         for _, entry, inputs, _ in self.steps:
             if entry and "BatchNormalization" in entry.type:
                 own = entry.batch_normalization_param

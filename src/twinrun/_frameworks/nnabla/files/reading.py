@@ -100,7 +100,7 @@ def _merge_archive(archive: zipfile.ZipFile, proto: Any) -> dict[str, Saved]:
     texts = [m for m in members if m.filename.endswith(_TEXTS)]
     _limit("its text", sum(m.file_size for m in texts), _LARGEST_TEXT)
     _limit("its contents", sum(m.file_size for m in members), _LARGEST_VALUES)
-    parameters = {}
+    parameters: dict[str, Saved] = {}
     for member in members:
         if member in texts:
             _merge_text(archive.read(member), proto)

@@ -1,4 +1,4 @@
-"""NNabla's kernels trust their settings, so a damaged file can end the process. Try it in a fork."""
+"""NNabla's kernels trust their settings, so a file is first run in a fork that may crash."""
 
 import faulthandler
 import os

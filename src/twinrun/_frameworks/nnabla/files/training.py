@@ -4,12 +4,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import nnabla as nn
 import nnabla.functions as F
 import numpy as np
 
 from twinrun._frameworks.nnabla import arrays, private
 from twinrun._frameworks.nnabla.files.reading import Flaw
+
+EVERY_STEP = {"update_interval": 1, "start_iter": 0, "end_iter": 0}
+
+
+def intervals(entry: Any) -> dict[str, object]:
+    return {name: getattr(entry, name) or usual for name, usual in EVERY_STEP.items()}
 
 
 def total(output: Mapping[str, Any], target: None = None) -> Any:
