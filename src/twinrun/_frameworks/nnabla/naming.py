@@ -8,10 +8,12 @@ import nnabla as nn
 
 from twinrun._drivers import paths
 from twinrun._frameworks.nnabla.graph import Node
-from twinrun._side import ModuleInfo
+from twinrun._opening import Convention
+from twinrun._side import Layout, ModuleInfo
 
 # A weight passes through these on the way to the function that it belongs to.
 _VIEWS = ("Reshape", "Transpose", "Broadcast", "Identity")
+_COMMON_NAMES = {"W": "weight", "b": "bias"}
 
 
 def dotted(name: str) -> str:
@@ -56,4 +58,14 @@ def name_functions(
             path = f"{stem}_{counts[stem] + 1}"
         taken.add(path)
         found.append((path, info))
+    return found
+
+
+def conventions(layout: Layout) -> dict[str, Convention]:
+    """A norm's tensors have axes of length 1 here, which no convention can take away."""
+    found = {}
+    for name in (name for info in layout.tensors.values() for name in info.names):
+        if common := _COMMON_NAMES.get(paths.last(name)):
+            is_matrix = common == "weight" and layout.modules[paths.parent(name)].kind == "Affine"
+            found[name] = Convention((common,), turned=is_matrix)
     return found

@@ -12,6 +12,7 @@ from twinrun._frameworks.nnabla.arrays import NNABLA_FOLDER
 from twinrun._frameworks.nnabla.batches import Batch
 from twinrun._frameworks.nnabla.job import Extras, Globals, Job, call, seed_all
 from twinrun._frameworks.nnabla.memory import Memory
+from twinrun._frameworks.nnabla.naming import conventions
 from twinrun._frameworks.nnabla.stepping import take_step
 from twinrun._frameworks.nnabla.variants import Variant
 from twinrun._frameworks.nnabla.watch import Escape, Watch
@@ -22,7 +23,7 @@ from twinrun._frameworks.shared.cases import (
     quietly,
     seed_for,
 )
-from twinrun._opening import Checkpoint, Convention, Opening
+from twinrun._opening import Checkpoint, Opening
 from twinrun._report import Phase
 from twinrun._script import SCHEDULER
 from twinrun._side import Failure, Keep, Layout, Plan, Run, Snapshot, Tap, Traits
@@ -45,12 +46,12 @@ class NNablaSide:
     def __init__(self, loaded: Loaded, opening: Opening, variants: Sequence[Variant]) -> None:
         self._loaded, self._opening = loaded, opening
         self.variants, self.notes = tuple(variants), tuple(loaded.notes)
-        self.conventions: Mapping[str, Convention] = {}
         self._first_batch: Batch | None = None
         self._first: Snapshot | None = None
         self._imported = _copy(loaded.globals.scope)
         with loaded.globals.active(learning=True):
             self._job, self.layout = self._build()
+        self.conventions = conventions(self.layout)
         self.traits = Traits(
             backward=has_backward(loaded.case),
             own_step=loaded.case.step is not None,

@@ -101,7 +101,7 @@ def _connect(name: str, entry: Any, inputs: list[Any], outputs: int, size: int) 
         raise Flaw(f"{name} is of type {entry.type!r}, which NNabla does not have. Mend that name.")
     try:
         function = private.function_of(own)
-        made = function(*inputs, n_outputs=outputs)
+        made = function(*inputs, n_outputs=outputs, auto_forward=False)
     except (RuntimeError, ValueError, TypeError, OverflowError) as error:
         shapes = ", ".join(str(list(variable.shape)) for variable in inputs)
         why = " ".join(str(error).strip().splitlines()[-1:])
