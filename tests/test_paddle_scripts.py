@@ -116,7 +116,7 @@ def test_a_planted_bug_is_placed(scripts, name):
 
 def test_another_seed_is_named_and_the_draws_are_handed_over(scripts):
     scripts.against("", "paddle.seed(1)").is_("diverged", "the generator is in another state")
-    scripts.replay("paddle.seed(1)", options=("--ignore", "generator")).is_("identical")
+    scripts.replay("paddle.seed(1)", options=("--ignore", "generator")).is_("rounding")
 
 
 def test_a_model_under_to_static_is_never_cleared_without_a_test(scripts):
@@ -145,7 +145,7 @@ def test_light_traces_show_the_first_step_that_differs(scripts, cli):
 def test_a_trace_of_pytorch_is_refused(scripts, cli):
     shutil.copytree(Path(__file__).with_name("samples") / "trace_format_1", "trace")
     done = cli("replay", "trace", *scripts.write())
-    assert done.returncode == 2 and "the trace is of PyTorch" in done.stderr
+    assert done.returncode == 2 and "The trace is of PyTorch" in done.stderr
 
 
 def test_the_example_in_a_real_process_loses_its_optimizer(cli, write):

@@ -152,9 +152,10 @@ class _Player:
     def _play_gradient(self, number: int, weight: int) -> None:
         self._tensors[number] = self._tensors[weight].grad
 
-    def _play_alias(self, number: int, twin: int, stopped: bool) -> None:
+    def _play_alias(self, number: int, twin: int, stopped: bool, leaf: bool) -> None:
         own = self._tensors[twin]
-        self._tensors[number] = own.detach() if stopped else own
+        self._tensors[number] = own = own.detach() if stopped or leaf else own
+        own.stop_gradient = stopped
 
     def _play_stop(self, number: int, stopped: bool) -> None:
         self._tensors[number].stop_gradient = stopped

@@ -18,6 +18,7 @@ from paddle import nn
 
 from twinrun._frameworks.paddle import operators, optimizers, private
 from twinrun._frameworks.paddle.job import Layer
+from twinrun._frameworks.paddle.script import functions
 from twinrun._frameworks.paddle.script.model import Census, Found, find
 from twinrun._frameworks.paddle.script.step import Light, Unwatched, Watched, between_steps
 from twinrun._frameworks.paddle.watch import Escape
@@ -46,8 +47,13 @@ class Session:
         self._patches.enter_context(private.around_translated(self._translated))
         # From the start, since the script may import Paddle's functions by name.
         self._patches.enter_context(operators.installed(True))
+        self._patches.enter_context(functions.installed(self._functions))
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._forked)
+
+    def _functions(self) -> functions.Functions | None:
+        here = self._thread == threading.get_ident() and paddle.in_dynamic_mode()
+        return self._open_step[0].functions if self._open_step and here else None
 
     def _forked(self) -> None:
         if self._began:

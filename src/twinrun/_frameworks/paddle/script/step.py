@@ -15,6 +15,7 @@ from twinrun._frameworks.paddle import arrays, operators, optimizers, private
 from twinrun._frameworks.paddle.arrays import Tensor, trees
 from twinrun._frameworks.paddle.boundaries import Arguments, Boundaries, Keywords
 from twinrun._frameworks.paddle.job import Layer, layers_of
+from twinrun._frameworks.paddle.script.functions import Functions
 from twinrun._frameworks.paddle.script.marks import MarkedPassages, MarkedShower
 from twinrun._frameworks.paddle.script.model import Found
 from twinrun._frameworks.paddle.script.tape import MOST_ENTRIES, Tape
@@ -39,6 +40,7 @@ class Unwatched:
 
     def __init__(self) -> None:
         self.passes = 0
+        self.functions: Functions | None = None
         self._stack = ExitStack()
         self._stack.enter_context(patched(*private.BACKWARD, self._counted))
 
@@ -82,7 +84,7 @@ class Watched(Unwatched):
         self._boundaries = Boundaries(found.job.model, watch, self._passages)
         self._training = Training(found.job, watch, MarkedShower(watch, tape, steering.guide))
         self._taping = Taping(watch, tape, steering, seeds)
-        self._stack.enter_context(self._taping.functions_taped())
+        self.functions = Functions(watch, tape)
         self._stack.enter_context(operators.handled_by(self._taping))
 
     def backward(self, roots: list[Tensor], *args: Any) -> None:

@@ -46,10 +46,10 @@ class Tape:
         self.draws: dict[int, Drawn] = {}
         self.lacks: str | None = None
         self.length = 0
-        self._weights = [tensor for tensor in state.values() if not tensor.stop_gradient]
+        self._leaves = [tensor for tensor in state.values() if not tensor.stop_gradient]
         for entry, tensor in state.items():
             self.add("state", self.made(tensor), *entry, _type(tensor), tensor.stop_gradient)
-        for weight in (own for own in self._weights if arrays.is_plain(own.grad)):
+        for weight in (own for own in self._leaves if arrays.is_plain(own.grad)):
             self.add("left over", self.number(weight), self.constant(arrays.to_array(weight.grad)))
 
     def add(self, *entry: Any) -> None:
@@ -84,7 +84,7 @@ class Tape:
     def _owner(self, gradient: Tensor) -> Tensor | None:
         """Each read of `.grad` gives another object."""
         place = _place(gradient)
-        known = (w for w in self._weights if w.shape == gradient.shape and arrays.is_plain(w.grad))
+        known = (w for w in self._leaves if w.shape == gradient.shape and arrays.is_plain(w.grad))
         return next((weight for weight in known if _place(weight.grad) == place), None)
 
     def is_live(self, tensor: Tensor) -> bool:
@@ -100,6 +100,9 @@ class Tape:
     def number(self, tensor: Tensor) -> int:
         if (known := self._numbers.get(id(tensor))) is not None:
             if self._stopped[known] != tensor.stop_gradient:
+                if not (tensor.stop_gradient or tensor.is_leaf):
+                    raise values.Untaped("a backward pass that was attached out of sight")
+                self._leaves += [] if tensor.stop_gradient else [tensor]
                 self._stopped[known] = tensor.stop_gradient
                 self.add("stop", known, tensor.stop_gradient)
             return known
@@ -110,10 +113,11 @@ class Tape:
             raise values.Untaped("a sparse tensor")
         twin, owner = self._places.get(_place(tensor)), self._owner(tensor)
         number = self.made(tensor)
+        self._leaves += [tensor] if tensor.is_leaf and not tensor.stop_gradient else []
         if owner is not None:
             self.add("gradient", number, self.number(owner))
         elif twin is not None and arrays.size(tensor):
-            self.add("alias", number, twin, tensor.stop_gradient)
+            self.add("alias", number, twin, tensor.stop_gradient, tensor.is_leaf)
             self._constant.update([number] if twin in self._constant else [])
         elif tensor.is_leaf:
             index = self.constant(arrays.to_array(tensor))

@@ -1,19 +1,15 @@
 """Run each of a script's operators as ever, and write it down."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd.py_layer import PyLayer, PyLayerBackward
 
 from twinrun._frameworks.paddle import arrays, draws
 from twinrun._frameworks.paddle.kernels import Kernels
-from twinrun._frameworks.paddle.operators import Operation, tensors_in
-from twinrun._frameworks.paddle.script.tape import Entries, Tape
+from twinrun._frameworks.paddle.operators import Operation
+from twinrun._frameworks.paddle.script.tape import Tape
 from twinrun._frameworks.paddle.watch import Watch
-from twinrun._frameworks.shared.patching import patched
 from twinrun._report import Phase
 from twinrun._script import Drawn, Steering
 from twinrun._side import Array, Draw
@@ -100,46 +96,6 @@ class Taping:
         kept = self._steering.keep(numbers if handed is None else handed)
         self._tape.draws.setdefault(own.seed, Drawn(kind, parameters, kept))
         return handed
-
-    @contextmanager
-    def functions_taped(self) -> Iterator[None]:
-        """A PyLayer's backward is Python code, which the tape keeps beside its forward."""
-        backward, tape = PyLayerBackward.backward, self._tape
-        bodies: dict[int, tuple[Any, Entries]] = {}
-
-        def applied(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-            forward, later = Entries(), Entries()
-            plain = kind.forward
-
-            def noting(context: Any, *args: Any, **kwargs: Any) -> Any:
-                bodies[id(context)] = context, later
-                return plain(context, *args, **kwargs)
-
-            with self._watch.aside():
-                given = tape.argument(tensors_in((args, tuple(kwargs.values()))))
-            with patched(kind, "forward", staticmethod(noting)), tape.into(forward):
-                result = super(PyLayer, kind).apply(*args, **kwargs)  # type: ignore[misc]
-                with self._watch.aside():
-                    made = [tape.made(own) for own in tensors_in(result)]
-            tape.add("function", given, made, forward, later)
-            return result
-
-        def differentiated(context: Any, *gradients: Any) -> Any:
-            if id(context) not in bodies or (entries := bodies[id(context)][1]):
-                return backward(context, *gradients)
-            with tape.into(entries):
-                with self._watch.aside():
-                    tape.add([tape.made(g) if arrays.is_plain(g) else None for g in gradients])
-                result = backward(context, *gradients)
-                with self._watch.aside():
-                    tape.add(tape.argument(flattened(result)))
-            return result
-
-        with (
-            patched(PyLayer, "apply", classmethod(applied)),
-            patched(PyLayerBackward, "backward", differentiated),
-        ):
-            yield
 
 
 def flattened(result: Any) -> list[Any]:
