@@ -20,6 +20,14 @@ ROWS = [
     (AGREES, "twinrun check examples/before.py --against fused-optimizer"),
     (AGREES, "twinrun record -o trace -- python examples/train.py"),
     (DIVERGES, "twinrun replay trace -- python examples/train.py --resume"),
+    (AGREES, "twinrun check examples/paddle/mlp.py --against eval+graph-passes --dot mlp.dot"),
+    (AGREES, "twinrun check examples/paddle/se_resnext.py --against to-static --against resume:2"),
+    (AGREES, "twinrun record -o paddle-trace -- python examples/paddle/train.py"),
+    (DIVERGES, "twinrun replay paddle-trace -- python examples/paddle/train.py --resume"),
+    *(
+        (AGREES, f"twinrun check {port}_torch.py --against {port}_paddle.py")
+        for port in ("examples/ports/resnet", "examples/ports/transformer")
+    ),
     (AGREES, "twinrun check examples/nnabla/convnet.py --python NNABLA"),
     (
         DIVERGES,

@@ -11,6 +11,7 @@ from scripting import Scripts
 
 from twinrun._check.scripts import inside
 
+SAMPLES = Path(__file__).with_name("samples")
 SCRIPT = """\
 import numpy as np, paddle
 from paddle import nn
@@ -60,7 +61,7 @@ HARMLESS = {
             return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * own.weight + own.bias
         model[1].forward = norm
     """,
-    "the loss by hand": "loss_of = lambda o, y: -(F.log_softmax(o) * F.one_hot(y, 4)).sum(1).mean()",
+    "the loss by hand": "loss_of = lambda o, y: -(F.log_softmax(o) * F.one_hot(y, 4)).mean() * 4",
     "a PyLayer": FUNCTION.replace("FACTOR", "1"),
     "accumulation": """
         def train(step, x, y):
@@ -142,8 +143,22 @@ def test_light_traces_show_the_first_step_that_differs(scripts, cli):
     assert cli("diff", "a", "a").returncode == 0 and cli("diff", "a", "b").returncode == 1
 
 
+# The script that the sample was recorded from.
+TINY = """
+    model, steps = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.5), nn.LayerNorm(2)), range(2)
+    batch = lambda step: (paddle.to_tensor([[1.0, 2], [3, step]]), paddle.to_tensor([0, 1]))
+"""
+
+
+def test_the_sample_of_format_1_replays(scripts):
+    trace = str(SAMPLES / "paddle_trace_format_1")
+    scripts.replay(TINY, trace=trace).agrees()
+    wrong = scripts.replay(TINY, "model[2]._epsilon = 1e-3", trace=trace)
+    wrong.finds((0, "forward", "2"), words="stays in float64")
+
+
 def test_a_trace_of_pytorch_is_refused(scripts, cli):
-    shutil.copytree(Path(__file__).with_name("samples") / "trace_format_1", "trace")
+    shutil.copytree(SAMPLES / "trace_format_1", "trace")
     done = cli("replay", "trace", *scripts.write())
     assert done.returncode == 2 and "The trace is of PyTorch" in done.stderr
 

@@ -56,7 +56,7 @@ def installed(current: Callable[[], Functions | None]) -> Iterator[None]:
     plain = PyLayerBackward.backward
 
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run, functions = super(PyLayer, kind).apply, current()  # type: ignore[misc]
+        run, functions = super(PyLayer, kind).apply, current()
         return functions.apply(kind, run, *args, **kwargs) if functions else run(*args, **kwargs)
 
     def backward(context: Any, *gradients: Any) -> Any:
