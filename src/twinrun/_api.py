@@ -8,7 +8,7 @@ from typing import Any
 from twinrun import _testing
 from twinrun._case import Case
 from twinrun._errors import Disagreement, NothingCompared, Unavailable, UsageError, error_in
-from twinrun._report import Finding, Phase, Report, Verdict, agrees, module_name
+from twinrun._report import Finding, Phase, Report, Verdict, agrees, module_name, with_detail
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of a failure
 
@@ -138,4 +138,18 @@ def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts
         if asserts and has_variants and not isinstance(error, NothingCompared):
             raise outcomes.decline(report) from None
     outcomes.judged += asserts
-    return report
+    return with_detail(report, call=_call_text(case, given, options))
+
+
+def _call_text(case: CaseLike, given: CandidateLike, options: tuple[Any, ...]) -> str:
+    """Objects stand in it by the names of their arguments."""
+
+    def shown(value: Any, name: str) -> str:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        is_plain = isinstance(value, str | int) or name in ("ignore", "mapping")
+        return repr(value) if is_plain else name
+
+    words = [shown(case, "case"), shown(given, "candidate")]
+    for (name, default), value in zip((compare.__kwdefaults__ or {}).items(), options, strict=True):
+        words += [] if value is default else [f"{name}={shown(value, name)}"]
+    return f"twinrun.compare({', '.join(words)})"

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import Any
+
+from twinrun._detail import Detail
 
 # One screen holds this many findings in full; the rest get a line each, then a count.
 _FINDINGS_IN_FULL = 3
@@ -98,11 +101,24 @@ class Report:
     coverage: Coverage = Coverage()
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+    detail: Detail | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = _divergence_lines(self) if self.findings else _summary_lines(self)
         lines += [f"  note: {note}" for note in self.notes]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from twinrun._render.html import in_notebook
+
+        return in_notebook(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def with_detail(report: Report, **changes: Any) -> Report:
+    return replace(report, detail=replace(report.detail or Detail(), **changes))
 
 
 def agrees(report: Report) -> bool:
@@ -158,14 +174,31 @@ def headline(finding: Finding) -> str:
     return f"{text} ({facts})" if facts else text
 
 
-def _finding_lines(finding: Finding) -> list[str]:
+def in_one_line(report: Report) -> str:
+    if not report.findings:
+        evidence = "; ".join(report.coverage.evidence) if agrees(report) else ""
+        return evidence or report.reason.partition("\n")[0]
+    more = len(report.findings) - 1
+    return headline(report.findings[0]) + (f", and {count(more, 'more finding')}" if more else "")
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def explanation(finding: Finding) -> list[str]:
     body = [*finding.details[:1], *filter(None, [finding.pattern]), *finding.details[1:]]
     if finding.settings:
         body.append(f"settings that differ: {', '.join(finding.settings)}")
-    return [headline(finding), *(f"  {line}" for text in body for line in text.splitlines())]
+    return body
 
 
-def _extent(coverage: Coverage) -> str:
+def _finding_lines(finding: Finding) -> list[str]:
+    lines = (line for text in explanation(finding) for line in text.splitlines())
+    return [headline(finding), *(f"  {line}" for line in lines)]
+
+
+def extent(coverage: Coverage) -> str:
     kind = "training step" if {Phase.LOSS, Phase.BACKWARD} <= {*coverage.phases} else "step"
     tensors = count(coverage.tensors, "tensor")
     return f"{count(coverage.steps, kind)}, {tensors}" if coverage.steps else tensors
@@ -178,27 +211,32 @@ def _divergence_lines(report: Report) -> list[str]:
         lines.append(f"DIVERGED  {report.candidate}, {first}" if number == 0 else f"also {first}")
         lines += body if number < _FINDINGS_IN_FULL else []
     if (more := len(report.findings) - _FINDINGS_LISTED) > 0:
-        lines.append(f"and {more:,} more, all in the JSON report (--json) and in report.findings")
-    return [*lines, f"{_extent(report.coverage)}: {report.reason}."]
+        lines.append(f"and {more:,} more, all in --html, --json and report.findings")
+    return [*lines, f"{extent(report.coverage)}: {report.reason}."]
 
 
 def _summary_lines(report: Report) -> list[str]:
-    coverage = report.coverage
-    first, *rest = report.reason.splitlines()
+    first, *rest = report.reason.splitlines() or [""]
     lines = [f"{report.verdict.upper()}  {report.candidate}: {first}", *(f"  {x}" for x in rest)]
     if not agrees(report):
         return lines
+    return [*lines, *(f"  {line}" for line in what_was_covered(report))]
+
+
+def what_was_covered(report: Report) -> list[str]:
+    """Of a report that agrees."""
+    coverage = report.coverage
     phases = ", ".join(coverage.phases)
-    lines.append(f"  {_extent(coverage)} in {count(coverage.modules, 'module')} ({phases})")
-    lines += [f"  took effect: {evidence}" for evidence in coverage.evidence]
+    lines = [f"{extent(coverage)} in {count(coverage.modules, 'module')} ({phases})"]
+    lines += [f"took effect: {evidence}" for evidence in coverage.evidence]
     if report.verdict is Verdict.IDENTICAL:
-        lines.append("  would have found: one changed bit")
+        lines.append("would have found: one changed bit")
     elif (coverage.formula_sensitivity or math.inf) >= (coverage.kernel_sensitivity or math.nan):
         share = f"{coverage.kernel_sensitivity:.0e} of a typical tensor's size"
-        lines.append(f"  would have found: an error of {share}")
+        lines.append(f"would have found: an error of {share}")
     elif coverage.formula_sensitivity and coverage.kernel_sensitivity:
         lines.append(
-            f"  would have found: a formula off by {coverage.formula_sensitivity:.0e} of a typical"
+            f"would have found: a formula off by {coverage.formula_sensitivity:.0e} of a typical"
             f" tensor's size, a kernel off by {coverage.kernel_sensitivity:.0e}"
         )
     return lines

@@ -43,7 +43,8 @@ def renamed(report: Report, names: Mapping[str, str]) -> Report:
     found = (
         replace(f, where=names.get(f.where, f.where)) if f.where else f for f in report.findings
     )
-    return replace(report, findings=tuple(found))
+    detail = report.detail and report.detail.renamed(names)
+    return replace(report, findings=tuple(found), detail=detail)
 
 
 def _merged(reports: Sequence[Report]) -> Report:
@@ -65,4 +66,5 @@ def _merged(reports: Sequence[Report]) -> Report:
     )
     if last.verdict is Verdict.IDENTICAL:
         last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
-    return replace(last, coverage=coverage, notes=notes)
+    detail = last.detail or next((own.detail for own in reports if own.detail), None)
+    return replace(last, coverage=coverage, notes=notes, detail=detail)

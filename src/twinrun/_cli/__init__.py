@@ -14,6 +14,7 @@ from twinrun._cli.diff import diff
 from twinrun._cli.passes import passes
 from twinrun._cli.record import record
 from twinrun._cli.replay import replay
+from twinrun._cli.report import report
 from twinrun._cli.shared import Exit
 from twinrun._cli.variants import variants
 from twinrun._errors import UsageError
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (check, record, replay, diff, variants, passes, demo):
+for command in (check, record, replay, diff, report, variants, passes, demo):
     app.command()(command)
 
 

@@ -10,7 +10,14 @@ import typer
 from twinrun._case import check_file
 from twinrun._check.request import Candidate, Request, make_candidate, make_request
 from twinrun._check.running import report_on, try_candidate
-from twinrun._cli.outputs import JsonOption, check_empty, check_writable, write_json
+from twinrun._cli.outputs import (
+    HtmlOption,
+    JsonOption,
+    JunitOption,
+    MarkdownOption,
+    Outputs,
+    check_empty,
+)
 from twinrun._cli.shared import (
     IgnoreOption,
     InputsOption,
@@ -61,6 +68,9 @@ def check(
         typer.Option(metavar="DIR", help="Write a standalone script that shows the fault."),
     ] = None,
     json: JsonOption = None,
+    html: HtmlOption = None,
+    markdown: MarkdownOption = None,
+    junit: JunitOption = None,
 ) -> None:
     """Run a case beside a variant of it, or beside another case.
 
@@ -76,13 +86,10 @@ def check(
     files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
     for file in files:
         check_file(file)
-    for option, path in (("--json", json), ("--dot", dot)):
-        if path:
-            check_writable(option, path, [*files, *filter(None, [inputs])])
+    outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
+    outputs.check([*files, *filter(None, [inputs])], dot=dot)
     if repro:
         check_empty(repro)
-    if json and dot and json.resolve() == dot.resolve():
-        raise UsageError(f"--json and --dot both name {json}. Give each its own file.")
     if (dot or repro) and len(against or ()) != 1:
         raise UsageError("--dot and --repro are for one candidate. Name it with one --against.")
 
@@ -98,8 +105,8 @@ def check(
         else:
             _sweep(request, candidates, terminal, reports, skipped)
     finally:
-        if json and (reports or skipped):
-            write_json(json, reports, skipped)
+        if reports or skipped:
+            outputs.write(reports, skipped, len(reports) + len(skipped) < len(candidates))
     raise typer.Exit(exit_code(reports))
 
 
@@ -121,9 +128,7 @@ def _sweep(
             skipped[candidate.name] = str(error)
         else:
             (terminal.brief if agrees(reports[-1]) else terminal.report)(reports[-1])
-    if skipped:
-        terminal.say("Skipped:")
-        terminal.table(skipped, indent="  ")
+    terminal.skipped(skipped)
     verdicts = [report.verdict for report in reports]
     tally = ", ".join(f"{verdicts.count(v)} {v}" for v in Verdict if v in verdicts)
     terminal.say(

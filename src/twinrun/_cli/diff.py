@@ -7,7 +7,14 @@ from typing import Annotated
 import typer
 
 from twinrun._check.weight_files import diff_files
-from twinrun._cli.outputs import JsonOption, check_writable, write_json
+from twinrun._cli.outputs import (
+    HtmlOption,
+    JsonOption,
+    JunitOption,
+    MarkdownOption,
+    Outputs,
+    files_in,
+)
 from twinrun._cli.shared import exit_code, share_bar
 from twinrun._render.terminal import Terminal
 
@@ -19,21 +26,18 @@ def diff(
         list[str] | None, typer.Option(metavar="GLOB", help="Names to leave out.")
     ] = None,
     json: JsonOption = None,
+    html: HtmlOption = None,
+    markdown: MarkdownOption = None,
+    junit: JunitOption = None,
 ) -> None:
     """Compare two files of weights or checkpoints, in any mix of formats, or two traces.
 
     Exits 0 if they agree, 1 if they diverge, 2 if one cannot be read, 3 if nothing was compared.
     """
-    if json:
-        held = [
-            file
-            for path in (first, second)
-            for file in (path.rglob("*") if path.is_dir() else [path])
-        ]
-        check_writable("--json", json, held)
+    outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
+    outputs.check(file for path in (first, second) for file in files_in(path))
     with share_bar() as progress:
         report = diff_files(first, second, tuple(ignore or ()), progress)
     Terminal(sys.stdout).report(report)
-    if json:
-        write_json(json, [report], {})
+    outputs.write([report])
     raise typer.Exit(exit_code([report]))

@@ -1,52 +1,105 @@
 """Files that a command writes: checked before the work begins, so that none of it is lost."""
 
 import os
-from collections.abc import Iterable, Mapping
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from twinrun._errors import UsageError
-from twinrun._render.json import to_json
+from twinrun._render.document import Document, Skipped, environment
 from twinrun._report import Report
 
 JsonOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the reports as JSON.")
 ]
+HtmlOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a page with charts, in one file.")
+]
+MarkdownOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Also write Markdown, for a pull request or a CI summary."),
+]
+JunitOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Also write JUnit XML, a test for each candidate."),
+]
 _INPUT_ENDINGS = (
-    ".py",
-    ".onnx",
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".bin",
-    ".ckpt",
-    ".npz",
-    ".npy",
-    ".h5",
+    *(".py", ".onnx", ".nnp", ".nntxt", ".safetensors", ".pt", ".pth", ".bin", ".ckpt"),
+    *(".pdparams", ".npz", ".npy", ".h5"),
 )
 
 
-def check_writable(option: str, path: Path, inputs: list[Path]) -> None:
-    if path.is_dir():
+class Outputs:
+    """Each is named for its option, and for the module of `_render` that writes it."""
+
+    def __init__(self, **paths: Path | None) -> None:
+        self._paths = {name: path for name, path in paths.items() if path}
+
+    def check(self, inputs: Iterable[Path], **others: Path | None) -> None:
+        """`others` are further files that the command will write."""
+        paths = self._paths | {name: path for name, path in others.items() if path}
+        read, taken = [*inputs] if paths else [], dict[str, str]()
+        for name, path in paths.items():
+            _check_writable(f"--{name}", path, read)
+            if (other := taken.setdefault(os.path.realpath(path), name)) != name:
+                raise UsageError(
+                    f"--{other} and --{name} both name {path}. Give each its own file."
+                )
+
+    def write(
+        self,
+        reports: Sequence[Report],
+        skipped: Mapping[str, str] | None = None,
+        cut_short: bool = False,
+    ) -> None:
+        if self._paths:
+            document = Document(
+                reports=tuple(reports),
+                skipped=tuple(Skipped(*own) for own in (skipped or {}).items()),
+                command=shlex.join(["twinrun", *sys.argv[1:]]),
+                environment=environment(),
+                cut_short=cut_short,
+            )
+            self.write_document(document)
+
+    def write_document(self, document: Document) -> None:
+        """One that cannot be written does not keep the others from it."""
+        failures = []
+        for name, path in self._paths.items():
+            text = getattr(import_module(f"twinrun._render.{name}"), f"to_{name}")(document)
+            try:
+                path.write_text(text, encoding="utf-8", newline="\n")
+            except OSError as error:
+                failures.append(f"--{name} {path} cannot be written: {error.strerror}.")
+        if failures:
+            raise UsageError(" ".join(failures))
+
+
+def files_in(path: Path) -> Iterable[Path]:
+    return path.rglob("*") if path.is_dir() else [path]
+
+
+def _check_writable(option: str, path: Path, inputs: list[Path]) -> None:
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise UsageError(f"{option} {path}: {error.strerror}. Name another file.") from None
+    if is_folder:
         raise UsageError(f"{option} {path} is a folder. Name a file in it.")
-    is_input = path.exists() and any(file.exists() and path.samefile(file) for file in inputs)
+    is_input = exists and any(file.exists() and path.samefile(file) for file in inputs)
     if is_input or path.suffix.lower() in _INPUT_ENDINGS:
         raise UsageError(f"{option} {path} would overwrite an input. Name another file.")
     if not path.parent.is_dir():
         raise UsageError(f"{option} {path}: there is no folder {path.parent}. Make it first.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if not os.access(path if exists else path.parent, os.W_OK):
         raise UsageError(f"{option} {path} cannot be written. Name another file.")
 
 
 def check_empty(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"--repro {folder} is not an empty folder. Name a new one.")
-
-
-def write_json(path: Path, reports: Iterable[Report], skipped: Mapping[str, str]) -> None:
-    try:
-        path.write_text(to_json(reports, skipped), encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--json {path} cannot be written: {error.strerror}.") from None

@@ -9,7 +9,14 @@ import typer
 from twinrun._check.ranks.exchange import TIMEOUT
 from twinrun._check.scripts import launch
 from twinrun._check.scripts import replay as replaying
-from twinrun._cli.outputs import JsonOption, check_writable, write_json
+from twinrun._cli.outputs import (
+    HtmlOption,
+    JsonOption,
+    JunitOption,
+    MarkdownOption,
+    Outputs,
+    files_in,
+)
 from twinrun._cli.shared import CommandArgument, IgnoreOption, MapOption, exit_code, mapping_of
 from twinrun._render.terminal import Terminal
 
@@ -32,6 +39,9 @@ def replay(
         ),
     ] = TIMEOUT,
     json: JsonOption = None,
+    html: HtmlOption = None,
+    markdown: MarkdownOption = None,
+    junit: JunitOption = None,
 ) -> None:
     """Run a script in lockstep with a trace.
 
@@ -47,8 +57,8 @@ def replay(
     )
     opened = replaying.open_trace(trace)
     launch.check_command(request.command)
-    if json:
-        check_writable("--json", json, [*opened.folder.rglob("*")])
+    outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
+    outputs.check(files_in(opened.folder))
     if opened.numbers:
         Terminal(sys.stderr).say(
             "twinrun: this is a replay, not real training: the script's numbers are steered by "
@@ -56,6 +66,5 @@ def replay(
         )
     report = replaying.replay(request, opened)
     Terminal(sys.stdout).report(report)
-    if json:
-        write_json(json, [report], {})
+    outputs.write([report])
     raise typer.Exit(exit_code([report]))

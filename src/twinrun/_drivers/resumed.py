@@ -104,7 +104,11 @@ class _Resumed(Lockstep):
         layout = self._reference.layout
         start = Start(self._moment, layout, self._states[1], self._helpers, self._pairing)
         model, optimizer = (
-            [g for g in self._tally.add_given(Phase.STATE, given) if not g.identical]
+            [
+                g
+                for g in self._tally.add_given(self._moment.number, Phase.STATE, given)
+                if not g.identical
+            ]
             for given in (start.model(), start.optimizer())
         )
         self._compare_tying(self._moment.number)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from twinrun._detail import Module
 from twinrun._drivers import paths, state
 from twinrun._drivers.pairing import Model, Pairing, pair
 from twinrun._drivers.tapped import given
@@ -123,10 +124,15 @@ class TwoSides:
         if schedule := changed_settings(sides[0].layout.schedule, sides[1].layout.schedule):
             notes.append(f"the schedulers differ, which more steps may show: {', '.join(schedule)}")
         findings = tuple(self._findings.values())
+        modules = (Module(p, own.kind, own.source) for p, own in sides[0].layout.modules.items())
+        detail = self._tally.sheet.detail(modules, findings)
         if self._options.swapped and findings:
             notes.append("the reference splits its batch, so the findings call it the candidate")
-            names: dict[str | None, str] = {b: a for a, b in self._pairing.modules.items()}
-            findings = tuple(replace(f, where=names.get(f.where)) for f in findings)
+            names = {b: a for a, b in self._pairing.modules.items()}
+            findings = tuple(
+                replace(f, where=None if f.where is None else names.get(f.where)) for f in findings
+            )
+            detail = detail.renamed(names)
         if verdict is Verdict.DIVERGED:
             notes[:0] = [doubt.splitlines()[0] for doubt in dict.fromkeys(self._doubts[:1])]
         return Report(
@@ -136,6 +142,7 @@ class TwoSides:
             coverage=self._tally.coverage(self._unpaired.names(), self._evidence),
             findings=findings,
             notes=tuple(dict.fromkeys(notes)),
+            detail=detail,
         )
 
     def _verdict(self) -> tuple[Verdict, str]:
@@ -181,7 +188,7 @@ class TwoSides:
 
     def _compare_start(self) -> None:
         paired = list(state.paired_state(*self._states, self._pairing))
-        wrong = [g for g in self._tally.add_given(Phase.STATE, paired) if not self._agrees(g)]
+        wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
         if wrong:
             self._require_repeat(
                 self._states[0], self._reference.start(Store().keep, anew=True), "model()"
@@ -250,7 +257,8 @@ class TwoSides:
         # A field that only one side has, such as a mask of ones, shows its effect later if it has
         # one.
         shared = [g for g in paired if g.reference and g.candidate] or paired
-        if wrong := [g for g in self._tally.add_given(Phase.DATA, shared) if not self._agrees(g)]:
+        counted = self._tally.add_given(step, Phase.DATA, shared)
+        if wrong := [tensor for tensor in counted if not self._agrees(tensor)]:
             if (Phase.DATA, None) not in self._findings:
                 self._require_repeat(
                     theirs, sides[0].batch(step, store.keep, anew=True), f"batch({step})"

@@ -66,6 +66,7 @@ class Ruling:
     formula_error: float | None = None  # the same share, in float64
     formula_line: float | None = None  # the shares from which each test would have convicted
     kernel_line: float | None = None
+    allowed: float | None = None  # the floors that the real run was allowed
     shaken: bool = False  # there was no float64 run, and the floor comes from shaking
 
 
@@ -81,7 +82,8 @@ def judge(sample: Sample, context: Context) -> Ruling:
 
     grain = _grain(sample, context)
     floor = noise_floor(sample, context)
-    ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor))
+    allowed = _allowed_floors(grain, context)
+    ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor), allowed=allowed)
 
     gap = None
     if sample.wide_candidate is not None:
@@ -99,7 +101,8 @@ def judge(sample: Sample, context: Context) -> Ruling:
     outcome, allowed = judge_kernel(real, floor, gap, grain, context)
     if outcome is not Outcome.KERNEL and (gap is None or ruling.outcome is Outcome.UNDECIDED):
         outcome = Outcome.UNDECIDED
-    return replace(ruling, outcome=outcome, kernel_line=ratio(allowed * floor.rms, real.size.rms))
+    line = ratio(allowed * floor.rms, real.size.rms)
+    return replace(ruling, outcome=outcome, kernel_line=line)
 
 
 def noise_floor(sample: Sample, context: Context) -> Norms:
@@ -163,14 +166,17 @@ def _hides_an_error(sample: Sample, grain: float) -> bool:
     return False
 
 
+def _allowed_floors(grain: float, context: Context) -> float:
+    # All further room is for sums. Kernels for 16-bit types add in float32, and earn none of it.
+    room = max(context.floors, limits.long_sum_floors(context.terms))
+    return max(limits.KERNEL_FLOORS, room * min(1.0, limits.FLOAT32 / grain))
+
+
 def judge_kernel(
     real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
 ) -> tuple[Outcome, float]:
     """The outcome in the real run, and the number of floors that it was allowed."""
-    # All further room is for sums. Kernels for 16-bit types add in float32, and earn none of it.
-    room = max(context.floors, limits.long_sum_floors(context.terms))
-    allowed = max(limits.KERNEL_FLOORS, room * min(1.0, limits.FLOAT32 / grain))
-    floors = real.error.times(floor)
+    allowed, floors = _allowed_floors(grain, context), real.error.times(floor)
     if real.misplaced:
         return Outcome.KERNEL, allowed
     if grain == limits.FLOAT64 and gap is not None:

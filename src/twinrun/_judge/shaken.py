@@ -52,4 +52,5 @@ def judge_shaken(sample: Sample, shaken: Sequence[Array], context: Context) -> R
         if real.error.times(scale * plausible) > 1:
             outcome = Outcome.UNDECIDED
     line = ratio(allowed * floor.rms, real.size.rms)
-    return Ruling(outcome, real.relative, real.error.times(floor), kernel_line=line, shaken=True)
+    floors = real.error.times(floor)
+    return Ruling(outcome, real.relative, floors, kernel_line=line, allowed=allowed, shaken=True)

@@ -23,7 +23,8 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
     change = distance(exact, before).error
     real = distance(candidate, reference)
     units = _worst_units(sample, exact, before, change.rms, context)
-    ruling = Ruling(Outcome.ROUNDING, ratio(real.error.rms, change.rms or real.size.rms), units)
+    error = ratio(real.error.rms, change.rms or real.size.rms)
+    ruling = Ruling(Outcome.ROUNDING, error, units, allowed=limits.UPDATE_UNITS)
 
     if sample.wide_candidate is not None:
         gap = distance(sample.wide_candidate, exact)

@@ -1,32 +1,95 @@
-"""Reports as strict JSON. docs/cli.md describes the format."""
+"""Reports as strict JSON, and back. docs/cli.md describes the format."""
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+import textwrap
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict
+from twinrun._detail import MARKS, OUTSIDE, Detail
+from twinrun._errors import UsageError
+from twinrun._render.document import Document
+from twinrun._report import Phase, Report, bytes_text
 
 FORMAT = 1
 
+_LARGEST = 256 << 20
+_WRITE_ONE = "Give a file that --json wrote."
 
-def to_json(reports: Iterable[Report], skipped: Mapping[str, str]) -> str:
-    document = {
-        "format": FORMAT,
-        "reports": [asdict(report) for report in reports],
-        "skipped": [{"candidate": name, "reason": reason} for name, reason in skipped.items()],
-    }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+def to_json(document: Document) -> str:
+    rest = {"format": FORMAT} | asdict(replace(document, reports=()))
+    reports = textwrap.indent(",\n".join(map(_report_text, document.reports)), "    ")
+    text = json.dumps(rest, indent=2)
+    return text.replace('"reports": []', f'"reports": [\n{reports}\n  ]', 1) + "\n"
+
+
+def _report_text(report: Report) -> str:
+    """The detail is for a page, and takes one line."""
+    text = json.dumps(asdict(replace(report, detail=None)), indent=2, allow_nan=False)
+    return text.removesuffix("null\n}") + compact(report.detail) + "\n}"
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=vars)
 
 
 def report_from(data: Mapping[str, Any]) -> Report:
-    """One report as this release writes it."""
+    import msgspec
 
-    def fields(part: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
-        return {k: tuple(v) if isinstance(v, list) else v for k, v in part.items()} | changed
+    return msgspec.convert(data, Report)
 
-    findings = tuple(Finding(**fields(f, phase=Phase(f["phase"]))) for f in data["findings"])
-    phases = tuple(map(Phase, data["coverage"]["phases"]))
-    coverage = Coverage(**fields(data["coverage"], phases=phases))
-    verdict = Verdict(data["verdict"])
-    return Report(**fields(data, verdict=verdict, coverage=coverage, findings=findings))
+
+def read(path: Path) -> Document:
+    import msgspec
+
+    data = _parsed(path)
+    if not isinstance(data, dict) or "reports" not in data or type(data.get("format")) is not int:
+        raise UsageError(f"{path} is JSON, but no report of twinrun's. {_WRITE_ONE}")
+    if data["format"] != FORMAT:
+        raise UsageError(
+            f"{path} is in format {data['format']}, and this twinrun reads {FORMAT}. Upgrade it."
+        )
+    try:
+        document = msgspec.convert(data, Document)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(
+            f"{path} is damaged, or from a newer twinrun: {error}. {_WRITE_ONE}"
+        ) from None
+    if not all(_holds_together(own.detail) for own in document.reports if own.detail):
+        raise UsageError(f"{path} is damaged: a report's detail does not fit. {_WRITE_ONE}")
+    return document
+
+
+def _parsed(path: Path) -> Any:
+    def refuse(word: str) -> None:
+        raise ValueError(f"it holds {word}")
+
+    def finite(text: str) -> float:
+        return number if abs(number := float(text)) < float("inf") else refuse(text) or 0
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST + 1)
+        if len(content) > _LARGEST:
+            raise UsageError(f"{path} is over the limit of {bytes_text(_LARGEST)}. {_WRITE_ONE}")
+        return json.loads(content, parse_constant=refuse, parse_float=finite)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. {_WRITE_ONE}") from None
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UsageError(f"{path} is not strict JSON: {why}. {_WRITE_ONE}") from None
+
+
+def _holds_together(detail: Detail) -> bool:
+    phases, marks = {*Phase}, {*MARKS}
+    return (
+        1 <= detail.ranks <= 1 << 16
+        and all(OUTSIDE <= row.module < len(detail.modules) for row in detail.rows)
+        and all(row.phase in phases and marks.issuperset(row.marks) for row in detail.rows)
+        and all(len(row.marks) == len(detail.columns) for row in detail.rows)
+        and all(0 <= own.row < len(detail.rows) for own in detail.close_ups)
+    )

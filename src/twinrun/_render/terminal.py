@@ -52,6 +52,11 @@ class Terminal:
         for note in report.notes:
             self.say(f"  note: {note}", "dim")
 
+    def skipped(self, reasons: Mapping[str, str]) -> None:
+        if reasons:
+            self.say("Skipped:")
+            self.table(reasons, indent="  ")
+
     def table(self, rows: Mapping[str, str], indent: str = "") -> None:
         width = max(map(len, rows), default=0)
         for name, text in rows.items():

@@ -17,7 +17,7 @@ from twinrun._drivers.ranks.judge import Together, merged
 from twinrun._drivers.sides import Options
 from twinrun._errors import UsageError
 from twinrun._render.json import report_from
-from twinrun._report import Finding, Report, Verdict, on_ranks
+from twinrun._report import Finding, Report, Verdict, on_ranks, with_detail
 from twinrun._trace.folder import Reader
 
 
@@ -112,5 +112,6 @@ def _report(
         return judge.answer(name, of_ranks, ending)
     if findings := (*merged(of_ranks, len(standings)), *filter(None, [ending])):
         reason = "the comparison could go no further"
-        return Report(candidate=name, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
+        report = Report(candidate=name, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
+        return with_detail(report, ranks=len(standings))
     return next((r for r in of_ranks.values() if r.verdict is Verdict.INCONCLUSIVE), None)

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 
+from twinrun._detail import IGNORED
 from twinrun._drivers import paths
 from twinrun._drivers.differences import explain
 from twinrun._drivers.differences.accounts import Account, Accounts, passes_in
@@ -11,6 +12,7 @@ from twinrun._drivers.differences.blame import Search, culprits
 from twinrun._drivers.differences.ledger import Ledger, Setting, Spot
 from twinrun._drivers.differences.moves import Runs
 from twinrun._drivers.differences.survey import Survey
+from twinrun._drivers.sheet import Entry, Name
 from twinrun._drivers.sides import Options, Stop, TwoSides, reference_fails
 from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Result
@@ -23,7 +25,9 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.widening import types_to_widen
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
-from twinrun._judge.distance import is_near
+from twinrun._judge.distance import is_near, ratio
+from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._judge.slopes import Slope
 from twinrun._report import Finding, Phase, Report, Verdict, count, some
 from twinrun._side import GRADIENT_OF, Failure, Key, Learner, Plan, Role
 from twinrun._trace.store import Store
@@ -63,7 +67,7 @@ class Differences(TwoSides):
             remark = f"in float64 it is right, so a {precision} kernel is wrong or inaccurate"
             for finding in accuracy.findings(wrong, remark):
                 self._add(finding)
-        self._tally.add_step(Result(trial, bits_differ=True))
+        self._tally.count_step(Result(trial, bits_differ=True))
         self._advance(trial)
 
     def _real_run(self, stage: Stage) -> Trial:
@@ -184,7 +188,21 @@ class Differences(TwoSides):
                 place = Search(culprit).place(len(self._findings) < _ELEMENTS_SOUGHT)
                 self._add(explain.explain(trial.stage.step, culprit, place, trial.layout))
 
+    def _entry(self, account: Account, slope: Slope, guilty: bool) -> Entry:
+        name = Name(Phase.BACKWARD, account, paths.join(account or "", "gradients"))
+        noise = slope.allowed / limits.SLOPE_NOISES
+        ruling = Ruling(
+            Outcome.PLAIN if guilty else Outcome.ROUNDING,
+            ratio(slope.gap, slope.size),
+            ratio(slope.gap, noise),
+            allowed=limits.SLOPE_NOISES,
+        )
+        return Entry(name, ruling, IGNORED if self._ignores(account) else None)
+
     def _sum_up(self, step: int, survey: Survey) -> None:
+        judged = (survey.cleared | survey.guilty).items()
+        entries = [self._entry(one, own.slope, one in survey.guilty) for one, own in judged]
+        self._tally.sheet.add(step, (), entries)
         for account, evidence in survey.cleared.items():
             if not evidence.slope.is_flat:
                 self._sensitivity = max(self._sensitivity, evidence.slope.sensitivity)

@@ -4,14 +4,17 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 
+from twinrun._detail import IGNORED, UNDECIDED, Module
 from twinrun._drivers import search
 from twinrun._drivers.graphs.explain import node_finding
 from twinrun._drivers.graphs.matching import Ran, pair_names
 from twinrun._drivers.graphs.outputs import has_flip, wrong_outputs
 from twinrun._drivers.graphs.trial import GraphTrial, Twin, precision
+from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._drivers.sides import (
     ALL_BITS,
     ONLY_ROUNDING,
@@ -22,6 +25,7 @@ from twinrun._drivers.sides import (
 from twinrun._errors import Unavailable
 from twinrun._graph import Arrays, Cut, Drawing, Files, GraphSide
 from twinrun._judge import limits
+from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import is_float
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, headline, some
@@ -63,6 +67,7 @@ class Graphs:
     def report(self, name: str) -> Report:
         coverage, lines, differ = Coverage(), [], False
         notes: list[str] = []
+        sheet, nodes = Sheet(), list[Module]()
         for step, batch in enumerate(self._batches):
             self._progress(step, "the reference")
             try:
@@ -87,8 +92,11 @@ class Graphs:
             lines += [twin.ruling for twin in result.judged]
             notes += result.notes
             differ |= result.bits_differ
+            nodes = [Module(node.name, node.kind, node.module) for node in graph.nodes]
             if result.findings:
                 self._last = self._blame(step, ran, outputs, result)
+            self._write(sheet, step, self._last)
+            if result.findings:
                 break
         if findings := tuple(self._last.findings):
             verdict, reason = Verdict.DIVERGED, "the check stops at the first batch with a fault"
@@ -116,7 +124,22 @@ class Graphs:
             coverage=coverage,
             findings=findings,
             notes=tuple(dict.fromkeys(notes)),
+            detail=sheet.detail(nodes, findings),
         )
+
+    def _write(self, sheet: Sheet, step: int, result: _Result) -> None:
+        def name(twin: Twin) -> Name:
+            return Name(Phase.FORWARD, twin.nodes[-1].name if twin.nodes else None, twin.name)
+
+        def entry(twin: Twin) -> Entry:
+            own, named = twin.sample, any(f.tensor == twin.name for f in result.findings)
+            look = partial(close_up, own.candidate, own.reference, own.wide_reference)
+            mark = UNDECIDED if twin.ruling.outcome is Outcome.UNDECIDED else None
+            mark = IGNORED if self._is_ignored(twin) else mark
+            return Entry(name(twin), twin.ruling, mark, own.reference.size, look, named)
+
+        equal = (name(t) for t in (result.trial.twins if result.trial else ()) if t.identical)
+        sheet.add(step, equal, [*map(entry, result.judged)])
 
     def _progress(self, step: int, doing: str) -> None:
         if self._options.progress:

@@ -74,6 +74,7 @@ class Opaque(TwoSides):
         fault = next(iter(gather(trial, guilty)), None)
         if fault and is_unsteady(fault, {}):
             result.unsteady, fault = [fault], None
+        result.faults = [fault] if fault else []
         self._tally.add_step(result)
         if fault:
             self._place(_explain(fault), Search(outer, fault, self._engine, earlier))

@@ -47,7 +47,7 @@ class Ported(Lockstep):
                 f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied to "
                 "the port, so how it starts them was not compared"
             )
-        wrong = [g for g in self._tally.add_given(Phase.STATE, paired) if not self._agrees(g)]
+        wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
         for finding in given.state_findings(wrong):
             self._add(finding)
         self._compare_tying(0)

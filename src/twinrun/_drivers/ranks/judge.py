@@ -25,7 +25,7 @@ from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some
+from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some, with_detail
 from twinrun._script import PlayTogether
 from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
@@ -81,7 +81,7 @@ class Together(Lockstep):
             self._doubts += [report.reason] if report.verdict is Verdict.INCONCLUSIVE else []
             self._notes += report.notes
             tally.add_counts(report.coverage, report.verdict is not Verdict.IDENTICAL)
-        return self.conclusion(name)
+        return with_detail(self.conclusion(name), ranks=self._ranks)
 
     def _take(self, findings: Sequence[Finding]) -> None:
         """The ranks have named the modules already."""

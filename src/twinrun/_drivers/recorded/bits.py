@@ -4,11 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from twinrun._detail import UNDECIDED, Module
 from twinrun._drivers import paths
 from twinrun._drivers.recorded.replaying import changed_environment
+from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._errors import UsageError
+from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._report import (
     Coverage,
     Finding,
@@ -20,6 +24,7 @@ from twinrun._report import (
     module_name,
     on_ranks,
     some,
+    with_detail,
 )
 from twinrun._script import AFTER_STEP, AT_START, Fingerprint, print_name
 from twinrun._side import GRADIENT_OF, VALUE_OF, Key, Role
@@ -34,6 +39,7 @@ _PHASES = {
     Role.AFTER_UPDATE: (Phase.UPDATE, "after the update"),
 }
 _PHASE_ORDER = [*Phase]
+_OTHER_BITS = Ruling(Outcome.UNDECIDED)
 _NO_VERDICT = (
     "bits alone cannot tell rounding from a bug: record step {0} in full (--steps {0}:{1}), and "
     "replay the other script against it"
@@ -110,7 +116,6 @@ def _offset(reference: Reader, candidate: Reader) -> int:
 
 def _finding(step: int, text: str, theirs: Fingerprint | None, own: Fingerprint | None) -> Finding:
     name = _parsed(text)
-    tensor = paths.join(name.name, name.what.replace(" ", ".")) if name.is_boundary else name.name
     subject = f"the {name.what} of {module_name(name.name)}"
     if not (name.is_boundary or name.what.startswith("gradient")):
         subject = "the loss" if name.phase is Phase.LOSS else f"{name.name} {name.what}"
@@ -121,9 +126,26 @@ def _finding(step: int, text: str, theirs: Fingerprint | None, own: Fingerprint 
         details = [f"the first bits that differ are in {subject}"]
         if theirs.norm == theirs.norm or own.norm == own.norm:
             details.append(f"its norm is {own.norm:.9g}, and the reference's {theirs.norm:.9g}")
+    phase, where, tensor = _placed(text)
+    return Finding(step=step, phase=phase, where=where, tensor=tensor, details=tuple(details))
+
+
+@lru_cache(1 << 16)
+def _placed(text: str) -> Name:
+    name = _parsed(text)
+    tensor = paths.join(name.name, name.what.replace(" ", ".")) if name.is_boundary else name.name
     placed = name.phase not in (Phase.DATA, Phase.LOSS)
     where = (name.name if name.is_boundary else paths.parent(name.name)) if placed else None
-    return Finding(step=step, phase=name.phase, where=where, tensor=tensor, details=tuple(details))
+    return Name(name.phase, where, tensor)
+
+
+def _write_losses(sheet: Sheet, reference: Reader, candidate: Reader, offset: int) -> None:
+    """Light traces go on after their first difference. They keep a loss's size, not its sign."""
+    name = print_name(Phase.LOSS, "loss", "", 0)
+    own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
+    for number, theirs, own in _in_step(_steps(reference), own_steps, []):
+        if name in theirs and name in own:
+            sheet.add_loss(number, theirs[name].norm, own[name].norm)
 
 
 def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
@@ -156,6 +178,7 @@ def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         identical_tensors=sum(other.coverage.identical_tensors for other in reports),
     )
     findings = tuple(on_ranks(finding, ranks) for finding in report.findings)
+    report = with_detail(report, ranks=len(reports))
     return replace(report, candidate=str(candidate.folder), coverage=coverage, findings=findings)
 
 
@@ -171,6 +194,7 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
     tally, lone, phases = Coverage(), dict[str, None](), set[Phase]()
     report = Report(candidate=str(candidate.folder), verdict=Verdict.INCONCLUSIVE, reason="")
+    sheet = Sheet()
     for number, theirs, own in _in_step(_steps(reference), own_steps, notes):
         names = [text for text in {**theirs, **own} if not _is_ignored(text, ignore)]
         shared = [text for text in names if text in theirs and text in own]
@@ -185,6 +209,8 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
             tensors=tally.tensors + len(shared),
             identical_tensors=tally.identical_tensors + len(set(shared) - set(wrong)),
         )
+        equal = (_placed(text) for text in shared if theirs[text].digest == own[text].digest)
+        sheet.add(number, equal, [Entry(_placed(t), _OTHER_BITS, UNDECIDED) for t in wrong])
         if wrong:
             first = next(filter(set(wrong).__contains__, names))
             findings = (_finding(number, first, theirs.get(first), own.get(first)),)
@@ -202,7 +228,16 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     )
     if not report.findings:
         report = _agreement(report, coverage, [_parsed(text) for text in lone])
-    return replace(report, coverage=coverage, notes=tuple(notes))
+    if reference.header.light:
+        _write_losses(sheet, reference, candidate, offset)
+    modules = (
+        Module(p, own.kind, own.source) for p, own in reference.header.layout.modules.items()
+    )
+    recorded_with = dict(reference.header.environment)
+    detail = replace(
+        sheet.detail(modules, report.findings), lockstep=False, recorded_with=recorded_with
+    )
+    return replace(report, coverage=coverage, notes=tuple(notes), detail=detail)
 
 
 def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:

@@ -125,7 +125,7 @@ class Replayed(Lockstep):
         model, optimizer = (
             [
                 g
-                for g in self._tally.add_given(Phase.STATE, given)
+                for g in self._tally.add_given(number, Phase.STATE, given)
                 if self._is_wrong(start, g, resumed)
             ]
             for given in (start.model(), start.optimizer())

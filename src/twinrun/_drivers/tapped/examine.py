@@ -32,6 +32,7 @@ class Result:
     by_design: list[str] = field(default_factory=list)
     ignored: list[Tensor] = field(default_factory=list)
     failure: Failure | None = None
+    untouched: Trial | None = None  # with nothing replaced, so that its loss is its own
     bits_differ: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -305,7 +306,7 @@ class Examination:
         phases = {f.phase for f in faults}
         if phases & {Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD}:
             return self._trace_to_outputs(faults)
-        trial = self._try(_UNTOUCHED)
+        trial = result.untouched = self._try(_UNTOUCHED)
         if trial.run.failure and not trial.recording.run.failure:
             result.failure = trial.run.failure
             return faults
@@ -331,13 +332,12 @@ class Examination:
         return [*faults, fault.remark(text + ", shared memory or a fused kernel")]
 
     def _trace_to_outputs(self, faults: list[Fault]) -> list[Fault]:
-        new = [
-            f for f in faults if f.phase is Phase.FORWARD and f.owner and f.place not in self._known
-        ]
-        if not new:
+        forward = [fault for fault in faults if fault.phase is Phase.FORWARD]
+        if not forward:
             return faults
-        trial = self._try(_UNTOUCHED)
-        if trial.run.failure or trial.recording.run.failure:
+        trial = self._result.untouched = self._try(_UNTOUCHED)
+        new = [fault for fault in forward if fault.owner and fault.place not in self._known]
+        if not new or trial.run.failure or trial.recording.run.failure:
             return faults
         trial.tensors = [t for t in trial.tensors if t.key.site.role is Role.OUTPUT]
         judged = trial.judge(self._loose_floors())

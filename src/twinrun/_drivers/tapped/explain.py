@@ -15,7 +15,7 @@ from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Key, Role, S
 
 
 def explain(fault: Fault) -> Finding:
-    tensor, trial = _clearest(fault), fault.trial
+    tensor, trial = clearest(fault), fault.trial
     ruling = tensor.ruling
     finite = [
         x if x is not None and math.isfinite(x) else None for x in (ruling.error, ruling.floors)
@@ -34,7 +34,7 @@ def explain(fault: Fault) -> Finding:
     )
 
 
-def _clearest(fault: Fault) -> Tensor:
+def clearest(fault: Fault) -> Tensor:
     """The first tensor, but one whose real bits differ before one that differs only in float64."""
     return next((t for t in fault.tensors if not t.comparison.identical), fault.tensors[0])
 

@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Iterable
 
 from twinrun._drivers import paths
+from twinrun._drivers.sheet import Sheet
 from twinrun._drivers.state import Given
+from twinrun._drivers.tapped.entries import write_given, write_result
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.faults import ignorable_names, is_ignored, tensor_name
 from twinrun._drivers.tapped.trial import Tensor
@@ -20,7 +22,7 @@ class Tally:
     """Adds up the steps of one comparison."""
 
     def __init__(self, ignore: tuple[str, ...]) -> None:
-        self._ignore = ignore
+        self._ignore, self.sheet = ignore, Sheet()
         self._unused_globs = set(ignore)
         self.steps = self.tensors = self.identical = self.skipped = 0
         self.computed = 0  # tensors that a model made, and that were not ignored
@@ -34,10 +36,11 @@ class Tally:
         self._widens = True
         self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
 
-    def add_given(self, phase: Phase, given: list[Given]) -> list[Given]:
+    def add_given(self, step: int, phase: Phase, given: list[Given]) -> list[Given]:
         """Count the tensors, and give back those that are not ignored."""
         self.use_globs(g.name for g in given)
         given = [g for g in given if not paths.matches(g.name, self._ignore)]
+        write_given(self.sheet, step, phase, given)
         self.tensors += len(given)
         self.identical += sum(g.identical for g in given)
         self.bits_differ |= not all(g.identical for g in given)
@@ -56,6 +59,11 @@ class Tally:
             self._unused_globs -= {g for g in self._unused_globs if paths.matches(name, [g])}
 
     def add_step(self, result: Result) -> None:
+        ignored = [t for t in result.trial.tensors if is_ignored(t, self._ignore)]
+        write_result(self.sheet, result, ignored)
+        self.count_step(result)
+
+    def count_step(self, result: Result) -> None:
         trial = result.trial
         self.use_globs(name for t in trial.tensors for name in ignorable_names(t))
         tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]

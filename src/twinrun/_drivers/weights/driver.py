@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from twinrun._detail import Module
 from twinrun._drivers import paths
+from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._drivers.weights.names import Names, pair
 from twinrun._judge import limits, patterns
+from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import distance, is_float, unit
+from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.stored import beyond_rounding, same_bits
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, some
 from twinrun._side import Array
@@ -32,16 +37,19 @@ def compare_weights(
     names = pair(files)
     paired = {a: b for a, b in names.paired.items() if not (is_ignored(a) or is_ignored(b))}
     findings: dict[str, Finding] = {}
-    identical, units = 0, []
+    identical, units, sheet = 0, [], Sheet()
     for number, (name, twin) in enumerate(paired.items()):
         progress(number / len(paired), name)
         theirs, own = _plain(files[0].tensors[name]()), _plain(files[1].tensors[twin]())
         if same_bits(own, theirs):
             identical += 1
-        elif _place(name) not in findings:
-            if finding := _judge(name, own, theirs, explain=len(findings) < _EXPLAINED):
-                findings[_place(name)] = finding
-            units += [unit(array.dtype) for array in (own, theirs) if is_float(array.dtype)]
+            sheet.add(0, [Name(Phase.STATE, _place(name), name)])
+            continue
+        explain = _place(name) not in findings and len(findings) < _EXPLAINED
+        if finding := _judge(name, own, theirs, explain):
+            findings.setdefault(_place(name), finding)
+        sheet.add(0, (), [_entry(name, own, theirs, finding, explain)])
+        units += [unit(array.dtype) for array in (own, theirs) if is_float(array.dtype)]
     notes = _notes(files, labels, names) + [_DRIFT] * any(f.error for f in findings.values())
     lone = [[name for name in side if not is_ignored(name)] for side in names.missing]
     for label, side in zip(labels, lone, strict=True):
@@ -79,6 +87,7 @@ def compare_weights(
         unmatched=tuple(unmatched),
         kernel_sensitivity=limits.STORED_UNITS * max(units) if units else None,
     )
+    places = (outer for name in paired for outer in reversed(paths.outwards(_place(name))))
     return Report(
         candidate=labels[1],
         verdict=verdict,
@@ -86,7 +95,17 @@ def compare_weights(
         coverage=coverage,
         findings=tuple(findings.values()),
         notes=tuple(notes),
+        detail=sheet.detail(map(Module, dict.fromkeys(places)), [*findings.values()]),
     )
+
+
+def _entry(name: str, own: Array, theirs: Array, finding: Finding | None, explain: bool) -> Entry:
+    error = finding.error if finding else None
+    if not finding and is_float(theirs.dtype):
+        error = distance(own, theirs).relative
+    ruling = Ruling(Outcome.PLAIN if finding else Outcome.ROUNDING, error)
+    place, look = Name(Phase.STATE, _place(name), name), partial(close_up, own, theirs)
+    return Entry(place, ruling, None, own.size, look, named=bool(finding) and explain)
 
 
 def _place(name: str) -> str:
