@@ -165,6 +165,6 @@ def _measure(step: int, ruling: Ruling) -> Measure:
     return Measure(step, *map(_short, (ruling.error, ruling.floors, ruling.allowed, *wide)))
 
 
-def _short(number: float | None, digits: int = 3) -> float | None:
+def _short(number: float | None, digits: int = 4) -> float | None:
     short = math.nan if number is None else float(f"{number:.{digits}g}")
     return short if math.isfinite(short) else None

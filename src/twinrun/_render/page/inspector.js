@@ -46,7 +46,8 @@ function judgement(row) {
   const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of its size` : row.error === 0 ? "has equal values" : "differs"}`];
   if (row.floors) words.push(`, which is ${number(row.floors)} noise floors${row.line ? `; ${number(row.line)} are allowed` : ""}`);
   words.push(".");
-  if (known(row.wideError)) words.push(` In float64 it is off by ${number(row.wideError)}, and the line is at ${number(row.wideLine)}.`);
+  if (row.wideError === 0) words.push(" In float64 the two are equal.");
+  else if (known(row.wideError)) words.push(` In float64 it is off by ${number(row.wideError)}, and the line is at ${number(row.wideLine)}.`);
   words.push({
     o: " That is no finding of its own: a later test cleared it, or another finding covers it.",
     "-": " It was ignored on request, or differs by design.",

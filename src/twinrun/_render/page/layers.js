@@ -16,7 +16,7 @@ const MEASURES = {
     about: "Each layer's worst tensor, with its error as a share of its size.",
   },
 };
-const PHASE_TITLES = { state: "Weights and buffers", forward: "Forward", backward: "Backward", update: "Update" };
+const PHASE_TITLES = { forward: "Forward", backward: "Backward", update: "Update", state: "Weights and buffers" };
 
 function measuresOf(model) {
   return Object.keys(MEASURES).filter((key) => model.rows.some((row) => MEASURES[key].value(row) > 0));
@@ -123,7 +123,7 @@ function drawCharts(view, holder, measure) {
 }
 
 function layerChart(axis, phase, rows, measure, [low, high], labelled) {
-  const [top, bottom, zero] = [26, 126, 142];
+  const [top, bottom, zero] = [28, 124, 142];
   const y = (value) => bottom - ((bottom - top) * (Math.max(Math.log10(value), low) - low)) / (high - low);
   const strokes = new Strokes("grid", "line", "equal", "dot", "square", "ring", "triangle", "cross");
   const labels = [text(0, 14, PHASE_TITLES[phase], "start", "strong"), text(LEFT - 8, zero + 4, "0", "end")];

@@ -65,6 +65,9 @@ function readModel({ detail, findings }) {
     if (module.parent?.path) module.short = plain(module.path.slice(module.parent.path.length + 1));
     (module.parent?.children ?? roots).push(module);
   }
+  for (const module of modules) {
+    for (let outer = module; outer; outer = outer.parent) outer.within = worse(outer.within ?? " ", module.mark);
+  }
   const found = findings.map(([phase, where, tensor]) => {
     const module = byPath.get(where) ?? outside;
     const named = (row) => row.phase === phase && row.whole === tensor;

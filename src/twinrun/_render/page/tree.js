@@ -65,9 +65,10 @@ class Tree {
   }
 
   item(module, depth, folds) {
-    const own = fate(module.mark === "x" ? "o" : module.mark);
-    let [words, kind] = [module.mark === " " ? "" : `${own.sign} ${own.words}`, own.kind];
-    if (module.mark === "x") [words, kind] = ["✕ wrong, from a finding elsewhere", "none"];
+    const mark = module.within ?? module.mark;
+    const own = fate(mark);
+    let [words, kind] = [mark === " " ? "" : `${own.sign} ${mark === "o" ? "over the line" : own.words}`, own.kind];
+    if (mark === "x") [words, kind] = ["✕ wrong, see the findings", "none"];
     if (module.below) [words, kind] = [`${counted(module.below, "finding")} inside`, "diverged"];
     if (module.phases.length) [words, kind] = [`✕ culprit: ${module.phases.join(", ")}`, "diverged"];
     const item = html("div", {
