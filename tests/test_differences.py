@@ -451,7 +451,10 @@ def test_a_wide_sweep_of_a_right_operator_is_quiet(function):
 
 
 def test_a_movement_that_the_results_round_away_is_no_fault():
-    quiet(of(lambda x: (12 * x).softmax(-1) @ randn(16, 4), randn(8, 16)), FD)
+    with private.switches_thawed():
+        (op,) = [op for op in operators.operators() if op.name.endswith("dot_product_attention")]
+    for _, sample in operators.samples_of(op, 8):
+        quiet(operators.as_case(op, sample, False), FD)
 
 
 def test_the_gradients_at_a_tie_must_add_up():

@@ -137,6 +137,22 @@ def test_paddles_own_fit_is_followed(scripts):
     scripts.against(fit, HARMLESS["a norm by hand"]).is_("rounding", "2 training steps")
 
 
+def test_a_resume_through_paddles_own_load(scripts):
+    fit = """
+    def after():
+        trainer = paddle.Model(model)
+        trainer.prepare(optimizer, nn.CrossEntropyLoss())
+        START
+        data = paddle.io.TensorDataset(batch(0))
+        trainer.fit(data, batch_size=8, epochs=2, shuffle=False, verbose=0, save_dir="out")
+    steps, model[2].p = (), 0
+    """
+    scripts.record(fit.replace("START", ""))
+    scripts.replay(fit.replace("START", "trainer.load('out/0')")).is_("identical")
+    reset = fit.replace("START", "trainer.load('out/0', reset_optimizer=True)")
+    scripts.replay(reset).is_("diverged", "moments were reset")
+
+
 def test_light_traces_show_the_first_step_that_differs(scripts, cli):
     scripts.record(options=("--light",), trace="a")
     scripts.record("options = {'beta2': 0.9}", options=("--light",), trace="b")

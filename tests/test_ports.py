@@ -120,6 +120,107 @@ def test_a_port_that_converts_the_weights_itself_is_held_to_them():
     finds(*converted(lambda weight: weight), ("state", "0"))
 
 
+def nets(build, forward, own_build=None, own_forward=None):
+    """Each function gets a framework's `nn`, or its functions, so most serve for both."""
+
+    def model(nn, base, build, forward):
+        class Net(base):
+            def __init__(self):
+                super().__init__()
+                self.first = nn.Linear(8, 8)
+                for name, part in build(nn).items():
+                    setattr(self, name, part)
+
+            def forward(self, x):
+                return forward(self, self.first(x), nn.functional)
+
+        return Net
+
+    return pair(
+        model(torch.nn, torch.nn.Module, build, forward),
+        model(paddle.nn, paddle.nn.Layer, own_build or build, own_forward or forward),
+    )
+
+
+def weight(values, frozen=False):
+    own = paddle.create_parameter(values.shape, "float32")
+    own.set_value(values)
+    own.stop_gradient = frozen
+    return own
+
+
+def test_a_frozen_table_is_compared_and_a_frozen_layer_is_copied():
+    def tables(own):
+        return nets(
+            lambda nn: {"table": nn.Parameter(torch.arange(8.0).sin(), requires_grad=False)},
+            lambda net, x, F: x + net.table,
+            lambda nn: {"table": weight(own(), frozen=True)},
+        )
+
+    quiet(*tables(lambda: paddle.arange(8.0).sin()), steps=1)
+    finds(*tables(lambda: paddle.arange(8.0).cos()), ("state", ""), steps=1)
+    assert "never learn" in str(quiet(*tables(lambda: paddle.randn([8])), steps=1))
+
+
+def test_stacked_recurrent_layers_agree():
+    stacked = nets(
+        lambda nn: {"rnn": nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True)},
+        lambda net, x, F: net.rnn(x)[0],
+        lambda nn: {"rnn": nn.LSTM(8, 4, 2, direction="bidirect")},
+    )
+    quiet(*stacked, steps=1)
+
+
+def test_both_sides_get_the_same_gaussian_noise():
+    def noisy(spread):
+        return nets(
+            lambda nn: {},
+            lambda net, x, F: x + torch.randn_like(x),
+            own_forward=lambda net, x, F: x + spread * paddle.randn(x.shape),
+        )
+
+    quiet(*noisy(1), steps=1)
+    finds(*noisy(1.001), ("forward", ""), steps=1)
+
+
+def test_unrelated_layers_in_one_place_are_no_twins():
+    moved = nets(
+        lambda nn: {"act": nn.ReLU()},
+        lambda net, x, F: F.dropout(net.act(x), 0.2),
+        lambda nn: {"drop": nn.Dropout(0.2)},
+        lambda net, x, F: net.drop(F.relu(x)),
+    )
+    assert "unmatched in the reference: act" in str(quiet(*moved, steps=1))
+
+
+def test_renamed_siblings_that_are_called_in_another_order():
+    def branches(act):
+        return nets(
+            lambda nn: {"main": nn.Linear(8, 8), "down": nn.Linear(8, 8)},
+            lambda net, x, F: F.relu(net.main(x)) + net.down(x),
+            lambda nn: {"short": nn.Linear(8, 8), "conv": nn.Linear(8, 8)},
+            lambda net, x, F: net.short(x) + getattr(F, act)(net.conv(x)),
+        )
+
+    assert "main=conv, down=short" in str(quiet(*branches("relu"), steps=1))
+    finds(*branches("gelu"), ("forward", ""), steps=1)
+
+
+def test_renamed_bare_weights_are_paired_by_shape_or_by_the_map():
+    def bare(*shapes):
+        return nets(
+            lambda nn: {n: nn.Parameter(torch.randn(s)) for n, s in zip("ab", shapes, strict=True)},
+            lambda net, x, F: x * net.a + net.b,
+            lambda nn: {"d": weight(paddle.randn(shapes[1])), "c": weight(paddle.randn(shapes[0]))},
+            lambda net, x, F: x * net.c + net.d,
+        )
+
+    quiet(*bare([8], [6, 8]), steps=1)
+    quiet(*bare([8], [8]), steps=1, mapping={"a": "c", "b": "d"})
+    with pytest.raises(twinrun.UsageError, match="Pair tensors of one shape"):
+        twinrun.compare(*bare([8], [6, 8]), mapping={"a": "d"})
+
+
 def test_weights_that_cannot_be_paired_never_give_agreement():
     def theirs():
         return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4))

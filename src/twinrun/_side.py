@@ -195,6 +195,7 @@ class TensorInfo:
     memory_of: str | None = None  # an earlier tensor that lies in the very same memory
     shard: Shard | None = None
     drawn: str | None = None  # the rule by which twinrun drew it, where a file has no values
+    frozen: bool = False  # a weight that does not learn
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,14 @@ from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
 from twinrun._opening import Checkpoint, Opening, Unbuilt
-from twinrun._report import Report, Verdict
-from twinrun._side import Failed
+from twinrun._report import Report, Verdict, some
+from twinrun._side import Failed, Snapshot
 from twinrun._spec import Spec
+from twinrun._trace.store import Store
 
 # Checks a candidate in its own framework and Python.
+_MOST_SWAPS = 24  # each costs a step
+
 Alone = Callable[[Request, Candidate], Report]
 
 
@@ -121,7 +126,7 @@ class _Check:
         later = [variant for variant in own.variants if not variant.tapped]
         is_same = self._candidate.case is None and own.tapped == theirs.tapped and not own.python
         if not (is_same and (later or any(not v.tapped for v in theirs.variants))):
-            yield self._lockstep(names)
+            yield self._port(names) if self._ported else self._lockstep(names, self._options, [])
         if self._ported or own.python:
             if later or own.engines or self._compiles:
                 request = replace(self._request, case=own.source, reference=own.tapped, mapping={})
@@ -139,7 +144,10 @@ class _Check:
                 report = self._on_ranks(variant) if variant.ranks else self._differences()
             yield legs.renamed(report, names)
 
-    def _lockstep(self, names: dict[str, str]) -> Report:
+    def _lockstep(
+        self, names: dict[str, str], options: Options, swaps: list[dict[str, str]]
+    ) -> Report:
+        """It fills `names`, and for a port `swaps`."""
         own, theirs = self.own, self._theirs
         texts = [{spec.text for spec in way.tapped} for way in (theirs, own)]
         same = self._candidate.case is None and not own.python
@@ -152,15 +160,42 @@ class _Check:
                 raise NothingCompared("only one of the two has a loss or a step. Give both one")
             try:
                 with _built(False):
-                    driver = (Ported if self._ported else Lockstep)(
-                        reference, candidate, self._options
-                    )
+                    make = partial(Ported, reseeded=self._reseeded) if self._ported else Lockstep
+                    driver = make(reference, candidate, options)
                     report = driver.report(self._candidate.name)
             except SplitReference:
                 raise Unavailable("only the reference splits its batch. Swap the two") from None
             names.update(driver.names)
+            swaps += islice(driver.swaps(), _MOST_SWAPS) if isinstance(driver, Ported) else ()
             self._compiles = candidate.traits.compiles
             return self._with_versions(report, candidate) if own.python else report
+
+    def _reseeded(self) -> tuple[Snapshot, Snapshot]:
+        with ExitStack() as stack:
+            ways, seed = ((self._theirs, True), (self.own, False)), self._request.seed + 1
+            sides = [self._open(stack, *way, ported=True, seed=seed) for way in ways]
+            theirs, own = (side.start(Store().keep) for side in sides)
+            return theirs, own
+
+    def _port(self, names: dict[str, str]) -> Report:
+        """Copied weights cannot show that layers were paired wrongly, so other pairs are tried."""
+
+        def mapped(swap: dict[str, str]) -> Options:
+            return replace(self._options, mapping={**self._options.mapping, **swap})
+
+        swaps: list[dict[str, str]] = []
+        report = self._lockstep(names, self._options, swaps)
+        least, best = sum(finding.step == 0 for finding in report.findings), None
+        for swap in swaps:
+            tried = self._lockstep({}, replace(mapped(swap), steps=1), []) if least else report
+            if tried.verdict is not Verdict.INCONCLUSIVE and len(tried.findings) < least:
+                least, best = len(tried.findings), swap
+        if best is None:
+            return report
+        report = self._lockstep(names, mapped(best), [])
+        pairs = some(f"{theirs}={own}" for theirs, own in best.items())
+        note = f"layers alike were paired in the way that agrees best: {pairs}"
+        return replace(report, notes=(note, *report.notes))
 
     def _with_versions(self, report: Report, candidate: FarSide) -> Report:
         if candidate.process.child.poll() is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinrun._side import Array, Stored
+from twinrun._side import Array, Shape, Stored
 from twinrun._trace.trace import Arrange
 
 _AXES = (0, 1)
@@ -26,6 +26,10 @@ def is_distinctive(array: Array) -> bool:
 
 def transposed(name: str) -> Link:
     return Link((name,), lambda parts: parts[0].T)
+
+
+def reshaped(name: str, shape: Shape) -> Link:
+    return Link((name,), lambda parts: parts[0].reshape(shape))
 
 
 def joined(names: tuple[str, ...], axis: int) -> Link:
@@ -55,8 +59,7 @@ def _from_one(array: Array, name: str, stored: Stored) -> tuple[Link, Link | Non
         if array.ndim == 2 and np.array_equal(other.T, array):
             return transposed(name), Link((name,))
         if np.array_equal(other.reshape(array.shape), array):
-            shape = array.shape
-            return Link((name,), lambda parts: parts[0].reshape(shape)), Link((name,))
+            return reshaped(name, array.shape), Link((name,))
         return None
     pieces = other.size // array.size
     for axis in _AXES[: other.ndim]:

@@ -18,6 +18,8 @@ from twinrun._errors import UsageError, suggest
 from twinrun._side import Entry, Layout, Snapshot, Stored
 from twinrun._trace.trace import arranged
 
+Groups = dict[Hashable, list[str]]
+
 
 class Model:
     """One side's modules and starting values. `call_order` costs a run, and is seldom needed."""
@@ -56,6 +58,7 @@ class Pairing:
     retied: dict[str, str] = field(default_factory=dict)  # reference's name: what differs
     entangled: bool = False  # the candidate shares memory that the reference does not
     guessed: int = 0  # modules that were not paired by name
+    by_chance: set[str] = field(default_factory=set)  # paired only by place, with another class
 
     def link(self, name: str, reference: Layout) -> Link | None:
         if name in self.tensors:
@@ -81,9 +84,10 @@ class _Pairer:
         self.reference, self.candidate = reference, candidate
         self.modules: dict[str, str] = {}
         self.links: dict[str, Link] = {}  # by alias, on both sides
+        self.by_chance: set[str] = set()
 
     def run(self, mapping: Mapping[str, str]) -> Pairing:
-        self._modules_by_name(mapping)
+        self._modules_by_name(self._take_tensors(mapping))
         named = len(self.modules)
         self._tensors_by_name()
         if all(self._loose_tensors()):
@@ -91,6 +95,7 @@ class _Pairer:
         for with_name in (True, False):
             if all(self._loose_tensors()):
                 self._tensors_by_order(with_name)
+        self._tensors_by_shape()
         for alias, link in self.links.items():
             if (
                 len(link.names) == 1
@@ -102,7 +107,9 @@ class _Pairer:
                 len(m.layout.modules) for m in (self.reference, self.candidate)
             ):
                 guess()
-        return self._untangle(Pairing(self.modules, guessed=len(self.modules) - named))
+        by_chance = {self.modules[own] for own in self.by_chance if own in self.modules}
+        guessed = len(self.modules) - named
+        return self._untangle(Pairing(self.modules, guessed=guessed, by_chance=by_chance))
 
     def _shape(self, link: Link) -> tuple[int, ...] | None:
         try:
@@ -114,6 +121,21 @@ class _Pairer:
     def _pair_modules(self, own: str, theirs: str) -> None:
         if own not in self.modules and theirs not in self.modules.values():
             self.modules[own] = theirs
+
+    def _take_tensors(self, mapping: Mapping[str, str]) -> dict[str, str]:
+        """Link the entries that name two tensors, and give back the others."""
+        rest = dict(mapping)
+        for theirs, own in mapping.items():
+            if theirs in self.reference.first_name and own in self.candidate.first_name:
+                shapes = self.reference.value(theirs).shape, self.candidate.value(own).shape
+                if shapes[0] != shapes[1]:
+                    raise UsageError(
+                        f"The map pairs {theirs} of shape {list(shapes[0])} with {own} of shape "
+                        f"{list(shapes[1])}. Pair tensors of one shape."
+                    )
+                self.links[own] = Link((theirs,))
+                del rest[theirs]
+        return rest
 
     def _modules_by_name(self, mapping: Mapping[str, str]) -> None:
         theirs, own = self.reference.layout.modules, self.candidate.layout.modules
@@ -149,11 +171,12 @@ class _Pairer:
         return True
 
     def _tensors_by_name(self) -> None:
+        mapped = {name for link in self.links.values() for name in link.names}
         for alias in self.candidate.first_name:
-            if (owner := self.modules.get(paths.parent(alias))) is None:
+            if alias in self.links or (owner := self.modules.get(paths.parent(alias))) is None:
                 continue
             twin = paths.join(owner, paths.last(alias))
-            if twin not in self.reference.first_name:
+            if twin not in self.reference.first_name or twin in mapped:
                 continue
             own, theirs = self.candidate.value(alias), self.reference.value(twin)
             if own.shape == theirs.shape:
@@ -218,6 +241,19 @@ class _Pairer:
         for i, j in _aligned(*tokens):
             self.links[own[j]] = Link((theirs[i],))
 
+    def _tensors_by_shape(self) -> None:
+        """In any order, the one weight of its shape that is left in each of two paired modules."""
+
+        def by_shape(model: Model, names: list[str], twin: Callable[[str], object]) -> Groups:
+            weights = [*filter(model.is_weight, names)]
+            return _group(weights, lambda n: (twin(paths.parent(n)), model.value(n).shape))
+
+        theirs, own = self._loose_tensors()
+        twins = by_shape(self.reference, theirs, str)
+        for place, names in by_shape(self.candidate, own, self.modules.get).items():
+            if len(names) == len(twins[place]) == 1:
+                self.links[names[0]] = Link((twins[place][0],))
+
     def _leaves_by_order(self) -> None:
         def leaves(model: Model) -> list[str]:
             found = [path for path in model.layout.modules if not model.children[path]]
@@ -238,6 +274,8 @@ class _Pairer:
         ]
         own_tokens = [self.modules.get(p, (self.candidate.layout.modules[p].kind,)) for p in own]
         for i, j in _aligned(their_tokens, own_tokens, also_replaced=True):
+            if their_tokens[i] != own_tokens[j] and own[j] not in self.modules:
+                self.by_chance.add(own[j])
             self._pair_modules(own[j], theirs[i])
 
     def _containers_by_content(self) -> None:

@@ -283,7 +283,10 @@ class TwoSides:
             if trial.wide_failure:
                 why = f"the run in float64 fails\n{trial.wide_failure.text}"
             elif trial.drew_unshared(tensor):
-                why = "the two sides cannot share its random numbers. Set that dropout to 0"
+                why = (
+                    "the two sides cannot share its random numbers. Set that dropout to 0, or "
+                    "pass the noise in as an input"
+                )
             elif any(own.compiled for work in trial.work for own in work.values()):
                 why = "compiled code cannot be run again. Use `twinrun check --against compile`"
             else:

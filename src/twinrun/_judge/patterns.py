@@ -72,9 +72,10 @@ def _of_value(candidate: Array, reference: Array, mine: Array, theirs: Array) ->
     error = mine - theirs
     if not error.any():
         return None
+    is_varied = len(np.unique(mine[:1024])) > 3  # a few round numbers fit any type
     for narrow in map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32)):
         close = np.linalg.norm(error) < 8 * unit(narrow) * np.linalg.norm(theirs)
-        if close and _fits(candidate, narrow) and not _fits(reference, narrow):
+        if close and _fits(candidate, narrow) and not _fits(reference, narrow) and is_varied:
             return f"its values are rounded to {narrow.name}"
     if theirs.any():
         excess = float(error @ theirs / (theirs @ theirs))

@@ -1,10 +1,12 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice, permutations
 
 import numpy as np
 
-from twinrun._drivers import state
+from twinrun._drivers import paths, state
 from twinrun._drivers.layouts import is_distinctive
 from twinrun._drivers.pairing import Model, Pairing
 from twinrun._drivers.ports.matching import pair_across
@@ -12,12 +14,18 @@ from twinrun._drivers.sides import Options
 from twinrun._drivers.tapped import given
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._opening import Portable
-from twinrun._report import Phase, Report, count
+from twinrun._report import Phase, Report, count, some
+from twinrun._side import Entry, Shape, Snapshot
+
+# The starting state of the reference and of the port, when they are built from another seed.
+Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
 
 
 class Ported(Lockstep):
-    def __init__(self, reference: Portable, candidate: Portable, options: Options) -> None:
-        self._conventions = reference.conventions, candidate.conventions
+    def __init__(
+        self, reference: Portable, candidate: Portable, options: Options, reseeded: Reseeded
+    ) -> None:
+        self._conventions, self._reseeded = (reference.conventions, candidate.conventions), reseeded
         super().__init__(reference, candidate, options)
 
     def _pair(self, theirs: Model, own: Model) -> Pairing:
@@ -41,8 +49,8 @@ class Ported(Lockstep):
         alike = [_has_same_values(tensor) for tensor in learnt]
         if alike.count(True) > alike.count(False):
             self._notes.append("the port brings the reference's weights itself; none was copied")
-        elif learnt:
-            paired = [tensor for tensor in paired if not self._is_learnt(tensor.name)]
+        elif learnt := self._without_tables(learnt):
+            paired = [tensor for tensor in paired if tensor not in learnt]
             self._notes.append(
                 f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied to "
                 "the port, so how it starts them was not compared"
@@ -51,6 +59,47 @@ class Ported(Lockstep):
         for finding in given.state_findings(wrong):
             self._add(finding)
         self._compare_tying(0)
+
+    def _without_tables(self, learnt: list[state.Given]) -> list[state.Given]:
+        """A frozen weight that each side fills without drawing is part of its formula."""
+        tensors = self._reference.layout.tensors
+        frozen = [own for own in learnt if tensors[own.name].frozen and not own.agrees()]
+        if not frozen:
+            return learnt
+        again = {own.name: own for own in state.paired_state(*self._reseeded(), self._pairing)}
+        tables = [own for own in frozen if _is_table(own, again[own.name])]
+        if copied := [own.name for own in frozen if own not in tables]:
+            self._notes.append(
+                f"these never learn, and the port starts them at other values: {some(copied)}. "
+                "They were copied too, so make sure that the port loads them"
+            )
+        return [own for own in learnt if own not in tables]
+
+    def swaps(self) -> Iterator[dict[str, str]]:
+        """Other maps that are as likely as the guess, for layers alike whose names say nothing."""
+        layout, groups = self._candidate.layout, dict[object, dict[str, str]]()
+        shapes: dict[str, list[Shape]] = {}
+        for name in layout.tensors:
+            shape = self._states[1].arrays[Entry(name)].shape
+            shapes.setdefault(paths.parent(name), []).append(shape)
+        blamed = {where for _, where in self._findings if where is not None}
+        for own, theirs in self._pairing.modules.items():
+            guessed = paths.last(own) != paths.last(theirs) and theirs not in self._options.mapping
+            if guessed and own in shapes and blamed.intersection(paths.outwards(theirs)[1:]):
+                kind = paths.parent(own), layout.modules[own].kind, *shapes[own]
+                groups.setdefault(kind, {})[theirs] = own
+        for group in groups.values():
+            for order in islice(permutations(group.values()), 1, None):
+                yield dict(zip(group, order, strict=True))
+
+
+def _is_table(first: state.Given, again: state.Given) -> bool:
+    """All zeros or ones is how a layer starts that waits for a checkpoint."""
+    pairs = (first.reference, again.reference), (first.candidate, again.candidate)
+    if not (first.candidate and all(a and b and a.digest == b.digest for a, b in pairs)):
+        return False
+    own = first.candidate.load()
+    return not ((own == 0).all() or (own == 1).all())
 
 
 def _has_same_values(tensor: state.Given) -> bool | None:

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from twinrun._drivers import paths
-from twinrun._drivers.layouts import Link, transposed
+from twinrun._drivers.layouts import Link, reshaped, transposed
 from twinrun._drivers.pairing import Model, Pairing, pair
 from twinrun._opening import Convention
-from twinrun._side import Array, Entry, Layout, ModuleInfo, Snapshot, Stored
+from twinrun._side import Array, Entry, Layout, ModuleInfo, Shape, Snapshot, Stored
 from twinrun._trace.trace import Arranged
 
 Conventions = Mapping[str, Convention]
@@ -86,7 +86,9 @@ def pair_across(
         theirs.pieces[n].name if n in theirs.pieces else n: t for n, t in common.retied.items()
     }
     guessed = sum(path != twin for path, twin in modules.items())
-    return Pairing(modules, tensors, retied, guessed=0 if mapping else guessed)
+    return Pairing(
+        modules, tensors, retied, guessed=0 if mapping else guessed, by_chance=common.by_chance
+    )
 
 
 def _children(model: Model, path: str) -> set[str]:
@@ -96,7 +98,7 @@ def _children(model: Model, path: str) -> set[str]:
 
 
 def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:
-    """A matrix in the user's own layer has no convention, but its shape may tell."""
+    """A weight in the user's own layer has no convention, but its shape may tell."""
     used = {name for link in pairing.tensors.values() for name in link.names}
     for name in (name for name in own.layout.tensors if name not in pairing.tensors):
         twin = paths.join(pairing.modules.get(paths.parent(name), "\0"), paths.last(name))
@@ -104,6 +106,12 @@ def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:
         is_free = twin in theirs.layout.tensors and twin not in used
         if is_free and len(shape) == 2 and theirs.value(twin).shape == shape[::-1]:
             pairing.tensors[name] = transposed(twin)
+        elif is_free and _squeezed(theirs.value(twin).shape) == _squeezed(shape):
+            pairing.tensors[name] = reshaped(twin, shape)
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
 
 
 def _translated(links: Sequence[Link], theirs: _Common, convention: Convention) -> Link:

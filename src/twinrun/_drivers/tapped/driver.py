@@ -13,6 +13,7 @@ from twinrun._drivers.tapped.faults import Fault, Place, first_misshapen, is_ign
 from twinrun._drivers.tapped.given import with_drawn_weights
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
+from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
 from twinrun._report import Finding, Phase
@@ -42,6 +43,8 @@ class Lockstep(TwoSides):
     def _step(self, step: int) -> None:
         stage = self._stage(step)
         result = self._look_at(stage)
+        if step == 0 and result.faults and self._pairing.by_chance:
+            stage, result = self._without_chance_pairs(stage, result)
         if rewritten := stretches.rewritten(result, self._findings):
             self._pairing = operators.without(self._pairing, rewritten)
             result = self._look_at(replace(stage, pairing=self._pairing))
@@ -56,6 +59,18 @@ class Lockstep(TwoSides):
         if step == 0:
             self._gather_evidence(result)
         self._advance(result.trial)
+
+    def _without_chance_pairs(self, stage: Stage, result: Result) -> tuple[Stage, Result]:
+        """A GELU in a ReLU's place is a fault there. A Dropout in that place is no twin at all."""
+        if not (blamed := self._pairing.by_chance & {fault.owner for fault in result.faults}):
+            return stage, result
+        fewer = replace(stage, pairing=operators.without(self._pairing, blamed), draws={})
+        again = self._look_at(fewer)
+        if again.failure or len(again.faults) >= len(result.faults):
+            return stage, result
+        self._pairing, layouts = fewer.pairing, (self._reference.layout, self._candidate.layout)
+        self._unpaired = Unpaired(*layouts, self._pairing, self._options.ignore)
+        return fewer, again
 
     def _weigh(self, result: Result) -> None:
         self._tally.add_step(result)

@@ -74,7 +74,7 @@ def _size(fault: Fault, tensor: Tensor) -> str:
     )
     if own is None or (bridged and tensor.phase is Phase.BACKWARD and not own.load().any()):
         if tensor.phase is Phase.BACKWARD and tensor.key.site.role is not Role.CARRIED_GRADIENT:
-            return f"{what} is missing: look for detach(), no_grad() or requires_grad=False"
+            return f"{what} is missing: look for a detach, a frozen weight or gradients left off"
         return f"{what} is missing"
     if theirs is None:
         return f"{what} exists, and in the reference there is none"
@@ -157,6 +157,11 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
         clues += _of_split_batch(fault)
     if fault.phase is Phase.FORWARD:
         clues += _changed_inputs(fault) + _dead_rows(tensor, trial)
+        if all(work[fault.owner].drew for work in trial.work) and not _settings(fault, tensor):
+            clues.append(
+                "it draws random numbers, and both sides got the same; if they make their masks "
+                "of them in different ways, compare with the noise switched off"
+            )
     return clues
 
 
@@ -166,8 +171,8 @@ _OUTSIDE_THE_MODEL = {
     ),
     Role.INPUT_GRADIENT: "gradients are switched off around this call",
     Role.GRADIENT: "it comes from code outside the model that reads this weight",
-    Role.CARRIED_GRADIENT: "is a zero_grad() missing, or in another place?",
-    Role.APPLIED_GRADIENT: "it was right when backward ended: look at clipping or scaling",
+    Role.CARRIED_GRADIENT: "are the gradients cleared in another place, or not at all?",
+    Role.APPLIED_GRADIENT: "it was right when backward ended: see clipping, scaling and clearing",
 }
 
 

@@ -115,7 +115,7 @@ class Trial:
         return tensor.phase is Phase.BACKWARD and (reduced or not self.follower.steered)
 
     def drew_unshared(self, tensor: Tensor) -> bool:
-        travels = self._has_travelled(tensor)
+        travels = self._has_travelled(tensor) or self.scope.untouched
         works = (w for side in self.work for o, w in side.items() if travels or o == tensor.owner)
         return any(work.drew_unshared for work in works)
 

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -93,8 +94,8 @@ def layout(job: Job, births: Births) -> Layout:
     kinds = {}
     for name, tensor, is_weight in named_tensors(job.model):
         names.setdefault(id(tensor), []).append(name)
-        kinds[name] = is_weight
-    tensors = {own[0]: TensorInfo(tuple(own), kinds[own[0]]) for own in names.values()}
+        kinds[name] = TensorInfo((), is_weight, frozen=is_weight and tensor.stop_gradient)
+    tensors = {own[0]: replace(kinds[own[0]], names=tuple(own)) for own in names.values()}
     return Layout(modules, tensors, {} if job.ported else schedule(job.schedulers))
 
 

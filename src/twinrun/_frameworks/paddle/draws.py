@@ -45,8 +45,8 @@ def keep_all(draw: Handler | None) -> Handler:
 
 
 class Draws:
-    def __init__(self, watch: Watch, seed: int, ported: bool) -> None:
-        self._watch, self._seed, self._ported = watch, seed, ported
+    def __init__(self, watch: Watch, seed: int) -> None:
+        self._watch, self._seed = watch, seed
 
     def __call__(self, operation: Operation) -> Any:
         name, args, work = operation.name, operation.args, self._watch.current_work()
@@ -62,7 +62,6 @@ class Draws:
         if name == "bernoulli":
             return arrays.made_like(self._numbers(like.shape) < arrays.to_array(args[0]), like)
         if name == "gaussian":
-            work.drew_unshared |= self._ported
             return arrays.made_like(self._numbers(like.shape, True), like) * args[2] + args[1]
         numbers = self._numbers(like.shape)
         # A dropout of whole channels keeps the large numbers, and all others keep the small.
@@ -80,7 +79,7 @@ class Draws:
         size = size if draw.rows is None else size // draw.shape[draw.axis] * len(draw.rows)
         draw = draw if size == math.prod(shape) else Draw(draw.seed, own.shape)
         random = np.random.RandomState(draw.seed % 2**32)
-        if normal:
+        if normal:  # PyTorch's side takes these too
             values = random.standard_normal(draw.shape).astype(np.float32)
         else:  # the numbers that PyTorch's generator makes of this seed
             values = np.asarray(random.randint(2**32, size=draw.shape, dtype=np.uint32) % 2**_BITS)

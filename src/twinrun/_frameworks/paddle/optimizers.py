@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
@@ -70,9 +71,12 @@ def state_of(optimizer: Any, weight: Tensor, ported: bool) -> dict[str, Tensor]:
     found = {
         s: own[weight.name] for s, own in optimizer._accumulators.items() if weight.name in own
     }
-    for name, tensor in optimizer._accumulators_holder.items():
-        if name.startswith(f"{weight.name}_") and name.endswith("_0") and arrays.is_plain(tensor):
-            found.setdefault(name[len(weight.name) + 1 : -2], tensor)
+    waiting = optimizer._accumulators_holder
+    for name in [n for n in waiting if n.startswith(f"{weight.name}_") and n.endswith("_0")]:
+        if isinstance(waiting[name], np.ndarray):  # as `paddle.Model.load` leaves them
+            waiting[name] = paddle.to_tensor(waiting[name])
+        if arrays.is_plain(waiting[name]):
+            found.setdefault(name[len(weight.name) + 1 : -2], waiting[name])
     return {_IN_PYTORCH.get(s, s) if ported else s: own for s, own in found.items()}
 
 

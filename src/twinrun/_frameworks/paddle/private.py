@@ -2,6 +2,7 @@
 
 import ctypes
 import glob
+import math
 import os
 import sys
 import types
@@ -50,7 +51,11 @@ def overwrite(tensor: Any, array: Array) -> None:
     """In the array's type and shape, and unseen by autograd."""
     place = tensor.place
     own = paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
-    tensor.get_tensor().set(array, own)
+    memory = tensor.get_tensor()
+    # An RNN's weights lie end to end in one block, where wider values would run into the next.
+    if is_dense(tensor) and array.nbytes > math.prod(tensor.shape) * tensor.element_size():
+        memory._clear()
+    memory.set(array, own)
 
 
 def is_dense(tensor: Any) -> bool:

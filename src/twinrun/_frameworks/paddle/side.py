@@ -148,7 +148,7 @@ class PaddleSide:
 
     def _kernels(self, watch: Watch, seed: int, widen: Widen | None) -> Kernels:
         job, beside_program = self._job, self._loaded.opening.with_engine is not None
-        draw = None if beside_program else Draws(watch, seed, job.ported)
+        draw = None if beside_program else Draws(watch, seed)
         return Kernels(watch, keep_all(draw) if job.keeps_all else draw, widen, job.ported)
 
     def _note_compiling(self) -> None:

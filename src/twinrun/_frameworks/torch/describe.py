@@ -87,9 +87,9 @@ def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequen
         if (found := names.get(id(tensor))) and name == found[0]:
             first = homes.setdefault(arrays.place(sharding.local(tensor)), name)
             shared = None if first == name else first
-            tensors[name] = TensorInfo(
-                tuple(found), id(tensor) in weights, shared, sharding.shard_of(tensor)
-            )
+            is_weight, shard = id(tensor) in weights, sharding.shard_of(tensor)
+            frozen = is_weight and not tensor.requires_grad
+            tensors[name] = TensorInfo(tuple(found), is_weight, shared, shard, frozen=frozen)
     return Layout(modules, tensors, schedule(schedulers))
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -130,8 +131,13 @@ def _fill(draw: Draw, own: Draw, fill: str, parameters: tuple[Any, ...]) -> Tens
     size = size if draw.rows is None else size // draw.shape[draw.axis] * len(draw.rows)
     if size != math.prod(own.shape):
         draw = Draw(draw.seed, own.shape)
-    values = torch.empty(draw.shape, dtype=torch.float32, device="cpu")
-    getattr(values, fill)(*parameters, generator=torch.Generator().manual_seed(draw.seed))
+    if fill == "normal_":  # from NumPy, so that a port can be given the same
+        mean, spread = [*parameters, *[0, 1][len(parameters) :]]
+        normal = np.asarray(np.random.RandomState(draw.seed % 2**32).standard_normal(draw.shape))
+        values = torch.from_numpy(np.asarray(normal.astype(np.float32) * spread + mean, np.float32))
+    else:
+        values = torch.empty(draw.shape, dtype=torch.float32, device="cpu")
+        getattr(values, fill)(*parameters, generator=torch.Generator().manual_seed(draw.seed))
     if draw.rows is not None:
         values = values.index_select(draw.axis, torch.tensor(draw.rows, device="cpu"))
     return values.reshape(own.shape)

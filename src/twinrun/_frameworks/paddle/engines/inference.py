@@ -26,6 +26,8 @@ _NEEDED = ("replace_fetch_with_shadow_output_pass", "remove_shadow_feed_pass")
 
 
 class Predicting(PaddleEngine):
+    shares_draws = False
+
     def __init__(self, off: frozenset[str], onednn: bool) -> None:
         super().__init__(off)
         self._onednn = onednn
