@@ -20,6 +20,12 @@ ROWS = [
     (AGREES, "twinrun check examples/before.py --against fused-optimizer"),
     (AGREES, "twinrun record -o trace -- python examples/train.py"),
     (DIVERGES, "twinrun replay trace -- python examples/train.py --resume"),
+    (AGREES, "twinrun record -o ranks-trace -- python examples/train_ranks.py"),
+    (
+        AGREES,
+        "twinrun replay ranks-trace -- python -m torch.distributed.run --nproc-per-node 2"
+        " --master-addr 127.0.0.1 examples/train_ranks.py",
+    ),
     (AGREES, "twinrun check examples/paddle/mlp.py --against eval+graph-passes --dot mlp.dot"),
     (AGREES, "twinrun check examples/paddle/se_resnext.py --against to-static --against resume:2"),
     (AGREES, "twinrun record -o paddle-trace -- python examples/paddle/train.py"),

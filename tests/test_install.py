@@ -36,4 +36,7 @@ def test_the_demo_runs_once_installed(way, tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
     assert str(target) in run(sys.executable, "-c", "import twinrun; print(twinrun)", **outside)
     assert (target / "twinrun" / "py.typed").exists()
+    saved = ROOT / "tests/samples/detailed_report_format_1.json"
+    run(target / "bin" / "twinrun", "report", saved, "--html", "page.html", **outside)
+    assert "function drawMap" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "found and placed" in run(target / "bin" / "twinrun", "demo", **outside)

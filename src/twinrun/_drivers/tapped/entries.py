@@ -29,9 +29,8 @@ def write_given(sheet: Sheet, step: int, phase: Phase, given: Sequence[Given]) -
         if tensor.identical:
             equal.append(name)
         elif theirs and own and tensor.fits:
-            error = distance(own.load(), theirs.load()).relative if is_float(own.dtype) else None
             wrong = not tensor.agrees()
-            ruling = Ruling(Outcome.PLAIN if wrong else Outcome.ROUNDING, error)
+            ruling = Ruling(Outcome.PLAIN if wrong else Outcome.ROUNDING, _error(theirs, own))
             first = wrong and not any(entry.named for entry in entries)
             look = partial(_look, theirs, own)
             entries.append(Entry(name, ruling, None, math.prod(own.shape), look, first))
@@ -61,11 +60,18 @@ def write_result(sheet: Sheet, result: Result, ignored: Sequence[Tensor]) -> Non
             equal += [name] if theirs else []
             continue
         size, look = math.prod(own.shape) if own else 0, partial(_look_at, tensor)
-        mark = marks.get(identity)
-        entries.append(Entry(name, tensor.ruling, mark, size, look, identity in named))
+        ruling = tensor.ruling
+        ruling = replace(ruling, error=_error(theirs, own)) if ruling.error is None else ruling
+        entries.append(Entry(name, ruling, marks.get(identity), size, look, identity in named))
     sheet.add(trial.stage.step, equal, entries)
     if losses := (result.untouched and _losses(result.untouched)) or _losses(trial):
         sheet.add_loss(trial.stage.step, *losses)
+
+
+def _error(theirs: Stored | None, own: Stored | None) -> float | None:
+    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+        return None
+    return distance(own.load(), theirs.load()).relative
 
 
 def _losses(trial: Trial) -> tuple[float, float] | None:
