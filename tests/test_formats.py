@@ -1,7 +1,6 @@
 """Saved reports, JUnit XML and Markdown."""
 
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,7 +83,7 @@ def test_a_check_that_is_cut_short_does_not_read_as_agreement(cli, write, monkey
             raise KeyboardInterrupt
         return plain(request, candidate, progress)
 
-    monkeypatch.setattr(sys.modules["twinrun._cli.check"], "report_on", report_on)
+    monkeypatch.setattr(running, "report_on", report_on)
     cli("check", write("a.py"), "--against=repeat", "--against=bfloat16", *FORMATS)
     assert all("cut short" in Path(name).read_text() for name in FORMATS[1::2])
     assert JUnitXml.fromfile("r.xml").errors == 1

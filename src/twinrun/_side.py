@@ -218,6 +218,7 @@ class Traits:
     function: bool = False  # the case is one operator, with a cotangent in place of a loss
     foreign: bool = False  # its operators are out of sight, and may work in any precision
     widens: bool = True  # it can run in float64
+    skims: bool = False  # it can run under a passive plan
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
 
 
@@ -233,6 +234,9 @@ class Plan:
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
+    passive: bool = (
+        False  # show what can be seen without touching the run, and take no replacements
+    )
     keep: Keep | None = None  # take a snapshot after the step
 
 

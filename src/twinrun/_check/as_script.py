@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._case import Case
-from twinrun._check.ranks import workers
-from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
 from twinrun._check.scripts.replay import Replay, replay

@@ -1,9 +1,8 @@
-"""The `twinrun` command."""
+"""The `twinrun` command. For a quick --help, a command imports its machinery only as it runs."""
 
 import signal
 import sys
 import traceback
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -33,6 +32,8 @@ for command in (check, record, replay, diff, report, variants, passes, demo):
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"twinrun {version('twinrun')}")
         raise typer.Exit
 

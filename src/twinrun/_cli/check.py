@@ -3,13 +3,11 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from twinrun._case import check_file
-from twinrun._check.request import Candidate, Request, make_candidate, make_request
-from twinrun._check.running import report_on, try_candidate
 from twinrun._cli.outputs import (
     HtmlOption,
     JsonOption,
@@ -29,9 +27,11 @@ from twinrun._cli.shared import (
     progress_bar,
 )
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.known import framework_of
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, Verdict, agrees, count
+
+if TYPE_CHECKING:
+    from twinrun._check.request import Candidate, Request
 
 
 def check(
@@ -76,6 +76,10 @@ def check(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
+    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.running import report_on
+    from twinrun._frameworks.known import framework_of
+
     request = make_request(
         case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs, python
     )
@@ -111,12 +115,14 @@ def check(
 
 
 def _sweep(
-    request: Request,
-    candidates: list[Candidate],
+    request: "Request",
+    candidates: list["Candidate"],
     terminal: Terminal,
     reports: list[Report],
     skipped: dict[str, str],
 ) -> None:
+    from twinrun._check.running import try_candidate
+
     for candidate in candidates:
         if reports and reports[0].verdict is Verdict.INCONCLUSIVE:
             skipped[candidate.name] = f"{reports[0].candidate} was inconclusive"

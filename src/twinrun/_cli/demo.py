@@ -4,8 +4,6 @@ import sys
 
 import typer
 
-from twinrun._check.request import Candidate, Request, make_candidate, require_torch
-from twinrun._check.running import report_on
 from twinrun._cli.shared import Exit, progress_bar
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report, agrees
@@ -16,6 +14,9 @@ _STEPS = 3
 
 def demo() -> None:
     """Check a small SE-ResNeXt under harmless variants, then find a planted bug."""
+    from twinrun._check.request import Candidate, Request, make_candidate, require_torch
+    from twinrun._check.running import report_on
+
     require_torch()
     from twinrun._frameworks.torch import demo as network
 

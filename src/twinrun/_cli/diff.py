@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from twinrun._check.weight_files import diff_files
 from twinrun._cli.outputs import (
     HtmlOption,
     JsonOption,
@@ -34,6 +33,8 @@ def diff(
 
     Exits 0 if they agree, 1 if they diverge, 2 if one cannot be read, 3 if nothing was compared.
     """
+    from twinrun._check.weight_files import diff_files
+
     outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
     outputs.check(file for path in (first, second) for file in files_in(path))
     with share_bar() as progress:

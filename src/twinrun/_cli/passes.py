@@ -2,17 +2,17 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twinrun._check.request import make_candidate, make_request
-from twinrun._check.running import passes_of
 from twinrun._cli.shared import Exit, InputsOption
 from twinrun._errors import Unavailable
-from twinrun._graph import Pass
 from twinrun._render.terminal import Terminal
 from twinrun._report import count
+
+if TYPE_CHECKING:
+    from twinrun._graph import Pass
 
 
 def passes(
@@ -23,6 +23,9 @@ def passes(
     inputs: InputsOption = None,
 ) -> None:
     """List a variant's passes in order, and mark those that change this case's graph."""
+    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.running import passes_of
+
     terminal = Terminal(sys.stdout)
     try:
         found = passes_of(
@@ -37,5 +40,5 @@ def passes(
     terminal.say(f"{fired} of {count(len(found), 'pass', 'passes')} fired (*).{hint}")
 
 
-def _about(one: Pass) -> str:
+def _about(one: "Pass") -> str:
     return f"{one.about}, with the rules {', '.join(one.rules)}" if one.rules else one.about

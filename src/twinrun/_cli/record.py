@@ -7,9 +7,7 @@ from typing import Annotated
 
 import typer
 
-from twinrun._check.scripts import record as recording
 from twinrun._cli.shared import CommandArgument, Exit
-from twinrun._drivers.recorded.recording import Wanted
 from twinrun._errors import UsageError
 from twinrun._render.terminal import Terminal
 
@@ -37,6 +35,9 @@ def record(
 
     Exits as the command does. If that succeeds and nothing was recorded, it exits 3.
     """
+    from twinrun._check.scripts import record as recording
+    from twinrun._drivers.recorded.recording import Wanted
+
     first, end = (0, None if light else _DEFAULT_STEPS) if steps is None else _span(steps)
     done = recording.record(command or [], Wanted(output, first, end, light), force)
     terminal = Terminal(sys.stderr)

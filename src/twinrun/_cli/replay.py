@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-from twinrun._check.ranks.exchange import TIMEOUT
-from twinrun._check.scripts import launch
-from twinrun._check.scripts import replay as replaying
+from twinrun._check.ranks import TIMEOUT
 from twinrun._cli.outputs import (
     HtmlOption,
     JsonOption,
@@ -47,6 +45,9 @@ def replay(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
+    from twinrun._check.scripts import launch
+    from twinrun._check.scripts import replay as replaying
+
     request = replaying.Replay(
         trace,
         command or [],

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from twinrun._cli.outputs import HtmlOption, JunitOption, MarkdownOption, Outputs
-from twinrun._render.json import read
 from twinrun._render.terminal import Terminal
 
 
@@ -21,6 +20,8 @@ def report(
 
     Exits 0 whatever the report says, and 2 if it cannot be read.
     """
+    from twinrun._render.json import read
+
     outputs = Outputs(html=html, markdown=markdown, junit=junit)
     outputs.check([saved])
     document, terminal = read(saved), Terminal(sys.stdout)

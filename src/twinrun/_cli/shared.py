@@ -10,11 +10,7 @@ from typing import Annotated
 import typer
 
 from twinrun._case import is_model_file
-from twinrun._check import model_files
-from twinrun._check.request import torch_variants
-from twinrun._drivers.sides import Progress
 from twinrun._errors import UsageError
-from twinrun._frameworks.known import TORCH, framework_of
 from twinrun._render.terminal import harmless
 from twinrun._report import Report, Verdict
 
@@ -69,6 +65,10 @@ def mapping_of(entries: list[str]) -> dict[str, str]:
 
 def every_variant(case: Path) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
+    from twinrun._check import model_files
+    from twinrun._check.request import torch_variants
+    from twinrun._frameworks.known import TORCH, framework_of
+
     if is_model_file(case):
         return {
             name: f"optimized at the level {name.partition(':')[2]}"
@@ -80,7 +80,7 @@ def every_variant(case: Path) -> dict[str, str]:
 
 
 @contextmanager
-def progress_bar(name: str, steps: int) -> Iterator[Progress]:
+def progress_bar(name: str, steps: int) -> Iterator[Callable[[int, str], None]]:
     with share_bar(f"{name}: building") as show:
         yield lambda step, doing: show(step / steps, f"{name}, step {step}: {doing}")
 

@@ -6,12 +6,8 @@ from typing import Annotated
 
 import typer
 
-from twinrun._check.request import make_candidate, make_request
-from twinrun._check.running import try_candidate
 from twinrun._cli.shared import Exit, InputsOption, PythonOption, every_variant, progress_bar
 from twinrun._errors import Unavailable
-from twinrun._frameworks import known
-from twinrun._frameworks.torch.engines import choice
 from twinrun._render.terminal import Terminal
 from twinrun._report import Verdict
 
@@ -24,6 +20,11 @@ def variants(
     python: PythonOption = None,
 ) -> None:
     """List the ways to run a case, or which of them apply to one."""
+    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.running import try_candidate
+    from twinrun._frameworks import known
+    from twinrun._frameworks.torch.engines import choice
+
     terminal = Terminal(sys.stdout)
     if case is None:
         for framework in known.ALL:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from twinrun._judge import limits
+from twinrun._judge.spreading import BLOCK, loops_for, spread
 from twinrun._side import Array
 
-_BLOCK = 1 << 15
+_UNDERFLOWS = 1e-140  # below this, squares begin to lose digits
 # The edge of float32's range, where masks live. The same in a float64 run of the same function.
 _EDGE = float(np.finfo(np.float32).max) / 4
 
@@ -54,14 +56,17 @@ def ratio(top: float, bottom: float) -> float:
     return top / bottom if bottom else math.inf
 
 
+@cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
+@cache
 def unit(dtype: np.dtype[Any]) -> float:
     return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
+@cache
 def tiniest(dtype: np.dtype[Any]) -> float:
     """The error of underflow. Kernels may flush subnormal numbers, except float16's."""
     info = ml_dtypes.finfo(dtype)
@@ -70,8 +75,8 @@ def tiniest(dtype: np.dtype[Any]) -> float:
 
 def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _BLOCK):
-        yield tuple(part[start : start + _BLOCK].astype(np.float64) for part in flat)
+    for start in range(0, flat[0].size, BLOCK):
+        yield tuple(part[start : start + BLOCK].astype(np.float64) for part in flat)
 
 
 def size(array: Array) -> Norms:
@@ -80,37 +85,73 @@ def size(array: Array) -> Norms:
 
 def distance(candidate: Array, reference: Array) -> Distance:
     """The error of `candidate`, with NaN, infinities and masks kept out of the norms."""
-    squares, peaks, misplaced = np.zeros(2), np.zeros(2), 0
-    typical: float | None = None
-    # Sums of squares are kept relative to the peak so far, or huge and tiny values would not fit.
+    sums = _Sums(candidate.dtype, reference)
+    if fused := loops_for(reference.size):
+        own, theirs = candidate.reshape(-1), reference.reshape(-1)
+        found = np.concatenate(spread(lambda *both: fused.norms(*both, BLOCK), own, theirs))
+        squares, peaks = found[:, :2], found[:, 2:]
+        plain = ((peaks < limits.MASK_VALUE) & ((peaks > _UNDERFLOWS) | (peaks == 0))).all(1)
+        sums.add_plain(squares[plain].sum(0), peaks[plain].max(0, initial=0))
+        starts = np.flatnonzero(~plain) * BLOCK
+        rest = (b for at in starts for b in blocks(own[at : at + BLOCK], theirs[at : at + BLOCK]))
+    else:
+        rest = (both for both in blocks(candidate, reference))
     with np.errstate(all="ignore"):
-        for mine, theirs in blocks(candidate, reference):
-            error = mine - theirs
-            local = np.array([_peak(error), _peak(theirs)])
-            if not local.max() < limits.MASK_VALUE:
-                kinds = _kind(theirs, reference.dtype)
-                own = _kind(mine, candidate.dtype)
-                apart = (own != kinds) & ~(np.abs(error) <= np.abs(theirs) / 2)
-                apart |= (own != kinds) & ~np.isfinite(error)
-                misplaced += int(np.count_nonzero(apart))
-                plain = (kinds == 0) & ~apart
-                error, theirs = np.where(plain, error, 0), np.where(plain, theirs, 0)
-                if theirs.min() < -limits.MASK_VALUE:
-                    typical = _size_beside_mask(reference) if typical is None else typical
-                    if typical:
-                        weight = np.where(theirs < -limits.MASK_VALUE, typical / -theirs, 1)
-                        error, theirs = error * weight, theirs * weight
-                local = np.array([_peak(error), _peak(theirs)])
-            for which, values in enumerate((error, theirs)):
-                if local[which] > peaks[which]:
-                    squares[which] *= (peaks[which] / local[which]) ** 2
-                    peaks[which] = local[which]
-                if local[which]:
-                    values /= peaks[which]
-                    squares[which] += np.einsum("i,i->", values, values)
-    rms = peaks * np.sqrt(squares / max(reference.size, 1))
-    error_norms, size_norms = (Norms(float(rms[i]), float(peaks[i])) for i in range(2))
-    return Distance(error_norms, size_norms, misplaced)
+        for both in rest:
+            sums.add(*both)
+    return sums.distance()
+
+
+class _Sums:
+    """Sums of squares are kept relative to the peak so far, or huge and tiny ones would not fit."""
+
+    def __init__(self, own_type: np.dtype[Any], reference: Array) -> None:
+        self._own_type, self._reference = own_type, reference
+        self._squares, self._peaks, self._misplaced = [0.0, 0.0], [0.0, 0.0], 0
+
+    def add_plain(self, squares: Array, peaks: Array) -> None:
+        self._peaks = peaks.tolist()
+        self._squares = [
+            ratio(a, b * b) for a, b in zip(squares.tolist(), self._peaks, strict=True)
+        ]
+
+    def add(self, mine: Array, theirs: Array) -> None:
+        error = mine - theirs
+        local = _peak(error), _peak(theirs)
+        if not (local[0] < limits.MASK_VALUE and local[1] < limits.MASK_VALUE):
+            error, theirs = self._without_special(mine, theirs, error)
+            local = _peak(error), _peak(theirs)
+        for which, values in enumerate((error, theirs)):
+            if local[which] > self._peaks[which]:
+                self._squares[which] *= (self._peaks[which] / local[which]) ** 2
+                self._peaks[which] = local[which]
+            if local[which]:
+                values /= self._peaks[which]
+                self._squares[which] += float(np.einsum("i,i->", values, values))
+
+    def _without_special(self, mine: Array, theirs: Array, error: Array) -> tuple[Array, Array]:
+        kinds, own = _kind(theirs, self._reference.dtype), _kind(mine, self._own_type)
+        apart = (own != kinds) & ~(np.abs(error) <= np.abs(theirs) / 2)
+        apart |= (own != kinds) & ~np.isfinite(error)
+        self._misplaced += int(np.count_nonzero(apart))
+        plain = (kinds == 0) & ~apart
+        error, theirs = np.where(plain, error, 0), np.where(plain, theirs, 0)
+        if theirs.min() < -limits.MASK_VALUE and self._typical:
+            weight = np.where(theirs < -limits.MASK_VALUE, self._typical / -theirs, 1)
+            error, theirs = error * weight, theirs * weight
+        return error, theirs
+
+    @cached_property
+    def _typical(self) -> float:
+        return _size_beside_mask(self._reference)
+
+    def distance(self) -> Distance:
+        count = max(self._reference.size, 1)
+        error, size = (
+            Norms(peak * math.sqrt(squares / count), peak)
+            for squares, peak in zip(self._squares, self._peaks, strict=True)
+        )
+        return Distance(error, size, self._misplaced)
 
 
 def _peak(values: Array) -> float:

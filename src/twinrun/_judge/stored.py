@@ -5,18 +5,19 @@ import numpy as np
 
 from twinrun._judge import limits
 from twinrun._judge.distance import blocks, is_float, unit
+from twinrun._judge.spreading import BLOCK, loops_for, spread
 from twinrun._side import Array
 
 
 def same_bits(own: Array, theirs: Array) -> bool:
     if own.dtype != theirs.dtype or own.shape != theirs.shape:
         return False
-    flat = [np.ascontiguousarray(a).reshape(-1).view(np.uint8).data for a in (own, theirs)]
-    size = 1 << 20
-    return all(
-        bytes(flat[0][at : at + size]) == bytes(flat[1][at : at + size])
-        for at in range(0, own.nbytes, size)
+    word = np.uint8 if own.nbytes % 8 else np.uint64
+    a, b = (
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(word) for array in (own, theirs)
     )
+    pieces = (slice(at, at + 4 * BLOCK) for at in range(0, a.size, 4 * BLOCK))
+    return all((a[piece] == b[piece]).all() for piece in pieces)
 
 
 def beyond_rounding(own: Array, theirs: Array) -> int:
@@ -26,6 +27,8 @@ def beyond_rounding(own: Array, theirs: Array) -> int:
     narrow = max(own.dtype, theirs.dtype, key=unit)
     share = limits.STORED_UNITS * unit(narrow)
     least = max(float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (own, theirs))
+    if fused := loops_for(own.size):
+        return int(sum(spread(lambda *both: fused.count_apart(*both, share, least), own, theirs)))
     wrong = 0
     with np.errstate(all="ignore"):
         for a, b in blocks(own, theirs):

@@ -9,6 +9,7 @@ import numpy as np
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, blocks, distance, is_float, ratio, tiniest, unit
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.spreading import loops_for, spread
 from twinrun._side import Array
 
 
@@ -66,35 +67,30 @@ def _worst_units(
     grain, tiny = max(map(unit, types)), max(map(tiniest, types))
     yardstick = sample.reference if sample.modelled is None else sample.modelled
 
-    def one_unit(old: Array, new: Array) -> Array:
-        # Terms that cancel inside the update are about as large as its typical change.
-        own = np.maximum(np.abs(old), np.abs(new)) + change
-        if context.update_units:
-            own += (np.abs(new - old) + change) * (context.update_units / limits.UPDATE_UNITS)
-        return np.asarray(grain * own + tiny)
+    per_change = grain * context.update_units / limits.UPDATE_UNITS
+    # Terms that cancel inside the update are about as large as its typical change.
+    least = (grain + per_change) * change + tiny
+    # What the reference itself loses beyond that: ill-conditioned elements, or an optimizer that
+    # is not elementwise.
+    excess = _worst((yardstick, exact, before, exact), (grain, per_change, least), as_excess=True)
+    arrays = sample.candidate, sample.reference, before, exact
+    return _worst(arrays, (grain, per_change, least + excess), as_excess=False)
 
-    def largest(values: Array) -> float:
-        return float(values[np.isfinite(values)].max(initial=0))
 
+def _worst(arrays: tuple[Array, ...], terms: tuple[float, float, float], as_excess: bool) -> float:
+    """The largest finite error beyond two units of an element, or else counted in such units."""
+    if fused := loops_for(2 * arrays[0].size):
+        return float(
+            max(spread(lambda *own: fused.worst_in_units(*own, terms, as_excess), *arrays))
+        )
+    (grain, per_change, least), worst = terms, 0.0
     with np.errstate(all="ignore"):
-        # What the reference itself loses beyond that: ill-conditioned elements, or an optimizer
-        # that is not elementwise.
-        excess = max(
-            (
-                largest(np.abs(own - new) - 2 * one_unit(old, new))
-                for own, old, new in blocks(yardstick, before, exact)
-            ),
-            default=0.0,
-        )
-        return max(
-            (
-                largest(np.abs(mine - theirs) / (one_unit(old, new) + excess))
-                for mine, theirs, old, new in blocks(
-                    sample.candidate, sample.reference, before, exact
-                )
-            ),
-            default=0.0,
-        )
+        for own, theirs, old, new in blocks(*arrays):
+            size, error = np.maximum(np.abs(old), np.abs(new)), np.abs(own - theirs)
+            one = grain * size + per_change * np.abs(new - old) + least
+            found = error - 2 * one if as_excess else error / one
+            worst = max(worst, float(found[np.isfinite(found)].max(initial=0)))
+    return worst
 
 
 def cost_of_rounding(settings: Mapping[str, object]) -> float:

@@ -1,12 +1,12 @@
 """Reports on a terminal: the same words as `str(report)`, with colour where there is one."""
 
 from collections.abc import Mapping
-from typing import IO
-
-from rich.console import Console
-from rich.text import Text
+from typing import IO, TYPE_CHECKING
 
 from twinrun._report import Report, Verdict
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 _COLOURS = {
     Verdict.IDENTICAL: "bold green",
@@ -23,11 +23,15 @@ def harmless(text: str) -> str:
 
 class Terminal:
     def __init__(self, stream: IO[str]) -> None:
+        from rich.console import Console
+
         self._console = Console(
             file=stream, soft_wrap=True, highlight=False, markup=False, emoji=False
         )
 
-    def _text(self, text: str, style: str = "") -> Text:
+    def _text(self, text: str, style: str = "") -> "Text":
+        from rich.text import Text
+
         encoding = self._console.encoding
         return Text(harmless(text).encode(encoding, "backslashreplace").decode(encoding), style)
 

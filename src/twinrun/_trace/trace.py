@@ -27,6 +27,7 @@ class Trace:
     optimizers: dict[Site, Optimizer] = field(default_factory=dict)
     given: set[Key] = field(default_factory=set)  # a script's inputs that no weight has touched
     draws: list[tuple[Call | None, Draw]] = field(default_factory=list)
+    not_finite: bool = False  # known only if it was screened as it was recorded
 
     def get(self, key: Key) -> Stored | None:
         return self.sites.get(key.site, {}).get(key.slot)

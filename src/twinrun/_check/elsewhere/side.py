@@ -65,7 +65,7 @@ class FarSide:
     @property
     def traits(self) -> Traits:
         traits: Traits = self._known.get("traits") or self._read("traits")
-        return traits
+        return replace(traits, skims=False)
 
     @property
     def notes(self) -> tuple[str, ...]:

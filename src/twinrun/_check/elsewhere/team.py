@@ -13,7 +13,7 @@ from twinrun._check.elsewhere import store
 from twinrun._check.elsewhere.process import started
 from twinrun._check.elsewhere.side import FarSide, ask_to_open
 from twinrun._check.elsewhere.wire import Gone, Lent, Reply, Request
-from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.ranks import TIMEOUT
 from twinrun._drivers import paths
 from twinrun._frameworks.known import Framework
 from twinrun._opening import Opening, Rank

@@ -17,7 +17,6 @@ from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._errors import is_own_code
 from twinrun._side import Failure
 
-TIMEOUT = 60  # seconds for which all ranks may stand still
 GRACE = 5  # seconds for the other ranks to notice a failure, or for a stopped script to clean up
 TICK = 0.1
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._check.ranks import fates
-from twinrun._check.ranks.exchange import TIMEOUT
+from twinrun._check.ranks import TIMEOUT, fates
 from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import launch
 from twinrun._check.scripts.mailbox import Mailbox

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from twinrun._check.ranks import TIMEOUT
 from twinrun._check.ranks.answer import leaving, standing_of
-from twinrun._check.ranks.exchange import TIMEOUT
 from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import guard, launch
 from twinrun._check.scripts.mailbox import Mailbox

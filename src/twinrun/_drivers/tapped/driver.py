@@ -11,6 +11,7 @@ from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, Place, first_misshapen, is_ignored
 from twinrun._drivers.tapped.given import with_drawn_weights
+from twinrun._drivers.tapped.skim import may_be_skimmed_after, skim
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
@@ -26,6 +27,10 @@ class SplitReference(Exception):
 
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
+    _skims = True
+    _skipped: int | None = (
+        None  # tensors without a twin in the last step, if the next may be skimmed
+    )
 
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
@@ -42,7 +47,15 @@ class Lockstep(TwoSides):
 
     def _step(self, step: int) -> None:
         stage = self._stage(step)
+        if self._skipped is not None and (skimmed := skim(stage, self._skipped)):
+            self._weigh(skimmed)
+            self._advance(skimmed.trial)
+            return
         result = self._look_at(stage)
+        # A skim that fails where the bits turn out equal would fail every time.
+        self._skims &= self._skipped is None or result.bits_differ
+        may_skim = self._skims and may_be_skimmed_after(result) and not self._findings
+        self._skipped = result.trial.follower.skipped if may_skim else None
         if step == 0 and result.faults and self._pairing.by_chance:
             stage, result = self._without_chance_pairs(stage, result)
         if rewritten := stretches.rewritten(result, self._findings):

@@ -42,6 +42,7 @@ class Scope:
     inputs_after: bool = False
     loss_moved: bool = False  # only one side takes its loss from the model's outputs
     untouched: bool = False  # nothing is replaced, and there is no update
+    passive: bool = False  # nothing is replaced, and backward is seen only at the weights
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Follower(Listener):
                     own = theirs if same else self._store.keep(array, digests[slot])
                 fixed = slot in seen.fixed
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
-            idle = self._scope.untouched or self.calls.reference_is_split
+            idle = self._scope.untouched or self._scope.passive or self.calls.reference_is_split
             idle |= self.loss_moved and self._results.are_at(source.key.site)
             if idle or slot in seen.fixed or site.role in _NEVER_REPLACED:
                 continue

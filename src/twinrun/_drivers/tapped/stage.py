@@ -58,7 +58,7 @@ class Stage:
         if self.recorded:
             return self.recorded
         self.progress("the reference")
-        tap, runner = Recorder(self.store), self.reference
+        tap, runner = Recorder(self.store, scope.passive), self.reference
         plan = replace(plan_for(scope), keep=keep.keep if keep else None)
         return Recording(
             tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
@@ -97,4 +97,5 @@ class Stage:
 
 
 def plan_for(scope: Scope) -> Plan:
-    return Plan(depth=scope.depth, update=not scope.untouched, inputs_after=scope.inputs_after)
+    plan = Plan(depth=scope.depth, update=not scope.untouched, inputs_after=scope.inputs_after)
+    return replace(plan, passive=scope.passive)

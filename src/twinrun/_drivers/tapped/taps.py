@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from twinrun._drivers.tapped.finite import is_bad, matters
 from twinrun._side import Array, Call, Draw, Key, Role, Seen, Site
 from twinrun._trace.store import Keeper, Store, digest
 from twinrun._trace.trace import Source, Trace
@@ -55,11 +56,11 @@ class Listener:
 
 
 class Recorder(Listener):
-    """Keeps every tensor."""
+    """Keeps every tensor. If its store drops the values, it `screens` them for NaN at once."""
 
-    def __init__(self, store: Keeper) -> None:
+    def __init__(self, store: Keeper, screens: bool = False) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._screens = store, screens
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
@@ -69,6 +70,8 @@ class Recorder(Listener):
         for slot, array in () if seen.again else seen.arrays.items():
             stored = None if array is None else self._store.keep(array, digests[slot])
             self.trace.put(Key(site, slot), stored)
+            if self._screens and array is not None and matters(self.trace, site, slot):
+                self.trace.not_finite |= is_bad(site, array)
         return {}
 
 

@@ -153,6 +153,10 @@ class Trial:
         theirs = self.recording.trace.optimizers.get(tensor.key.site)
         return theirs != self.follower.trace.optimizers.get(tensor.comparison.key.site)
 
+    @property
+    def has_suspects(self) -> bool:
+        return any(map(self._is_suspect, self.tensors))
+
     def judge(
         self,
         floors: float = limits.KERNEL_FLOORS,

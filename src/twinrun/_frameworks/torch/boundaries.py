@@ -106,7 +106,7 @@ class Boundaries:
         too_deep = watch.plan.depth is not None and self._depth > watch.plan.depth + 1
         if again:
             self._job.signs.add("recomputed")
-        if (too_deep and not again) or private.in_function_transform():
+        if (watch.plan.passive if again else too_deep) or private.in_function_transform():
             return run(*args, **kwargs)
         with watch.aside():
             leaves = trees.of_call(module, args, kwargs)
@@ -200,8 +200,8 @@ class Boundaries:
         )
         with watch.aside():
             replacements = watch.tap.see(site, seen)
-            found = {}
-            for identity, group in groups.items():
+            found: dict[int, Tensor] = {}
+            for identity, group in () if watch.plan.passive else groups.items():
                 slot, tensor, _ = group[0]
                 array = next(
                     (a for leaf in group if (a := replacements.get(leaf.slot)) is not None), None

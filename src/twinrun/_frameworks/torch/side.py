@@ -81,6 +81,7 @@ class TorchSide:
             blind_spot=_COMPILED if self._blind else None,
             function=job.function is not None,
             foreign=bool(job.function and job.function.foreign),
+            skims=job.function is None,
         )
 
     @property
@@ -220,7 +221,7 @@ class TorchSide:
                     widen = widen if self.engine.float64 is Float64.EXACT else None
                 # Some operators take another path under a dispatch mode, so an untouched run has
                 # one only if it must.
-                noted = plan.depth != 0 or (plan.keep and not self.engine)
+                noted = not plan.passive and (plan.depth != 0 or (plan.keep and not self.engine))
                 if noted or widen or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
                     draws = Draws(seed, choose)

@@ -178,7 +178,7 @@ class Training:
         if runs:
             with self._watch.aside():
                 self._before_update()
-            for site, described in weights:
+            for site, described in () if self._watch.plan.passive else weights:
                 self._see_update(site._replace(role=Role.BEFORE_UPDATE), optimizer, described)
             self._updating = True
             with self._phase(Phase.UPDATE):

@@ -1,0 +1,130 @@
+"""Loops that read each element once, compiled by Numba to vector instructions.
+
+Each takes flat arrays of float32 or float64, or the bits of float16 as uint16 or of bfloat16 as
+int16. An element is widened to float64 in a register, so no copy is made.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from twinrun._side import Array
+
+_FLOAT, _DOUBLE, _BITS = ir.FloatType(), ir.DoubleType(), ir.IntType(64)
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    # Sums may be taken in any order. NaN and infinity keep their meaning.
+    options = {"nogil": True, "fastmath": {"reassoc"}, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # no folder can hold the cache
+        return numba.njit(**options)(function)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _wide(typing: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (own,) = args
+        if value in (numba.int16, numba.uint16):
+            own = builder.zext(own, ir.IntType(32))
+            own = (
+                _from_half(builder, own)
+                if value == numba.uint16
+                else builder.shl(own, own.type(16))
+            )
+            own = builder.bitcast(own, _FLOAT)
+        return own if value == numba.float64 else builder.fpext(own, _DOUBLE)
+
+    return numba.float64(value), build
+
+
+def _from_half(builder: Any, bits: Any) -> Any:
+    """By integers, since not every processor converts, and a user may flush subnormal numbers."""
+    number = bits.type
+    size = builder.and_(bits, number(0x7FFF))
+    is_special = builder.icmp_unsigned(">=", size, number(0x7C00))
+    bias = builder.select(is_special, number(224 << 23), number(112 << 23))
+    normal = builder.add(builder.shl(size, number(13)), bias)
+    small = builder.bitcast(builder.fmul(builder.sitofp(size, _FLOAT), _FLOAT(2.0**-24)), number)
+    own = builder.select(builder.icmp_unsigned("<", size, number(0x400)), small, normal)
+    return builder.or_(own, builder.shl(builder.xor(bits, size), number(16)))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _rank(typing: Any, value: Any) -> Any:
+    """An integer that sorts as the magnitude does, with NaN on top. Their maximum vectorizes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.and_(builder.bitcast(args[0], _BITS), _BITS((1 << 63) - 1))
+
+    return numba.int64(numba.float64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _magnitude(typing: Any, rank: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], _DOUBLE)
+
+    return numba.float64(numba.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _minus(typing: Any, first: Any, second: Any) -> Any:
+    """A difference must not be regrouped with the sums around it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fsub(*args, flags=["nsz"])
+
+    return numba.float64(numba.float64, numba.float64), build
+
+
+@_compiled
+def norms(own: Array, theirs: Array, block: int) -> Array:
+    """For each block: the sums of squares of the error and of `theirs`, and their peaks."""
+    found = np.empty(((own.size + block - 1) // block, 4))
+    for number in range(len(found)):
+        mine, other = own[number * block :][:block], theirs[number * block :][:block]
+        errors = sizes = 0.0
+        worst = largest = 0
+        for at in range(mine.size):
+            value = _wide(other[at])
+            error = _minus(_wide(mine[at]), value)
+            errors += error * error
+            sizes += value * value
+            worst, largest = max(worst, _rank(error)), max(largest, _rank(value))
+        found[number, 0], found[number, 1] = errors, sizes
+        found[number, 2], found[number, 3] = _magnitude(worst), _magnitude(largest)
+    return found
+
+
+@_compiled
+def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
+    """The elements that are off by more than `share` of themselves, and by more than `least`."""
+    wrong = 0
+    for at in range(own.size):
+        a, b = _wide(own[at]), _wide(theirs[at])
+        near = (abs(b) < np.inf) & (abs(_minus(a, b)) <= max(share * abs(b), least))
+        wrong += not (near | (a == b) | ((a != a) & (b != b)))
+    return wrong
+
+
+@_compiled
+def worst_in_units(
+    own: Array, theirs: Array, old: Array, new: Array, terms: tuple[float, ...], as_excess: bool
+) -> float:
+    """The largest finite error beyond two units of an element, or else counted in such units."""
+    grain, per_change, least = terms
+    worst = 0
+    for at in range(own.size):
+        before, after = _wide(old[at]), _wide(new[at])
+        error = abs(_minus(_wide(own[at]), _wide(theirs[at])))
+        size = _magnitude(max(_rank(before), _rank(after)))
+        unit = grain * size + per_change * abs(_minus(after, before)) + least
+        found = _minus(error, 2 * unit) if as_excess else error / unit
+        worst = max(worst, _rank(found) if (found > 0) & (found < np.inf) else 0)
+    return float(_magnitude(worst))
