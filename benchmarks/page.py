@@ -1,6 +1,7 @@
 """The size and load time of the HTML report, as a model grows.
 
 python benchmarks/page.py [--modules 250 2000] [--steps 10]
+python benchmarks/page.py --picture report.html    # writes the README's picture of that page
 """
 
 import argparse
@@ -16,7 +17,7 @@ import twinrun
 from twinrun._render.document import Document
 from twinrun._render.html import to_html
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str((ROOT := Path(__file__).resolve().parents[1]) / "tests"))
 from browsing import chromium, opened
 
 # From the start of navigation until a frame has been drawn; then the time to unfold every module.
@@ -55,7 +56,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--modules", type=int, nargs="+", default=[250, 2000])
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--picture", type=Path)
     args = parser.parse_args()
+    if args.picture:
+        size = {"width": 1300, "height": 1080}
+        with chromium() as browser, opened(browser, args.picture, viewport=size) as page:
+            page.screenshot(path=ROOT / "docs" / "report.png")
+        return
     reports = [twinrun.compare(case(n), "float64", steps=args.steps) for n in args.modules]
     first = None
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:

@@ -1,13 +1,15 @@
 """The commands and the code in the docs run, and their links lead somewhere.
 
-A `console` block shows output, where `...` stands for anything and numbers may vary. Each command of an
-`sh` block succeeds. A `text` block cannot run here, so only its commands and options are looked up.
+A `console` block shows output, where `...` stands for anything and numbers may vary. Each command
+of an `sh` block succeeds. A `text` block cannot run here, so only its options are looked up.
 """
 
 import re
+import runpy
 import shlex
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +18,19 @@ import safetensors.torch
 import torch
 import typer
 from markdown_it import MarkdownIt
+from scripting import forked_run
 
+from twinrun._check.scripts import launch
 from twinrun._cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TOKENS = {page: MarkdownIt("commonmark").enable("table").parse(page.read_text()) for page in PAGES}
+LOADING = """
+def model(build=model):
+    (built := build()).load_state_dict(torch.load("last.ckpt")["state_dict"])
+    return built
+"""
 NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
@@ -43,6 +52,7 @@ def blocks(*languages):
 def run(cli, tmp_path, monkeypatch):
     """In a folder with the examples, and with the files that a reader would have."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     for folder in ("examples", "benchmarks/corpus/real"):
         shutil.copytree(ROOT / folder, folder)
@@ -56,7 +66,10 @@ def run(cli, tmp_path, monkeypatch):
         beside = {
             name: str(Path(sys.executable).with_name(name)) for name in ("python", "torchrun")
         }
-        return cli(*(beside.get(word, word) for word in words))
+        with monkeypatch.context() as patch:
+            if "torchrun" not in words:
+                patch.setattr(launch, "run", forked_run)
+            return cli(*(beside.get(word, word) for word in words))
 
     return run
 
@@ -69,9 +82,12 @@ def make_files():
     model = case["model"]().eval()
     torch.save({"state_dict": model.state_dict()}, "last.ckpt")
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
-    torch.onnx.export(model, (x := torch.randn(16, 20),), "model.onnx", input_names=["x"])
+    x = torch.randn(16, 20)
+    torch.onnx.export(model, (x,), "model.onnx", input_names=["x"], opset_version=18)
     np.savez("batch.npz", x=x.numpy())
     shutil.copy("model.onnx", "converted.onnx")
+    with Path("case.py").open("a") as file:
+        file.write(LOADING)
 
 
 @pytest.mark.parametrize("block", blocks("console"))
@@ -101,7 +117,8 @@ def test_code_runs(run, block, pytester):
         options = "-q", "-p", "no:cacheprovider", "--import-mode=importlib", "--twinrun-update"
         assert pytest.main([str(path), *options]) == 0
     elif block.startswith("import") and "def model" not in block:
-        exec(block, {})
+        Path("block.py").write_text(block)
+        runpy.run_path("block.py")
     else:  # a case, or a part of one
         start = Path(ROOT / "examples/before.py").read_text()
         Path("case.py").write_text(start + "\n\n" + block)

@@ -1,10 +1,8 @@
 """The pytest plugin, and the assertions under pytest and unittest."""
 
-import re
 import subprocess
 import sys
 import unittest
-from pathlib import Path
 
 import pytest
 import torch
@@ -176,12 +174,3 @@ def test_it_works_in_unittest():
     ((_, text),) = result.failures
     assert result.testsRun == 2 and not result.errors
     assert "DIVERGED  the candidate, step 0, forward pass of cos()" in text
-
-
-def test_the_examples_in_the_docs_run(run):
-    root = Path(__file__).parent.parent
-    pages = ((root / "docs" / name).read_text() for name in ("operators.md", "testing.md"))
-    code = "\n".join(re.findall(r"```python\n(.*?)```", "".join(pages), re.DOTALL))
-    code = code.replace('"examples/before.py"', repr(str(root / "examples" / "before.py")))
-    skipped = int(not torch.cuda.is_available())
-    run(code, "--twinrun-update").assert_outcomes(passed=5 - skipped, skipped=skipped)

@@ -171,7 +171,7 @@ _OUTSIDE_THE_MODEL = {
     ),
     Role.INPUT_GRADIENT: "gradients are switched off around this call",
     Role.GRADIENT: "it comes from code outside the model that reads this weight",
-    Role.CARRIED_GRADIENT: "are the gradients cleared in another place, or not at all?",
+    Role.CARRIED_GRADIENT: "is a zero_grad() or clear_grad() missing, or in another place?",
     Role.APPLIED_GRADIENT: "it was right when backward ended: see clipping, scaling and clearing",
 }
 

@@ -16,6 +16,7 @@ from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
 from twinrun._side import Failure
 
+_BUILT_IN = ("aten", "mkldnn", "mkl", "onednn", "quantized")
 _ADVICE = "a compiler trusts that declaration: mend the fake kernel, or the real one"
 
 
@@ -80,8 +81,10 @@ class Declared:
                     self.undeclared.append(call.name)
                 continue
             fake = {slot: tensor for slot, tensor, _ in trees.leaves(made)}
+            # PyTorch's compiler knows the layouts of the kernels that come with it.
+            with_strides = call.operator.namespace not in _BUILT_IN
             for slot, tensor, _ in judged:
-                if text := _mismatch(tensor, fake.get(slot), with_strides=not is_own):
+                if text := _mismatch(tensor, fake.get(slot), with_strides):
                     what = f"output {slot} of {call.name}" if slot else f"the output of {call.name}"
                     found.append(Failure(call.phase, call.path, f"{what} {text}\n{_ADVICE}"))
         return tuple(found)
