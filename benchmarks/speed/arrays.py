@@ -116,6 +116,7 @@ def diff():
             (_, short, little), (verdict, seconds, peak) = found
             print(
                 f"{name:<21}{verdict:<11}{best(partial(by_torch, *paths), 1) / seconds:>14.1f}"
-                f"{peak / 1e6:>9.0f} MB{seconds / short:>10.1f}{peak / little:>6.2f}   ({seconds:.2f} s)",
+                f"{peak / 1e6:>9.0f} MB{seconds / short:>10.1f}{peak / little:>6.2f}"
+                f"   ({seconds:.2f} s)",
                 flush=True,
             )

@@ -56,6 +56,8 @@ def within_rank(number: int) -> int:
 class Role(Enum):
     """The moment at which a tensor is seen."""
 
+    __hash__ = object.__hash__  # an Enum's own runs Python code, for each key of a trace
+
     INPUT = auto()
     OUTPUT = auto()
     LOSS = auto()  # of one backward pass
@@ -234,9 +236,8 @@ class Plan:
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
-    passive: bool = (
-        False  # show what can be seen without touching the run, and take no replacements
-    )
+    passive: bool = False  # show only what can be seen without touching the run
+    needed: frozenset[Site] | None = None  # elsewhere the tap takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
 
 

@@ -12,7 +12,11 @@ from twinrun._trace.folder import Reader, is_trace
 
 
 def diff_files(
-    first: Path, second: Path, ignore: tuple[str, ...], progress: Callable[[float, str], None]
+    first: Path,
+    second: Path,
+    ignore: tuple[str, ...],
+    progress: Callable[[float, str], None],
+    looks: bool = False,
 ) -> Report:
     if is_trace(first) or is_trace(second):
         traces = Reader(first), Reader(second)
@@ -22,4 +26,4 @@ def diff_files(
         return compare_traces(*traces, ignore)
     with ExitStack() as stack:
         files = open_weights(first, stack), open_weights(second, stack)
-        return compare_weights(files, (str(first), str(second)), ignore, progress)
+        return compare_weights(files, (str(first), str(second)), ignore, progress, looks)

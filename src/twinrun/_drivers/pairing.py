@@ -85,6 +85,7 @@ class _Pairer:
         self.modules: dict[str, str] = {}
         self.links: dict[str, Link] = {}  # by alias, on both sides
         self.by_chance: set[str] = set()
+        self._taken = {""}
 
     def run(self, mapping: Mapping[str, str]) -> Pairing:
         self._modules_by_name(self._take_tensors(mapping))
@@ -119,8 +120,9 @@ class _Pairer:
             return None
 
     def _pair_modules(self, own: str, theirs: str) -> None:
-        if own not in self.modules and theirs not in self.modules.values():
+        if own not in self.modules and theirs not in self._taken:
             self.modules[own] = theirs
+            self._taken.add(theirs)
 
     def _take_tensors(self, mapping: Mapping[str, str]) -> dict[str, str]:
         """Link the entries that name two tensors, and give back the others."""
@@ -149,7 +151,7 @@ class _Pairer:
                         f"{suggest(path, known)} Write it as REFERENCE=CANDIDATE."
                     )
         self.modules[""] = ""
-        taken = {""}
+        taken = self._taken
         # The deepest entry wins, and what lies below an entry follows it by name.
         for start, twin in [*sorted(mapping.items(), key=lambda p: -len(p[1])), ("", "")]:
             for path in own:

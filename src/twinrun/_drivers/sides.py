@@ -21,6 +21,7 @@ from twinrun._errors import Unavailable
 from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, Report, Verdict, module_name
 from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
+from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
 Progress = Callable[[int, str], None]
@@ -94,10 +95,11 @@ class TwoSides:
 
     def report(self, name: str) -> Report:
         try:
-            self._compare_start()
-            for step in self._numbers():
-                self._step(step)
-            self._finish()
+            with recycling():
+                self._compare_start()
+                for step in self._numbers():
+                    self._step(step)
+                self._finish()
         except Stop as stop:
             self._halt(stop)
         return self.conclusion(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.extending import intrinsic
 
 from twinrun._side import Array
@@ -19,7 +19,7 @@ _FLOAT, _DOUBLE, _BITS = ir.FloatType(), ir.DoubleType(), ir.IntType(64)
 
 def _compiled(function: Callable[..., Any]) -> Any:
     # Sums may be taken in any order. NaN and infinity keep their meaning.
-    options = {"nogil": True, "fastmath": {"reassoc"}, "error_model": "numpy"}
+    options = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can hold the cache
@@ -30,7 +30,9 @@ def _compiled(function: Callable[..., Any]) -> Any:
 def _wide(typing: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (own,) = args
-        if value in (numba.int16, numba.uint16):
+        if value == numba.uint16 and _converts_halves():
+            own = builder.fpext(builder.bitcast(own, ir.HalfType()), _FLOAT)
+        elif value in (numba.int16, numba.uint16):
             own = builder.zext(own, ir.IntType(32))
             own = (
                 _from_half(builder, own)
@@ -43,8 +45,14 @@ def _wide(typing: Any, value: Any) -> Any:
     return numba.float64(value), build
 
 
+def _converts_halves() -> bool:
+    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:
+        return False  # the code is for another processor
+    return bool(binding.get_host_cpu_features().get("f16c") and numba.config.ENABLE_AVX)
+
+
 def _from_half(builder: Any, bits: Any) -> Any:
-    """By integers, since not every processor converts, and a user may flush subnormal numbers."""
+    """By integers, with no subnormal number on the way, which a user may have set to be flushed."""
     number = bits.type
     size = builder.and_(bits, number(0x7FFF))
     is_special = builder.icmp_unsigned(">=", size, number(0x7C00))

@@ -41,6 +41,7 @@ class Sample:
     wide_reference: Array | None = None
     wide_candidate: Array | None = None
     modelled: Array | None = None  # the reference, rounded as a narrower candidate would be
+    gap: Distance | None = None  # between the two in float64, if it has been measured
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
 
     gap = None
     if sample.wide_candidate is not None:
-        gap = distance(sample.wide_candidate, sample.wide_reference)
+        gap = sample.gap or distance(sample.wide_candidate, sample.wide_reference)
         ruling = _judge_formula(ruling, gap, floor, real.size, context)
         if ruling.outcome is Outcome.FORMULA:
             return ruling

@@ -28,7 +28,7 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
     ruling = Ruling(Outcome.ROUNDING, error, units, allowed=limits.UPDATE_UNITS)
 
     if sample.wide_candidate is not None:
-        gap = distance(sample.wide_candidate, exact)
+        gap = sample.gap or distance(sample.wide_candidate, exact)
         line = real.size.at_least(change) * (limits.FORMULA_FLOORS * limits.FLOAT32)
         if context.rounded_constants:
             line = line.at_least(change * (limits.KERNEL_FLOORS * context.precision))

@@ -1,17 +1,18 @@
 """Arrays kept once for each content: in memory at first, then in a temporary file."""
 
 import tempfile
-import weakref
 from dataclasses import dataclass
-from typing import IO, Any, Protocol
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from twinrun._errors import UsageError
 from twinrun._side import Array, Shape, Stored
+from twinrun._trace.spill import Spill
 
-_MEMORY = 128 << 20
+_MEMORY = 32 << 20
 _ALWAYS_IN_MEMORY = 4096
 
 
@@ -19,8 +20,13 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time
+
+
 def digest(array: Array) -> bytes:
-    hashed = xxhash.xxh3_128(f"{array.dtype.name}{array.shape}".encode())
+    hashed = xxhash.xxh3_128(f"{_name_of(array.dtype)}{array.shape}".encode())
     hashed.update(raw_bytes(array))
     return hashed.digest()
 
@@ -29,32 +35,12 @@ def digest_of_bytes(content: bytes) -> bytes:
     return xxhash.xxh3_128(content).digest()
 
 
-class _Spill:
-    """A file with no name, so that nothing is left behind however the process ends."""
-
-    def __init__(self) -> None:
-        self._file: IO[bytes] = tempfile.TemporaryFile(prefix="twinrun-")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def write(self, array: Array) -> int:
-        offset = self._file.seek(0, 2)
-        self._file.write(raw_bytes(array))
-        self._file.flush()
-        return offset
-
-    def read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        array = np.empty(shape, dtype)
-        self._file.seek(offset)
-        self._file.readinto(raw_bytes(array))  # type: ignore[attr-defined]
-        return array
-
-
 @dataclass(frozen=True, eq=False)
 class _Kept:
     digest: bytes
     shape: Shape
     dtype: np.dtype[Any]
-    place: Array | tuple[_Spill, int]
+    place: Array | tuple[Spill, int]
 
     def load(self) -> Array:
         if isinstance(self.place, tuple):
@@ -73,12 +59,12 @@ class Keeper(Protocol):
 
 
 class Store:
-    """Its file is freed when the last array that lies in it is dropped."""
+    """A file is freed when the last array that lies in it is dropped."""
 
     def __init__(self, memory: int = _MEMORY) -> None:
         self._room = memory
         self._kept: dict[bytes, Stored] = {}
-        self._spill: _Spill | None = None
+        self._spill: Spill | None = None
 
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         name = known_digest or digest(array)
@@ -90,13 +76,14 @@ class Store:
         """An array that is kept elsewhere needs no copy here."""
         self._kept.setdefault(stored.digest, stored)
 
-    def _place(self, array: Array) -> Array | tuple[_Spill, int]:
+    def _place(self, array: Array) -> Array | tuple[Spill, int]:
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes
             return np.array(array, order="C")
         try:
-            self._spill = self._spill or _Spill()
-            return self._spill, self._spill.write(array)
+            if self._spill is None or self._spill.is_full:
+                self._spill = Spill()
+            return self._spill, self._spill.write(raw_bytes(array))
         except OSError as error:
             raise UsageError(
                 f"Tensors cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "

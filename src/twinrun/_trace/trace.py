@@ -27,10 +27,12 @@ class Trace:
     optimizers: dict[Site, Optimizer] = field(default_factory=dict)
     given: set[Key] = field(default_factory=set)  # a script's inputs that no weight has touched
     draws: list[tuple[Call | None, Draw]] = field(default_factory=list)
+    recomputes: bool = False
     not_finite: bool = False  # known only if it was screened as it was recorded
 
     def get(self, key: Key) -> Stored | None:
-        return self.sites.get(key.site, {}).get(key.slot)
+        slots = self.sites.get(key.site)
+        return slots.get(key.slot) if slots else None
 
     def put(self, key: Key, stored: Stored | None) -> None:
         self.sites.setdefault(key.site, {})[key.slot] = stored
@@ -110,4 +112,6 @@ class Source:
         return self.keys[0]
 
     def read(self, trace: Trace) -> Stored | None:
+        if self.arrange is None and len(self.keys) == 1:
+            return trace.get(self.keys[0])
         return arranged([trace.get(key) for key in self.keys], self.arrange)

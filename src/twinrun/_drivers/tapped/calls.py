@@ -29,6 +29,7 @@ class Calls:
             self._by_path[call.path].append(call)
         self._claimed: set[Call] = set()
         self._drawn: set[int] = set()
+        self._paired = set(pairing.modules.values())
 
     @property
     def in_step(self) -> bool:
@@ -146,10 +147,10 @@ class Calls:
         twin: Call | None,
         fits: Callable[[Draw], bool],
     ) -> Draw | None:
-        paired, found = set(self._pairing.modules.values()), []
-        for number, (maker, draw) in draws:
+        paired, found = self._paired, []
+        for number, (maker, draw) in (own for own in draws if own[0] not in self._drawn):
             makers: list[Call | None] = [*self._reference.lineage(maker), None]
-            if number not in self._drawn and twin in makers and fits(draw):
+            if twin in makers and fits(draw):
                 in_child = any(c and c.path in paired for c in makers[: makers.index(twin)])
                 found.append((in_child, number, draw))
                 if not in_child:

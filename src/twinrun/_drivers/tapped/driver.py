@@ -28,9 +28,7 @@ class SplitReference(Exception):
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _skims = True
-    _skipped: int | None = (
-        None  # tensors without a twin in the last step, if the next may be skimmed
-    )
+    _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
 
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from twinrun._drivers.tapped.echo import taps_change_nothing
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
 from twinrun._drivers.tapped.flips import everyday_flips
 from twinrun._drivers.tapped.follower import Scope
@@ -15,6 +16,7 @@ from twinrun._side import Failure, Key, Role
 from twinrun._trace.store import Store
 
 _UNTOUCHED = Scope(depth=0, untouched=True)
+_FORWARD = replace(_UNTOUCHED, backward=False)
 _IN_MODEL = (Phase.FORWARD, Phase.BACKWARD)
 
 
@@ -302,6 +304,7 @@ class Examination:
     def _confirm_untouched(self, faults: list[Fault]) -> list[Fault]:
         result = self._result
         if result.by_design or any(t.phase is not Phase.UPDATE for t in result.ignored):
+            result.untouched = self._try(_FORWARD)
             return faults
         phases = {f.phase for f in faults}
         if phases & {Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD}:
@@ -309,6 +312,10 @@ class Examination:
         trial = result.untouched = self._try(_UNTOUCHED)
         if trial.run.failure and not trial.recording.run.failure:
             result.failure = trial.run.failure
+            return faults
+        differs = any(not tensor.comparison.identical for tensor in trial.tensors)
+        if differs and not result.undecided and taps_change_nothing(result.trial, trial):
+            result.bits_differ = True
             return faults
         floors = self._loose_floors()
         found = [
@@ -335,7 +342,7 @@ class Examination:
         forward = [fault for fault in faults if fault.phase is Phase.FORWARD]
         if not forward:
             return faults
-        trial = self._result.untouched = self._try(_UNTOUCHED)
+        trial = self._result.untouched = self._try(_FORWARD)
         new = [fault for fault in forward if fault.owner and fault.place not in self._known]
         if not new or trial.run.failure or trial.recording.run.failure:
             return faults

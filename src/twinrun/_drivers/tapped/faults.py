@@ -180,7 +180,7 @@ def _order(trial: Trial, tensor: Tensor) -> float:
 
 
 def is_ignored(tensor: Tensor, globs: tuple[str, ...]) -> bool:
-    return any(paths.matches(name, globs) for name in ignorable_names(tensor))
+    return bool(globs) and any(paths.matches(name, globs) for name in ignorable_names(tensor))
 
 
 def ignorable_names(tensor: Tensor) -> list[str]:

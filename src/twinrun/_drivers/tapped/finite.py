@@ -30,7 +30,7 @@ def first_not_finite(trace: Trace) -> str | None:
 
 
 def matters(trace: Trace, site: Site, slot: str) -> bool:
-    """Whether it may be among those that must be finite. Whether there is a loss is not known yet."""
+    """Whether it may have to be finite. It is not yet known whether there is a loss."""
     is_result = site.role is Role.OUTPUT and trace.callers[site.call] is None
     return (is_result or site.role in _DECIDING) and not _is_beside(site, slot)
 

@@ -42,6 +42,7 @@ class Scope:
     inputs_after: bool = False
     loss_moved: bool = False  # only one side takes its loss from the model's outputs
     untouched: bool = False  # nothing is replaced, and there is no update
+    backward: bool = True  # False lets a side leave it out
     passive: bool = False  # nothing is replaced, and backward is seen only at the weights
 
 

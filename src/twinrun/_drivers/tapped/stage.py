@@ -98,4 +98,4 @@ class Stage:
 
 def plan_for(scope: Scope) -> Plan:
     plan = Plan(depth=scope.depth, update=not scope.untouched, inputs_after=scope.inputs_after)
-    return replace(plan, passive=scope.passive)
+    return replace(plan, passive=scope.passive, backward=scope.backward)

@@ -1,25 +1,45 @@
 """Taps that record a run, or feed it from a recording."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from twinrun._drivers.tapped.finite import is_bad, matters
-from twinrun._side import Array, Call, Draw, Key, Role, Seen, Site
+from twinrun._side import Array, Call, Draw, Key, Role, Seen, Site, Stored
 from twinrun._trace.store import Keeper, Store, digest
 from twinrun._trace.trace import Source, Trace
+
+
+class _Digests(Mapping[str, bytes]):
+    """Each is taken when it is first asked for."""
+
+    def __init__(self, arrays: Mapping[str, Array | None]) -> None:
+        self._arrays = {slot: array for slot, array in arrays.items() if array is not None}
+        self._known: dict[str, bytes] = {}
+
+    def __getitem__(self, slot: str) -> bytes:
+        if slot not in self._known:
+            self._known[slot] = digest(self._arrays[slot])
+        return self._known[slot]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
 
 class Listener:
     """Notes the calls and draws of a run, and leaves it alone."""
 
-    def __init__(self, draws: dict[int, Draw] | None = None) -> None:
-        self.trace = Trace()
+    def __init__(self, draws: dict[int, Draw] | None = None, recalls: bool = True) -> None:
+        """Unless it `recalls`, the run is known to recompute nothing, so inputs need no digest."""
+        self.trace, self._recalls = Trace(), recalls
         self.draws = {} if draws is None else draws  # by the seed that the side would have used
         self._inputs: dict[str, dict[Call, list[bytes]]] = defaultdict(dict)
         self._recalled: set[Call] = set()
 
     def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
-        digests = {slot: digest(a) for slot, a in seen.arrays.items() if a is not None}
+        digests = _Digests(seen.arrays)
         self.trace.tracked.update(Key(site, slot) for slot in seen.tracked)
         self.trace.fixed.update(Key(site, slot) for slot in seen.fixed)
         if site.role is Role.INPUT:
@@ -32,7 +52,7 @@ class Listener:
                 self.trace.optimizers[site] = seen.optimizer
             if site.role is Role.INPUT:
                 self.trace.callers[site.call] = seen.caller
-                self._inputs[site.path][site.call] = list(digests.values())
+                self._inputs[site.path][site.call] = [*digests.values()] if self._recalls else []
         return self._answer(site, seen, digests)
 
     def _answer(
@@ -40,8 +60,11 @@ class Listener:
     ) -> Mapping[str, Array | None]:
         return {}
 
+    def needs(self, wanted: Collection[Key]) -> frozenset[Site] | None:
+        return None if self._recalls else frozenset(key.site for key in wanted)
+
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
-        calls = self._inputs[path]
+        calls, self.trace.recomputes = self._inputs[path], True
         wanted = [digest(array) for array in inputs.values()]
         alike = [call for call, digests in calls.items() if digests == wanted] or list(calls)
         # Backward recomputes the latest calls first.
@@ -85,8 +108,10 @@ class Feeder(Listener):
         wanted: Collection[Key],
         store: Store,
         draws: dict[int, Draw] | None = None,
+        recalls: bool = True,
     ) -> None:
-        super().__init__(draws)
+        super().__init__(draws, recalls)
+        self._latest: tuple[bytes, Array] | None = None
         self._recording, self._sources, self._wanted = recording, sources, wanted
         self._store = store
 
@@ -97,12 +122,19 @@ class Feeder(Listener):
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
             if key in self._wanted and array is not None and not seen.again:
-                self.trace.put(key, self._store.keep(array, digests[slot]))
+                self.trace.put(key, self._keep(key, array))
             if key not in self._sources:
                 continue
             stored = self._sources[key].read(self._recording)
             if stored is None:
                 replacements[slot] = None
             elif array is None or array.shape == stored.shape:
-                replacements[slot] = stored.load()
+                # One tensor often passes several boundaries in a row. A side that is given the
+                # very same array again need not copy it again.
+                if not self._latest or self._latest[0] != stored.digest:
+                    self._latest = stored.digest, stored.load()
+                replacements[slot] = self._latest[1]
         return replacements
+
+    def _keep(self, key: Key, array: Array) -> Stored:
+        return self._store.keep(array)

@@ -10,7 +10,7 @@ from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
 from twinrun._drivers.tapped.shaking import Shaking
 from twinrun._drivers.tapped.stage import Recording, Stage, plan_for
-from twinrun._drivers.tapped.widening import Widening
+from twinrun._drivers.tapped.widening import Alike, Widening
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
@@ -86,6 +86,14 @@ class Trial:
         """Whether the candidate as a whole runs in a type that loses what the reference keeps."""
         own, theirs = self.run.precision, self.recording.run.precision
         return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
+
+    @cached_property
+    def _is_exact(self) -> bool:
+        return self.stage.candidate.side.traits.exact
+
+    @cached_property
+    def _is_swept(self) -> bool:
+        return self.stage.reference.side.traits.function
 
     @cached_property
     def precision(self) -> float:
@@ -198,6 +206,7 @@ class Trial:
         sample = Sample(
             theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin, modelled))
         )
+        sample = replace(sample, gap=twin.gap) if isinstance(twin, Alike) else sample
         context = self._context(tensor, wide, floors)
         updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
         before = self.before_update(comparison) if updated else None
@@ -208,7 +217,7 @@ class Trial:
         ruling = judge_update(sample, before, context) if updated else judge(sample, context)
         if self.stage.taped and any(self.work[1][o].compiled for o in self._makers(tensor, wide)):
             ruling = judge_compiled(sample, tensor.phase, context, ruling)
-        if self.stage.candidate.side.traits.exact and not comparison.identical:
+        if self._is_exact and not comparison.identical:
             ruling = replace(ruling, outcome=Outcome.PLAIN)
         return replace(tensor, ruling=ruling)
 
@@ -274,7 +283,7 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             update_units=update_units,
-            swept=self.stage.reference.side.traits.function,
+            swept=self._is_swept,
             scale=partial(self.scale, tensor.phase, tensor.owner),
         )
 

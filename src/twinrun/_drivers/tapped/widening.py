@@ -1,20 +1,26 @@
 """A trial's two sides in float64, and its reference in a narrower type, fed as the trial was."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from twinrun._drivers.tapped.follower import Comparison
 from twinrun._drivers.tapped.stage import Recording, Runner, plan_for
 from twinrun._drivers.tapped.taps import Feeder
+from twinrun._judge import limits
+from twinrun._judge.distance import Distance, distance
 from twinrun._report import Phase
-from twinrun._side import Failure, Plan, Stored, Work
+from twinrun._side import Array, Failure, Key, Plan, Shape, Stored, Work
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Source
 
 if TYPE_CHECKING:
     from twinrun._drivers.tapped.trial import Tensor, Trial
+
+_WORTH_DROPPING = 1 << 18
 
 
 def types_to_widen(trial: "Trial") -> frozenset[str]:
@@ -24,6 +30,38 @@ def types_to_widen(trial: "Trial") -> frozenset[str]:
     if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
         types = types.union(["float32"], *(own.types for own in work.values()))
     return frozenset(types)
+
+
+@dataclass(frozen=True, eq=False)
+class Alike:
+    """The candidate's tensor in float64, so near the reference's that only the gap was kept."""
+
+    digest: bytes
+    shape: Shape
+    dtype: np.dtype[Any]
+    exact: Stored
+    gap: Distance
+
+    def load(self) -> Array:
+        return self.exact.load()
+
+
+class _Twins(Feeder):
+    def __init__(self, trial: "Trial", exact: Mapping[Key, Stored | None], store: Store) -> None:
+        follower, stage = trial.follower, trial.stage
+        recalls = follower.trace.recomputes
+        super().__init__(trial.recording.trace, follower.forced, exact, store, stage.draws, recalls)
+        # A function's results are also judged element by element.
+        self._exact = {} if stage.reference.side.traits.function else exact
+
+    def _keep(self, key: Key, array: Array) -> Stored:
+        exact = self._exact.get(key) if array.nbytes >= _WORTH_DROPPING else None
+        if exact and exact.shape == array.shape and exact.dtype == array.dtype == np.float64:
+            gap = distance(array, exact.load())
+            if not gap.misplaced and gap.error.times(gap.size * limits.FLOAT64_NOISE) <= 1:
+                name = exact.digest + b"'" * bool(gap.error.peak)
+                return Alike(name, array.shape, array.dtype, exact, gap)
+        return super()._keep(key, array)
 
 
 class Widening:
@@ -45,8 +83,9 @@ class Widening:
         trial = self._trial
         shared = {key: Source((key,)) for s in trial.follower.forced.values() for key in s.keys}
         wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
-        tap = Feeder(trial.recording.trace, shared, wanted, self._store)
-        return self._run(trial.stage.reference, plan, tap)
+        trace = trial.recording.trace
+        tap = Feeder(trace, shared, wanted, self._store, recalls=trace.recomputes)
+        return self._run(trial.stage.reference, replace(plan, needed=tap.needs(wanted)), tap)
 
     @cached_property
     def _exact(self) -> Recording:
@@ -55,13 +94,11 @@ class Widening:
 
     @cached_property
     def _twin(self) -> Recording:
-        trial, wanted = self._trial, {comparison.key for comparison in self._comparisons}
+        trial, wanted = self._trial, {own.key: self.reference(own) for own in self._comparisons}
         trial.stage.progress("the candidate in float64")
-        forced, draws = trial.follower.forced, trial.stage.draws
-        tap = Feeder(trial.recording.trace, forced, wanted, self._store, draws)
-        return self._run(
-            trial.stage.candidate, replace(self._plan, bridged=trial.scope.bridged), tap
-        )
+        tap = _Twins(trial, wanted, self._store)
+        plan = replace(self._plan, bridged=trial.scope.bridged, needed=tap.needs(wanted))
+        return self._run(trial.stage.candidate, plan, tap)
 
     @cached_property
     def _modelled(self) -> Recording:

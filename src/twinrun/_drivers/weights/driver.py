@@ -21,7 +21,7 @@ from twinrun._side import Array
 from twinrun._weights import Weights
 
 # Looking for a pattern costs many passes over a tensor, so only the first findings get one.
-_EXPLAINED = 8
+_EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 20
 _DRIFT = "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
 
 
@@ -30,14 +30,17 @@ def compare_weights(
     labels: tuple[str, str],
     ignore: tuple[str, ...],
     progress: Callable[[float, str], None],
+    looks: bool,
 ) -> Report:
+    """Only if it `looks` does the report keep tensors' elements, for its page."""
+
     def is_ignored(name: str) -> bool:
         return paths.matches(name.replace("/", "."), ignore) or paths.matches(name, ignore)
 
     names = pair(files)
     paired = {a: b for a, b in names.paired.items() if not (is_ignored(a) or is_ignored(b))}
     findings: dict[str, Finding] = {}
-    identical, units, sheet = 0, [], Sheet()
+    identical, explained, units, sheet = 0, 0, [], Sheet()
     for number, (name, twin) in enumerate(paired.items()):
         progress(number / len(paired), name)
         theirs, own = _plain(files[0].tensors[name]()), _plain(files[1].tensors[twin]())
@@ -45,10 +48,12 @@ def compare_weights(
             identical += 1
             sheet.add(0, [Name(Phase.STATE, _place(name), name)])
             continue
-        explain = _place(name) not in findings and len(findings) < _EXPLAINED
-        if finding := _judge(name, own, theirs, explain):
+        is_early = _place(name) not in findings and len(findings) < _EXPLAINED
+        if finding := _judge(name, own, theirs, is_early and explained < _ELEMENTS_EXPLAINED):
             findings.setdefault(_place(name), finding)
-        sheet.add(0, (), [_entry(name, own, theirs, finding, explain)])
+            explained += own.size * is_early
+        if looks:
+            sheet.add(0, (), [_entry(name, own, theirs, finding, is_early)])
         units += [unit(array.dtype) for array in (own, theirs) if is_float(array.dtype)]
     notes = _notes(files, labels, names) + [_DRIFT] * any(f.error for f in findings.values())
     lone = [[name for name in side if not is_ignored(name)] for side in names.missing]
@@ -95,17 +100,19 @@ def compare_weights(
         coverage=coverage,
         findings=tuple(findings.values()),
         notes=tuple(notes),
-        detail=sheet.detail(map(Module, dict.fromkeys(places)), [*findings.values()]),
+        detail=sheet.detail(map(Module, dict.fromkeys(places)), [*findings.values()])
+        if looks
+        else None,
     )
 
 
-def _entry(name: str, own: Array, theirs: Array, finding: Finding | None, explain: bool) -> Entry:
+def _entry(name: str, own: Array, theirs: Array, finding: Finding | None, is_early: bool) -> Entry:
     error = finding.error if finding else None
     if not finding and is_float(theirs.dtype):
         error = distance(own, theirs).relative
     ruling = Ruling(Outcome.PLAIN if finding else Outcome.ROUNDING, error)
     place, look = Name(Phase.STATE, _place(name), name), partial(close_up, own, theirs)
-    return Entry(place, ruling, None, own.size, look, named=bool(finding) and explain)
+    return Entry(place, ruling, None, own.size, look, named=bool(finding) and is_early)
 
 
 def _place(name: str) -> str:

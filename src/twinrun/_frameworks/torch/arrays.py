@@ -68,12 +68,12 @@ def dense(tensor: Tensor) -> Tensor | None:
     return None if tensor.layout is torch.strided else tensor.to_dense()
 
 
-def to_array(tensor: Tensor) -> Array:
+def to_array(tensor: Tensor, any_layout: bool = False) -> Array:
     """Shares memory where it can. A complex number becomes a pair along a last axis."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    tensor = tensor.cpu().contiguous()
+    tensor = tensor.cpu() if any_layout else tensor.cpu().contiguous()
     array_type, bits = _FOREIGN.get(tensor.dtype, (None, None))
     tensor = tensor.view(bits) if bits else tensor
     if tensor.numel() and distributed.is_available() and distributed.is_initialized():

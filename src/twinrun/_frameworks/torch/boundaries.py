@@ -51,6 +51,7 @@ class Boundaries:
         self._turns: Counter[tuple[Key, int]] = Counter()
         self._callers: dict[Call, Call | None] = {}
         self._depth = 0
+        self._latest: tuple[Tensor, int, Array] | None = None
 
     @contextmanager
     def tapped(self) -> Iterator[None]:
@@ -110,7 +111,7 @@ class Boundaries:
             return run(*args, **kwargs)
         with watch.aside():
             leaves = trees.of_call(module, args, kwargs)
-            values = trees.read_all(leaves)
+            values = self._read(Site(Role.INPUT, path, self._calls[path]), leaves)
             call = watch.tap.recall(path, values) if again else self._begin(path)
         if call is None:
             return run(*args, **kwargs)
@@ -136,12 +137,20 @@ class Boundaries:
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
                 leaves = [*results, *after]
-                values = trees.read_all(leaves)
+                values = self._read(Site(Role.OUTPUT, *call), leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
             return trees.swap(output, outputs) if outputs else output
         finally:
             watch.calls.pop()
             trees.unswap(undo)
+
+    def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
+        return (trees.read_all if self._watch.needs(site) else trees.view_all)(leaves)
+
+    def _holds(self, tensor: Tensor, array: Array) -> bool:
+        """Whether it is the tensor that was last made of this very array, and has not changed."""
+        made, version, source = self._latest or (None, 0, None)
+        return made is tensor and source is array and private.version(tensor) == version
 
     def _inputs_after(self, leaves: list[trees.Leaf], versions: list[int]) -> list[trees.Leaf]:
         """A cache that is passed in and written to is a result too."""
@@ -206,7 +215,7 @@ class Boundaries:
                 array = next(
                     (a for leaf in group if (a := replacements.get(leaf.slot)) is not None), None
                 )
-                if array is not None:
+                if array is not None and not self._holds(tensor, array):
                     found[identity] = arrays.made_like(array, tensor)
                 bridged = self._is_bridged(Key(site, slot), seen)
                 if bridged or slot in seen.tracked:
@@ -215,7 +224,12 @@ class Boundaries:
                     found[identity] = self._passage(Key(site, slot), tensor, box, bridged)
                 if identity in found:
                     found[identity].__dict__ = tensor.__dict__  # a model may label its tensors
+                    self._note_made(found[identity], array)
             return found
+
+    def _note_made(self, tensor: Tensor, array: Array | None) -> None:
+        if array is not None and self._watch.plan.widen and not tensor.is_inference():
+            self._latest = tensor, private.version(tensor), array
 
     def _is_bridged(self, key: Key, seen: Seen) -> bool:
         return key in self._watch.plan.bridged
@@ -248,13 +262,17 @@ class Boundaries:
     def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
         watch = self._watch
         with watch.aside():
-            answer = watch.tap.see(site, Seen({slot: watch.read(gradient, watch.loss_scale)}))
+            values = watch.read(gradient, watch.loss_scale, watch.needs(site))
+            answer = watch.tap.see(site, Seen({slot: values}))
             if slot not in answer:
                 return gradient
             if (array := answer[slot]) is None:
                 return None
+            if self._holds(gradient, array):
+                return gradient
             value = arrays.made_like(array, gradient)
             value = value if watch.loss_scale == 1 else value.mul_(watch.loss_scale)
+            self._note_made(value, array)
         if not gradient.requires_grad:
             return value
         # A gradient penalty differentiates the gradient again.

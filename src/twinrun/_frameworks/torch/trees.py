@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,14 +14,15 @@ from twinrun._side import Array
 __all__ = ["MAX_NESTING", "Leaf", "Undo", "copied"]
 
 
-def _to_array(tensor: Tensor) -> Array | None:
+def _to_array(tensor: Tensor, any_layout: bool = False) -> Array | None:
     plain = arrays.dense(tensor.detach())
-    return None if plain is None else arrays.to_array(plain)
+    return None if plain is None else arrays.to_array(plain, any_layout)
 
 
 _TREES = Trees(Tensor, nn.Module, arrays.is_plain, _to_array)
 leaves, lists, of_batch, of_call = _TREES.leaves, _TREES.lists, _TREES.of_batch, _TREES.of_call
 read, read_all, swap, unswap = _TREES.read, _TREES.read_all, _TREES.swap, _TREES.unswap
+view_all = Trees(Tensor, nn.Module, arrays.is_plain, partial(_to_array, any_layout=True)).read_all
 tensors: Callable[[Any], Iterator[Tensor]] = _TREES.tensors
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private
 from twinrun._report import Phase
-from twinrun._side import Array, Call, Failure, Plan, Tap, Work
+from twinrun._side import Array, Call, Failure, Plan, Site, Tap, Work
 
 
 class Escape(BaseException):
@@ -60,6 +60,10 @@ class Watch:
             if private.version(tensor) != version
         ]
 
-    def read(self, tensor: Tensor | None, scale: float = 1.0) -> Array | None:
-        plain = None if tensor is None else arrays.dense(tensor.detach())
-        return None if plain is None else arrays.to_array(plain if scale == 1 else plain / scale)
+    def needs(self, site: Site) -> bool:
+        return self.plan.needed is None or site in self.plan.needed
+
+    def read(self, tensor: Tensor | None, scale: float = 1.0, needed: bool = True) -> Array | None:
+        if (plain := None if tensor is None else arrays.dense(tensor.detach())) is None:
+            return None
+        return arrays.to_array(plain if scale == 1 else plain / scale, any_layout=not needed)
