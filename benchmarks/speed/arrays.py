@@ -22,6 +22,8 @@ DIFF = """
 import sys, time
 from pathlib import Path
 from twinrun._check.weight_files import diff_files
+from twinrun._judge import spreading
+spreading.loops_for(1 << 40)
 for _ in range(4):
     start = time.perf_counter()
     report = diff_files(Path(sys.argv[1]), Path(sys.argv[2]), (), lambda share, doing: None)

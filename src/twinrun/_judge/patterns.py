@@ -1,17 +1,19 @@
 """Plain patterns in a difference, in words. They explain a finding and never decide one."""
 
 import itertools
+from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
 
-from twinrun._judge.distance import is_float, unit
+from twinrun._judge.distance import blocks, distance, is_float, size, unit
 from twinrun._side import Array
 
 # A pattern must explain all but this share of the error.
 _RESIDUE = 0.05
-# Larger tensors are searched only in their first part, and only for patterns of value.
-_LARGEST = 1 << 24
+# In a larger tensor, patterns of value are sought in a sample of about this size.
+_SAMPLE = 1 << 17
+_LARGEST_SORTED = 1 << 24
 
 
 def describe(candidate: Array, reference: Array) -> str | None:
@@ -19,39 +21,55 @@ def describe(candidate: Array, reference: Array) -> str | None:
         return _transposed(candidate, reference)
     if not reference.size:
         return None
-    whole = reference.size <= _LARGEST
-    if not whole:
-        candidate, reference = candidate.reshape(-1)[:_LARGEST], reference.reshape(-1)[:_LARGEST]
     with np.errstate(all="ignore"):
-        mine, theirs = candidate.astype(np.float64), reference.astype(np.float64)
-        if found := _not_finite(mine, theirs):
+        if found := _not_finite(candidate, reference):
             return found
         if not candidate.any() and reference.any():
             return "it is all zeros"
         wrong = wrong_places(candidate, reference)
-        if not wrong.any():
+        if not (number := np.count_nonzero(wrong)):
             return None
-        if whole and wrong.sum() == 1:
-            at = tuple(int(i) for i in np.argwhere(wrong)[0])
-            values = f"{mine[at]:.8g} where the reference has {theirs[at]:.8g}"
+        if number == 1:
+            at = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
+            values = (
+                f"{float(candidate[at]):.8g} where the reference has {float(reference[at]):.8g}"
+            )
             return (
                 f"only element {list(at)} differs: {values}"
                 if wrong.size > 1
                 else f"it is {values}"
             )
-        if is_float(reference.dtype) and (found := _of_value(candidate, reference, mine, theirs)):
+        if is_float(reference.dtype) and (found := _of_value(*_sampled(candidate, reference))):
             return found
-        if not whole:
-            return None
-        return _transposed(candidate, reference) or _of_place(wrong) or _reordered(mine, theirs)
+        return (
+            _transposed(candidate, reference)
+            or _of_place(wrong)
+            or _reordered(candidate, reference)
+        )
+
+
+def _sampled(*arrays: Array) -> list[Array]:
+    if (count := arrays[0].size) <= _SAMPLE:
+        return [*arrays]
+    places = np.sort(np.random.default_rng(0).integers(count, size=_SAMPLE))
+    return [array.reshape(-1)[places] for array in arrays]
 
 
 def wrong_places(candidate: Array, reference: Array) -> Array:
     """The elements that carry the error, leaving out those that merely round differently."""
+
+    def errors() -> Iterator[Array]:
+        for own, theirs in blocks(candidate, reference):
+            error = np.abs(np.subtract(own, theirs, out=own), out=own)
+            is_plain = error.max() < np.inf
+            yield (
+                error if is_plain else np.nan_to_num(error, posinf=float(np.finfo(np.float32).max))
+            )
+
     with np.errstate(all="ignore"):
-        error = np.abs(candidate.astype(np.float64) - reference.astype(np.float64))
-    error = np.nan_to_num(error, nan=0.0, posinf=float(np.finfo(np.float32).max))
-    return np.asarray(error > error.max() * _RESIDUE / 5)
+        line = max((error.max() for error in errors()), default=0) * _RESIDUE / 5
+        found = [error > line for error in errors()]
+    return np.concatenate(found or [np.empty(0, bool)]).reshape(reference.shape)
 
 
 def _not_finite(mine: Array, theirs: Array) -> str | None:
@@ -66,7 +84,8 @@ def _not_finite(mine: Array, theirs: Array) -> str | None:
     return None
 
 
-def _of_value(candidate: Array, reference: Array, mine: Array, theirs: Array) -> str | None:
+def _of_value(candidate: Array, reference: Array) -> str | None:
+    mine, theirs = candidate.astype(np.float64), reference.astype(np.float64)
     plain = np.isfinite(mine) & np.isfinite(theirs)
     mine, theirs = mine[plain], theirs[plain]
     error = mine - theirs
@@ -94,13 +113,13 @@ def _fits(array: Array, narrow: np.dtype[np.generic]) -> bool:
 
 
 def _transposed(candidate: Array, reference: Array) -> str | None:
-    if candidate.ndim != reference.ndim or reference.size > _LARGEST:
-        return None
-    mine, theirs = candidate.astype(np.float64), reference.astype(np.float64)
     for a, b in itertools.combinations(range(reference.ndim), 2):
-        swapped = theirs.swapaxes(a, b)
-        if swapped.shape == mine.shape and _close(mine, swapped, theirs):
-            return f"it is the reference's transpose, with axes {a} and {b} swapped"
+        if (swapped := reference.swapaxes(a, b)).shape == candidate.shape:
+            # The corner of a large tensor is enough to tell.
+            side = round(_SAMPLE ** (1 / reference.ndim)) if reference.size > _SAMPLE else None
+            corner = (slice(side),) * reference.ndim
+            if _close(*(own[corner].astype(np.float64) for own in (candidate, swapped, reference))):
+                return f"it is the reference's transpose, with axes {a} and {b} swapped"
     return None
 
 
@@ -130,7 +149,10 @@ def _of_place(wrong: Array) -> str | None:
     return None
 
 
-def _reordered(mine: Array, theirs: Array) -> str | None:
-    error = np.linalg.norm(mine - theirs)
-    sorted_error = np.linalg.norm(np.sort(mine, axis=None) - np.sort(theirs, axis=None))
-    return "it holds the same values in another order" if sorted_error < 1e-5 * error else None
+def _reordered(candidate: Array, reference: Array) -> str | None:
+    found = distance(candidate, reference)
+    line = 1e-5 * found.error.rms
+    if reference.size > _LARGEST_SORTED or abs(size(candidate).rms - found.size.rms) >= line:
+        return None
+    in_order = distance(np.sort(candidate, axis=None), np.sort(reference, axis=None))
+    return "it holds the same values in another order" if in_order.error.rms < line else None

@@ -43,7 +43,7 @@ def loops() -> Any:
 
 
 def spread(work: Callable[..., T], *arrays: Array) -> list[T]:
-    """`work` gets whole blocks of each array. Threads are made anew, since a process may fork."""
+    """`work` gets whole blocks of each array."""
     flat = [array.reshape(-1) for array in arrays]
     size = flat[0].size
     threads = max(1, min(size // _FOR_A_THREAD, _processors()))
@@ -57,10 +57,15 @@ def spread(work: Callable[..., T], *arrays: Array) -> list[T]:
     first, *rest = range(0, size, length)
     if threads == 1:
         return [*map(do, (first, *rest))]
-    with ThreadPoolExecutor(threads - 1) as pool:
-        mine = 1 + len(rest) // threads
-        others = pool.map(do, rest[mine - 1 :])
-        return [*map(do, (first, *rest[: mine - 1])), *others]
+    mine = len(rest) // threads
+    others = _helpers(os.getpid()).map(do, rest[mine:])
+    return [*map(do, (first, *rest[:mine])), *others]
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "twinrun")
 
 
 def _processors() -> int:

@@ -21,7 +21,7 @@ from twinrun._side import Array
 from twinrun._weights import Weights
 
 # Looking for a pattern costs many passes over a tensor, so only the first findings get one.
-_EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 20
+_EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 22
 _DRIFT = "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
 
 

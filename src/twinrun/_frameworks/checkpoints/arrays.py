@@ -61,10 +61,11 @@ def _mapped(path: Path, data: int, entry: dict[str, Any]) -> Array:
     dtype, shape = np.dtype(_TYPES[entry["dtype"]]), entry["shape"]
     if not math.prod(shape):
         return np.empty(shape, dtype)
+    start, end = (data + offset for offset in entry["data_offsets"])
+    first = start - start % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    offset = data + entry["data_offsets"][0]
-    return np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        content = mmap.mmap(file.fileno(), end - first, access=mmap.ACCESS_READ, offset=first)
+    return np.frombuffer(content, dtype, math.prod(shape), start - first).reshape(shape)
 
 
 def open_npy(path: Path) -> Weights:
