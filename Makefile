@@ -8,7 +8,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla demo test test-nnabla examples lint corpus
+.PHONY: setup setup-nnabla demo test test-nnabla examples lint corpus bench
 
 setup: $(READY)
 
@@ -55,6 +55,16 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.venv-bench/.ready: requirements-bench.txt $(READY)
+	$(PYTHON) -m venv .venv-bench
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv-bench/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	OPGUARD_TRACING_BUILD=0 OPGUARD_CALLSITE_TRACER=0 .venv-bench/bin/pip install --quiet -r requirements-bench.txt
+	touch $@
+
+bench: .venv-bench/.ready
+	.venv-bench/bin/python benchmarks/speed/run.py $(PARTS)
 
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3

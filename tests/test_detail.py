@@ -60,6 +60,7 @@ def test_a_fault_is_marked_from_its_step_on_and_the_loss_is_the_candidates_own()
 def test_what_is_ignored_is_marked_so():
     report = twinrun.compare(case(), edited(case(), setting("a.norm", eps=1)), ignore=["a.norm"])
     assert marks(report, "a.norm", "forward") == {".output": "---"}
+    assert all(theirs != own for _, theirs, own in report.detail.losses)
 
 
 def test_rounding_is_measured_against_its_line():

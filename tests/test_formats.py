@@ -89,6 +89,18 @@ def test_a_check_that_is_cut_short_does_not_read_as_agreement(cli, write, monkey
     assert JUnitXml.fromfile("r.xml").errors == 1
 
 
+def test_an_earlier_report_is_kept_and_is_named(cli, checked, write):
+    before = Path("r.md").read_text()
+    done = cli("check", "a.py", "--against", write("broken.py", "def ("), "--markdown", "r.md")
+    assert done.returncode == 2 and "left from an earlier run: r.md" in done.stderr
+    assert Path("r.md").read_text() == before
+
+
+def test_the_title_says_that_something_was_ignored(cli, write):
+    cli("check", write("a.py"), "--against", write("b.py", WRONG_EPS), "--ignore=1", *FORMATS)
+    assert "agree, apart from what was ignored" in Path("r.md").read_text()
+
+
 def saying(text):
     finding = Finding(step=0, phase=Phase.FORWARD, where=text, details=(text,), source=text)
     wrong = Report(candidate=text, verdict=Verdict.DIVERGED, reason=text, findings=(finding,))
@@ -137,6 +149,7 @@ def test_a_report_that_windows_saved_again_reads(tmp_path, encoding):
         (lambda text: text.replace('"step": 0', '"step": NaN'), "holds NaN"),
         (lambda text: text.replace('"step": 0', '"step": "0"'), "findings[0].step"),
         (lambda text: text.replace('"diverged"', '"fine"'), "reports[0].verdict"),
+        (lambda text: text.replace('"diverged"', '"identical"'), "does not fit its findings"),
         (lambda text: text.replace('"rows":[[', '"rows":[[99'), "does not fit"),
     ],
 )

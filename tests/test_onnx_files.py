@@ -125,6 +125,12 @@ def test_a_factor_that_moves_past_a_node_is_harmless(tmp_path):
     assert "made up for later: a" in str(quiet(before, after))
 
 
+def test_an_error_that_thins_out_is_placed_where_it_starts(tmp_path):
+    body = "s = Mul(x, k)\n t = Tanh(s)\n u = Mul(t, small)\n y = Add(x, u)"
+    files = [small(tmp_path / f"{k}.onnx", body, k=k, small=0.01) for k in (1.0, 1.5)]
+    assert [finding.tensor for finding in twinrun.compare(*files).findings] == ["s"]
+
+
 def test_another_shape_and_a_lost_output(tmp_path):
     before = small(
         tmp_path / "a.onnx", "y = Tanh(x)  z = Relu(x)", outputs="float[N,4] y, float[N,4] z"

@@ -189,7 +189,7 @@ def test_several_variants_are_a_matrix(show, cli, write):
         own.locator("th, td").all_inner_texts() for own in page.locator("#candidates tr").all()
     ]
     assert [line[0] for line in lines[1:]] == ["after.py", "channels-last", "repeat", "bfloat16"]
-    assert lines[1][2:] == [*["= equal"] * 5, "✕ step 0"] and lines[3][2:] == ["= equal"] * 6
+    assert lines[1][2:] == [*["= equal"] * 5, "✕ at step 0"] and lines[3][2:] == ["= equal"] * 6
     page.get_by_role("link", name="bfloat16").click()
     expect(page.locator(".report:visible")).to_contain_text("rounding explains every difference")
     expect(page.locator("#charts path.dot").first).to_be_visible()
@@ -283,13 +283,24 @@ def test_every_tensor_of_any_kind_of_report_can_be_shown(show, kind):
     assert visit_everything(show(report)) >= len(report.detail.rows) > 0
 
 
+def test_nan_a_crash_and_no_answer_never_look_like_agreement(show):
+    page = show(twinrun.compare(*KINDS["NaN"](), steps=1))
+    expect(page.locator("#inspector")).to_contain_text("only one side has NaN")
+    expect(page.locator('#charts [data-phase="forward"] path.cross')).to_be_visible()
+    page = show(twinrun.compare(*KINDS["a crash"](), steps=1))
+    expect(page.locator("#inspector tr[aria-current]")).to_contain_text("✕ wrong")
+    page = show(twinrun.compare(KINDS["NaN"]()[1], "bfloat16", steps=1))
+    expect(page.locator("#tree")).to_contain_text("no answer")
+    expect(page.locator("#tree :is(.rounding, .identical)")).to_have_count(0)
+
+
 def test_two_files_of_weights(show, cli, write):
     np.savez("a.npz", **{"fc.weight": np.ones((4, 3)), "fc.bias": np.ones(4), "note": "a"})
     np.savez("b.npz", **{"fc.weight": np.eye(4, 3), "fc.bias": np.ones(4), "note": "b", "more": 1})
     assert cli("diff", "a.npz", "b.npz", "--html", "r.html").returncode == 1
     page = show("r.html")
     expect(page.locator("#inspector")).to_contain_text("9 of 12 elements differ")
-    assert visit_everything(page) == 3
+    assert visit_everything(page) == 4
 
 
 def test_a_replay_and_two_light_traces(show, scripts):

@@ -7,7 +7,6 @@ import json
 import os
 import resource
 import sys
-import tempfile
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -37,7 +36,7 @@ def train(parts, steps, watcher):
 
 def opguard(model):
     """Its own wrapper, around each innermost module. Its command would edit PyTorch's sources."""
-    os.environ["OPGUARD_TRACE_OUTPUT_BASE"] = tempfile.mkdtemp()
+    os.environ["OPGUARD_TRACE_OUTPUT_BASE"] = os.getcwd()
     from opguard.runtime_tracer import flush_trace_buffer
     from opguard.wrapped_ops import make_wrapper
 
@@ -57,7 +56,7 @@ def msprobe(model):
     """Statistics at each module, which is its lightest level."""
     from msprobe.pytorch import PrecisionDebugger
 
-    debugger = PrecisionDebugger(task="statistics", dump_path=tempfile.mkdtemp(), level="L0")
+    debugger = PrecisionDebugger(task="statistics", dump_path="dump", level="L0")
 
     @contextmanager
     def around():

@@ -36,7 +36,7 @@ def check(models=(*PRETRAINED, "small-gpt"), ways=("equal", "rounding")):
     for model in models:
         bare = job(model, 40 if model == "small-gpt" else 5, "bare")
         for way in ways:
-            own = job(model, 10 if model == "small-gpt" else 4 if way == "equal" else 3, way)
+            own = job(model, 10 if model == "small-gpt" else 4 if way == "equal" else 2, way)
             print(
                 f"{model:<12}{way:<10}{own['first'] / bare['step']:>10.1f}"
                 f"{own['step'] / bare['step']:>12.1f}{own['peak'] / bare['peak']:>13.2f}"

@@ -13,6 +13,8 @@ _FINDINGS_IN_FULL = 3
 _FINDINGS_LISTED = 8
 _NAMES_LISTED = 4
 
+IGNORED = "ignored on request"  # is in each note that says so
+
 
 class _Word(str, Enum):
     def __str__(self) -> str:

@@ -100,17 +100,17 @@ def check(
     terminal = Terminal(sys.stdout)
     reports: list[Report] = []
     skipped: dict[str, str] = {}
-    try:
-        if against:
-            for candidate in candidates:
+    with outputs.pending(f"{case}+{reference}" if reference else case):
+        try:
+            for candidate in candidates if against else ():
                 with progress_bar(candidate.name, steps) as progress:
                     reports.append(report_on(request, candidate, progress))
                 terminal.report(reports[-1])
-        else:
-            _sweep(request, candidates, terminal, reports, skipped)
-    finally:
-        if reports or skipped:
-            outputs.write(reports, skipped, len(reports) + len(skipped) < len(candidates))
+            if not against:
+                _sweep(request, candidates, terminal, reports, skipped)
+        finally:
+            if reports or skipped:
+                outputs.write(reports, skipped, len(reports) + len(skipped) < len(candidates))
     raise typer.Exit(exit_code(reports))
 
 

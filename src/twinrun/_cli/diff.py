@@ -37,8 +37,9 @@ def diff(
 
     outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
     outputs.check(file for path in (first, second) for file in files_in(path))
-    with share_bar() as progress:
-        report = diff_files(first, second, tuple(ignore or ()), progress, looks=bool(json or html))
-    Terminal(sys.stdout).report(report)
-    outputs.write([report])
+    with outputs.pending(first):
+        with share_bar() as progress:
+            report = diff_files(first, second, tuple(ignore or ()), progress, bool(json or html))
+        Terminal(sys.stdout).report(report)
+        outputs.write([report])
     raise typer.Exit(exit_code([report]))

@@ -3,7 +3,8 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ import typer
 
 from twinrun._errors import UsageError
 from twinrun._render.document import Document, Skipped, environment
+from twinrun._render.terminal import Terminal
 from twinrun._report import Report
 
 JsonOption = Annotated[
@@ -39,6 +41,8 @@ class Outputs:
 
     def __init__(self, **paths: Path | None) -> None:
         self._paths = {name: path for name, path in paths.items() if path}
+        self._reference: str | None = None
+        self._written = False
 
     def check(self, inputs: Iterable[Path], **others: Path | None) -> None:
         """`others` are further files that the command will write."""
@@ -51,16 +55,29 @@ class Outputs:
                     f"--{other} and --{name} both name {path}. Give each its own file."
                 )
 
+    @contextmanager
+    def pending(self, reference: object) -> Iterator[None]:
+        """If the work ends with no report, an earlier one is kept, and must not pass for it."""
+        self._reference = str(reference)
+        try:
+            yield
+        finally:
+            earlier = [str(path) for path in self._paths.values() if path.is_file()]
+            if earlier and not self._written:
+                Terminal(sys.stderr).say(f"twinrun: left from an earlier run: {', '.join(earlier)}")
+
     def write(
         self,
         reports: Sequence[Report],
         skipped: Mapping[str, str] | None = None,
         cut_short: bool = False,
     ) -> None:
+        self._written = True
         if self._paths:
             document = Document(
                 reports=tuple(reports),
                 skipped=tuple(Skipped(*own) for own in (skipped or {}).items()),
+                reference=self._reference,
                 command=shlex.join(["twinrun", *sys.argv[1:]]),
                 environment=environment(),
                 cut_short=cut_short,

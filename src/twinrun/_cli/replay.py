@@ -17,6 +17,7 @@ from twinrun._cli.outputs import (
 )
 from twinrun._cli.shared import CommandArgument, IgnoreOption, MapOption, exit_code, mapping_of
 from twinrun._render.terminal import Terminal
+from twinrun._report import with_detail
 
 
 def replay(
@@ -65,7 +66,8 @@ def replay(
             "twinrun: this is a replay, not real training: the script's numbers are steered by "
             "the trace, and the files that it writes will be put back as they were."
         )
-    report = replaying.replay(request, opened)
-    Terminal(sys.stdout).report(report)
-    outputs.write([report])
+    with outputs.pending(trace):
+        report = replaying.replay(request, opened)
+        Terminal(sys.stdout).report(report)
+        outputs.write([with_detail(report, recorded_with=dict(opened.header.environment))])
     raise typer.Exit(exit_code([report]))

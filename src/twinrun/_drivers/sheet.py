@@ -13,6 +13,7 @@ from twinrun._report import Finding, Phase
 # Beyond so many, neighbouring steps share a column, which shows the worst of them.
 _COLUMNS = 64
 _LOSSES = 1024
+_NO_TENSOR = "(see the finding)"
 _CLOSE_UPS = 100  # of faults, and as many of other tensors
 # A close-up costs a few passes over a tensor. Of those that agree, only so many elements get one.
 _ELEMENTS, _SHARE_OF_ELEMENTS = 1 << 20, 0.05
@@ -130,8 +131,15 @@ class Sheet:
         places = {(f.phase, f.where) for f in findings}
         named = {(f.phase, f.tensor): f.step for f in findings}
         first, rows = self._first or 0, []
+        tensors = {(name.phase, name.tensor) for name in self._levels}
+        every = dict(self._levels)
+        # A crash, or a tensor that one side lacks, was never compared.
+        for finding in (f for f in findings if self._levels and (f.phase, f.tensor) not in tensors):
+            name = Name(finding.phase, finding.where, finding.tensor or _NO_TENSOR)
+            column = max(min(finding.step, self._last) - first, 0) // self._width
+            every[name] = bytearray(column) + bytes([_FAULT])
         starts = range(first, self._last + 1, self._width) if self._levels else ()
-        for name, kept in self._levels.items():
+        for name, kept in every.items():
             levels, worst = bytearray(kept.ljust(len(starts), b"\0")), self._worst.get(name)
             if worst and (step := named.get((name.phase, name.tensor))) is not None:
                 column = min(max(step - first, 0) // self._width, len(levels) - 1)
@@ -161,6 +169,8 @@ class Sheet:
 
 
 def _measure(step: int, ruling: Ruling) -> Measure:
+    if ruling.misplaced:
+        return Measure(step, line=_short(ruling.allowed))
     wide = (ruling.formula_error, ruling.formula_line) if ruling.formula_error is not None else ()
     return Measure(step, *map(_short, (ruling.error, ruling.floors, ruling.allowed, *wide)))
 

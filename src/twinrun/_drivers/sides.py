@@ -68,7 +68,7 @@ class TwoSides:
 
     def __init__(self, reference: Side, candidate: Side, options: Options) -> None:
         self._reference, self._candidate, self._options = reference, candidate, options
-        self._tally = Tally(options.ignore)
+        self._tally = Tally(options.ignore, reference.layout.modules)
         self._findings: dict[Place, Finding] = {}
         self._doubts: list[str] = []
         self._evidence: list[str] = []

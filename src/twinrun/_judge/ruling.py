@@ -68,6 +68,7 @@ class Ruling:
     formula_line: float | None = None  # the shares from which each test would have convicted
     kernel_line: float | None = None
     allowed: float | None = None  # the floors that the real run was allowed
+    misplaced: bool = False  # by NaN or infinity, which are kept out of the error
     shaken: bool = False  # there was no float64 run, and the floor comes from shaking
 
 
@@ -85,6 +86,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
     floor = noise_floor(sample, context)
     allowed = _allowed_floors(grain, context)
     ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor), allowed=allowed)
+    ruling = replace(ruling, misplaced=bool(real.misplaced))
 
     gap = None
     if sample.wide_candidate is not None:

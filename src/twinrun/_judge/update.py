@@ -26,6 +26,7 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
     units = _worst_units(sample, exact, before, change.rms, context)
     error = ratio(real.error.rms, change.rms or real.size.rms)
     ruling = Ruling(Outcome.ROUNDING, error, units, allowed=limits.UPDATE_UNITS)
+    ruling = replace(ruling, misplaced=bool(real.misplaced))
 
     if sample.wide_candidate is not None:
         gap = sample.gap or distance(sample.wide_candidate, exact)

@@ -5,7 +5,7 @@ import platform
 import sys
 from dataclasses import dataclass, field
 
-from twinrun._report import Report, Verdict, count
+from twinrun._report import IGNORED, Report, Verdict, count
 
 _LIBRARIES = ("torch", "paddle", "nnabla", "onnx", "onnxruntime", "transformers", "numpy")
 _WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.ROUNDING, Verdict.IDENTICAL)
@@ -27,6 +27,7 @@ class Skipped:
 class Document:
     reports: tuple[Report, ...]
     skipped: tuple[Skipped, ...] = ()
+    reference: str | None = None
     command: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
     cut_short: bool = False  # the command ended before it had tried every candidate
@@ -43,9 +44,14 @@ class Document:
 
     @property
     def title(self) -> str:
+        notes = (note for report in self.reports for note in report.notes)
+        ignores = self.verdict in _WORST_FIRST[2:] and any(IGNORED in note for note in notes)
+        return self._outcome() + ", apart from what was ignored" * ignores
+
+    def _outcome(self) -> str:
         total = len(self.reports)
         if self.cut_short:
-            return f"The check was cut short after {count(total, 'candidate')}"
+            return "The check was cut short" + f" after {count(total, 'candidate')}" * bool(total)
         if not total:
             return "Nothing was checked"
         if total == 1:

@@ -25,7 +25,11 @@ def to_html(document: Document) -> str:
     script = '"use strict";\n' + "\n".join(_file(f"{name}.js") for name in _SCRIPTS)
     reports = document.worst_first
     data = [
-        {"detail": own.detail, "findings": [(f.phase, f.where, f.tensor) for f in own.findings]}
+        {
+            "detail": own.detail,
+            "verdict": own.verdict,
+            "findings": [(f.phase, f.where, f.tensor) for f in own.findings],
+        }
         for own in reports
     ]
     templates = jinja2.Environment(

@@ -10,7 +10,7 @@ from typing import Any
 from twinrun._detail import MARKS, OUTSIDE, Detail
 from twinrun._errors import UsageError
 from twinrun._render.document import Document
-from twinrun._report import Phase, Report, bytes_text
+from twinrun._report import Phase, Report, Verdict, bytes_text
 
 FORMAT = 1
 
@@ -57,6 +57,8 @@ def read(path: Path) -> Document:
         raise UsageError(
             f"{path} is damaged, or from a newer twinrun: {error}. {_WRITE_ONE}"
         ) from None
+    if any(bool(own.findings) != (own.verdict is Verdict.DIVERGED) for own in document.reports):
+        raise UsageError(f"{path} is damaged: a verdict does not fit its findings. {_WRITE_ONE}")
     if not all(_holds_together(own.detail) for own in document.reports if own.detail):
         raise UsageError(f"{path} is damaged: a report's detail does not fit. {_WRITE_ONE}")
     return document

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from twinrun._detail import DIGITS, EQUAL, IGNORED, UNDECIDED, UNSEEN
+from twinrun._detail import CLEARED, DIGITS, EQUAL, IGNORED, UNDECIDED, UNSEEN
 from twinrun._report import Finding, Phase, Report, Verdict, agrees, module_name, rank_names
 
 PHASES = tuple(Phase)
@@ -47,13 +47,15 @@ def of_ranks(report: Report) -> list[tuple[str, list[Cell]]]:
 def _fault(phase: Phase, findings: tuple[Finding, ...]) -> Cell | None:
     if not (own := [finding for finding in findings if finding.phase is phase]):
         return None
-    place = f"step {own[0].step}" if own[0].where is None else module_name(own[0].where)
+    place = f"at step {own[0].step}" if own[0].where is None else f"in {module_name(own[0].where)}"
     return Cell("diverged", f"✕ {place}" + (f" +{len(own) - 1}" if own[1:] else ""))
 
 
 def _without_fault(report: Report, phase: Phase) -> Cell:
     rows = report.detail.rows if report.detail else ()
-    marks = {mark for row in rows if row.phase == phase for mark in row.marks} - {UNSEEN, IGNORED}
+    marks = {mark for row in rows if row.phase == phase for mark in row.marks} - {UNSEEN}
+    if IGNORED in marks and not marks & {UNDECIDED}:
+        return Cell("none", "some ignored")
     if phase not in report.coverage.phases:
         return _NOT_COMPARED
     if report.verdict is Verdict.INCONCLUSIVE or UNDECIDED in marks:
@@ -62,4 +64,4 @@ def _without_fault(report: Report, phase: Phase) -> Cell:
         return Cell("identical", "= equal")
     if agrees(report) or (marks and marks <= {EQUAL, *DIGITS}):
         return Cell("rounding", "≈ rounding" if marks else "✓ agrees")
-    return Cell("none", "no finding")
+    return Cell("none", "○ over the line" if CLEARED in marks else "no finding")

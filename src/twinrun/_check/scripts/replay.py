@@ -17,7 +17,7 @@ from twinrun._drivers.recorded.replaying import STOPPED
 from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import UsageError, short_path
 from twinrun._render.json import report_from
-from twinrun._report import Finding, Phase, Report, Verdict, agrees, count, some, with_detail
+from twinrun._report import Finding, Phase, Report, Verdict, agrees, count, some
 from twinrun._trace.folder import Reader
 
 _LONGEST_NAME = 80
@@ -89,7 +89,6 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
             judging = Options(0, request.ignore, request.mapping, request.progress, request.exact)
             mailbox.put("standing", standing_of(ranks, trace, name, judging, request.timeout))
         report = _answer(mailbox, trace, name, STOPPED if ranks.stopped else status)
-    report = with_detail(report, recorded_with=dict(trace.header.environment))
     return replace(report, notes=(*report.notes, *notes))
 
 

@@ -46,6 +46,10 @@ class _Result:
     notes: list[str] = field(default_factory=list)
 
 
+def _has_fault(result: _Result) -> bool:
+    return any(twin.ruling.outcome in GUILTY for twin in result.judged)
+
+
 def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
     return all(a in own and digest(own[a]) == digest(theirs[b]) for a, b in names.items())
 
@@ -180,6 +184,13 @@ class Graphs:
         ends = pair_names(untouched, outputs)
         trial = GraphTrial(reference, ran, inputs | ends)
         result = _Result(trial=trial, judged=trial.judge())
+        if trial.healed and _has_fault(result):
+            # An error that only thins out on its way to the outputs was not made up for.
+            closer = GraphTrial(reference, ran, inputs | ends, limits.ACCURATE_SHARE)
+            if closer.healed < trial.healed and _has_fault(
+                again := _Result(trial=closer, judged=closer.judge())
+            ):
+                trial, result = closer, again
         result.bits_differ = bool(result.judged) or not _same_bits(untouched, outputs, ends)
         for twin in (t for t in result.judged if t.ruling.outcome in GUILTY):
             if self._is_ignored(twin):

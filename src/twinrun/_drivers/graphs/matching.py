@@ -44,11 +44,11 @@ def _fit(a: Array | None, b: Array | None) -> bool:
     return a is not None and b is not None and a.shape == b.shape and same_kind(a, b)
 
 
-def _is_close(own: Array, theirs: Array) -> bool:
+def _is_close(own: Array, theirs: Array, share: float = limits.SAME_MEANING) -> bool:
     if not is_float(theirs.dtype):
         return bool((own == theirs).all())
     found = distance(own, theirs)
-    return not found.misplaced and found.relative <= limits.SAME_MEANING
+    return not found.misplaced and found.relative <= share
 
 
 def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, str]:
@@ -119,14 +119,16 @@ def _by_structure(
     return sorted(found, key=lambda name: distance(value, reference.tensors[name]).relative)
 
 
-def changed_meaning(reference: Ran, candidate: Ran, paired: Mapping[str, str]) -> set[str]:
-    """Tensors that are far apart, with the difference made up for before any output (rule 6)."""
+def changed_meaning(
+    reference: Ran, candidate: Ran, paired: Mapping[str, str], share: float
+) -> set[str]:
+    """Tensors that are over `share` apart, with that made up for before any output (rule 6)."""
     made = [n for n in paired if n in candidate.makers and n in candidate.tensors]
     far = {
         name
         for name in made
         if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
-        or (theirs is not None and not _is_close(own, theirs))
+        or (theirs is not None and not _is_close(own, theirs, share))
     }
     tainted = {name for name in candidate.graph.outputs if name in far or name not in paired}
     for node in reversed(candidate.graph.nodes):

@@ -39,10 +39,16 @@ def precision(*arrays: Array) -> float:
 
 
 class GraphTrial:
-    def __init__(self, reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        reference: Ran,
+        candidate: Ran,
+        ends: Mapping[str, str],
+        share: float = limits.SAME_MEANING,
+    ) -> None:
         self.reference, self.candidate = reference, candidate
         paired = match(reference, candidate, ends)
-        self.healed = changed_meaning(reference, candidate, paired)
+        self.healed = changed_meaning(reference, candidate, paired, share)
         self.edge = {
             own: theirs
             for own, theirs in paired.items()

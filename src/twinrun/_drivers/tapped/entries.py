@@ -1,7 +1,7 @@
 """Write a step's tensors on the sheet that the report's page is drawn from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +21,13 @@ from twinrun._report import Phase
 from twinrun._side import Role, Stored
 
 
-def write_given(sheet: Sheet, step: int, phase: Phase, given: Sequence[Given]) -> None:
+def write_given(
+    sheet: Sheet, step: int, phase: Phase, given: Sequence[Given], modules: Container[str]
+) -> None:
     equal, entries = [], list[Entry]()
     for tensor in given:
-        name = Name(phase, None if phase is Phase.DATA else paths.parent(tensor.name), tensor.name)
+        owners = (path for path in paths.outwards(tensor.name)[1:] if path in modules)
+        name = Name(phase, None if phase is Phase.DATA else next(owners, None), tensor.name)
         theirs, own = tensor.reference, tensor.candidate
         if tensor.identical:
             equal.append(name)
@@ -71,7 +74,8 @@ def write_result(sheet: Sheet, result: Result, ignored: Sequence[Tensor]) -> Non
 def _error(theirs: Stored | None, own: Stored | None) -> float | None:
     if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
         return None
-    return distance(own.load(), theirs.load()).relative
+    found = distance(own.load(), theirs.load())
+    return None if found.misplaced else found.relative
 
 
 def _losses(trial: Trial) -> tuple[float, float] | None:

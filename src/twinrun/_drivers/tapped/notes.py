@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from twinrun._drivers import paths
 from twinrun._drivers.sheet import Sheet
@@ -21,8 +21,8 @@ from twinrun._side import AFTERWARDS
 class Tally:
     """Adds up the steps of one comparison."""
 
-    def __init__(self, ignore: tuple[str, ...]) -> None:
-        self._ignore, self.sheet = ignore, Sheet()
+    def __init__(self, ignore: tuple[str, ...], modules: Container[str]) -> None:
+        self._ignore, self._modules, self.sheet = ignore, modules, Sheet()
         self._unused_globs = set(ignore)
         self.steps = self.tensors = self.identical = self.skipped = 0
         self.computed = 0  # tensors that a model made, and that were not ignored
@@ -40,7 +40,7 @@ class Tally:
         """Count the tensors, and give back those that are not ignored."""
         self.use_globs(g.name for g in given)
         given = [g for g in given if not paths.matches(g.name, self._ignore)]
-        write_given(self.sheet, step, phase, given)
+        write_given(self.sheet, step, phase, given, self._modules)
         self.tensors += len(given)
         self.identical += sum(g.identical for g in given)
         self.bits_differ |= not all(g.identical for g in given)

@@ -75,7 +75,7 @@ function histogram(bars, width) {
 
 function elements(worst) {
   const exact = worst.some((own) => own[4] !== null);
-  const heads = ["place", "reference", "candidate", "error", exact && "in float64"].filter(Boolean);
+  const heads = ["place", "reference", "candidate", "error", exact && "reference in float64"].filter(Boolean);
   const lines = worst.map(([place, theirs, own, error, wide]) => html("tr", {},
     html("th", { scope: "row" }, `[${place.join(", ")}]`), html("td", {}, theirs),
     html("td", {}, fromFirstDifference(own, theirs)), html("td", {}, number(error)), exact && html("td", {}, wide)));

@@ -11,18 +11,23 @@ function drawInspector(view) {
   filled(holder, {}, [
     html("h2", { class: "name" }, module.name),
     html("p", { class: "soft" }, [module.kind, module.source && `in the reference at ${module.source}`].filter(Boolean).join(", ")),
-    rows.length ? tensorTable(view, rows) : html("p", {}, "No tensor of its own was compared."),
+    rows.length ? [tensorTable(view, rows), tableNote(rows)] : html("p", {}, "No tensor of its own was compared."),
     row && html("h3", { id: "tensor" }, html("span", { class: "name" }, plain(row.whole)), ` (${row.phase})`),
     row && html("p", {}, judgement(row)),
     row && stepList(view.model, row),
   ]);
-  if (row?.closeUp) filled(holder, {}, closeUpParts(row.closeUp, holder.clientWidth - 34));
-  else if (row && row.mark !== "=") {
-    holder.append(html("p", { class: "soft" }, "Its elements were not kept. A report keeps those of the findings, and of the tensors nearest to the line (◆)."));
+  if (row?.closeUp) filled(holder, {}, closeUpParts(row.closeUp, holder.clientWidth - 32));
+  else if (row?.error) {
+    holder.append(html("p", { class: "soft" }, "Its elements were not kept."));
   }
   const chosen = holder.querySelector("tr[aria-current]");
   if (chosen) chosen.closest(".tensors").scrollTop = chosen.offsetTop - 60;
   if (hadFocus) chosen?.querySelector("button").focus({ preventScroll: true });
+}
+
+function tableNote(rows) {
+  const kept = rows.some((row) => row.closeUp) ? " ◆ marks those whose elements were kept." : "";
+  return html("p", { class: "soft" }, `${counted(rows.length, "tensor")}.${kept}`);
 }
 
 function tensorTable(view, rows) {
@@ -43,7 +48,9 @@ function tensorTable(view, rows) {
 function judgement(row) {
   if (row.mark === "=") return "Its bits are equal at every step.";
   const known = (value) => (value ?? null) !== null;
-  const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of its size` : row.error === 0 ? "has equal values" : "differs"}`];
+  if (!known(row.step)) return "It could not be set beside the reference's. The finding says why.";
+  if (row.closeUp?.not_finite) return `At step ${row.closeUp.step}, only one side has NaN or infinity in some places.`;
+  const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of its size` : row.error === 0 && known(row.floors) ? "has equal values" : "differs"}`];
   if (row.floors) words.push(`, which is ${number(row.floors)} noise floors${row.line ? `; ${number(row.line)} are allowed` : ""}`);
   words.push(".");
   if (row.wideError === 0) words.push(" In float64 the two are equal.");
@@ -65,5 +72,7 @@ function stepList({ columns }, row) {
     else runs.push({ words, first: columns[n][0], last: columns[n][1] });
   });
   const said = runs.map(({ words, first, last }) => `Step${first === last ? "" : "s"} ${stepsOf([first, last])}: ${words}.`);
+  const shared = columns[0][1] - columns[0][0] + 1;
+  if (shared > 1) said.unshift(`The worst of each ${shared} steps:`);
   return row.mark !== "=" && columns.length > 1 && html("p", { class: "soft" }, said.join(" "));
 }

@@ -19,7 +19,8 @@ const MEASURES = {
 const PHASE_TITLES = { forward: "Forward", backward: "Backward", update: "Update", state: "Weights and buffers" };
 
 function measuresOf(model) {
-  return Object.keys(MEASURES).filter((key) => model.rows.some((row) => MEASURES[key].value(row) > 0));
+  const found = Object.keys(MEASURES).filter((key) => model.rows.some((row) => MEASURES[key].value(row) > 0));
+  return found.length || !model.rows.some((row) => row.mark === "x") ? found : ["share"];
 }
 
 // A wrong formula that is smaller than rounding shows only in float64.
@@ -98,7 +99,7 @@ function drawCharts(view, holder, measure) {
   const axis = new LayerAxis(model, holder.clientWidth);
   const moved = (phase) => model.rows.some((row) => row.phase === phase && level(row.mark) > level("="));
   const charts = Object.keys(PHASE_TITLES).flatMap((phase) => {
-    const belongs = (row) => row.phase === phase || (phase === "forward" && row.phase === "loss");
+    const belongs = (row) => row.phase === phase || (phase === "forward" && ["data", "loss"].includes(row.phase));
     const rows = model.layers.map((module) => worstRow(module.rows.filter(belongs)));
     const wanted = phase === "forward" || phase === "backward" || moved(phase);
     return wanted && rows.some(Boolean) ? [[phase, rows]] : [];
@@ -117,6 +118,8 @@ function drawCharts(view, holder, measure) {
       layerChart(axis, phase, rows, measure, range, n === charts.length - 1), rows, view)),
     legend(
       ...[...MARKS].filter((mark) => marks.has(mark)).map(markLegend),
+      all.some((row) => level(row.mark) > level("9") && (measure.value(row) ?? null) === null)
+        && ["above the scale: not finite, or with nothing to measure", () => {}, 0],
       all.some(measure.line) && ["the line", (strokes) => strokes.add("line", "M0 7h18")],
     ),
   );
@@ -143,19 +146,19 @@ function layerChart(axis, phase, rows, measure, [low, high], labelled) {
     const [x, value] = [axis.x(row.module.at), measure.value(row)];
     const unmeasured = (value ?? null) === null;
     if (unmeasured && isRounding(row.mark)) continue;
-    const height = value > 0 ? y(value) : unmeasured && level(row.mark) > level("-") ? top : zero;
+    const height = value > 0 ? y(value) : unmeasured && row.mark !== "=" ? top - 12 : zero;
     strokes.mark(shapeOf(row.mark), x, height, axis.pitch < 3 ? 1.5 : 3);
     if (row.mark === "x" && row.module.phases.includes(row.phase) && x > free) {
       const name = clipped(row.module.name, 28);
       const flipped = x + 7.5 * name.length + 10 > axis.width;
-      labels.push(text(x + (flipped ? -9 : 9), height - 5, name, flipped ? "end" : "start", "label culprit"));
+      labels.push(text(x + (flipped ? -9 : 9), Math.max(height - 5, 20), name, flipped ? "end" : "start", "label culprit"));
       free = flipped ? Infinity : x + 15 * name.length;
     }
   }
   const wrong = own.filter((row) => row.mark === "x").length;
   const about = `${PHASE_TITLES[phase]}: ${wrong} of ${counted(own.length, "layer")} wrong. The arrow keys choose a layer.`;
   const picture = canvas(axis.width, zero + (labelled ? 32 : 14), about,
-    axis.cursor("cursor", top - 6, zero - top + 12), strokes.drawn(), labels, labelled && axis.labels(zero + 6));
+    axis.cursor("cursor", top - 18, zero - top + 24), strokes.drawn(), labels, labelled && axis.labels(zero + 6));
   picture.dataset.phase = phase;
   return picture;
 }
@@ -175,6 +178,7 @@ function drawMap(view, holder, phase) {
     for (let column = 0; column < steps; column += 1) {
       const mark = rows.reduce((worst, row) => worse(worst, row.marks[column]), " ");
       const cell = box(x, column * tall, wide - (wide > 6 ? 1 : 0), tall - (tall > 6 ? 1 : 0));
+      if (mark === "=" && wide > 12 && tall > 10) signs.mark("equal", x + wide / 2, (column + 0.5) * tall, 2);
       seen.add(isRounding(mark) ? "0" : mark);
       if (isRounding(mark)) cells.shade(Math.min(mark, 6) / 6, cell);
       else if (mark !== " ") cells.add(mark === "x" ? "wrong" : "blank", cell);
@@ -189,7 +193,8 @@ function drawMap(view, holder, phase) {
   holder.replaceChildren(
     axis.interactive(picture, model.layers.map((module) => worstRow(rowsOf(module))), view),
     legend(
-      seen.has("=") && ["equal bits", (strokes) => strokes.add("blank", box(2, 1, 14, 12))],
+      seen.has(" ") && ["blank: not compared", () => {}, 0],
+      seen.has("=") && ["equal bits", (strokes) => { strokes.add("blank", box(2, 1, 14, 12)); strokes.mark("equal", 9, 7, 2); }],
       seen.has("0") && rampLegend("rounding, from 1 noise floor to 64"),
       ...[..."-o?x"].filter((mark) => seen.has(mark)).map(markLegend),
     ),

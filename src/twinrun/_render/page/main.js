@@ -44,6 +44,7 @@ class View {
     this.width = byId("panels").clientWidth;
     if (!this.width) return; // the frame is not shown yet
     byId("layers").hidden = !measure;
+    byId("local").hidden = !model.rows.some((row) => row.phase === "forward" && row.module.path);
     byId("losses").hidden = !model.losses.length;
     if (measure) {
       byId("measure-about").textContent = measure.about;

@@ -5,7 +5,7 @@ const PHASES = ["data", "state", "forward", "loss", "backward", "update"];
 const FATES = {
   " ": ["", "not compared", "none"],
   "=": ["=", "equal bits", "identical"],
-  "-": ["–", "left out", "none"],
+  "-": ["–", "ignored", "none"],
   "o": ["○", "over the line, with no finding of its own", "none"],
   "?": ["?", "undecided", "inconclusive"],
   "x": ["✕", "wrong", "diverged"],
@@ -28,7 +28,7 @@ function plain(text) {
 function number(value) {
   if (value === null || value === undefined) return "–";
   const size = Math.abs(value);
-  if (size && (size < 0.01 || size >= 1e5)) return value.toExponential(1).replace(".0e", "e").replace("+", "");
+  if (size && (size < 0.01 || size >= 1e5)) return value.toExponential(1).replace(".0e", "e").replace("+", "").replace("-", "−").replace("e-", "e−");
   return Number(value.toPrecision(size >= 100 ? 5 : 2)).toLocaleString("en", { maximumFractionDigits: size >= 100 ? 0 : 3 });
 }
 
@@ -36,7 +36,7 @@ function counted(many, noun) {
   return `${many.toLocaleString("en")} ${noun}${many === 1 ? "" : "s"}`;
 }
 
-function readModel({ detail, findings }) {
+function readModel({ detail, findings, verdict }) {
   const made = (path, name, kind, source) => ({
     path, name, kind, source, short: name, children: [], rows: [], phases: [], mark: " ", below: 0,
   });
@@ -79,7 +79,7 @@ function readModel({ detail, findings }) {
   if (outside.rows.length || outside.phases.length) roots.push(outside);
   const layers = [...modules, outside].filter((module) => module.rows.length);
   layers.forEach((module, at) => { module.at = at; });
-  return { ...detail, modules: [...modules, outside], rows, roots, layers, found };
+  return { ...detail, modules: [...modules, outside], rows, roots, layers, found, verdict };
 }
 
 function parentOf(path, byPath) {

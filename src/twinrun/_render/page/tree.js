@@ -68,7 +68,9 @@ class Tree {
     const mark = module.within ?? module.mark;
     const own = fate(mark);
     let [words, kind] = [mark === " " ? "" : `${own.sign} ${mark === "o" ? "over the line" : own.words}`, own.kind];
-    if (mark === "x") [words, kind] = ["✕ wrong, see the findings", "none"];
+    // What was compared before a check gave up says nothing of the module as a whole.
+    if (this.view.model.verdict === "inconclusive" && level(mark) < level("?")) [words, kind] = ["no answer", "none"];
+    if (mark === "x") [words, kind] = [module.mark === "x" ? "✕ wrong, from a cause elsewhere" : "✕ wrong inside", "none"];
     if (module.below) [words, kind] = [`${counted(module.below, "finding")} inside`, "diverged"];
     if (module.phases.length) [words, kind] = [`✕ culprit: ${module.phases.join(", ")}`, "diverged"];
     const item = html("div", {
