@@ -31,7 +31,7 @@ def close_up(candidate: Array, reference: Array, exact: Array | None = None) -> 
     codes = codes.reshape(reference.shape)
     peak = int(np.flatnonzero(counts[:-1]).max(initial=0)) * _OCTAVE + _OCTAVE - 1
     peak = int(codes.max()) if not counts[-1] else peak
-    long = [axis for axis, length in enumerate(codes.shape) if length > 1][-_AXES:]
+    long = [axis for axis in range(codes.ndim) if codes.shape[axis] > 1][-_AXES:]
     profiles = {axis: _largest(codes, {axis: _PROFILE}) for axis in long}
     # The plane is that of the two axes along which the errors are most uneven.
     uneven = sorted(long, key=lambda axis: (np.ptp(profiles[axis]) // _OCTAVE, codes.shape[axis]))

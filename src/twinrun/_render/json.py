@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from twinrun._detail import MARKS, OUTSIDE, Detail
 from twinrun._errors import UsageError
@@ -65,11 +65,11 @@ def read(path: Path) -> Document:
 
 
 def _parsed(path: Path) -> Any:
-    def refuse(word: str) -> None:
+    def refuse(word: str) -> NoReturn:
         raise ValueError(f"it holds {word}")
 
     def finite(text: str) -> float:
-        return number if abs(number := float(text)) < float("inf") else refuse(text) or 0
+        return number if abs(number := float(text)) < float("inf") else refuse(text)
 
     try:
         with path.open("rb") as file:

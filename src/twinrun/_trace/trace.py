@@ -46,6 +46,10 @@ class Trace:
         return calls
 
 
+def loaded(stored: Stored | None) -> Array | None:
+    return stored.load() if stored else None
+
+
 def peek(stored: Stored) -> Array:
     """For one who needs only some of the elements, and copies those."""
     return stored.peek() if isinstance(stored, OnDisk) else stored.load()

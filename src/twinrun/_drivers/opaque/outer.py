@@ -18,6 +18,7 @@ from twinrun._judge.update import judge_update
 from twinrun._report import Phase
 from twinrun._side import Key
 from twinrun._trace.store import Store
+from twinrun._trace.trace import loaded
 
 OUTER = Scope(depth=0, inputs_after=True)
 _FINE = (Outcome.ROUNDING, Outcome.LONG_SUM)
@@ -37,7 +38,7 @@ class Outer:
         assert theirs and own
         exact = self.wide.reference(tensor.comparison)
         twin = self.wide.candidate(tensor.comparison) if both_wide else None
-        return Sample(theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin)))
+        return Sample(theirs.load(), own.load(), loaded(exact), loaded(twin))
 
     def context(self, tensor: Tensor) -> Context:
         work = self.trial.recording.run.work.values()

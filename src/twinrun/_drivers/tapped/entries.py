@@ -19,6 +19,7 @@ from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._report import Phase
 from twinrun._side import Role, Stored
+from twinrun._trace.trace import loaded
 
 
 def write_given(
@@ -88,7 +89,7 @@ def _losses(trial: Trial) -> tuple[float, float] | None:
 
 
 def _look(theirs: Stored | None, own: Stored | None, exact: Stored | None = None) -> CloseUp | None:
-    return close_up(own.load(), theirs.load(), exact and exact.load()) if theirs and own else None
+    return close_up(own.load(), theirs.load(), loaded(exact)) if theirs and own else None
 
 
 def _look_at(tensor: Tensor) -> CloseUp | None:

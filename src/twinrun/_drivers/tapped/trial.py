@@ -29,7 +29,7 @@ from twinrun._side import (
     Work,
 )
 from twinrun._trace.store import Store
-from twinrun._trace.trace import arranged
+from twinrun._trace.trace import arranged, loaded
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,9 +204,11 @@ class Trial:
         if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
             return tensor
         sample = Sample(
-            theirs.load(), own.load(), *(s.load() if s else None for s in (exact, twin, modelled))
+            theirs.load(),
+            own.load(),
+            *(loaded(exact), loaded(twin), loaded(modelled)),
+            gap=twin.gap if isinstance(twin, Alike) else None,
         )
-        sample = replace(sample, gap=twin.gap) if isinstance(twin, Alike) else sample
         context = self._context(tensor, wide, floors)
         updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
         before = self.before_update(comparison) if updated else None

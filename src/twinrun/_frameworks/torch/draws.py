@@ -132,7 +132,7 @@ def _fill(draw: Draw, own: Draw, fill: str, parameters: tuple[Any, ...]) -> Tens
     if size != math.prod(own.shape):
         draw = Draw(draw.seed, own.shape)
     if fill == "normal_":  # from NumPy, so that a port can be given the same
-        mean, spread = [*parameters, *[0, 1][len(parameters) :]]
+        mean, spread = parameters[0] if parameters else 0, parameters[1] if parameters[1:] else 1
         normal = np.asarray(np.random.RandomState(draw.seed % 2**32).standard_normal(draw.shape))
         values = torch.from_numpy(np.asarray(normal.astype(np.float32) * spread + mean, np.float32))
     else:
