@@ -69,6 +69,18 @@ def test_a_patch_in_one_case_does_not_reach_the_other(write):
     assert nn.Tanh.forward is plain
 
 
+def test_a_dict_with_methods_of_its_own_is_put_back(write):
+    more = """
+    class Registry(dict):
+        def get(self, key):
+            return self[key]
+    SCALES = Registry(loss=2)
+    def loss(output, target):
+        return output.square().mean() * SCALES.get("loss")
+    """
+    assert twinrun.compare(write("case.py", more), "repeat").verdict == "identical"
+
+
 def test_a_flag_in_one_case_does_not_reach_the_other(write):
     more = """
     def loss(output, target):

@@ -66,6 +66,10 @@ class Store:
         self._kept: dict[bytes, Stored] = {}
         self._spill: Spill | None = None
 
+    @property
+    def has_spilled(self) -> bool:
+        return self._spill is not None
+
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         name = known_digest or digest(array)
         if name not in self._kept:

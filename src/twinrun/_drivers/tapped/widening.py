@@ -14,6 +14,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import Distance, distance
 from twinrun._report import Phase
 from twinrun._side import Array, Failure, Key, Plan, Shape, Stored, Work
+from twinrun._trace import heap
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Source
 
@@ -75,6 +76,8 @@ class Widening:
         self._plan = replace(plan_for(trial.scope), update=update, widen=types_to_widen(trial))
 
     def _run(self, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
+        if self._trial.stage.store.has_spilled:
+            heap.trim()
         run = runner.side.run(self._trial.stage.step, runner.state, runner.batch, plan, tap)
         self.failure = self.failure or run.failure
         return Recording(tap.trace, run)

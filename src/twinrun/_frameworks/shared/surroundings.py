@@ -19,6 +19,7 @@ from twinrun._errors import is_own_code
 from twinrun._frameworks.shared.patching import patched
 
 _CODE = (types.FunctionType, types.BuiltinFunctionType, type)
+_PACKAGES = f"{os.sep}site-packages{os.sep}"
 
 
 @cache
@@ -30,7 +31,8 @@ def _library_folders() -> tuple[str, ...]:
 def is_users_file(filename: str | None) -> bool:
     if not filename or filename.startswith("<frozen") or is_own_code(filename):
         return False
-    return not filename.startswith(_library_folders())
+    # A .pth file or PYTHONPATH may bring in the packages of another environment.
+    return not (filename.startswith(_library_folders()) or _PACKAGES in filename)
 
 
 def is_users_class(kind: type) -> bool:
