@@ -49,11 +49,11 @@ def light():
     peers = [peer for peer in ("opguard", "msprobe") if find_spec(peer)]
     print("model       " + "".join(f"{name:>10}" for name in ("--light", *peers)))
     for model in (*PRETRAINED, "small-gpt"):
-        steps = 200 if model == "small-gpt" else 6
-        # Twice each and in turn, since a machine's speed drifts by more than what is measured.
+        steps = 200 if model == "small-gpt" else 5
+        # In turn, and by the quickest step: a machine's speed drifts by more than is measured.
         ways = (None, ["--light"]) * 2
-        times = [job(model, steps, "bare", record)["step"] for record in ways]
-        found = [min(times[1::2]), *(job(model, steps // 2, peer)["step"] for peer in peers)]
+        times = [min(job(model, steps, "bare", record)["steps"]) for record in ways]
+        found = [min(times[1::2]), *(min(job(model, steps, peer)["steps"]) for peer in peers)]
         print(
             f"{model:<12}" + "".join(f"{own / min(times[::2]):>10.2f}" for own in found), flush=True
         )

@@ -122,7 +122,9 @@ def global_names(code: types.CodeType) -> list[str]:
 def refill(container: Any, contents: Any) -> None:
     if isinstance(container, dict):
         same = len(container) == len(contents)
-        if same and all(dict.get(container, key, container) is own for key, own in contents.items()):
+        if same and all(
+            dict.get(container, key, container) is own for key, own in contents.items()
+        ):
             return
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)

@@ -23,6 +23,7 @@ _FOREIGN = {
         ("float8_e5m2fnuz", torch.uint8),
     ]
 }
+_USUAL = (torch.float32, torch.float64, torch.int64)
 _FOREIGN_ARRAYS = {array_type: (own, bits) for own, (array_type, bits) in _FOREIGN.items()}
 
 
@@ -70,6 +71,9 @@ def dense(tensor: Tensor) -> Tensor | None:
 
 def to_array(tensor: Tensor, any_layout: bool = False) -> Array:
     """Shares memory where it can. A complex number becomes a pair along a last axis."""
+    usual = tensor.dtype in _USUAL and tensor.is_cpu and (any_layout or tensor.is_contiguous())
+    if usual and not (distributed.is_available() and distributed.is_initialized()):
+        return tensor.numpy(force=True)
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)

@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,27 @@ from twinrun._frameworks.torch.script.step import Arguments, Unwatched
 from twinrun._report import Phase
 from twinrun._script import AFTER_STEP, AT_START, Fingerprint, Taken, print_name
 from twinrun._trace.store import digest
+
+_name = lru_cache(1 << 16)(print_name)
+_WIDE = (torch.float32, torch.float64)
+_SMALL = 1 << 13  # NumPy's BLAS starts no threads for so few, and is quicker to call
+
+
+def _fingerprint(tensor: Tensor) -> Fingerprint | None:
+    if (dense := arrays.dense(sharding.local(tensor).detach())) is None:
+        return None
+    array = arrays.to_array(dense)
+    if dense.dtype not in _WIDE:
+        squares = 0.0
+    elif array.size <= _SMALL:
+        squares = float(np.vdot(array, array))
+    else:
+        squares = float(torch.vdot(flat := dense.reshape(-1), flat))
+    if 1e-30 < squares < math.inf:
+        return Fingerprint(digest(array), math.sqrt(squares))
+    wide = dense if dense.dtype in _WIDE else dense.abs().float()
+    norm = float(torch.linalg.vector_norm(wide)) if array.size else math.nan
+    return Fingerprint(digest(array), norm)
 
 
 class Light(Unwatched):
@@ -39,15 +62,10 @@ class Light(Unwatched):
         self._stack.enter_context(patched(torch.autograd, "backward", backward))
 
     def _add(self, phase: Phase, name: str, what: str, tensor: Tensor | None) -> None:
-        plain = None if tensor is None else arrays.dense(sharding.local(tensor).detach())
-        if plain is None:
-            return
-        full = print_name(phase, name, what, 0)
-        self._seen[full] += 1
-        wide = plain if plain.dtype in (torch.float32, torch.float64) else plain.abs().float()
-        norm = float(torch.linalg.vector_norm(wide)) if plain.numel() else math.nan
-        full = print_name(phase, name, what, self._seen[full] - 1)
-        self._prints[full] = Fingerprint(digest(arrays.to_array(plain)), norm)
+        if tensor is not None and (found := _fingerprint(tensor)):
+            first = _name(phase, name, what, 0)
+            self._prints[_name(phase, name, what, self._seen[first])] = found
+            self._seen[first] += 1
 
     def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
         if self._depth or private.in_backward() or private.in_function_transform():
