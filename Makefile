@@ -45,7 +45,7 @@ test: $(READY)
 	$(MAKE) test-nnabla
 
 test-nnabla: $(NNABLA_READY)
-	$(NNABLA)/bin/pytest tests/nnabla
+	$(NNABLA)/bin/pytest -n auto --maxprocesses 4 tests/nnabla
 
 examples: $(READY) $(NNABLA_READY)
 	$(BIN)/python examples/run.py --nnabla $(NNABLA)/bin/python

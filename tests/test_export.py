@@ -65,6 +65,7 @@ def test_a_fault_of_the_capture_is_placed(variant):
     assert not finds(base, variant, ("forward", "outer.odd")).findings[0].passes
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_runtimes_optimizer_in_the_users_names():
     class Norm(nn.Module):
         def __init__(self):
@@ -229,6 +230,7 @@ def test_a_folded_refactor_is_judged_by_its_outputs():
     assert twinrun.compare(base, inference(model=lambda: folded(1e-4), batch=images)).findings
 
 
+@pytest.mark.slow
 def test_onnx_loses_a_buffers_update():
     class Total(nn.Module):
         def __init__(self):

@@ -17,7 +17,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_demo_runs_once_installed(way, tmp_path):
     project, target = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))

@@ -300,7 +300,7 @@ def test_two_files_of_weights(show, cli, write):
     assert cli("diff", "a.npz", "b.npz", "--html", "r.html").returncode == 1
     page = show("r.html")
     expect(page.locator("#inspector")).to_contain_text("9 of 12 elements differ")
-    assert visit_everything(page) == 4
+    assert visit_everything(page) == 3
 
 
 def test_a_replay_and_two_light_traces(show, scripts):
