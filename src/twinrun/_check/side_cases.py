@@ -34,9 +34,9 @@ from twinrun._side import Failed, Snapshot
 from twinrun._spec import Spec
 from twinrun._trace.store import Store
 
-# Checks a candidate in its own framework and Python.
 _MOST_SWAPS = 24  # each costs a step
 
+# Checks a candidate in its own framework and Python.
 Alone = Callable[[Request, Candidate], Report]
 
 
@@ -187,7 +187,9 @@ class _Check:
         report = self._lockstep(names, self._options, swaps)
         least, best = sum(finding.step == 0 for finding in report.findings), None
         for swap in swaps:
-            tried = self._lockstep({}, replace(mapped(swap), steps=1), []) if least else report
+            if not least:
+                break
+            tried = self._lockstep({}, replace(mapped(swap), steps=1), [])
             if tried.verdict is not Verdict.INCONCLUSIVE and len(tried.findings) < least:
                 least, best = len(tried.findings), swap
         if best is None:

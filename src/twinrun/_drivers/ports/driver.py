@@ -50,7 +50,8 @@ class Ported(Lockstep):
         if alike.count(True) > alike.count(False):
             self._notes.append("the port brings the reference's weights itself; none was copied")
         elif learnt := self._without_tables(learnt):
-            paired = [tensor for tensor in paired if tensor not in learnt]
+            copied = {id(tensor) for tensor in learnt}
+            paired = [tensor for tensor in paired if id(tensor) not in copied]
             self._notes.append(
                 f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied to "
                 "the port, so how it starts them was not compared"

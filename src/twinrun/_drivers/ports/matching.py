@@ -63,10 +63,11 @@ def pair_across(
     theirs, own = map(_Common, models, conventions)
     common = pair(theirs.model, own.model, mapping)
     # Inside two blocks that were paired by order, equal names say more than the order does.
+    own_children, their_children = _children(own.model), _children(theirs.model)
     blocks = {
         twin: path
         for path, twin in common.modules.items()
-        if path != twin and _children(own.model, path) == _children(theirs.model, twin) != set()
+        if path != twin and path in own_children and own_children[path] == their_children.get(twin)
     }
     if blocks:
         common = pair(theirs.model, own.model, {**blocks, **mapping})
@@ -91,10 +92,13 @@ def pair_across(
     )
 
 
-def _children(model: Model, path: str) -> set[str]:
-    """Those that have tensors."""
-    owners = {outer for name in model.layout.tensors for outer in paths.outwards(name)[1:]}
-    return {paths.last(owner) for owner in owners if owner and paths.parent(owner) == path}
+def _children(model: Model) -> dict[str, set[str]]:
+    """Of each module, those that have tensors."""
+    found: dict[str, set[str]] = {}
+    for name in model.layout.tensors:
+        for owner in filter(None, paths.outwards(name)[1:]):
+            found.setdefault(paths.parent(owner), set()).add(paths.last(owner))
+    return found
 
 
 def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:

@@ -34,7 +34,7 @@ class _Digest:
         raise _NotKept
 
 
-class _Digests(Store):
+class _DigestStore(Store):
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         if array.nbytes <= _SMALL:
             return super().keep(array, known_digest)
@@ -44,14 +44,14 @@ class _Digests(Store):
 def may_be_skimmed_after(result: Result) -> bool:
     trial = result.trial
     sides = trial.stage.reference.side, trial.stage.candidate.side
-    is_plain = trial.scope in (Scope(), _SKIM) and trial.follower.calls.in_step
+    is_plain = trial.scope == Scope() and trial.follower.calls.in_step
     agreed = not (result.bits_differ or result.judged or result.faults or result.failure)
     return is_plain and agreed and all(side.traits.skims for side in sides)
 
 
 def skim(stage: Stage, skipped: int) -> Result | None:
     """None unless every bit is equal. `skipped` tensors had no twin in the last full step."""
-    stage, keep = replace(stage, store=_Digests(), draws={}), Store()
+    stage, keep = replace(stage, store=_DigestStore(), draws={}), Store()
     try:
         recording = stage.record(_SKIM, keep)
         if recording.run.failure or recording.trace.not_finite:

@@ -97,5 +97,10 @@ class Stage:
 
 
 def plan_for(scope: Scope) -> Plan:
-    plan = Plan(depth=scope.depth, update=not scope.untouched, inputs_after=scope.inputs_after)
-    return replace(plan, passive=scope.passive, backward=scope.backward)
+    return Plan(
+        depth=scope.depth,
+        update=not scope.untouched,
+        backward=scope.backward,
+        inputs_after=scope.inputs_after,
+        passive=scope.passive,
+    )
