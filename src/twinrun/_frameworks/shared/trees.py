@@ -51,17 +51,17 @@ class Trees:
 
     def leaves(self, value: Any, slot: str = "", everything: bool = False) -> list[Leaf]:
         """The tensors. With `everything`, also numbers, text and the tensors in other objects."""
-        found: list[Leaf] = []
+        return [*self._visit(value, slot, everything, (), 0)]
 
-        def visit(value: Any, slot: str, outer: tuple[int, ...], objects: int) -> None:
-            if isinstance(value, self.tensor):
-                found.append(Leaf(slot, value, not objects and self.is_plain(value)))
-                return
-            if everything and not objects and _is_data(value):
-                found.append(Leaf(slot, value, False))
-                return
-            if id(value) in outer:
-                return
+    def _visit(
+        self, value: Any, slot: str, everything: bool, outer: tuple[int, ...], objects: int
+    ) -> Iterator[Leaf]:
+        # No inner function: one that calls itself is a cycle, and would keep the tensors alive.
+        if isinstance(value, self.tensor):
+            yield Leaf(slot, value, not objects and self.is_plain(value))
+        elif everything and not objects and _is_data(value):
+            yield Leaf(slot, value, False)
+        elif id(value) not in outer:
             if len(outer) > MAX_NESTING:
                 raise UsageError(
                     f"Inputs and outputs may be nested {MAX_NESTING} deep at most. "
@@ -71,10 +71,8 @@ class Trees:
             if everything and not children and objects < _OBJECT_NESTING:
                 children, objects = self._attributes(value), objects + 1
             for key, child in children:
-                visit(child, f"{slot}.{key}" if slot else str(key), (*outer, id(value)), objects)
-
-        visit(value, slot, (), 0)
-        return found
+                inner = f"{slot}.{key}" if slot else str(key)
+                yield from self._visit(child, inner, everything, (*outer, id(value)), objects)
 
     def _attributes(self, value: Any) -> list[tuple[Any, Any]]:
         if isinstance(value, Mapping):
