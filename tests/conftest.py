@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from scripting import RankScripts, Scripts, forked_run
 
 from twinrun._check.scripts import launch
 from twinrun._cli import main
+from twinrun._frameworks.torch.side import TorchSide
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -86,3 +88,16 @@ def ranks(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     return RankScripts(cli, monkeypatch)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """How often each step has been run, in float64 or not."""
+    counts, plain = Counter(), TorchSide.run
+
+    def run(side, step, state, batch, plan, tap):
+        counts[step, bool(plan.widen)] += 1
+        return plain(side, step, state, batch, plan, tap)
+
+    monkeypatch.setattr(TorchSide, "run", run)
+    return counts

@@ -1,9 +1,11 @@
 """The short ways give the answers of the long ones, and are taken."""
 
+import gc
 import os
 import subprocess
 import sys
-from collections import Counter
+import tempfile
+import weakref
 from contextlib import contextmanager
 
 import ml_dtypes
@@ -29,7 +31,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import twinrun
-from twinrun._frameworks.torch.side import TorchSide
+from twinrun._frameworks.torch import trees
+from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
 from twinrun._judge.distance import distance
 from twinrun._judge.stored import beyond_rounding
@@ -142,19 +145,6 @@ def test_patterns_are_found_in_a_large_tensor(change, words):
     assert words in patterns.describe(change(theirs), theirs)
 
 
-@pytest.fixture
-def runs(monkeypatch):
-    """How often each step has been run, in float64 or not."""
-    counts, plain = Counter(), TorchSide.run
-
-    def run(side, step, state, batch, plan, tap):
-        counts[step, bool(plan.widen)] += 1
-        return plain(side, step, state, batch, plan, tap)
-
-    monkeypatch.setattr(TorchSide, "run", run)
-    return counts
-
-
 def test_after_equal_bits_a_step_is_one_run_of_each_side(runs):
     assert quiet(case(), case(), steps=3).verdict == "identical"
     assert runs == {(0, False): 4, (1, False): 2, (2, False): 2}
@@ -222,3 +212,42 @@ def test_a_faint_fault_in_a_large_tensor_is_not_dropped_with_its_twin():
     faint = edited(case(batch=rows), setting("b.norm", eps=1.001e-5), split_matmuls)
     quiet(case(batch=rows), edited(case(batch=rows), split_matmuls), steps=1)
     finds(case(batch=rows), faint, ("forward", "b.norm"), steps=1)
+
+
+def test_a_large_array_may_change_while_it_is_being_written():
+    store, array, kept = Store(memory=0), np.zeros(3 << 20, np.float32), []
+    for value in range(12):
+        array[:] = value
+        kept += [store.keep(array), store.keep(array[:2000])]
+    assert [(own.load().min(), own.load().max()) for own in kept] == [
+        (value, value) for value in range(12) for _ in range(2)
+    ]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("size", [1 << 12, 1 << 20])
+def test_a_full_disk_is_never_read_as_zeros(monkeypatch, size):
+    with open("/dev/full", "r+b", buffering=0) as full:
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda prefix: full)
+        with pytest.raises(twinrun.UsageError, match=r"No space left.*Set TMPDIR"):
+            Store(memory=0).keep(np.ones(size)).load()
+
+
+def test_reading_a_models_output_does_not_keep_it_alive():
+    output = torch.ones(3)
+    alive = weakref.ref(output)
+    gc.disable()
+    try:
+        assert len(trees.leaves({"logits": [output]})) == 1
+        del output
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_channels_last_tensor_is_read_again_after_a_change_that_autograd_misses():
+    relaid, array = Relaid(), np.random.default_rng(0).random((2, 8, 64, 64), np.float32)
+    made = relaid.made_like(array, torch.empty(array.shape, memory_format=torch.channels_last))
+    assert relaid.read(made) is array
+    made.data[1, 2, 3, 4] = 7
+    assert np.argwhere(relaid.read(made) != array).tolist() == [[1, 2, 3, 4]]

@@ -98,7 +98,10 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=1, help="run every pair with this many seeds")
     parser.add_argument("--only", default="", help="pairs whose network/name contains this")
     parser.add_argument("--pairs", default="pairs", help="module that holds PAIRS and ZOO")
+    parser.add_argument("--as-large", action="store_true", help="take a large model's short ways")
     args = parser.parse_args()
+    if args.as_large:
+        importlib.import_module("twinrun._judge.limits").LARGE_MODEL = 0
     corpus = importlib.import_module(args.pairs)
 
     tally: Counter[str] = Counter()

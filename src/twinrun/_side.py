@@ -221,6 +221,8 @@ class Traits:
     foreign: bool = False  # its operators are out of sight, and may work in any precision
     widens: bool = True  # it can run in float64
     skims: bool = False  # it can run under a passive plan
+    skims_at_once: bool = False  # such a plan also shows that its variants took effect
+    shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
 
 
@@ -237,6 +239,8 @@ class Plan:
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
     passive: bool = False  # show only what can be seen without touching the run
+    frugal: bool = False  # a widened run may spend time to save memory
+    transcribed: bool = False  # the run's `program` is wanted
     needed: frozenset[Site] | None = None  # elsewhere the tap takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
 
@@ -287,6 +291,7 @@ class Run:
     failure: Failure | None = None
     after: Snapshot | None = None
     flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
+    program: bytes | None = None  # a digest of its operators and their constants, update aside
 
 
 class Failed(Exception):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
 from twinrun._check.elsewhere.python import interpreter
@@ -13,6 +13,9 @@ from twinrun._frameworks.known import TORCH, Framework, framework_of
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import Spec, parse
+
+if TYPE_CHECKING:
+    from twinrun._check.sharing import Shared
 
 MOST_STEPS = 100_000
 
@@ -38,6 +41,7 @@ class Request:
     dot: Path | None = None
     repro: Path | None = None
     python: Path | None = None  # runs the candidate
+    shared: "Shared | None" = None  # with the other candidates of one check
 
 
 def make_request(

@@ -52,7 +52,8 @@ def _over_there(
 
     if isinstance(request.case, Case) or isinstance(candidate.case, Case):
         raise UsageError("Another Python can run only a case file. Write the case as one.")
-    arguments = replace(request, python=None), candidate, progress and Lent(progress), sweeping
+    there = replace(request, python=None, shared=None)
+    arguments = there, candidate, progress and Lent(progress), sweeping
     with started(request.python) as process:
         try:
             report: Report = process.peer.call(None, "apply", try_candidate, *arguments)

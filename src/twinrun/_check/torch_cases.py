@@ -22,7 +22,7 @@ from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
-from twinrun._frameworks.torch.sides import open_engine, open_side, open_sides
+from twinrun._frameworks.torch.sides import Kept, open_engine, open_side, open_sides
 from twinrun._frameworks.user_passes import check_known
 from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
@@ -199,8 +199,12 @@ def _tapped(
 ) -> _Tapped:
     specs = ways[0].plain, ways[1].plain
     sides = partial(open_sides, request.case, other, *specs, request.seed, sweeping)
-    with suppress(SplitReference), sides() as (reference, candidate):
-        driver = Lockstep(reference, candidate, options)
+    if shared := request.shared:
+        shared.reference = shared.reference or Kept()
+    kept = shared.reference if shared else None
+    with suppress(SplitReference), sides(kept) as (reference, candidate):
+        runs = shared.runs if shared and kept and kept.side is reference else None
+        driver = Lockstep(reference, candidate, replace(options, remembered=runs))
         report = driver.report(name)
         compiles = reference.traits.compiles, candidate.traits.compiles
         if _may_be_refolded(report):

@@ -78,6 +78,7 @@ def check(
     """
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import report_on
+    from twinrun._check.sharing import sharing
     from twinrun._frameworks.known import framework_of
 
     request = make_request(
@@ -100,7 +101,11 @@ def check(
     terminal = Terminal(sys.stdout)
     reports: list[Report] = []
     skipped: dict[str, str] = {}
-    with outputs.pending(f"{case}+{reference}" if reference else case):
+    with (
+        outputs.pending(f"{case}+{reference}" if reference else case),
+        sharing(len(candidates), steps) as shared,
+    ):
+        request = replace(request, shared=shared)
         try:
             for candidate in candidates if against else ():
                 with progress_bar(candidate.name, steps) as progress:

@@ -13,6 +13,7 @@ from twinrun._drivers.tapped.explain import subject
 from twinrun._drivers.tapped.faults import Fault, Place
 from twinrun._drivers.tapped.finite import first_not_finite
 from twinrun._drivers.tapped.notes import Tally
+from twinrun._drivers.tapped.remembered import Remembered
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Trial
@@ -39,6 +40,7 @@ class Options:
     progress: Progress | None = None
     exact: bool = False  # a replayed script must give the trace's bits
     swapped: bool = False  # the user's reference is this driver's candidate
+    remembered: Remembered | None = None  # the reference's runs for earlier candidates
 
 
 class Stop(Exception):
@@ -77,7 +79,10 @@ class TwoSides:
         self._stopped = False
         self._stopped_because = "the comparison could go no further"
         store = Store()
-        self._states = reference.start(store.keep), candidate.start(store.keep)
+        first = options.remembered.start(reference) if options.remembered else None
+        for stored in first.arrays.values() if first else ():
+            store.add(stored)
+        self._states = first or reference.start(store.keep), candidate.start(store.keep)
         theirs, own = (
             Model(side.layout, start, partial(self._call_order, side, start))
             for side, start in zip((reference, candidate), self._states, strict=True)
@@ -270,12 +275,17 @@ class TwoSides:
             raise Stop(*([] if wrong else ["the two batches differ in shape"]))
         self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
         aligned = state.align_state(*self._states, self._pairing, sides[0].layout)
+        before = Store()  # an update shows the starting state again
+        for stored in self._states[0].arrays.values():
+            before.add(stored)
         return Stage(
             step,
             Runner(sides[0], self._states[0], theirs),
             Runner(sides[1], aligned, state.align_batch(theirs, own)),
             self._pairing,
             partial(self._options.progress or (lambda step, doing: None), step),
+            store=before,
+            remembered=self._options.remembered,
         )
 
     def _note_doubts(self, result: Result) -> None:

@@ -4,18 +4,23 @@ import math
 import mmap
 import os
 import tempfile
+import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 
+from twinrun._errors import UsageError
 from twinrun._side import Array, Shape
+from twinrun._trace.behind import write_behind
 
 _FULL = 1 << 30
 _ALIGNMENT = 64
-_WORTH_MAPPING = 1 << 20
+_WORTH_MAPPING = _WORTH_A_THREAD = 1 << 20
 
 _spare: list[IO[bytes]] | None = None
 
@@ -24,13 +29,22 @@ _spare: list[IO[bytes]] | None = None
 def recycling() -> Iterator[None]:
     """A file that is done with is written over, which is several times quicker than a new one."""
     global _spare
-    before, _spare = _spare, []
+    if _spare is not None:
+        yield
+        return
+    _spare = []
     try:
         yield
     finally:
-        spare, _spare = _spare, before
-        for file in spare or ():
-            file.close()
+        spare, _spare = _spare, None
+        if spare:
+            # The system may be writing them to disk, and closing then waits for seconds.
+            threading.Thread(target=_close, args=(spare,), name="twinrun-closer").start()
+
+
+def _close(files: list[IO[bytes]]) -> None:
+    for file in files:
+        file.close()
 
 
 def _forget() -> None:
@@ -54,10 +68,26 @@ class _Pages(mmap.mmap):
     spill: "Spill"  # which must not be written over while an array lies in these pages
 
 
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Tensors cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room, or check a smaller batch."
+        ) from None
+
+
 class Spill:
+    """A large array is written in the background. If that fails, the next use says so."""
+
     def __init__(self) -> None:
-        self._file = _spare.pop() if _spare else tempfile.TemporaryFile(prefix="twinrun-")  # noqa: SIM115
+        with _explaining():
+            self._file = _spare.pop() if _spare else tempfile.TemporaryFile(prefix="twinrun-")  # noqa: SIM115
         self._end = 0
+        self._pending: deque[tuple[int, Future[None]]] = deque()
+        self._lock = threading.Lock()
         weakref.finalize(self, _release, self._file, os.getpid())
 
     @property
@@ -65,17 +95,34 @@ class Spill:
         return self._end >= _FULL
 
     def write(self, content: memoryview) -> int:
-        offset = self._file.seek(self._end + -self._end % _ALIGNMENT)
+        self._wait_for(0)
+        offset = self._end + -self._end % _ALIGNMENT
         self._end = offset + content.nbytes
-        self._file.write(content)
-        self._file.flush()
+        if content.nbytes >= _WORTH_A_THREAD:
+            self._pending += ((offset, job) for job in write_behind(content, self._write, offset))
+        else:
+            self._write(offset, content)
         return offset
+
+    def _write(self, offset: int, content: memoryview) -> None:
+        with self._lock, _explaining():
+            self._file.seek(offset)
+            self._file.write(content)
+            self._file.flush()
+
+    def _wait_for(self, end: int) -> None:
+        """Until all is written that starts before `end`."""
+        while self._pending and (self._pending[0][0] < end or self._pending[0][1].done()):
+            self._pending[0][1].result()
+            self._pending.popleft()
 
     def read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _WORTH_MAPPING:
-            self._file.seek(offset)
-            return np.frombuffer(bytearray(self._file.read(size)), dtype).reshape(shape)
+            with self._lock:
+                self._file.seek(offset)
+                return np.frombuffer(bytearray(self._file.read(size)), dtype).reshape(shape)
+        self._wait_for(offset + size)
         before = offset % mmap.ALLOCATIONGRANULARITY
         descriptor, access = self._file.fileno(), mmap.ACCESS_COPY
         pages = _Pages(descriptor, before + size, access=access, offset=offset - before)

@@ -1,6 +1,5 @@
 """Arrays kept once for each content: in memory at first, then in a temporary file."""
 
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -8,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from twinrun._errors import UsageError
 from twinrun._side import Array, Shape, Stored
 from twinrun._trace.spill import Spill
 
@@ -63,6 +61,7 @@ class Store:
 
     def __init__(self, memory: int = _MEMORY) -> None:
         self._room = memory
+        self.size = 0  # in bytes
         self._kept: dict[bytes, Stored] = {}
         self._spill: Spill | None = None
 
@@ -74,6 +73,7 @@ class Store:
         name = known_digest or digest(array)
         if name not in self._kept:
             self._kept[name] = _Kept(name, array.shape, array.dtype, self._place(array))
+            self.size += array.nbytes
         return self._kept[name]
 
     def add(self, stored: Stored) -> None:
@@ -84,12 +84,29 @@ class Store:
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes
             return np.array(array, order="C")
-        try:
-            if self._spill is None or self._spill.is_full:
-                self._spill = Spill()
-            return self._spill, self._spill.write(raw_bytes(array))
-        except OSError as error:
-            raise UsageError(
-                f"Tensors cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room, or check a smaller batch."
-            ) from None
+        if self._spill is None or self._spill.is_full:
+            self._spill = Spill()
+        return self._spill, self._spill.write(raw_bytes(array))
+
+
+class NotKept(Exception):
+    """The values of an array were asked for, and only its digest is there."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Digest:
+    digest: bytes
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def load(self) -> Array:
+        raise NotKept
+
+
+class Digests(Store):
+    """Keeps the values only of small arrays, such as a loss."""
+
+    def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
+        if array.nbytes <= _ALWAYS_IN_MEMORY:
+            return super().keep(array, known_digest)
+        return _Digest(known_digest or digest(array), array.shape, array.dtype)

@@ -1,6 +1,7 @@
 """Run two sides in lockstep for some steps, and report."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from twinrun._drivers import paths
 from twinrun._drivers.pairing import Model, Pairing
@@ -11,13 +12,14 @@ from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, Place, first_misshapen, is_ignored
 from twinrun._drivers.tapped.given import with_drawn_weights
-from twinrun._drivers.tapped.skim import may_be_skimmed_after, skim
+from twinrun._drivers.tapped.precedent import Precedents
+from twinrun._drivers.tapped.skim import may_be_skimmed_after, may_be_skimmed_first, skim
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase
+from twinrun._report import Finding, Phase, count
 from twinrun._side import Failure
 
 
@@ -30,8 +32,19 @@ class Lockstep(TwoSides):
     _skims = True
     _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
 
+    @cached_property
+    def _precedents(self) -> Precedents:
+        return Precedents()
+
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
+
+    def _finish(self) -> None:
+        if steps := self._precedents.steps:
+            self._notes.append(
+                f"float64 was left out at {count(steps, 'step')} in which both sides ran the "
+                "operators that it had cleared, with errors of the same size"
+            )
 
     def _compare_start(self) -> None:
         layouts = self._reference.layout, self._candidate.layout
@@ -41,17 +54,18 @@ class Lockstep(TwoSides):
     def _look_at(self, stage: Stage) -> Result:
         examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
         self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
-        return examination.run()
+        return examination.run(self._precedents)
 
     def _step(self, step: int) -> None:
         stage = self._stage(step)
+        if step == 0 and may_be_skimmed_first(stage) and not self._findings:
+            self._skipped = 0
         if self._skipped is not None and (skimmed := skim(stage, self._skipped)):
-            self._weigh(skimmed)
-            self._advance(skimmed.trial)
+            self._conclude_step(skimmed)
             return
         result = self._look_at(stage)
         # A skim that fails where the bits turn out equal would fail every time.
-        self._skims &= self._skipped is None or result.bits_differ
+        self._skims &= self._skipped is None or result.bits_differ or step == 0
         may_skim = self._skims and may_be_skimmed_after(result) and not self._findings
         self._skipped = result.trial.follower.skipped if may_skim else None
         if step == 0 and result.faults and self._pairing.by_chance:
@@ -66,8 +80,11 @@ class Lockstep(TwoSides):
             if calls.split is None and not self._options.swapped:
                 raise SplitReference
             raise Stop("each side splits its batch another way. Compare each with the whole batch")
+        self._conclude_step(result)
+
+    def _conclude_step(self, result: Result) -> None:
         self._weigh(result)
-        if step == 0:
+        if result.trial.stage.step == 0:
             self._gather_evidence(result)
         self._advance(result.trial)
 

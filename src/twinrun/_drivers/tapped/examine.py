@@ -6,6 +6,7 @@ from twinrun._drivers.tapped.echo import taps_change_nothing
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
 from twinrun._drivers.tapped.flips import everyday_flips
 from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.precedent import Precedents
 from twinrun._drivers.tapped.repeat import is_unsteady
 from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial
@@ -36,6 +37,7 @@ class Result:
     failure: Failure | None = None
     untouched: Trial | None = None  # with nothing replaced, so that its loss is its own
     bits_differ: bool = False
+    echoed: bool = False  # taps were seen to change nothing on either side
     notes: list[str] = field(default_factory=list)
 
 
@@ -57,15 +59,18 @@ class Examination:
         why = failure.text.splitlines()[0] if failure else ""
         self._notes.append(f"parts of the {who} ran untapped, because with taps it raised {why}")
 
-    def run(self) -> Result:
+    def run(self, precedents: Precedents | None = None) -> Result:
         trial = self._lockstep()
         self._result = result = Result(trial, failure=trial.run.failure, notes=self._notes)
         if trial.follower.calls.reference_is_split or (
             result.failure and result.failure.unsupported
         ):
             return result
-        result.judged = trial.judge()
+        carried = precedents.carry_over(trial) if precedents else None
+        result.judged = carried or trial.judge()
         faults = self._settle(trial, result.judged)
+        if carried and precedents and precedents.echoed and self._echoes_again():
+            return result
         if not result.failure:
             faint = [fault for fault in faults if fault.is_faint]
             faults = self._look_at_whole_modules(faults)
@@ -75,7 +80,15 @@ class Examination:
                 result.cleared.clear()
             faults = self._confirm_untouched(faults)
         result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
+        if precedents and not carried:
+            precedents.learn(trial, result.judged, result.echoed)
         return result
+
+    def _echoes_again(self) -> bool:
+        """The reference runs the operators that taps left alone before, so its recording serves."""
+        result = self._result
+        result.untouched = trial = Trial(self._stage, _UNTOUCHED, self.recording)
+        return not trial.run.failure and taps_change_nothing(result.trial, trial)
 
     def _lockstep(self) -> Trial:
         """The main trial, with as many taps as the two sides allow."""
@@ -315,7 +328,7 @@ class Examination:
             return faults
         differs = any(not tensor.comparison.identical for tensor in trial.tensors)
         if differs and not result.undecided and taps_change_nothing(result.trial, trial):
-            result.bits_differ = True
+            result.bits_differ = result.echoed = True
             return faults
         floors = self._loose_floors()
         found = [

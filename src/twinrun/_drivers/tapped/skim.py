@@ -1,44 +1,32 @@
-"""A step that follows one with equal bits, at the cost of one run of each side.
+"""A step that is likely to have equal bits, at the cost of one run of each side.
 
 Both run untouched, and only digests are kept: of what enters and leaves each module, and of the
 loss, the weights' gradients and the update. If any differs, the step is examined in full.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
 
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
-from twinrun._side import Array, Shape, Stored
-from twinrun._trace.store import Store, digest
+from twinrun._side import Array, Role, Stored
+from twinrun._trace.store import NotKept, Store
+from twinrun._trace.trace import Trace
 
 _SKIM = Scope(passive=True)
-_SMALL = 4096
 
 
-class _NotKept(Exception):
-    """Only a difference makes anyone ask for values."""
+class _Refusing(Store):
+    """The candidate's run ends at its first tensor that is not the reference's."""
 
-
-@dataclass(frozen=True, eq=False)
-class _Digest:
-    digest: bytes
-    shape: Shape
-    dtype: np.dtype[Any]
-
-    def load(self) -> Array:
-        raise _NotKept
-
-
-class _DigestStore(Store):
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
-        if array.nbytes <= _SMALL:
-            return super().keep(array, known_digest)
-        return _Digest(known_digest or digest(array), array.shape, array.dtype)
+        raise NotKept
+
+
+def may_be_skimmed_first(stage: Stage) -> bool:
+    traits = stage.reference.side.traits, stage.candidate.side.traits
+    return all(own.skims and own.skims_at_once for own in traits) and stage.is_large
 
 
 def may_be_skimmed_after(result: Result) -> bool:
@@ -49,15 +37,23 @@ def may_be_skimmed_after(result: Result) -> bool:
     return is_plain and agreed and all(side.traits.skims for side in sides)
 
 
+def _has_inputs_that_learn(trace: Trace) -> bool:
+    """Their gradients are results that no weight's gradient vouches for."""
+    inputs = (key.site for key in trace.tracked if key.site.role is Role.INPUT)
+    return any(site.call == next(iter(trace.callers)) for site in inputs)
+
+
 def skim(stage: Stage, skipped: int) -> Result | None:
     """None unless every bit is equal. `skipped` tensors had no twin in the last full step."""
-    stage, keep = replace(stage, store=_DigestStore(), draws={}), Store()
+    stage, keep = replace(stage, store=_Refusing(), draws={}), Store()
     try:
         recording = stage.record(_SKIM, keep)
-        if recording.run.failure or recording.trace.not_finite:
+        trace = recording.trace
+        if recording.run.failure or trace.not_finite or _has_inputs_that_learn(trace):
             return None
         trial = Trial(stage, _SKIM, recording, keep)
-    except _NotKept:
+    except NotKept as error:
+        error.__context__ = None  # a cycle, which would keep the run's tensors alive
         return None
     follower = trial.follower
     if trial.run.failure or trial.has_suspects or not follower.calls.in_step:

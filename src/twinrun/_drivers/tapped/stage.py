@@ -1,12 +1,15 @@
 """Both sides at the start of one step, ready to run it as often as they are asked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from twinrun._drivers import state
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.calls import Calls, MakeCalls
 from twinrun._drivers.tapped.follower import Follower, Scope
+from twinrun._drivers.tapped.remembered import Remembered
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._judge import limits
 from twinrun._side import (
@@ -16,7 +19,7 @@ from twinrun._side import (
     Side,
     Snapshot,
 )
-from twinrun._trace.store import Store
+from twinrun._trace.store import Digests, Store
 from twinrun._trace.trace import Trace
 
 
@@ -49,17 +52,46 @@ class Stage:
     taped: bool = False  # the sides are scripts, and what runs again is their tapes
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again
     calls: MakeCalls = Calls
+    remembered: Remembered | None = None
 
     @property
     def widens(self) -> bool:
         return self.reference.side.traits.widens and self.candidate.side.traits.widens
 
+    @cached_property
+    def is_large(self) -> bool:
+        runner = self.reference
+        given = (*runner.state.arrays.items(), *runner.batch.arrays.items())
+        elements = sum(math.prod(stored.shape) for entry, stored in given if not entry.slot)
+        return elements >= limits.LARGE_MODEL and not runner.side.traits.function
+
+    def plan(self, scope: Scope, keep: Store | None) -> Plan:
+        """For a real run. With `keep`, it is the step's main one."""
+        if keep is None:
+            return plan_for(scope)
+        return replace(
+            plan_for(scope), keep=keep.keep, transcribed=self.is_large and scope == Scope()
+        )
+
     def record(self, scope: Scope, keep: Store | None = None) -> Recording:
         if self.recorded:
             return self.recorded
         self.progress("the reference")
-        tap, runner = Recorder(self.store, scope.passive), self.reference
-        plan = replace(plan_for(scope), keep=keep.keep if keep else None)
+        runner, way = self.reference, (self.step, plan_for(scope), scope == Scope(), bool(keep))
+
+        def remember(store: Store) -> Recording:
+            return self._record(scope, store, keep and store)
+
+        if not (found := self.remembered and self.remembered.run(runner, way, remember)):
+            return self._record(scope, self.store, keep)
+        if keep and found.run.after:
+            for stored in found.run.after.arrays.values():
+                keep.add(stored)
+        return found
+
+    def _record(self, scope: Scope, store: Store, keep: Store | None) -> Recording:
+        tap = Recorder(Digests() if scope.passive else store, scope.passive, keep)
+        runner, plan = self.reference, self.plan(scope, keep)
         return Recording(
             tap.trace, runner.side.run(self.step, runner.state, runner.batch, plan, tap)
         )

@@ -81,8 +81,10 @@ class Listener:
 class Recorder(Listener):
     """Keeps every tensor. If its store drops the values, it `screens` them for NaN at once."""
 
-    def __init__(self, store: Keeper, screens: bool = False) -> None:
+    def __init__(self, store: Keeper, screens: bool = False, after: Keeper | None = None) -> None:
+        """What the step leaves goes to `after`, where the next snapshot will find it."""
         super().__init__()
+        self._after = after or store
         self._store, self._screens = store, screens
 
     def _answer(
@@ -90,8 +92,9 @@ class Recorder(Listener):
     ) -> Mapping[str, Array | None]:
         if not seen.again:
             self.trace.sites.setdefault(site, {})  # also a call with no tensor for an input
+        store = self._after if site.role in (Role.AFTER_UPDATE, Role.FINAL) else self._store
         for slot, array in () if seen.again else seen.arrays.items():
-            stored = None if array is None else self._store.keep(array, digests[slot])
+            stored = None if array is None else store.keep(array, digests[slot])
             self.trace.put(Key(site, slot), stored)
             if self._screens and array is not None and matters(self.trace, site, slot):
                 self.trace.not_finite |= is_bad(site, array)

@@ -9,7 +9,7 @@ from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
 from twinrun._drivers.tapped.shaking import Shaking
-from twinrun._drivers.tapped.stage import Recording, Stage, plan_for
+from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.widening import Alike, Widening
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
@@ -78,7 +78,7 @@ class Trial:
         stage, scope, runner = self.stage, self.scope, self.stage.candidate
         follower = stage.follower(scope, self.recording)
         stage.progress("the candidate")
-        plan = replace(plan_for(scope), bridged=scope.bridged, keep=keep.keep if keep else None)
+        plan = replace(stage.plan(scope, keep), bridged=scope.bridged)
         return follower, runner.side.run(stage.step, runner.state, runner.batch, plan, follower)
 
     @cached_property
@@ -165,16 +165,18 @@ class Trial:
     def has_suspects(self) -> bool:
         return any(map(self._is_suspect, self.tensors))
 
+    def suspects(self, only: Collection[tuple[bool, str | None]] | None = None) -> list[Tensor]:
+        """Every tensor of the groups in which something differs."""
+        groups = {t.group for t in self.tensors if self._is_suspect(t)}
+        groups &= groups if only is None else set(only)
+        return [t for t in self.tensors if t.group in groups]
+
     def judge(
         self,
         floors: float = limits.KERNEL_FLOORS,
         only: Collection[tuple[bool, str | None]] | None = None,
     ) -> list[Tensor]:
-        """Rule on every tensor of the groups in which something differs."""
-        groups = {t.group for t in self.tensors if self._is_suspect(t)}
-        groups &= groups if only is None else set(only)
-        tensors = [t for t in self.tensors if t.group in groups]
-        if not tensors:
+        if not (tensors := self.suspects(only)):
             return []
         if not self.stage.widens:
             shaking = Shaking(self, tensors, floors)

@@ -1,8 +1,8 @@
 """A trial's two sides in float64, and its reference in a narrower type, fed as the trial was."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,20 +75,40 @@ class Widening:
         update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
         self._plan = replace(plan_for(trial.scope), update=update, widen=types_to_widen(trial))
 
-    def _run(self, runner: Runner, plan: Plan, tap: Feeder) -> Recording:
-        if self._trial.stage.store.has_spilled:
+    def _run(
+        self, runner: Runner, plan: Plan, wanted: Collection[Key], make_tap: Callable[[], Feeder]
+    ) -> Recording:
+        stage = self._trial.stage
+        if stage.store.has_spilled:
             heap.trim()
-        run = runner.side.run(self._trial.stage.step, runner.state, runner.batch, plan, tap)
-        self.failure = self.failure or run.failure
+        # Some code, such as torch.func, cannot run frugally.
+        for frugal in (True, False) if stage.is_large and plan.widen else (False,):
+            tap = make_tap()
+            own = replace(plan, frugal=frugal, needed=tap.needs(wanted))
+            run = runner.side.run(stage.step, runner.state, runner.batch, own, tap)
+            if not run.failure:
+                break
         return Recording(tap.trace, run)
 
     def _run_reference(self, plan: Plan) -> Recording:
         trial = self._trial
         shared = {key: Source((key,)) for s in trial.follower.forced.values() for key in s.keys}
         wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
-        trace = trial.recording.trace
-        tap = Feeder(trace, shared, wanted, self._store, recalls=trace.recomputes)
-        return self._run(trial.stage.reference, replace(plan, needed=tap.needs(wanted)), tap)
+        stage, trace = trial.stage, trial.recording.trace
+
+        def run(keys: Collection[Key], store: Store) -> Recording:
+            tap = partial(Feeder, trace, shared, keys, store, recalls=trace.recomputes)
+            return self._run(stage.reference, plan, keys, tap)
+
+        found = None
+        if stage.remembered and not plan.round_to:
+            # The next candidate may differ in other tensors.
+            every = {Key(site, slot) for site, slots in trace.sites.items() for slot in slots}
+            way = stage.step, plan, frozenset(shared)
+            found = stage.remembered.run(stage.reference, way, partial(run, every))
+        found = found or run(wanted, self._store)
+        self.failure = self.failure or found.run.failure
+        return found
 
     @cached_property
     def _exact(self) -> Recording:
@@ -99,9 +119,11 @@ class Widening:
     def _twin(self) -> Recording:
         trial, wanted = self._trial, {own.key: self.reference(own) for own in self._comparisons}
         trial.stage.progress("the candidate in float64")
-        tap = _Twins(trial, wanted, self._store)
-        plan = replace(self._plan, bridged=trial.scope.bridged, needed=tap.needs(wanted))
-        return self._run(trial.stage.candidate, plan, tap)
+        tap = partial(_Twins, trial, wanted, self._store)
+        plan = replace(self._plan, bridged=trial.scope.bridged)
+        twin = self._run(trial.stage.candidate, plan, wanted, tap)
+        self.failure = self.failure or twin.run.failure
+        return twin
 
     @cached_property
     def _modelled(self) -> Recording:

@@ -17,6 +17,7 @@ from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._side import AFTERWARDS, GRADIENT_OF, Array, Call, Key, Role, Seen, Site
 
@@ -52,6 +53,7 @@ class Boundaries:
         self._callers: dict[Call, Call | None] = {}
         self._depth = 0
         self._latest: tuple[Tensor, int, Array] | None = None
+        self._relaid = Relaid()
 
     @contextmanager
     def tapped(self) -> Iterator[None]:
@@ -145,7 +147,11 @@ class Boundaries:
             trees.unswap(undo)
 
     def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
-        return (trees.read_all if self._watch.needs(site) else trees.view_all)(leaves)
+        if not self._watch.needs(site):
+            return trees.view_all(leaves)
+        found = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)
+        values = ((leaf.slot, trees.read(leaf) if own is None else own) for leaf, own in found)
+        return {slot: array for slot, array in values if array is not None}
 
     def _holds(self, tensor: Tensor, array: Array) -> bool:
         """Whether it is the tensor that was last made of this very array, and has not changed."""
@@ -216,7 +222,7 @@ class Boundaries:
                     (a for leaf in group if (a := replacements.get(leaf.slot)) is not None), None
                 )
                 if array is not None and not self._holds(tensor, array):
-                    found[identity] = arrays.made_like(array, tensor)
+                    found[identity] = self._relaid.made_like(array, tensor)
                 bridged = self._is_bridged(Key(site, slot), seen)
                 if bridged or slot in seen.tracked:
                     # `.data` shares the memory but is no view, which could not be changed in place.
@@ -262,7 +268,10 @@ class Boundaries:
     def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
         watch = self._watch
         with watch.aside():
-            values = watch.read(gradient, watch.loss_scale, watch.needs(site))
+            needed = watch.needs(site)
+            values = self._relaid.read(gradient) if needed and watch.loss_scale == 1 else None
+            if values is None:
+                values = watch.read(gradient, watch.loss_scale, needed)
             answer = watch.tap.see(site, Seen({slot: values}))
             if slot not in answer:
                 return gradient
@@ -270,7 +279,7 @@ class Boundaries:
                 return None
             if self._holds(gradient, array):
                 return gradient
-            value = arrays.made_like(array, gradient)
+            value = self._relaid.made_like(array, gradient)
             value = value if watch.loss_scale == 1 else value.mul_(watch.loss_scale)
             self._note_made(value, array)
         if not gradient.requires_grad:

@@ -1,6 +1,5 @@
 """The one dispatch mode of a run: it shares draws, widens or narrows, and notes what ran."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,10 @@ from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts, first_tensor
+from twinrun._frameworks.torch.watch import Watch
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._judge import limits
+from twinrun._report import Phase
 from twinrun._side import Work
 
 # ATen splits elementwise work between threads from this many elements on.
@@ -25,7 +26,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 class Kernels(private.TorchDispatchMode):
     def __init__(
         self,
-        work: Callable[[], Work],
+        watch: Watch,
         signs: set[str],
         draws: Draws,
         widen: Widen | None,
@@ -33,7 +34,7 @@ class Kernels(private.TorchDispatchMode):
         declared: Declared | None = None,
     ) -> None:
         super().__init__()
-        self._work, self._notes, self._draws = work, Notes(signs), draws
+        self._watch, self._notes, self._draws = watch, Notes(signs), draws
         self._widen, self._narrow, self._declared = widen, narrow, declared
 
     @classmethod
@@ -44,7 +45,11 @@ class Kernels(private.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
-        known, work, kwargs = facts(func), self._work(), kwargs or {}
+        watch = self._watch
+        known, work, kwargs = facts(func), watch.current_work(), kwargs or {}
+        if watch.plan.transcribed and watch.phase is not Phase.UPDATE:
+            with watch.aside():
+                watch.transcript.add(func, known, args, kwargs)
         run = partial(self._draw, func, known, work) if known.seeded else func
         if self._widen:
             run = partial(self._widened, run, func, known, work)

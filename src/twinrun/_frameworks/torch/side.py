@@ -17,6 +17,7 @@ from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.engines.base import TorchEngine
+from twinrun._frameworks.torch.frugal import halving_what_is_saved
 from twinrun._frameworks.torch.functions import inputs
 from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.kernels import Kernels
@@ -82,6 +83,8 @@ class TorchSide:
             function=job.function is not None,
             foreign=bool(job.function and job.function.foreign),
             skims=job.function is None,
+            skims_at_once=all(variant.is_evident for variant in self._all_variants),
+            shares_draws=self._loaded.draws,
         )
 
     @property
@@ -117,6 +120,12 @@ class TorchSide:
         if self._first and self._latest:
             self._latest.private.restore(self._latest.arrays)
             self._first.private.restore(self._first.arrays, variables=False)
+
+    def rewind(self) -> None:
+        """Go back to the start, the case's plain variables too, for the next candidate."""
+        if self._first:
+            self._first.private.restore(self._first.arrays)
+        self._latest = self._first
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
         # A repeat calls the case's batch() for itself, since the data is part of what must repeat.
@@ -188,7 +197,9 @@ class TorchSide:
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
         precision = self._precision(watch, batch)
-        return Run(precision, dict(watch.work), frozenset(job.signs), failure, after, flaws)
+        program = watch.transcript.digest() if plan.transcribed and not failure else None
+        signs = frozenset(job.signs)
+        return Run(precision, dict(watch.work), signs, failure, after, flaws, program)
 
     def _step(
         self,
@@ -214,6 +225,8 @@ class TorchSide:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 if widen:
                     stack.enter_context(widen.same_function())
+                if widen and plan.frugal:
+                    stack.enter_context(halving_what_is_saved(job, watch))
                 stack.enter_context(Boundaries(job, watch).tapped())
                 stack.enter_context(training.tapped())
                 if self.engine:
@@ -225,9 +238,7 @@ class TorchSide:
                 if noted or widen or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
                     draws = Draws(seed, choose)
-                    stack.enter_context(
-                        Kernels(watch.current_work, job.signs, draws, widen, narrow, declared)
-                    )
+                    stack.enter_context(Kernels(watch, job.signs, draws, widen, narrow, declared))
                 flags.seed_all(seed)
                 try:
                     returned = take_step(job, batch, watch)

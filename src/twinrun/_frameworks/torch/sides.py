@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ from twinrun._side import Failed, Learner, Side
 from twinrun._spec import Spec
 
 
+@dataclass
+class Kept:
+    """A reference that stays open from one candidate to the next."""
+
+    loaded: Loaded | None = None
+    side: TorchSide | None = None
+
+
 @contextmanager
 def open_sides(
     case: Case | Path,
@@ -25,6 +34,7 @@ def open_sides(
     candidate_specs: Sequence[Spec],
     seed: int,
     sweeping: bool = False,
+    kept: Kept | None = None,
 ) -> Iterator[tuple[Side, Side]]:
     """With no `other` the candidate runs `case` too. A sweep declines what is bound to fail."""
     theirs, own = (
@@ -34,14 +44,21 @@ def open_sides(
     exact = other is None and others == {"repeat"}
     with ExitStack() as stack:
         stack.enter_context(flags.generators_kept())
-        loaded = Loaded(case, "the case", seed)
-        for variant in (*theirs, *own):
-            variant.check_machine()
         helpers = [
             helper for variant in own if variant.text in others for helper in variant.helpers()
         ]
+        kept = None if helpers else kept
+        loaded = (kept and kept.loaded) or Loaded(case, "the case", seed)
+        for variant in (*theirs, *own):
+            variant.check_machine()
         twin = _function_beside(loaded, other) if loaded.function and other else None
-        reference = _opened(stack, True, loaded, theirs, helpers)
+        if kept and not loaded.function:
+            loaded.keeps_batches = True
+            reference = kept.side or _built(True, loaded, theirs)
+            kept.loaded, kept.side = loaded, reference
+            stack.callback(reference.rewind)
+        else:
+            reference = _opened(stack, True, loaded, theirs, helpers)
         twin = twin or (loaded if other is None else Loaded(other, "the candidate", seed))
         if bool(twin.function) != bool(loaded.function):
             raise UsageError(
@@ -58,11 +75,15 @@ def open_sides(
         yield reference, _opened(stack, False, twin, own, exact=exact)
 
 
-def _opened(stack: ExitStack, is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:
+def _built(is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:
     try:
-        side = TorchSide(*args, **kwargs)
+        return TorchSide(*args, **kwargs)
     except Failed as error:
         raise Unbuilt(error.failure, is_reference) from None
+
+
+def _opened(stack: ExitStack, is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:
+    side = _built(is_reference, *args, **kwargs)
     stack.callback(side.close)
     return side
 

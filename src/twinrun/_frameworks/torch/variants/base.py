@@ -13,6 +13,7 @@ Signs = frozenset[str]
 
 class Variant(Settings):
     differs_by_design: ClassVar[bool] = False
+    is_evident: ClassVar[bool] = False  # its evidence needs no look at the operators that ran
     sweeping = False
 
     def check_machine(self) -> None:

@@ -1,0 +1,27 @@
+"""What the candidates of one check have in common: the reference, and its runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from twinrun._drivers.tapped.remembered import Remembered
+from twinrun._trace.spill import recycling
+
+if TYPE_CHECKING:
+    from twinrun._frameworks.torch.sides import Kept
+
+# Every batch stays in memory, since a case may take them from an iterator.
+_MOST_STEPS = 20
+
+
+@dataclass
+class Shared:
+    reference: "Kept | None" = None  # opened by the first candidate that needs it
+    runs: Remembered = field(default_factory=Remembered)
+
+
+@contextmanager
+def sharing(candidates: int, steps: int) -> Iterator[Shared | None]:
+    with recycling():
+        yield Shared() if candidates > 1 and steps <= _MOST_STEPS else None

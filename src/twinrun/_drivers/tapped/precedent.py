@@ -1,0 +1,119 @@
+"""A short way through rule 2, for a large model: what float64 has cleared is not widened again.
+
+A ruling carries over to a later step only if both sides compute the same functions as they did
+then, and every tensor's error is about what it was. Anything else is examined in full.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.stage import Stage
+from twinrun._drivers.tapped.trial import Tensor, Trial
+from twinrun._judge import limits
+from twinrun._judge.distance import Distance, distance, is_float
+from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._judge.standing import judge_by_precedent
+from twinrun._report import Phase
+from twinrun._side import Key, Stored
+
+_CLEARED = (Outcome.ROUNDING, Outcome.LONG_SUM)
+
+
+@dataclass(frozen=True)
+class _Functions:
+    """What decides which functions the two sides compute."""
+
+    programs: tuple[bytes, bytes]
+    unshared: frozenset[bytes]  # tensors that one side holds, and the other is not given
+    uniform: frozenset[str]  # such as a mask of ones or a gate of zeros, which hide formulas
+
+
+def _functions_of(trial: Trial) -> _Functions | None:
+    theirs, own, stage = trial.recording.run.program, trial.run.program, trial.stage
+    # A narrower type's rounding is coarse enough to hide a formula that matters.
+    if not (theirs and own) or trial.scope != Scope() or trial.precision > limits.FLOAT32:
+        return None
+    runner = stage.reference
+    given = (*runner.state.arrays.items(), *runner.batch.arrays.items())
+    uniform = (entry.name for entry, stored in given if not entry.slot and _is_uniform(stored))
+    return _Functions((theirs, own), _unshared(stage), frozenset(uniform))
+
+
+def _unshared(stage: Stage) -> frozenset[bytes]:
+    links = stage.pairing.tensors
+    theirs, own = (
+        {
+            stored.digest
+            for entry, stored in (*runner.state.arrays.items(), *runner.batch.arrays.items())
+            if not entry.slot and entry.name not in paired
+        }
+        for runner, paired in (
+            (stage.reference, {name for link in links.values() for name in link.names}),
+            (stage.candidate, links.keys()),
+        )
+    )
+    return frozenset(theirs ^ own)
+
+
+def _is_uniform(stored: Stored) -> bool:
+    if not math.prod(stored.shape):
+        return False
+    flat = stored.load().reshape(-1)
+    if flat.size == 1:
+        return bool(flat[0] == 0)
+    return bool(flat[0] == flat[-1] and (flat == flat[0]).all())
+
+
+def _distance(tensor: Tensor) -> Distance | None:
+    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+        return None
+    return distance(own.load(), theirs.load())
+
+
+class Precedents:
+    """Of one comparison."""
+
+    def __init__(self) -> None:
+        self._functions: _Functions | None = None
+        self._rulings: dict[Key, tuple[Distance, Ruling]] = {}
+        self.echoed = False  # taps changed nothing in the last step that was examined in full
+        self.steps = 0  # to which rulings were carried over
+
+    def learn(self, trial: Trial, judged: list[Tensor], echoed: bool) -> None:
+        """From a step that was examined in full."""
+        if not judged or (functions := _functions_of(trial)) is None:
+            return
+        if functions != self._functions:
+            self._functions, self._rulings = functions, {}
+        self.echoed = echoed
+        wrong = {tensor.group for tensor in judged if tensor.ruling.outcome not in _CLEARED}
+        for tensor in judged:
+            self._rulings.pop(tensor.key, None)
+            if tensor.group not in wrong and all(tensor.wide) and (found := _distance(tensor)):
+                self._rulings[tensor.key] = found, tensor.ruling
+
+    def carry_over(self, trial: Trial) -> list[Tensor] | None:
+        """What `Trial.judge` would give, if precedents settle all of it."""
+        if not (self._rulings and (suspects := trial.suspects())):
+            return None
+        if _functions_of(trial) != self._functions:
+            return None
+        judged = []
+        for tensor in suspects:
+            if (ruling := self._rule(tensor)) is None:
+                return None
+            judged.append(replace(tensor, ruling=ruling))
+        self.steps += 1
+        return judged
+
+    def _rule(self, tensor: Tensor) -> Ruling | None:
+        theirs = tensor.comparison.reference
+        # An update takes other numbers at each step: its rate, its bias correction.
+        if tensor.phase is Phase.UPDATE:
+            return None
+        if tensor.comparison.identical and not (theirs and is_float(theirs.dtype)):
+            return tensor.ruling
+        now = _distance(tensor) if tensor.key in self._rulings else None
+        return judge_by_precedent(now, *self._rulings[tensor.key]) if now else None

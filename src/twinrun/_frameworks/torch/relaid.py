@@ -1,0 +1,48 @@
+"""Tensors in another layout, such as channels-last, as the contiguous arrays that taps see.
+
+One tensor often passes several boundaries in a row. Hashing its memory is ten times as quick as
+reordering it again, and unlike a version counter it misses no change.
+"""
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from twinrun._frameworks.torch import arrays
+from twinrun._side import Array
+from twinrun._trace.store import digest
+
+_WORTH_HASHING = 1 << 15
+_REMEMBERED = 3
+
+
+def _as_it_lies(value: Any) -> Array | None:
+    """Only for a large tensor whose axes are permuted in memory."""
+    if not arrays.is_plain(value) or value.is_contiguous() or value.numel() < _WORTH_HASHING:
+        return None
+    order = sorted(range(value.ndim), key=value.stride, reverse=True)
+    turned = value.detach().permute(order)
+    return arrays.to_array(turned) if value.is_cpu and turned.is_contiguous() else None
+
+
+class Relaid:
+    def __init__(self) -> None:
+        self._known: deque[tuple[object, Array]] = deque(maxlen=_REMEMBERED)
+
+    def read(self, value: Any) -> Array | None:
+        """None for what needs no such help."""
+        if (memory := _as_it_lies(value)) is None:
+            return None
+        name = value.stride(), digest(memory)
+        array = next((array for other, array in self._known if other == name), None)
+        if array is None:
+            self._known.append((name, array := arrays.to_array(value)))
+        return array
+
+    def made_like(self, array: Array, like: Tensor) -> Tensor:
+        made = arrays.made_like(array, like)
+        memory = _as_it_lies(made) if array.flags.c_contiguous else None
+        if memory is not None and (memory.dtype, made.shape) == (array.dtype, array.shape):
+            self._known.append(((made.stride(), digest(memory)), array))
+        return made
