@@ -32,6 +32,18 @@ class Stored(Protocol):
     def load(self) -> Array: ...
 
 
+class Digested(np.ndarray[Any, Any]):
+    """In a passive run, a finite tensor that stays on its device. Its elements mean nothing."""
+
+    digest: bytes
+
+    @classmethod
+    def of(cls, digest: bytes, shape: Shape, dtype: np.dtype[Any]) -> "Digested":
+        made = np.broadcast_to(np.zeros((), dtype), shape).view(cls)
+        made.digest = digest
+        return made
+
+
 AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 

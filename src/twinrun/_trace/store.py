@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from twinrun._side import Array, Shape, Stored
+from twinrun._side import Array, Digested, Shape, Stored
 from twinrun._trace.spill import Spill
 
 _MEMORY = 32 << 20
@@ -24,6 +24,8 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 def digest(array: Array) -> bytes:
+    if isinstance(array, Digested):
+        return array.digest
     hashed = xxhash.xxh3_128(f"{_name_of(array.dtype)}{array.shape}".encode())
     hashed.update(raw_bytes(array))
     return hashed.digest()
@@ -81,6 +83,8 @@ class Store:
         self._kept.setdefault(stored.digest, stored)
 
     def _place(self, array: Array) -> Array | tuple[Spill, int]:
+        if isinstance(array, Digested):
+            raise NotKept
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes
             return np.array(array, order="C")

@@ -4,7 +4,7 @@ import numpy as np
 
 from twinrun._judge.distance import is_float
 from twinrun._report import module_name
-from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Role, Site
+from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Digested, Role, Site
 from twinrun._trace.trace import Trace
 
 _DECIDING = (Role.LOSS, Role.APPLIED_GRADIENT, Role.AFTER_UPDATE)
@@ -47,7 +47,7 @@ def _has_bad(trace: Trace, site: Site) -> bool:
 
 
 def is_bad(site: Site, values: Array) -> bool:
-    if not is_float(values.dtype) or not values.size:
+    if not is_float(values.dtype) or not values.size or isinstance(values, Digested):
         return False
     with np.errstate(all="ignore"):
         if np.isfinite(values.max()) and np.isfinite(values.min()):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch import arrays, on_device, private, trees
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.relaid import Relaid
@@ -149,9 +149,13 @@ class Boundaries:
     def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
         if not self._watch.needs(site):
             return trees.view_all(leaves)
-        found = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)
-        values = ((leaf.slot, trees.read(leaf) if own is None else own) for leaf, own in found)
-        return {slot: array for slot, array in values if array is not None}
+        return {leaf.slot: own for leaf in leaves if (own := self._read_leaf(leaf)) is not None}
+
+    def _read_leaf(self, leaf: trees.Leaf) -> Array | None:
+        if self._watch.plan.passive and (own := on_device.digested(leaf.value)) is not None:
+            return own
+        array = self._relaid.read(leaf.value)
+        return trees.read(leaf) if array is None else array
 
     def _holds(self, tensor: Tensor, array: Array) -> bool:
         """Whether it is the tensor that was last made of this very array, and has not changed."""
