@@ -69,5 +69,6 @@ bench: .venv-bench/.ready
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --pairs hard_pairs
+	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --as-large
 	$(BIN)/python benchmarks/ranks.py quiet
 	$(BIN)/pytest -m slow

@@ -24,7 +24,7 @@ from pathlib import Path
 from twinrun._check.weight_files import diff_files
 from twinrun._judge import spreading
 spreading.loops_for(1 << 40)
-for _ in range(4):
+for _ in range(12):
     start = time.perf_counter()
     report = diff_files(Path(sys.argv[1]), Path(sys.argv[2]), (), lambda share, doing: None)
     print(report.verdict, time.perf_counter() - start)

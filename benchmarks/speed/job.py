@@ -1,6 +1,9 @@
 """One measured job, in a process of its own. It prints the time of each step, and its peak memory.
 
-python benchmarks/speed/job.py MODEL STEPS bare|equal|rounding|opguard|msprobe
+python benchmarks/speed/job.py MODEL STEPS WAY [--numba]
+
+WAY is bare, opguard, msprobe, equal, rounding, apart or together. --numba loads Numba first, which
+a short check would not.
 """
 
 import json
@@ -84,13 +87,41 @@ def check(name, parts, steps, way):
     return [*begun.values(), time.perf_counter()]
 
 
+def variants(parts, steps, way):
+    """Some variants, three times over, with or without a reference in common."""
+    from dataclasses import replace
+
+    import twinrun
+    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.running import report_on
+    from twinrun._check.sharing import sharing
+
+    names = "repeat", "recompute", "fused-optimizer", "accumulate:2", "float64"
+    request, times = make_request(twinrun.Case(**parts), steps, 0, None, (), None), []
+    for _ in range(3):
+        times.append(time.perf_counter())
+        with sharing(len(names) if way == "together" else 1, steps) as shared:
+            for name in names:
+                report = report_on(replace(request, shared=shared), make_candidate(name))
+                assert report.verdict in ("identical", "rounding"), report
+    return [*times, time.perf_counter()]
+
+
 def main():
     name, steps, way = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     watchers = {"bare": lambda model: nullcontext, "opguard": opguard, "msprobe": msprobe}
     parts = MODELS[name]()
-    times = (
-        train(parts, steps, watchers[way]) if way in watchers else check(name, parts, steps, way)
-    )
+    if "--numba" in sys.argv:
+        from twinrun._judge import distance, spreading
+
+        spreading.loops_for(1 << 40)
+        distance.size(torch.ones(2).numpy())
+    if way in watchers:
+        times = train(parts, steps, watchers[way])
+    elif way in ("apart", "together"):
+        times = variants(parts, steps, way)
+    else:
+        times = check(name, parts, steps, way)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [gpt2] [light] [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [gpt2] [light] [sharing] [scaling] [help]
 """
 
 import json
@@ -18,9 +18,10 @@ TWINRUN = [sys.executable, "-m", "twinrun"]
 PRETRAINED = ("resnet50", "distilgpt2")
 
 
-def job(model, steps, way, record=None):
+def job(model, steps, way, record=None, numba=False):
     """The first step's time, the median of the later ones, the time of all, and the peak memory."""
     command = [sys.executable, Path(__file__).with_name("job.py"), model, str(steps), way]
+    command += ["--numba"] if numba else []
     with tempfile.TemporaryDirectory() as folder:
         before = [] if record is None else [*TWINRUN, "record", "-o", "trace", *record, "--"]
         done = subprocess.run([*before, *command], capture_output=True, text=True, cwd=folder)
@@ -34,9 +35,12 @@ def job(model, steps, way, record=None):
 def check(models=(*PRETRAINED, "small-gpt"), ways=("equal", "rounding")):
     print("model       bits      first step  later step  peak memory   (in bare steps, and peaks)")
     for model in models:
-        bare = job(model, 40 if model == "small-gpt" else 5, "bare")
+        plain = partial(job, model, 40 if model == "small-gpt" else 5, "bare")
+        after = plain()
         for way in ways:
-            own = job(model, 10 if model == "small-gpt" else 4 if way == "equal" else 2, way)
+            # The machine's speed drifts, so the bare job runs before and after.
+            before, own, after = after, job(model, 10 if model == "small-gpt" else 4, way), plain()
+            bare = {key: (before[key] + after[key]) / 2 for key in ("step", "peak")}
             print(
                 f"{model:<12}{way:<10}{own['first'] / bare['step']:>10.1f}"
                 f"{own['step'] / bare['step']:>12.1f}{own['peak'] / bare['peak']:>13.2f}"
@@ -59,6 +63,11 @@ def light():
         )
 
 
+def sharing():
+    apart, together = (job("small-gpt", 10, way)["step"] for way in ("apart", "together"))
+    print(f"five variants in one check take {together / apart:.2f} of their time apart")
+
+
 def scaling():
     print("ten times the   bits       time  peak memory")
     pairs = {
@@ -67,7 +76,7 @@ def scaling():
     }
     for name, both in pairs.items():
         for way in ("equal", "rounding"):
-            small, large = (job(*own, way) for own in both)
+            small, large = (job(*own, way, numba=True) for own in both)
             time, peak = (large[key] / small[key] for key in ("all", "peak"))
             print(f"{name:<16}{way:<9}{time:>6.1f}{peak:>13.2f}", flush=True)
 
@@ -85,6 +94,7 @@ PARTS = {
     "check": check,
     "gpt2": partial(check, ["gpt2"], ["rounding"]),
     "light": light,
+    "sharing": sharing,
     "scaling": scaling,
     "help": start_up,
 }

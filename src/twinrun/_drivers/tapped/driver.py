@@ -42,8 +42,8 @@ class Lockstep(TwoSides):
     def _finish(self) -> None:
         if steps := self._precedents.steps:
             self._notes.append(
-                f"float64 was left out at {count(steps, 'step')} in which both sides ran the "
-                "operators that it had cleared, with errors of the same size"
+                f"float64 was left out at {count(steps, 'step')} with the operators and constants "
+                f"that it had cleared, and errors within {limits.PRECEDENT_GROWTH} times those"
             )
 
     def _compare_start(self) -> None:
