@@ -84,6 +84,27 @@ def test_a_first_step_that_differs_is_examined_as_in_a_small_model(monkeypatch, 
     assert [(f.phase, f.where) for f in large.findings] == [*filter(None, [place])]
 
 
+def test_gradients_that_make_up_for_each_other_are_not_skimmed_over():
+    doubled, halved = (
+        wrap(path, lambda plain, x, factor=factor: plain(scale_gradient(x, factor)))
+        for path, factor in (("a.down", 2), ("a.act", 0.5))
+    )
+    report = twinrun.compare(case(), edited(case(), doubled, halved), steps=1)
+    assert report.verdict != "identical"
+
+
+@pytest.mark.parametrize("factor", [2, None])
+def test_the_gradient_of_a_leaf_inside_the_model_is_not_skimmed_over(factor):
+    def model():
+        leaf = lambda x: torch.ones_like(x, requires_grad=True)  # noqa: E731
+        return Apply(
+            lambda self, x: self.head(x + self.act(leaf(x))), act=nn.Tanh(), head=nn.Linear(8, 4)
+        )
+
+    wrong = wrap("act", lambda plain, x: plain(scale_gradient(x, factor) if factor else x.detach()))
+    finds(case(model=model), edited(case(model=model), wrong), ("backward", "act"), steps=1)
+
+
 def test_the_gradient_of_an_input_is_never_skimmed_over():
     learning = case(batch=lambda step: (torch.randn(6, 8).requires_grad_(), torch.randint(4, (6,))))
     wrong = wrap("embed", lambda plain, x: plain(scale_gradient(x, 2)))
@@ -96,6 +117,7 @@ def test_rulings_carry_over_to_later_steps(runs):
     assert runs[1, False] == runs[2, False] == 4
     assert report.verdict == "rounding"
     assert any("float64 was left out at 2 steps" in note for note in report.notes)
+    assert 4e-7 < report.coverage.formula_sensitivity < 4e-6
 
 
 def test_weights_that_start_as_zeros_and_ones_set_no_precedent(runs):
@@ -245,7 +267,7 @@ def test_a_skimmed_step_leaves_large_tensors_on_their_device(device, monkeypatch
     monkeypatch.setattr(on_device, "digested", lambda own: stayed.append(plain(own)) or stayed[-1])
     base = case(model=model, batch=batch)
     assert quiet(base, base, steps=1).verdict == "identical"
-    assert sum(own is not None for own in stayed) == 16
+    assert sum(own is not None for own in stayed) == 24
     wrong = wrap("act", lambda plain, x: plain(scale_gradient(x, 1.001)))
     finds(base, edited(base, wrong), ("backward", "act"), steps=1)
     broken = edited(base, wrap("act", lambda plain, x: x / 0))

@@ -39,6 +39,30 @@ batches = iter([(torch.randn(6, 8), torch.randint(4, (6,))) for _ in range(3)])
 def batch(step):
     return next(batches)
 """
+REFILLED = """
+rows, labels = torch.empty(6, 8), torch.arange(6) % 4
+
+def batch(step):
+    return rows.normal_(), labels
+"""
+HIDDEN = """
+class Settings:
+    count = 0
+
+def batch(step):
+    Settings.count = {}
+    return torch.randn(6, 8), torch.randint(4, (6,))
+
+def loss(output, target):
+    return nn.functional.cross_entropy(output * Settings.count, target)
+"""
+KINDS = {
+    "stateful": STATEFUL,
+    "iterator": ITERATOR,
+    "refilled": REFILLED,
+    "set by batch": HIDDEN.format("step + 1"),
+    "counted by batch": HIDDEN.format("Settings.count + 1"),
+}
 
 
 def reports(cli, *candidates):
@@ -47,22 +71,29 @@ def reports(cli, *candidates):
     return json.loads(Path("out.json").read_text())["reports"]
 
 
-@pytest.mark.parametrize("more", ["", STATEFUL, ITERATOR], ids=["plain", "stateful", "iterator"])
-def test_each_report_is_the_one_that_its_candidate_gets_alone(write, cli, more):
-    write("case.py", more), write("wrong.py", more + WRONG)
-    candidates = CANDIDATES[more == ITERATOR :]
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_report_is_the_one_that_its_candidate_gets_alone(write, cli, kind):
+    write("case.py", KINDS[kind]), write("wrong.py", KINDS[kind] + WRONG)
+    candidates = (
+        CANDIDATES if kind == "stateful" else ["repeat", "recompute", "wrong.py", "float64"]
+    )
     together = reports(cli, *candidates)
     assert together == [reports(cli, candidate)[0] for candidate in candidates]
     assert {"diverged", "rounding", "identical"} <= {report["verdict"] for report in together}
 
 
+def test_other_data_beside_an_iterator_that_runs_out(write, cli):
+    write("case.py", ITERATOR.replace("range(3)", "range(1)")), write("other.py")
+    assert "does not repeat: batch(0)" in reports(cli, "other.py")[0]["reason"]
+
+
 @pytest.fixture
 def references(monkeypatch):
-    """How often the reference has run, in float64 or not."""
+    """How often the reference has run a whole step, in float64 or not."""
     counts, plain = Counter(), TorchSide.run
 
     def run(side, step, state, batch, plan, tap):
-        counts[bool(plan.widen)] += not side.variants
+        counts[bool(plan.widen)] += plan.backward and not side.variants
         return plain(side, step, state, batch, plan, tap)
 
     monkeypatch.setattr(TorchSide, "run", run)

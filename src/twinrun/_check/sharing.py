@@ -11,14 +11,17 @@ from twinrun._trace.spill import recycling
 if TYPE_CHECKING:
     from twinrun._frameworks.torch.sides import Kept
 
-# Every batch stays in memory, since a case may take them from an iterator.
+# Of each run, the names of its tensors stay in memory.
 _MOST_STEPS = 20
 
 
 @dataclass
 class Shared:
     reference: "Kept | None" = None  # opened by the first candidate that needs it
-    runs: Remembered = field(default_factory=Remembered)
+    runs: Remembered | None = field(default_factory=Remembered)  # None once it has been given up
+
+    def give_up(self) -> None:
+        self.reference = self.runs = None
 
 
 @contextmanager

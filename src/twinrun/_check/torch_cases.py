@@ -4,8 +4,8 @@ An engine is judged apart from all else that differs. `after.py+bfloat16+compile
 case against `after.py+bfloat16`, tapped at every module, and that against itself compiled.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,13 @@ from twinrun._check import legs, parallel, resuming
 from twinrun._check.as_script import Way
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request, split
+from twinrun._check.sharing import Shared
 from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.opaque.refolded import Refolded
 from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
+from twinrun._drivers.tapped.remembered import Outdated
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
 from twinrun._frameworks.torch.sides import Kept, open_engine, open_side, open_sides
@@ -28,8 +30,10 @@ from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
 from twinrun._opening import Unbuilt
 from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._side import Side
 from twinrun._spec import Spec
 
+_Sides = Callable[[Kept], AbstractContextManager[tuple[Side, Side]]]
 _PRUNING = ("eval", "forward-only")
 _DIFFERENCES = "finite-differences"
 
@@ -199,24 +203,43 @@ def _tapped(
 ) -> _Tapped:
     specs = ways[0].plain, ways[1].plain
     sides = partial(open_sides, request.case, other, *specs, request.seed, sweeping)
-    if shared := request.shared:
-        shared.reference = shared.reference or Kept()
-    kept = shared.reference if shared else None
-    with suppress(SplitReference), sides(kept) as (reference, candidate):
-        runs = shared.runs if shared and kept and kept.side is reference else None
-        driver = Lockstep(reference, candidate, replace(options, remembered=runs))
-        report = driver.report(name)
-        compiles = reference.traits.compiles, candidate.traits.compiles
-        if _may_be_refolded(report):
+    with suppress(SplitReference):
+        found = _beside_shared(request.shared, sides, name, options) if request.shared else None
+        if found is None:
+            with sides() as both:
+                found = _lockstep(*both, name, options)
+        if _may_be_refolded(found.report):
             with sides() as fresh:
                 whole = Refolded(*fresh, options).report(name)
-            report = whole if agrees(whole) else report
-        return _Tapped(report, driver.names, compiles)
+            found = replace(found, report=whole) if agrees(whole) else found
+        return found
     mapping = {new: old for old, new in request.mapping.items()}
     with sides() as (reference, candidate):
         driver = Lockstep(candidate, reference, replace(options, mapping=mapping, swapped=True))
         report = driver.report(name)
         return _Tapped(report, {}, (reference.traits.compiles, candidate.traits.compiles))
+
+
+def _lockstep(reference: Side, candidate: Side, name: str, options: Options) -> _Tapped:
+    driver = Lockstep(reference, candidate, options)
+    report = driver.report(name)
+    return _Tapped(report, driver.names, (reference.traits.compiles, candidate.traits.compiles))
+
+
+def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -> _Tapped | None:
+    """None if the candidate needs a reference of its own."""
+    if (runs := shared.runs) is None:
+        return None
+    kept = shared.reference = shared.reference or Kept()
+    with suppress(Outdated), sides(kept) as (reference, candidate):
+        if kept.side is not reference:
+            return _lockstep(reference, candidate, name, options)
+        found = _lockstep(reference, candidate, name, replace(options, remembered=runs))
+        # What the earlier candidates used up, such as an iterator, must not count against this one.
+        if runs.candidates == 1 or found.report.verdict is not Verdict.INCONCLUSIVE:
+            return found
+    shared.give_up()
+    return None
 
 
 def _may_be_refolded(report: Report) -> bool:

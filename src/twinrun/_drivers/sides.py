@@ -1,6 +1,7 @@
 """What every comparison of two sides does: the start, each batch, the verdict and the report."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from twinrun._drivers.tapped.explain import subject
 from twinrun._drivers.tapped.faults import Fault, Place
 from twinrun._drivers.tapped.finite import first_not_finite
 from twinrun._drivers.tapped.notes import Tally
-from twinrun._drivers.tapped.remembered import Remembered
+from twinrun._drivers.tapped.remembered import Outdated, Remembered
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Trial
@@ -255,6 +256,9 @@ class TwoSides:
             theirs = sides[0].batch(step, store.keep)
         except Failed as error:
             raise Stop(reference_fails(step, error.failure)) from None
+        runner, remembered = Runner(sides[0], self._states[0], theirs), self._options.remembered
+        if remembered and not remembered.is_as_before(step, runner):
+            raise Outdated
         try:
             own = sides[1].batch(step, store.keep)
         except Failed as error:
@@ -267,9 +271,10 @@ class TwoSides:
         counted = self._tally.add_given(step, Phase.DATA, shared)
         if wrong := [tensor for tensor in counted if not self._agrees(tensor)]:
             if (Phase.DATA, None) not in self._findings:
-                self._require_repeat(
-                    theirs, sides[0].batch(step, store.keep, anew=True), f"batch({step})"
-                )
+                again = Snapshot({})
+                with suppress(Failed):  # as when an iterator has run out
+                    again = sides[0].batch(step, store.keep, anew=True)
+                self._require_repeat(theirs, again, f"batch({step})")
             self._add(given.batch_finding(step, wrong[0], self._batches))
         if not all(g.fits for g in shared):
             raise Stop(*([] if wrong else ["the two batches differ in shape"]))
@@ -280,12 +285,12 @@ class TwoSides:
             before.add(stored)
         return Stage(
             step,
-            Runner(sides[0], self._states[0], theirs),
+            runner,
             Runner(sides[1], aligned, state.align_batch(theirs, own)),
             self._pairing,
             partial(self._options.progress or (lambda step, doing: None), step),
             store=before,
-            remembered=self._options.remembered,
+            remembered=remembered,
         )
 
     def _note_doubts(self, result: Result) -> None:

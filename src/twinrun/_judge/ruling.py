@@ -70,6 +70,7 @@ class Ruling:
     allowed: float | None = None  # the floors that the real run was allowed
     misplaced: bool = False  # by NaN or infinity, which are kept out of the error
     shaken: bool = False  # there was no float64 run, and the floor comes from shaking
+    carried: bool = False  # there was no float64 run, and an earlier step's ruling stands
 
 
 def judge(sample: Sample, context: Context) -> Ruling:

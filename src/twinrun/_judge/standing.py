@@ -10,8 +10,10 @@ def judge_by_precedent(now: Distance, then: Distance, ruling: Ruling) -> Ruling 
     # A tensor that was zero but for rounding has an error as large as itself. That must not
     # grow along with it.
     growth = min(ratio(now.size.rms, then.size.rms), limits.PRECEDENT_GROWTH)
-    times = now.error.times((then.error * growth).at_least(now.size * limits.FLOAT32))
+    expected = (then.error * growth).at_least(now.size * limits.FLOAT32)
+    times = now.error.times(expected)
     floors, allowed = times * max(ruling.floors or 0, 1), ruling.allowed or limits.KERNEL_FLOORS
     if now.misplaced or times > limits.PRECEDENT_GROWTH or floors > allowed:
         return None
-    return Ruling(ruling.outcome, now.relative, floors, allowed=allowed)
+    line = ratio(limits.PRECEDENT_GROWTH * expected.rms, now.size.rms)
+    return Ruling(ruling.outcome, now.relative, floors, None, line, allowed=allowed, carried=True)

@@ -19,7 +19,7 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase, count
+from twinrun._report import Finding, Phase
 from twinrun._side import Failure
 
 
@@ -38,13 +38,6 @@ class Lockstep(TwoSides):
 
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
-
-    def _finish(self) -> None:
-        if steps := self._precedents.steps:
-            self._notes.append(
-                f"float64 was left out at {count(steps, 'step')} with the operators and constants "
-                f"that it had cleared, and errors within {limits.PRECEDENT_GROWTH} times those"
-            )
 
     def _compare_start(self) -> None:
         layouts = self._reference.layout, self._candidate.layout

@@ -43,7 +43,7 @@ class Scope:
     loss_moved: bool = False  # only one side takes its loss from the model's outputs
     untouched: bool = False  # nothing is replaced, and there is no update
     backward: bool = True  # False lets a side leave it out
-    passive: bool = False  # nothing is replaced, and backward is seen only at the weights
+    passive: bool = False  # nothing is replaced, and no tap enters the graph
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Tally:
         self._phases: set[Phase] = set()
         self.modules: set[str] = set()
         self._lines: tuple[list[float], list[float]] = [], []
+        self._carried_lines: list[float] = []
+        self._carried_steps = 0
         self._long_sums: dict[str, float] = {}
         self._lists: dict[str, list[str]] = {}
         self._notes: list[str] = []
@@ -86,6 +88,7 @@ class Tally:
             # A tensor that is zero but for rounding has no size to speak of.
             if tensor.ruling.shaken and line < limits.LARGEST_EXCUSE and 0 < error <= line:
                 self._bluntest = max(self._bluntest, (line, tensor_name(tensor)))
+        self._carried_steps += any(tensor.ruling.carried for tensor in result.judged)
         for tensor in result.judged:
             self._add_ruling(tensor)
             if trial.narrowed and tensor.phase is Phase.FORWARD:
@@ -115,7 +118,8 @@ class Tally:
 
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
-        for lines, line in zip(self._lines, (ruling.formula_line, ruling.kernel_line), strict=True):
+        kept = self._carried_lines if ruling.carried else self._lines[0], self._lines[1]
+        for lines, line in zip(kept, (ruling.formula_line, ruling.kernel_line), strict=True):
             lines += [line] if line and math.isfinite(line) else []
         if ruling.outcome is Outcome.LONG_SUM:
             name = "the loss" if tensor.owner is None else module_name(tensor.owner)
@@ -157,6 +161,12 @@ class Tally:
     def notes(self) -> list[str]:
         notes = [text.format(some(names)) for text, names in self._lists.items() if names]
         notes += [] if self._widens else [self._without_float64()]
+        if self._carried_steps and self._lines[0]:
+            notes.append(
+                f"float64 was left out at {count(self._carried_steps, 'step')} with the same "
+                "operators and errors of the same size; where it ran, a formula off by "
+                f"{statistics.median(self._lines[0]):.0e} would have been found"
+            )
         if self._long_sums:
             worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])
             notes.append(
@@ -182,6 +192,8 @@ class Tally:
 
     def coverage(self, unmatched: Iterable[str], evidence: Iterable[str]) -> Coverage:
         formula, kernel = (statistics.median(lines) if lines else None for lines in self._lines)
+        if self._carried_lines:
+            formula = max(formula or 0, statistics.median(self._carried_lines))
         return Coverage(
             steps=self.steps,
             phases=tuple(phase for phase in Phase if phase in self._phases),

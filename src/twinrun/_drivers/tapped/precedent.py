@@ -79,7 +79,6 @@ class Precedents:
         self._functions: _Functions | None = None
         self._rulings: dict[Key, tuple[Distance, Ruling]] = {}
         self.echoed = False  # taps changed nothing in the last step that was examined in full
-        self.steps = 0  # to which rulings were carried over
 
     def learn(self, trial: Trial, judged: list[Tensor], echoed: bool) -> None:
         """From a step that was examined in full."""
@@ -105,7 +104,6 @@ class Precedents:
             if (ruling := self._rule(tensor)) is None:
                 return None
             judged.append(replace(tensor, ruling=ruling))
-        self.steps += 1
         return judged
 
     def _rule(self, tensor: Tensor) -> Ruling | None:

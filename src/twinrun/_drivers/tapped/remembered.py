@@ -5,14 +5,24 @@ import tempfile
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
-from twinrun._side import Side, Snapshot
-from twinrun._trace.store import Store
+from twinrun._drivers.tapped.taps import Recorder
+from twinrun._side import Plan, Side, Snapshot
+from twinrun._trace.store import Digests, Store
 
 if TYPE_CHECKING:
     from twinrun._drivers.tapped.stage import Recording, Runner
 
 _MOST_BYTES = 8 << 30
 _SHARE_OF_DISK = 0.25
+_FORWARD = Plan(update=False, backward=False)
+
+
+def _digests(snapshot: Snapshot) -> Hashable:
+    return tuple((entry, stored.digest) for entry, stored in snapshot.arrays.items())
+
+
+class Outdated(Exception):
+    """The reference no longer does what was remembered of it."""
 
 
 class Remembered:
@@ -26,18 +36,30 @@ class Remembered:
         self._start: Snapshot | None = None
         self._states: dict[int, Snapshot] = {}  # those that the next candidate will meet too
         self._recordings: dict[Hashable, Recording] = {}
+        self._marks: dict[tuple[int, str], object] = {}
+        self.candidates = 0  # that have begun
 
     def start(self, side: Side) -> Snapshot:
+        self.candidates += 1
         self._start = self._start or side.start(self._store.keep)
         self._states[id(self._start)] = self._start
         return self._start
+
+    def is_as_before(self, step: int, runner: "Runner") -> bool:
+        """A case may keep state out of sight: an iterator, or a counter that its loss reads."""
+        marks: dict[str, object] = {"batch": _digests(runner.batch)}
+        if not step:
+            tap = Recorder(Digests())
+            runner.side.run(step, runner.state, runner.batch, _FORWARD, tap)
+            sites = tap.trace.sites.values()
+            marks["forward"] = [own and own.digest for slots in sites for own in slots.values()]
+        return all(self._marks.setdefault((step, what), own) == own for what, own in marks.items())
 
     def run(
         self, runner: "Runner", way: Hashable, make: Callable[[Store], "Recording"]
     ) -> "Recording | None":
         """`way` is all that decides the run, besides its state. None if it is not one to keep."""
-        batch = tuple((entry, stored.digest) for entry, stored in runner.batch.arrays.items())
-        key = id(runner.state), batch, runner.side.traits, way
+        key = id(runner.state), _digests(runner.batch), runner.side.traits, way
         if key not in self._recordings:
             if id(runner.state) not in self._states or self._store.size > self._room:
                 return None

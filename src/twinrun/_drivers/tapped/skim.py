@@ -1,7 +1,8 @@
 """A step that is likely to have equal bits, at the cost of one run of each side.
 
-Both run untouched, and only digests are kept: of what enters and leaves each module, and of the
-loss, the weights' gradients and the update. If any differs, the step is examined in full.
+Both run untouched, and only digests are kept: of what enters and leaves each module, forward and
+backward, and of the loss, the weights' gradients and the update. If any differs, the step is
+examined in full.
 """
 
 from dataclasses import replace
@@ -10,9 +11,8 @@ from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
-from twinrun._side import Array, Role, Stored
+from twinrun._side import VALUE_OF, Array, Stored
 from twinrun._trace.store import NotKept, Store
-from twinrun._trace.trace import Trace
 
 _SKIM = Scope(passive=True)
 
@@ -26,7 +26,8 @@ class _Refusing(Store):
 
 def may_be_skimmed_first(stage: Stage) -> bool:
     traits = stage.reference.side.traits, stage.candidate.side.traits
-    return all(own.skims and own.skims_at_once for own in traits) and stage.is_large
+    able = all(own.skims and own.skims_at_once for own in traits)
+    return able and traits[0].shares_draws == traits[1].shares_draws and stage.is_large
 
 
 def may_be_skimmed_after(result: Result) -> bool:
@@ -37,10 +38,11 @@ def may_be_skimmed_after(result: Result) -> bool:
     return is_plain and agreed and all(side.traits.skims for side in sides)
 
 
-def _has_inputs_that_learn(trace: Trace) -> bool:
-    """Their gradients are results that no weight's gradient vouches for."""
-    inputs = (key.site for key in trace.tracked if key.site.role is Role.INPUT)
-    return any(site.call == next(iter(trace.callers)) for site in inputs)
+def _misses_a_gradient(trial: Trial) -> bool:
+    follower, sites = trial.follower, trial.recording.trace.sites
+    reached = {comparison.source.key.site for comparison in follower.comparisons}
+    passed = (site for site in sites if site.role in VALUE_OF and site.call in follower.shared)
+    return not reached.issuperset(passed)
 
 
 def skim(stage: Stage, skipped: int) -> Result | None:
@@ -48,8 +50,7 @@ def skim(stage: Stage, skipped: int) -> Result | None:
     stage, keep = replace(stage, store=_Refusing(), draws={}), Store()
     try:
         recording = stage.record(_SKIM, keep)
-        trace = recording.trace
-        if recording.run.failure or trace.not_finite or _has_inputs_that_learn(trace):
+        if recording.run.failure or recording.trace.not_finite:
             return None
         trial = Trial(stage, _SKIM, recording, keep)
     except NotKept as error:
@@ -59,6 +60,6 @@ def skim(stage: Stage, skipped: int) -> Result | None:
     if trial.run.failure or trial.has_suspects or not follower.calls.in_step:
         return None
     # What only one side shows was never compared.
-    if follower.misfits or follower.skipped > skipped:
+    if follower.misfits or follower.skipped > skipped or _misses_a_gradient(trial):
         return None
     return Result(trial)

@@ -6,7 +6,7 @@ would come after the user's own, and would switch off the fast path of the trans
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,7 @@ class Boundaries:
         self._depth = 0
         self._latest: tuple[Tensor, int, Array] | None = None
         self._relaid = Relaid()
+        self._hooks = ExitStack()
 
     @contextmanager
     def tapped(self) -> Iterator[None]:
@@ -75,7 +76,7 @@ class Boundaries:
                 run = partial(through, engine, module, path)
             return self.around(run, module, args, kwargs)
 
-        with patched(nn.Module, "__call__", call):
+        with patched(nn.Module, "__call__", call), self._hooks:
             yield
 
     def around(
@@ -149,13 +150,14 @@ class Boundaries:
     def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
         if not self._watch.needs(site):
             return trees.view_all(leaves)
-        return {leaf.slot: own for leaf in leaves if (own := self._read_leaf(leaf)) is not None}
+        quick = ((leaf, self._read_quickly(leaf.value)) for leaf in leaves)
+        values = ((leaf.slot, trees.read(leaf) if own is None else own) for leaf, own in quick)
+        return {slot: array for slot, array in values if array is not None}
 
-    def _read_leaf(self, leaf: trees.Leaf) -> Array | None:
-        if self._watch.plan.passive and (own := on_device.digested(leaf.value)) is not None:
-            return own
-        array = self._relaid.read(leaf.value)
-        return trees.read(leaf) if array is None else array
+    def _read_quickly(self, value: Any) -> Array | None:
+        """None where there is no quicker way than the usual one."""
+        digested = on_device.digested(value) if self._watch.plan.passive else None
+        return self._relaid.read(value) if digested is None else digested
 
     def _holds(self, tensor: Tensor, array: Array) -> bool:
         """Whether it is the tensor that was last made of this very array, and has not changed."""
@@ -220,8 +222,13 @@ class Boundaries:
         with watch.aside():
             replacements = watch.tap.see(site, seen)
             found: dict[int, Tensor] = {}
-            for identity, group in () if watch.plan.passive else groups.items():
+            for identity, group in groups.items():
                 slot, tensor, _ = group[0]
+                if watch.plan.passive:
+                    if slot in seen.tracked:
+                        hook = partial(self._overhear, Key(site, slot))
+                        self._hooks.enter_context(tensor.register_hook(hook))
+                    continue
                 array = next(
                     (a for leaf in group if (a := replacements.get(leaf.slot)) is not None), None
                 )
@@ -255,6 +262,11 @@ class Boundaries:
         if bridged:
             self._watch.bridges.append(passed.sum())
 
+    def _overhear(self, key: Key, gradient: Tensor | None) -> None:
+        """A hook leaves the graph as it is, and so sees the sum over all of a tensor's uses."""
+        if gradient is not None:
+            self._on_gradient(key, gradient)
+
     def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
         watch, (role, path, number, _) = self._watch, key.site
         call = Call(path, number)
@@ -273,7 +285,7 @@ class Boundaries:
         watch = self._watch
         with watch.aside():
             needed = watch.needs(site)
-            values = self._relaid.read(gradient) if needed and watch.loss_scale == 1 else None
+            values = self._read_quickly(gradient) if needed and watch.loss_scale == 1 else None
             if values is None:
                 values = watch.read(gradient, watch.loss_scale, needed)
             answer = watch.tap.see(site, Seen({slot: values}))

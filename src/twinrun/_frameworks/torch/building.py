@@ -57,8 +57,7 @@ class Loaded:
         self.compile_arguments: dict[str, Any] = {}
         self.ran_uncompiled = False  # a function that it compiled was called outside the model
         self.draws = False  # a step of it has drawn random numbers
-        self.keeps_batches = False  # and not only the latest
-        self._batches: dict[int, Any] = {}
+        self._batch: tuple[int, Any] | None = None
         self._shares_model: bool | None = False if alone else None
         if isinstance(source, Path):
             with self.surroundings.learning(), self.noting_compile():
@@ -78,7 +77,7 @@ class Loaded:
 
     def without_backward(self) -> None:
         assert self.function
-        self.function.backward, self._batches = False, {}
+        self.function.backward, self._batch = False, None
         self.case = self.function.case()
 
     @contextmanager
@@ -108,8 +107,8 @@ class Loaded:
             yield
 
     def batch(self, step: int, anew: bool = False) -> Any:
-        if not anew and step in self._batches:
-            return self._batches[step]
+        if not anew and self._batch and self._batch[0] == step:
+            return self._batch[1]
         with self.surroundings.active():
             flags.seed_all(cases.seed_for(self.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
@@ -119,10 +118,8 @@ class Loaded:
                 f"{self.name}: batch({step}) returned {cases.describe(batch[0])} as its inputs. "
                 "Return a tensor, a tuple of arguments or a dict of keywords."
             )
-        if not self.keeps_batches:
-            self._batches.clear()
-        self._batches.setdefault(step, batch := tuple(batch))
-        return batch
+        self._batch = step, tuple(batch)
+        return self._batch[1]
 
     def build(self, variants: Sequence[Variant]) -> tuple[Job, dict[str, str | None]]:
         """The job, and the source line of each of its modules."""

@@ -53,7 +53,6 @@ def open_sides(
             variant.check_machine()
         twin = _function_beside(loaded, other) if loaded.function and other else None
         if kept and not loaded.function:
-            loaded.keeps_batches = True
             reference = kept.side or _built(True, loaded, theirs)
             kept.loaded, kept.side = loaded, reference
             stack.callback(reference.rewind)
