@@ -321,3 +321,18 @@ def test_accumulation_over_packed_sequences_with_repeated_tokens():
         ),
     )
     quiet(base, "accumulate:2")
+
+
+def test_an_average_that_the_step_keeps_under_dotted_names_is_held_in_lockstep():
+    average = {}
+
+    def step(model, batch, optimizers):
+        weights = dict(model.named_parameters())
+        pull = sum((weights[name] - own).square().sum() for name, own in average.items())
+        model.zero_grad()
+        (nn.functional.cross_entropy(model(batch[0]), batch[1]) + pull).backward()
+        optimizers["optimizer"].step()
+        for name, weight in weights.items():
+            average[name] = 0.9 * average.get(name, weight.detach()) + 0.1 * weight.detach()
+
+    quiet(case(step=step, loss=None), "float64", steps=3)

@@ -63,9 +63,11 @@ class Pairing:
     def link(self, name: str, reference: Layout) -> Link | None:
         if name in self.tensors:
             return self.tensors[name]
-        # A buffer or attribute that first appears during a step.
-        if (owner := self.modules.get(paths.parent(name))) is not None:
-            twin = paths.join(owner, paths.last(name))
+        # A buffer or attribute that first appears during a step. What it holds has its key in
+        # brackets, and a dot there is no module's.
+        holder, bracket, key = name.partition("[")
+        if (owner := self.modules.get(paths.parent(holder))) is not None:
+            twin = paths.join(owner, paths.last(holder)) + bracket + key
             return None if twin in reference.tensors else Link((twin,))
         return None
 
