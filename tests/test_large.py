@@ -20,6 +20,7 @@ from helpers import (
     wrap,
 )
 from torch import nn
+from torch.nn import functional as F
 
 import twinrun
 from twinrun._frameworks.torch import frugal, on_device
@@ -149,7 +150,8 @@ def _by_a_made_tensor(plain, x):
 
 
 def _by_the_data(plain, x):
-    return plain(x) * (1 + 3e-6 * (x[0, 0] == 2))
+    step = x[0, 0]
+    return plain(x) * (1 + 1.5e-6 * step * (step - 1))
 
 
 @pytest.mark.parametrize(
@@ -159,6 +161,17 @@ def test_a_formula_that_changes_at_a_later_step_is_found_there(runs, late):
     report = twinrun.compare(*pair(wrap("embed", late)), steps=3)
     assert (report.findings[0].step, report.findings[0].where) == (2, "embed")
     assert 1 not in widened(runs)
+
+
+def test_a_threshold_that_only_a_later_step_reaches_is_found():
+    def growing(step):
+        return torch.randn(64, 8) * (1 + 3 * (step == 2)), None
+
+    def of(function):
+        return case(model=lambda: seq(act=fn(function)), batch=growing, loss=None, optimizer=None)
+
+    plain, cut = of(lambda x: F.softplus(x) * (1 / 3)), of(lambda x: F.softplus(x, 1, 12) / 3)
+    assert finds(plain, cut, ("forward", "act"), steps=3).findings[0].step == 2
 
 
 def test_a_constant_that_drifts_in_a_tensor_is_found():

@@ -252,7 +252,7 @@ class Plan:
     shows_weights: bool = False
     passive: bool = False  # show only what can be seen without touching the run
     frugal: bool = False  # a widened run may spend time to save memory
-    transcribed: bool = False  # the run's `program` is wanted
+    transcribed: bool = False  # the run's `transcript` is wanted
     needed: frozenset[Site] | None = None  # elsewhere the tap takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
 
@@ -293,6 +293,13 @@ class Work:
         self.readings |= other.readings
 
 
+class Transcript(NamedTuple):
+    """Digests of the operators that a run called and of their constants, its update aside."""
+
+    operators: bytes
+    piecewise: bytes  # those that may have kinks or thresholds, in no order
+
+
 @dataclass(frozen=True)
 class Run:
     """What is known once a step has run."""
@@ -303,7 +310,7 @@ class Run:
     failure: Failure | None = None
     after: Snapshot | None = None
     flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
-    program: bytes | None = None  # a digest of its operators and their constants, update aside
+    transcript: Transcript | None = None
 
 
 class Failed(Exception):

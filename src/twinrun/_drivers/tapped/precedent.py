@@ -15,7 +15,7 @@ from twinrun._judge.distance import Distance, distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.standing import judge_by_precedent
 from twinrun._report import Phase
-from twinrun._side import Key, Stored
+from twinrun._side import Key, Stored, Transcript
 
 _CLEARED = (Outcome.ROUNDING, Outcome.LONG_SUM)
 
@@ -24,15 +24,18 @@ _CLEARED = (Outcome.ROUNDING, Outcome.LONG_SUM)
 class _Functions:
     """What decides which functions the two sides compute."""
 
-    programs: tuple[bytes, bytes]
+    transcripts: tuple[Transcript, Transcript]
     unshared: frozenset[bytes]  # tensors that one side holds, and the other is not given
     uniform: frozenset[str]  # such as a mask of ones or a gate of zeros, which hide formulas
 
 
 def _functions_of(trial: Trial) -> _Functions | None:
-    theirs, own, stage = trial.recording.run.program, trial.run.program, trial.stage
+    theirs, own, stage = trial.recording.run.transcript, trial.run.transcript, trial.stage
+    # Another threshold on one side would show only at a step whose values reach it.
+    if not (theirs and own) or theirs.piecewise != own.piecewise:
+        return None
     # A narrower type's rounding is coarse enough to hide a formula that matters.
-    if not (theirs and own) or trial.scope != Scope() or trial.precision > limits.FLOAT32:
+    if trial.scope != Scope() or trial.precision > limits.FLOAT32:
         return None
     runner = stage.reference
     given = (*runner.state.arrays.items(), *runner.batch.arrays.items())

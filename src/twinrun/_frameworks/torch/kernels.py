@@ -49,7 +49,7 @@ class Kernels(private.TorchDispatchMode):
         known, work, kwargs = facts(func), watch.current_work(), kwargs or {}
         if watch.plan.transcribed and watch.phase is not Phase.UPDATE:
             with watch.aside():
-                watch.transcript.add(func, known, args, kwargs)
+                watch.scribe.add(func, known, args, kwargs)
         run = partial(self._draw, func, known, work) if known.seeded else func
         if self._widen:
             run = partial(self._widened, run, func, known, work)

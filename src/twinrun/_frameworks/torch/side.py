@@ -197,9 +197,9 @@ class TorchSide:
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
         precision = self._precision(watch, batch)
-        program = watch.transcript.digest() if plan.transcribed and not failure else None
+        transcript = watch.scribe.transcript() if plan.transcribed and not failure else None
         signs = frozenset(job.signs)
-        return Run(precision, dict(watch.work), signs, failure, after, flaws, program)
+        return Run(precision, dict(watch.work), signs, failure, after, flaws, transcript)
 
     def _step(
         self,

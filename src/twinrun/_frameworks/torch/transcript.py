@@ -1,5 +1,7 @@
 """A digest of the operators that a run called, with every argument but their tensors' values."""
 
+import re
+from collections import Counter
 from enum import Enum
 from typing import Any
 
@@ -9,10 +11,29 @@ from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords
-from twinrun._trace.store import digest
+from twinrun._side import Transcript
+from twinrun._trace.store import digest, digest_of_bytes
 
 _IN_SIGHT = ("aten", "prims", "profiler")
 _LITERAL = int, float, complex, str, Enum, torch.dtype, torch.device, torch.memory_format
+# Two smooth functions that agree at a random point agree everywhere. Any operator that is not
+# listed may have a piece that a step did not reach.
+_SMOOTH = re.compile(
+    r"(add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|exp|expm1|log|log1p|sin|cos|tanh|sigmoid|erfc?"
+    r"|gelu|silu|lerp|addc(mul|div)|sum|mean|(var|std)(_mean)?|cumsum|logsumexp|(add|b|baddb)?mm"
+    r"|mv|dot|(mkldnn_)?linear|convolution|native_(batch|layer|group)_norm|_(log_)?softmax"
+    r"|_scaled_dot_product_.*|(_adaptive_)?avg_pool\dd|cat|stack|slice|select|repeat|flip|roll"
+    r"|constant_pad_nd|embedding(_dense)?|index_select|gather|nll_loss(_forward)?)"
+    r"(_backward(_data)?)?_?"
+)
+
+
+def _may_have_pieces(known: Facts, args: Arguments) -> bool:
+    if not known.computes or _SMOOTH.fullmatch(known.name):
+        return False
+    floats = [own for own in args if isinstance(own, Tensor) and own.is_floating_point()]
+    # To choose between two numbers is only to write a mask down.
+    return any(own.ndim for own in floats) if known.name == "where" else bool(floats)
 
 
 def _outline(value: Any) -> object:
@@ -23,9 +44,10 @@ def _outline(value: Any) -> object:
     return value if isinstance(value, _LITERAL) else type(value)
 
 
-class Transcript:
+class Scribe:
     def __init__(self) -> None:
         self._hashed = xxhash.xxh3_128()
+        self._piecewise: Counter[str] = Counter()
         self._is_whole = True
 
     def add(
@@ -34,10 +56,14 @@ class Transcript:
         self._is_whole &= operator.namespace in _IN_SIGHT
         outline = operator.name(), _outline(args), _outline([*kwargs.items()])
         self._hashed.update(repr(outline).encode())
+        if _may_have_pieces(known, args):
+            numbers = [own for own in (*args, *kwargs.values()) if isinstance(own, int | float)]
+            self._piecewise[repr((known.name.rstrip("_"), numbers))] += 1
         # A tensor that is made of Python's or NumPy's numbers is a constant like any other.
         if known.name.startswith("lift_fresh") and arrays.is_plain(args[0]):
             self._hashed.update(digest(arrays.to_array(args[0])))
 
-    def digest(self) -> bytes | None:
+    def transcript(self) -> Transcript | None:
         """None if a custom operator ran, whose insides may change unseen."""
-        return self._hashed.digest() if self._is_whole else None
+        piecewise = digest_of_bytes(repr(sorted(self._piecewise.items())).encode())
+        return Transcript(self._hashed.digest(), piecewise) if self._is_whole else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from twinrun._frameworks.torch import arrays, private
-from twinrun._frameworks.torch.transcript import Transcript
+from twinrun._frameworks.torch.transcript import Scribe
 from twinrun._report import Phase
 from twinrun._side import Array, Call, Failure, Plan, Site, Tap, Work
 
@@ -33,7 +33,7 @@ class Watch:
     results: set[object] = field(default_factory=set)  # the places of a function's outputs
     spared: list[tuple[str, Tensor, int]] = field(default_factory=list)  # its inputs, and versions
     work: dict[str | None, Work] = field(default_factory=lambda: defaultdict(Work))
-    transcript: Transcript = field(default_factory=Transcript)
+    scribe: Scribe = field(default_factory=Scribe)
 
     @property
     def call(self) -> Call | None:
