@@ -230,12 +230,21 @@ def test_only_what_float32_holds_exactly_is_halved(layout):
     assert frugal._halved(tensor) is None
 
 
-def test_halving_changes_no_ruling(monkeypatch):
+def convolving():
     def model():
         layers = {"conv": nn.Conv2d(3, 8, 3), "norm": nn.BatchNorm2d(8), "act": nn.ReLU(True)}
         return seq(**layers, pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten())
 
-    images = case(model=model, batch=lambda step: (torch.randn(4, 3, 66, 66), torch.arange(4)))
+    return case(model=model, batch=lambda step: (torch.randn(4, 3, 66, 66), torch.arange(4)))
+
+
+def test_another_layout_sets_a_precedent(runs):
+    quiet(convolving(), "channels-last", steps=4)
+    assert 3 not in widened(runs)
+
+
+def test_halving_changes_no_ruling(monkeypatch):
+    images = convolving()
     large = quiet(images, "channels-last", steps=1)
     monkeypatch.setattr(limits, "LARGE_MODEL", 1 << 30)
     assert large == quiet(images, "channels-last", steps=1)

@@ -14,6 +14,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from models import MODELS, rounding_differently
@@ -107,6 +108,13 @@ def variants(parts, steps, way):
     return [*times, time.perf_counter()]
 
 
+def peak():
+    """On Linux, getrusage would give the peak of the process that started this one, if higher."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def main():
     name, steps, way = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     watchers = {"bare": lambda model: nullcontext, "opguard": opguard, "msprobe": msprobe}
@@ -122,10 +130,7 @@ def main():
         times = variants(parts, steps, way)
     else:
         times = check(name, parts, steps, way)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print("\nRESULT", json.dumps({"steps": [b - a for a, b in pairwise(times)], "peak": peak}))
+    print("\nRESULT", json.dumps({"steps": [b - a for a, b in pairwise(times)], "peak": peak()}))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ _SMOOTH = re.compile(
     r"|gelu|silu|lerp|addc(mul|div)|sum|mean|(var|std)(_mean)?|cumsum|logsumexp|(add|b|baddb)?mm"
     r"|mv|dot|(mkldnn_)?linear|convolution|native_(batch|layer|group)_norm|_(log_)?softmax"
     r"|_scaled_dot_product_.*|(_adaptive_)?avg_pool\dd|cat|stack|slice|select|repeat|flip|roll"
-    r"|constant_pad_nd|embedding(_dense)?|index_select|gather|nll_loss(_forward)?)"
+    r"|as_strided|constant_pad_nd|embedding(_dense)?|index_select|gather|nll_loss(_forward)?)"
     r"(_backward(_data)?)?_?"
 )
 
