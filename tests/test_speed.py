@@ -35,7 +35,7 @@ from twinrun._frameworks.torch import trees
 from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
 from twinrun._judge.distance import distance
-from twinrun._judge.stored import beyond_rounding
+from twinrun._judge.stored import how_far_beyond
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
@@ -88,8 +88,10 @@ def test_the_compiled_distance_is_the_plain_one(pair):
 
 @given(pairs())
 def test_the_compiled_count_of_stored_differences_is_the_plain_one(pair):
-    fused, plain = both_ways(beyond_rounding, *pair)
-    assert fused == plain
+    (fused, apart), (plain, expected) = both_ways(how_far_beyond, *pair)
+    assert (fused, apart and apart.error.peak) == (plain, expected and expected.error.peak)
+    if apart:
+        assert apart.error.rms == pytest.approx(expected.error.rms, rel=1e-12, abs=1e-320)
 
 
 @given(pairs(PAIRS[:1]), st.booleans())

@@ -1,7 +1,7 @@
 """How far apart two arrays are, in blocks, so that no whole float64 copy is made."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -83,12 +83,16 @@ def size(array: Array) -> Norms:
     return distance(array, array).size
 
 
-def distance(candidate: Array, reference: Array) -> Distance:
-    """The error of `candidate`, with NaN, infinities and masks kept out of the norms."""
+def distance(candidate: Array, reference: Array, measured: Sequence[Array] = ()) -> Distance:
+    """The error of `candidate`, with NaN, infinities and masks kept out of the norms.
+
+    `measured` is what the compiled loop gave for each piece, if it has run already.
+    """
     sums = _Sums(candidate.dtype, reference)
-    if fused := loops_for(reference.size):
-        own, theirs = candidate.reshape(-1), reference.reshape(-1)
-        found = np.concatenate(spread(lambda *both: fused.norms(*both, BLOCK), own, theirs))
+    if not measured and (fused := loops_for(reference.size)):
+        measured = spread(lambda *both: fused.norms(*both, BLOCK), candidate, reference)
+    if measured:
+        own, theirs, found = candidate.reshape(-1), reference.reshape(-1), np.concatenate(measured)
         squares, peaks = found[:, :2], found[:, 2:]
         plain = ((peaks < limits.MASK_VALUE) & ((peaks > _UNDERFLOWS) | (peaks == 0))).all(1)
         sums.add_plain(squares[plain].sum(0), peaks[plain].max(0, initial=0))

@@ -122,6 +122,19 @@ def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
 
 
 @_compiled
+def count_and_norms(
+    own: Array, theirs: Array, share: float, least: float, block: int
+) -> tuple[int, Array]:
+    """Both, of one block after another, while it is in the cache."""
+    wrong, found = 0, np.empty(((own.size + block - 1) // block, 4))
+    for number in range(len(found)):
+        mine, other = own[number * block :][:block], theirs[number * block :][:block]
+        found[number] = norms(mine, other, block)[0]
+        wrong += count_apart(mine, other, share, least)
+    return wrong, found
+
+
+@_compiled
 def worst_in_units(
     own: Array, theirs: Array, old: Array, new: Array, terms: tuple[float, ...], as_excess: bool
 ) -> float:

@@ -73,6 +73,8 @@ def wrong_places(candidate: Array, reference: Array) -> Array:
 
 
 def _not_finite(mine: Array, theirs: Array) -> str | None:
+    if np.isfinite(mine).all() and np.isfinite(theirs).all():
+        return None
     for name, test in (("NaN", np.isnan), ("an infinity", np.isinf)):
         for who, a, b in (("it", mine, theirs), ("the reference", theirs, mine)):
             if (places := test(a) & ~test(b)).any():

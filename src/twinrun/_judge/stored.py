@@ -4,9 +4,11 @@ import ml_dtypes
 import numpy as np
 
 from twinrun._judge import limits
-from twinrun._judge.distance import blocks, is_float, unit
+from twinrun._judge.distance import Distance, blocks, distance, is_float, unit
 from twinrun._judge.spreading import BLOCK, loops_for, spread
 from twinrun._side import Array
+
+_GLANCE = 256
 
 
 def same_bits(own: Array, theirs: Array) -> bool:
@@ -20,13 +22,31 @@ def same_bits(own: Array, theirs: Array) -> bool:
     return all((a[piece] == b[piece]).all() for piece in pieces)
 
 
+def _allowed(own: Array, theirs: Array) -> tuple[float, float]:
+    """As a share of an element, and at least."""
+    share = limits.STORED_UNITS * unit(max(own.dtype, theirs.dtype, key=unit))
+    return share, max(float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (own, theirs))
+
+
+def how_far_beyond(own: Array, theirs: Array) -> tuple[int, Distance | None]:
+    """`beyond_rounding`, and the distance if some elements are and the reference is of floats."""
+    floats = is_float(own.dtype) and is_float(theirs.dtype)
+    fused = loops_for(_GLANCE) if floats and own.size > BLOCK else None
+    # Where the start is wrong the distance will be needed, and one pass gives both.
+    if fused and beyond_rounding(own.flat[:_GLANCE], theirs.flat[:_GLANCE]):
+        terms = *_allowed(own, theirs), BLOCK
+        pieces = spread(lambda *both: fused.count_and_norms(*both, *terms), own, theirs)
+        counts, measured = zip(*pieces, strict=True)
+        return sum(counts), distance(own, theirs, measured)
+    wrong = beyond_rounding(own, theirs)
+    return wrong, distance(own, theirs) if wrong and is_float(theirs.dtype) else None
+
+
 def beyond_rounding(own: Array, theirs: Array) -> int:
     """How many elements differ by more than storing them in the narrower type explains."""
     if not (is_float(own.dtype) and is_float(theirs.dtype)):
         return int(np.count_nonzero(own != theirs))
-    narrow = max(own.dtype, theirs.dtype, key=unit)
-    share = limits.STORED_UNITS * unit(narrow)
-    least = max(float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (own, theirs))
+    share, least = _allowed(own, theirs)
     if fused := loops_for(own.size):
         return int(sum(spread(lambda *both: fused.count_apart(*both, share, least), own, theirs)))
     wrong = 0

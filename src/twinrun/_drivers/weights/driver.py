@@ -15,7 +15,7 @@ from twinrun._judge import limits, patterns
 from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import distance, is_float, unit
 from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.stored import beyond_rounding, same_bits
+from twinrun._judge.stored import how_far_beyond, same_bits
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, some
 from twinrun._side import Array
 from twinrun._weights import Weights
@@ -141,12 +141,13 @@ def _judge(name: str, own: Array, theirs: Array, explain: bool) -> Finding | Non
             str(array.tolist() if array.size < 9 else array.dtype)[:60] for array in (own, theirs)
         )
         text = "{} is {}, and the reference's {}".format(name, *shown)
-    elif wrong := beyond_rounding(own, theirs):
-        text = f"{name} differs in {wrong:,} of {count(own.size, 'element')}"
-        if is_float(theirs.dtype) and 0 < (share := distance(own, theirs).relative) < math.inf:
-            error, text = share, f"{text}, by {share:.1e} of its size"
     else:
-        return None
+        wrong, apart = how_far_beyond(own, theirs)
+        if not wrong:
+            return None
+        text = f"{name} differs in {wrong:,} of {count(own.size, 'element')}"
+        if apart and 0 < apart.relative < math.inf:
+            error, text = apart.relative, f"{text}, by {apart.relative:.1e} of its size"
     return Finding(
         step=0,
         phase=Phase.STATE,
