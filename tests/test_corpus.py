@@ -27,7 +27,7 @@ BUILT = (
 LARGE = ("seresnext", "gpt", "moe")
 CASES = json.loads((REAL / "expected.json").read_text())
 # Quicker tests of the same kinds stand for these.
-SLOW = re.compile(r"compile_(?!memory_shift)|noise_compile_bf16|export_|parallel_")
+SLOW = re.compile(r"compile_(?!memory_shift)|noise_compile_|(noise_)?export_|parallel_")
 
 
 def cases_with(patterns):

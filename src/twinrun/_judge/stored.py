@@ -19,6 +19,8 @@ def same_bits(own: Array, theirs: Array) -> bool:
         np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(word) for array in (own, theirs)
     )
     pieces = (slice(at, at + 4 * BLOCK) for at in range(0, a.size, 4 * BLOCK))
+    if (a[:_GLANCE] != b[:_GLANCE]).any():
+        return False
     return all((a[piece] == b[piece]).all() for piece in pieces)
 
 
