@@ -8,7 +8,7 @@ import numpy as np
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.slots import pair_slots
 from twinrun._judge import limits
-from twinrun._judge.distance import is_float, is_near, unit
+from twinrun._judge.distance import Distance, distance, is_float, is_near, unit
 from twinrun._side import Array, Entry, Layout, Snapshot, Stored
 from twinrun._trace.trace import Arranged, arranged
 
@@ -66,6 +66,13 @@ def align_batch(reference: Snapshot, candidate: Snapshot) -> Snapshot:
     slots = pair_slots(_by_name(candidate), theirs)
     shared = {Entry(slot): theirs[twin] for slot, twin in slots.items()}
     return replace(candidate, arrays={**candidate.arrays, **shared})
+
+
+def distance_between(theirs: Stored | None, own: Stored | None) -> Distance | None:
+    """None unless both are there, in one shape, and the reference's is of floats."""
+    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+        return None
+    return distance(own.load(), theirs.load())
 
 
 def align_state(

@@ -116,8 +116,7 @@ def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
     wrong = 0
     for at in range(own.size):
         a, b = _wide(own[at]), _wide(theirs[at])
-        error, size = abs(_minus(a, b)), abs(b)
-        near = (size < np.inf) & ((error <= share * size) | (error <= least))
+        near = (abs(b) < np.inf) & (abs(_minus(a, b)) <= max(share * abs(b), least))
         wrong += not (near | (a == b) | ((a != a) & (b != b)))
     return wrong
 

@@ -8,14 +8,13 @@ from functools import partial
 from twinrun._detail import FAULT, IGNORED, UNDECIDED, CloseUp
 from twinrun._drivers import paths
 from twinrun._drivers.sheet import Entry, Name, Sheet
-from twinrun._drivers.state import Given
+from twinrun._drivers.state import Given, distance_between
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import clearest
 from twinrun._drivers.tapped.faults import tensor_name
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
-from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._report import Phase
 from twinrun._side import Role, Stored
@@ -73,10 +72,8 @@ def write_result(sheet: Sheet, result: Result, ignored: Sequence[Tensor]) -> Non
 
 
 def _error(theirs: Stored | None, own: Stored | None) -> float | None:
-    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
-        return None
-    found = distance(own.load(), theirs.load())
-    return None if found.misplaced else found.relative
+    found = distance_between(theirs, own)
+    return None if found is None or found.misplaced else found.relative
 
 
 def _losses(trial: Trial) -> tuple[float, float] | None:

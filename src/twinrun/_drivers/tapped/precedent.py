@@ -7,11 +7,12 @@ then, and every tensor's error is about what it was. Anything else is examined i
 import math
 from dataclasses import dataclass, replace
 
+from twinrun._drivers.state import distance_between
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
-from twinrun._judge.distance import Distance, distance, is_float
+from twinrun._judge.distance import Distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.standing import judge_by_precedent
 from twinrun._report import Phase
@@ -37,20 +38,14 @@ def _functions_of(trial: Trial) -> _Functions | None:
     # A narrower type's rounding is coarse enough to hide a formula that matters.
     if trial.scope != Scope() or trial.precision > limits.FLOAT32:
         return None
-    runner = stage.reference
-    given = (*runner.state.arrays.items(), *runner.batch.arrays.items())
-    uniform = (entry.name for entry, stored in given if not entry.slot and _is_uniform(stored))
+    uniform = (name for name, stored in stage.reference.given() if _is_uniform(stored))
     return _Functions((theirs, own), _unshared(stage), frozenset(uniform))
 
 
 def _unshared(stage: Stage) -> frozenset[bytes]:
     links = stage.pairing.tensors
     theirs, own = (
-        {
-            stored.digest
-            for entry, stored in (*runner.state.arrays.items(), *runner.batch.arrays.items())
-            if not entry.slot and entry.name not in paired
-        }
+        {stored.digest for name, stored in runner.given() if name not in paired}
         for runner, paired in (
             (stage.reference, {name for link in links.values() for name in link.names}),
             (stage.candidate, links.keys()),
@@ -69,10 +64,7 @@ def _is_uniform(stored: Stored) -> bool:
 
 
 def _distance(tensor: Tensor) -> Distance | None:
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
-        return None
-    return distance(own.load(), theirs.load())
+    return distance_between(tensor.comparison.reference, tensor.comparison.candidate)
 
 
 class Precedents:

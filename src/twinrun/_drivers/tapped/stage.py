@@ -18,6 +18,7 @@ from twinrun._side import (
     Run,
     Side,
     Snapshot,
+    Stored,
 )
 from twinrun._trace.store import Digests, Store
 from twinrun._trace.trace import Trace
@@ -30,6 +31,11 @@ class Runner:
     side: Side
     state: Snapshot
     batch: Snapshot
+
+    def given(self) -> list[tuple[str, Stored]]:
+        """The state and the batch by name, without the optimizers' slots and leftover gradients."""
+        arrays = (*self.state.arrays.items(), *self.batch.arrays.items())
+        return [(entry.name, stored) for entry, stored in arrays if not entry.slot]
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,7 @@ class Stage:
     @cached_property
     def is_large(self) -> bool:
         runner = self.reference
-        given = (*runner.state.arrays.items(), *runner.batch.arrays.items())
-        elements = sum(math.prod(stored.shape) for entry, stored in given if not entry.slot)
+        elements = sum(math.prod(stored.shape) for _, stored in runner.given())
         return elements >= limits.LARGE_MODEL and not runner.side.traits.function
 
     def plan(self, scope: Scope, keep: Store | None) -> Plan:
