@@ -60,6 +60,12 @@ def both(first: Edit, second: Edit) -> Edit:
     return lambda recipe: second(first(recipe))
 
 
+def on(device: str, recipe: Recipe) -> Recipe:
+    """Its weights and batches are made as before, and then moved."""
+    moved = model_edit(lambda model: model.to(device))(recipe)
+    return replace(moved, batch=lambda step: tuple(own.to(device) for own in recipe.batch(step)))
+
+
 class BendGradient(torch.autograd.Function):
     """The identity, whose backward applies `bend` to the gradient."""
 

@@ -38,7 +38,7 @@ class Masked(nn.Module):
         self.softmax = nn.Softmax(-1)
 
     def forward(self, x):
-        return self.softmax(x.masked_fill(torch.arange(32) >= 24, self.fill))
+        return self.softmax(x.masked_fill(torch.arange(32, device=x.device) >= 24, self.fill))
 
 
 def model():

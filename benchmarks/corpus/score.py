@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from edits import on
 from pairs import Pair
 from zoo import Recipe
 
@@ -99,6 +100,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="pairs whose network/name contains this")
     parser.add_argument("--pairs", default="pairs", help="module that holds PAIRS and ZOO")
     parser.add_argument("--as-large", action="store_true", help="take a large model's short ways")
+    parser.add_argument("--devices", nargs=2, help="the reference's and the candidate's, such as cpu cuda")
     args = parser.parse_args()
     if args.as_large:
         importlib.import_module("twinrun._judge.limits").LARGE_MODEL = 0
@@ -110,8 +112,9 @@ def main() -> int:
             if args.only not in (label := f"{pair.network}/{pair.name}"):
                 continue
             reference = corpus.ZOO[pair.network]
+            recipes = reference, pair.edit(reference)
             try:
-                answer = JUDGES[args.judge](reference, pair.edit(reference), seed)
+                answer = JUDGES[args.judge](*(map(on, args.devices, recipes) if args.devices else recipes), seed)
             except Exception as error:
                 answer = Answer(f"raised {error!r}")
             tally[outcome := grade(pair, answer)] += 1
