@@ -1,11 +1,12 @@
 """One measured job, in a process of its own. It prints the time of each step, and its peak memory.
 
-python benchmarks/speed/job.py MODEL STEPS WAY [--numba]
+python benchmarks/speed/job.py MODEL STEPS WAY [--numba] [--turns-of N]
 
 WAY is bare, opguard, msprobe, equal, rounding, apart or together. --numba loads Numba first, which
-a short check would not.
+a short check would not. With --turns-of, it waits for a line of input before every N steps.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -13,20 +14,38 @@ import sys
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import torch
 from models import MODELS, rounding_differently
 
 
-def train(parts, steps, watcher):
+class Clock:
+    """Times the steps, without the waits for its turn."""
+
+    def __init__(self, turn):
+        self.steps, self._turn, self._start = [], turn, None
+
+    def stop(self):
+        if self._start is not None:
+            self.steps.append(time.perf_counter() - self._start)
+
+    def begin(self, step):
+        if self._start is not None and step == len(self.steps):
+            return
+        self.stop()
+        if self._turn and step % self._turn == 0:
+            print("\nWAITING", flush=True)
+            sys.stdin.readline()
+        self._start = time.perf_counter()
+
+
+def train(parts, steps, watcher, clock):
     torch.manual_seed(0)
     model = parts["model"]().train()
-    optimizer, times = parts["optimizer"](model.parameters()), []
-    around = watcher(model)
+    optimizer, around = parts["optimizer"](model.parameters()), watcher(model)
     for step in range(steps):
-        times.append(time.perf_counter())
+        clock.begin(step)
         with around():
             inputs, target = parts["batch"](step)
             optimizer.zero_grad()
@@ -35,7 +54,6 @@ def train(parts, steps, watcher):
             del output
             loss.backward()
             optimizer.step()
-    return [*times, time.perf_counter()]
 
 
 def opguard(model):
@@ -72,7 +90,7 @@ def msprobe(model):
     return around
 
 
-def check(name, parts, steps, way):
+def check(name, parts, steps, way, clock):
     import twinrun
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import report_on
@@ -80,15 +98,12 @@ def check(name, parts, steps, way):
     other = parts if way == "equal" else rounding_differently(parts)
     is_layout = way == "rounding" and name == "resnet50"
     candidate = make_candidate("channels-last" if is_layout else twinrun.Case(**other))
-    request, begun = make_request(twinrun.Case(**parts), steps, 0, None, (), None), {}
-    report = report_on(
-        request, candidate, lambda step, _: begun.setdefault(step, time.perf_counter())
-    )
+    request = make_request(twinrun.Case(**parts), steps, 0, None, (), None)
+    report = report_on(request, candidate, lambda step, _: clock.begin(step))
     assert report.verdict == ("identical" if way == "equal" else "rounding"), report
-    return [*begun.values(), time.perf_counter()]
 
 
-def variants(parts, steps, way):
+def variants(parts, steps, way, clock):
     """Some variants, three times over, with or without a reference in common."""
     from dataclasses import replace
 
@@ -98,14 +113,13 @@ def variants(parts, steps, way):
     from twinrun._check.sharing import sharing
 
     names = "repeat", "recompute", "fused-optimizer", "accumulate:2", "float64"
-    request, times = make_request(twinrun.Case(**parts), steps, 0, None, (), None), []
-    for _ in range(3):
-        times.append(time.perf_counter())
+    request = make_request(twinrun.Case(**parts), steps, 0, None, (), None)
+    for attempt in range(3):
+        clock.begin(attempt)
         with sharing(len(names) if way == "together" else 1, steps) as shared:
             for name in names:
                 report = report_on(replace(request, shared=shared), make_candidate(name))
                 assert report.verdict in ("identical", "rounding"), report
-    return [*times, time.perf_counter()]
 
 
 def peak():
@@ -116,21 +130,29 @@ def peak():
 
 
 def main():
-    name, steps, way = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("way")
+    parser.add_argument("--numba", action="store_true")
+    parser.add_argument("--turns-of", type=int)
+    args = parser.parse_args()
+    name, steps, way, clock = args.model, args.steps, args.way, Clock(args.turns_of)
     watchers = {"bare": lambda model: nullcontext, "opguard": opguard, "msprobe": msprobe}
     parts = MODELS[name]()
-    if "--numba" in sys.argv:
+    if args.numba:
         from twinrun._judge import distance, spreading
 
         spreading.loops_for(1 << 40)
         distance.size(torch.ones(2).numpy())
     if way in watchers:
-        times = train(parts, steps, watchers[way])
+        train(parts, steps, watchers[way], clock)
     elif way in ("apart", "together"):
-        times = variants(parts, steps, way)
+        variants(parts, steps, way, clock)
     else:
-        times = check(name, parts, steps, way)
-    print("\nRESULT", json.dumps({"steps": [b - a for a, b in pairwise(times)], "peak": peak()}))
+        check(name, parts, steps, way, clock)
+    clock.stop()
+    print("\nRESULT", json.dumps({"steps": clock.steps, "peak": peak()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,48 +3,29 @@
 python benchmarks/speed/run.py [kernel] [diff] [check] [gpt2] [light] [sharing] [scaling] [help]
 """
 
-import json
 import statistics
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import arrays
+from turns import TWINRUN, Job, in_turns
 
-TWINRUN = [sys.executable, "-m", "twinrun"]
 PRETRAINED = ("resnet50", "distilgpt2")
-
-
-def job(model, steps, way, record=None, numba=False):
-    """The first step's time, the median of the later ones, the time of all, and the peak memory."""
-    command = [sys.executable, Path(__file__).with_name("job.py"), model, str(steps), way]
-    command += ["--numba"] if numba else []
-    with tempfile.TemporaryDirectory() as folder:
-        before = [] if record is None else [*TWINRUN, "record", "-o", "trace", *record, "--"]
-        done = subprocess.run([*before, *command], capture_output=True, text=True, cwd=folder)
-    if done.returncode:
-        sys.exit(f"{model} {way} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-    found = json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
-    first, *later = found["steps"]
-    return {"first": first, "step": statistics.median(later), "all": first + sum(later)} | found
 
 
 def check(models=(*PRETRAINED, "small-gpt"), ways=("equal", "rounding")):
     print("model       bits      first step  later step  peak memory   (in bare steps, and peaks)")
     for model in models:
-        plain = partial(job, model, 40 if model == "small-gpt" else 5, "bare")
-        after = plain()
+        # A short step would find the processor's caches cold after each wait.
+        turns, of = (4, 10) if model == "small-gpt" else (6, 1)
         for way in ways:
-            # The machine's speed drifts, so the bare job runs before and after.
-            before, own, after = after, job(model, 10 if model == "small-gpt" else 4, way), plain()
-            bare = {key: (before[key] + after[key]) / 2 for key in ("step", "peak")}
+            bare, own = in_turns(*(Job(model, turns * of, kind, of) for kind in ("bare", way)))
             print(
-                f"{model:<12}{way:<10}{own['first'] / bare['step']:>10.1f}"
-                f"{own['step'] / bare['step']:>12.1f}{own['peak'] / bare['peak']:>13.2f}"
-                f"   ({bare['step']:.3g} s, {own['peak'] / 1e9:.1f} GB)",
+                f"{model:<12}{way:<10}{own.steps[0] / bare.later:>10.1f}"
+                f"{own.later / bare.later:>12.1f}{own.peak / bare.peak:>13.2f}"
+                f"   ({bare.later:.3g} s, {own.peak / 1e9:.1f} GB)",
                 flush=True,
             )
 
@@ -53,19 +34,16 @@ def light():
     peers = [peer for peer in ("opguard", "msprobe") if find_spec(peer)]
     print("model       " + "".join(f"{name:>10}" for name in ("--light", *peers)))
     for model in (*PRETRAINED, "small-gpt"):
-        steps = 200 if model == "small-gpt" else 5
-        # In turn, and by the quickest step: a machine's speed drifts by more than is measured.
-        ways = (None, ["--light"]) * 2
-        times = [min(job(model, steps, "bare", record)["steps"]) for record in ways]
-        found = [min(times[1::2]), *(min(job(model, steps, peer)["steps"]) for peer in peers)]
-        print(
-            f"{model:<12}" + "".join(f"{own / min(times[::2]):>10.2f}" for own in found), flush=True
-        )
+        turns, of = (10, 20) if model == "small-gpt" else (12, 1)
+        job = partial(Job, model, turns * of, turn=of)
+        bare, *others = in_turns(job("bare"), job("bare", light=True), *map(job, peers))
+        figures = "".join(f"{own.later / bare.later:>10.2f}" for own in others)
+        print(f"{model:<12}{figures}", flush=True)
 
 
 def sharing():
-    apart, together = (job("small-gpt", 10, way)["step"] for way in ("apart", "together"))
-    print(f"five variants in one check take {together / apart:.2f} of their time apart")
+    apart, together = in_turns(*(Job("small-gpt", 10, way, 1) for way in ("apart", "together")))
+    print(f"five variants in one check take {together.later / apart.later:.2f} of their time apart")
 
 
 def scaling():
@@ -76,8 +54,9 @@ def scaling():
     }
     for name, both in pairs.items():
         for way in ("equal", "rounding"):
-            small, large = (job(*own, way, numba=True) for own in both)
-            time, peak = (large[key] / small[key] for key in ("all", "peak"))
+            tries = [in_turns(*(Job(*own, way, own[1], numba=True) for own in both)) for _ in "123"]
+            time = statistics.median(sum(large.steps) / sum(small.steps) for small, large in tries)
+            peak = max(large.peak / small.peak for small, large in tries)
             print(f"{name:<16}{way:<9}{time:>6.1f}{peak:>13.2f}", flush=True)
 
 
