@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 from torch.utils.dlpack import from_dlpack
 
 from twinrun._side import Array
+from twinrun._trace import heap
 
 # Types that NumPy lacks travel as integers of the same width.
 _FOREIGN = {
@@ -119,8 +120,20 @@ def made_like(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> T
     dtype = dtype or like.dtype
     if overlaps(like):
         return write(array, torch.empty_like(like, dtype=dtype, requires_grad=False))
+    return write(array, empty_like(like, dtype))
+
+
+def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the very same strides, gaps included."""
     empty = torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
-    return write(array, empty)
+    if empty.is_cpu:
+        heap.prefer_huge_pages(empty.data_ptr(), empty.nbytes)
+    return empty
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Its axes by falling stride. It is then contiguous, unless it has gaps or overlaps."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def overlaps(tensor: Tensor) -> bool:

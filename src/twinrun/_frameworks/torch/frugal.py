@@ -23,16 +23,14 @@ class _Halved(NamedTuple):
 
 def _halved(tensor: Tensor) -> Tensor | None:
     """With the same strides, which backward may depend on."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    if not (turned := tensor.permute(order)).is_contiguous():
+    if not (turned := arrays.in_memory_order(tensor)).is_contiguous():
         return None
     sample = turned.view(-1)[:: (tensor.numel() // _SAMPLES) | 1]
     if not torch.equal(sample.float(), sample):
         return None
-    halved = torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=torch.float32, device=tensor.device
-    ).copy_(tensor)
-    pieces = (own.permute(order).view(-1).split(4 * _WORTH_HALVING) for own in (halved, tensor))
+    halved = arrays.empty_like(tensor, torch.float32).copy_(tensor)
+    flat = arrays.in_memory_order(halved).view(-1), turned.view(-1)
+    pieces = (own.split(4 * _WORTH_HALVING) for own in flat)
     return halved if all(map(torch.equal, *pieces)) else None
 
 
@@ -48,7 +46,9 @@ def halving_what_is_saved(job: Job, watch: Watch) -> AbstractContextManager[Any]
             return _Halved(halved) if fits and (halved := _halved(own)) is not None else own
 
     def unpack(saved: Tensor | _Halved) -> Tensor:
+        if not isinstance(saved, _Halved):
+            return saved
         with watch.aside():
-            return saved.values.double() if isinstance(saved, _Halved) else saved
+            return arrays.empty_like(saved.values, torch.float64).copy_(saved.values)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -21,8 +21,7 @@ def _as_it_lies(value: Any) -> Array | None:
     """Only for a large tensor whose axes are permuted in memory."""
     if not arrays.is_plain(value) or value.is_contiguous() or value.numel() < _WORTH_HASHING:
         return None
-    order = sorted(range(value.ndim), key=value.stride, reverse=True)
-    turned = value.detach().permute(order)
+    turned = arrays.in_memory_order(value.detach())
     return arrays.to_array(turned) if value.is_cpu and turned.is_contiguous() else None
 
 
