@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from twinrun._side import Array
 
 _FLOAT, _DOUBLE, _BITS = ir.FloatType(), ir.DoubleType(), ir.IntType(64)
+_Sums = tuple[float, float, float, float]
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -91,22 +92,44 @@ def _minus(typing: Any, first: Any, second: Any) -> Any:
     return numba.float64(numba.float64, numba.float64), build
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _larger(typing: Any, first: Any, second: Any) -> Any:
+    """Quicker than by `_rank`, but what it gives after a NaN must not be used."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_DOUBLE, [_DOUBLE, _DOUBLE])
+        maximum = builder.module.declare_intrinsic("llvm.maxnum", [_DOUBLE], kind)
+        return builder.call(maximum, args, fastmath=("nnan", "nsz"))
+
+    return numba.float64(numba.float64, numba.float64), build
+
+
+@_compiled
+def _with_pair(sums: _Sums, own: Any, theirs: Any) -> _Sums:
+    errors, sizes, worst, largest = sums
+    value = _wide(theirs)
+    error = _minus(_wide(own), value)
+    worst, largest = _larger(worst, abs(error)), _larger(largest, abs(value))
+    return errors + error * error, sizes + value * value, worst, largest
+
+
 @_compiled
 def norms(own: Array, theirs: Array, block: int) -> Array:
     """For each block: the sums of squares of the error and of `theirs`, and their peaks."""
     found = np.empty(((own.size + block - 1) // block, 4))
     for number in range(len(found)):
         mine, other = own[number * block :][:block], theirs[number * block :][:block]
-        errors = sizes = 0.0
-        worst = largest = 0
-        for at in range(mine.size):
-            value = _wide(other[at])
-            error = _minus(_wide(mine[at]), value)
-            errors += error * error
-            sizes += value * value
-            worst, largest = max(worst, _rank(error)), max(largest, _rank(value))
+        sums, half = (0.0, 0.0, 0.0, 0.0), mine.size // 2
+        # Memory gives more when it is read in two places at once.
+        my_rest, other_rest = mine[half:], other[half:]
+        for at in range(half):
+            sums = _with_pair(_with_pair(sums, mine[at], other[at]), my_rest[at], other_rest[at])
+        if mine.size % 2:
+            sums = _with_pair(sums, mine[-1], other[-1])
+        errors, sizes, worst, largest = sums
         found[number, 0], found[number, 1] = errors, sizes
-        found[number, 2], found[number, 3] = _magnitude(worst), _magnitude(largest)
+        found[number, 2] = np.nan if np.isnan(errors) else worst
+        found[number, 3] = np.nan if np.isnan(sizes) else largest
     return found
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from twinrun._judge import limits
 from twinrun._judge.distance import Distance, blocks, distance, is_float, unit
-from twinrun._judge.spreading import BLOCK, loops_for, spread
+from twinrun._judge.spreading import BLOCK, in_threads, loops_for, spread
 from twinrun._side import Array
 
 _GLANCE = 256
@@ -18,9 +18,13 @@ def same_bits(own: Array, theirs: Array) -> bool:
     a, b = (
         np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(word) for array in (own, theirs)
     )
-    pieces = (slice(at, at + 4 * BLOCK) for at in range(0, a.size, 4 * BLOCK))
     if (a[:_GLANCE] != b[:_GLANCE]).any():
         return False
+    return a.size <= _GLANCE or all(in_threads(_are_equal, a, b))
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    pieces = (slice(at, at + 4 * BLOCK) for at in range(0, a.size, 4 * BLOCK))
     return all((a[piece] == b[piece]).all() for piece in pieces)
 
 
