@@ -134,13 +134,23 @@ def norms(own: Array, theirs: Array, block: int) -> Array:
 
 
 @_compiled
+def _margin(own: Any, theirs: Any, share: float, least: float) -> Any:
+    """Below zero if they are apart. NaN if either is, or if `theirs` is infinite."""
+    value = _wide(theirs)
+    allowed = share * abs(value)
+    return _minus(allowed if allowed > least else least, abs(_minus(_wide(own), value)))
+
+
+@_compiled
 def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
     """The elements that are off by more than `share` of themselves, and by more than `least`."""
-    wrong = 0
+    wrong, margins = 0, 0.0
     for at in range(own.size):
+        margin = _margin(own[at], theirs[at], share, least)
+        wrong, margins = wrong + (margin < 0), margins + margin
+    for at in range(own.size if np.isnan(margins) else 0):
         a, b = _wide(own[at]), _wide(theirs[at])
-        near = (abs(b) < np.inf) & (abs(_minus(a, b)) <= max(share * abs(b), least))
-        wrong += not (near | (a == b) | ((a != a) & (b != b)))
+        wrong += np.isnan(_margin(a, b, share, least)) & (a != b) & ((a == a) | (b == b))
     return wrong
 
 
