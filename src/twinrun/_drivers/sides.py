@@ -81,8 +81,7 @@ class TwoSides:
         self._stopped_because = "the comparison could go no further"
         store = Store()
         first = options.remembered.start(reference) if options.remembered else None
-        for stored in first.arrays.values() if first else ():
-            store.add(stored)
+        store.adopt(first.arrays.values() if first else ())
         self._states = first or reference.start(store.keep), candidate.start(store.keep)
         theirs, own = (
             Model(side.layout, start, partial(self._call_order, side, start))
@@ -281,8 +280,7 @@ class TwoSides:
         self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
         aligned = state.align_state(*self._states, self._pairing, sides[0].layout)
         before = Store()  # an update shows the starting state again
-        for stored in self._states[0].arrays.values():
-            before.add(stored)
+        before.adopt(self._states[0].arrays.values())
         return Stage(
             step,
             runner,

@@ -1,5 +1,6 @@
 """Arrays kept once for each content: in memory at first, then in a temporary file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -78,9 +79,10 @@ class Store:
             self.size += array.nbytes
         return self._kept[name]
 
-    def add(self, stored: Stored) -> None:
-        """An array that is kept elsewhere needs no copy here."""
-        self._kept.setdefault(stored.digest, stored)
+    def adopt(self, arrays: Iterable[Stored]) -> None:
+        """Arrays that are kept elsewhere need no copy here."""
+        for stored in arrays:
+            self._kept.setdefault(stored.digest, stored)
 
     def _place(self, array: Array) -> Array | tuple[Spill, int]:
         if isinstance(array, Digested):

@@ -82,7 +82,6 @@ class Recital:
         self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
     ) -> Run:
         for site, slots in self.joined.trace.sites.items():
-            for stored in filter(None, slots.values()):
-                self.store.add(stored)
+            self.store.adopt(filter(None, slots.values()))
             tap.see(site, Seen({slot: s.load() if s else None for slot, s in slots.items()}))
         return self.joined.run

@@ -90,8 +90,7 @@ class Stage:
         if not (found := self.remembered and self.remembered.run(runner, way, remember)):
             return self._record(scope, self.store, keep)
         if keep and found.run.after:
-            for stored in found.run.after.arrays.values():
-                keep.add(stored)
+            keep.adopt(found.run.after.arrays.values())
         return found
 
     def _record(self, scope: Scope, store: Store, keep: Store | None) -> Recording:
