@@ -1,6 +1,7 @@
 """The short ways give the answers of the long ones, and are taken."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -35,7 +36,7 @@ from twinrun._frameworks.torch import trees
 from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
 from twinrun._judge.distance import distance
-from twinrun._judge.stored import how_far_beyond
+from twinrun._judge.stored import beyond_rounding, how_far_beyond
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
@@ -92,6 +93,20 @@ def test_the_compiled_count_of_stored_differences_is_the_plain_one(pair):
     assert (fused, apart and apart.error.peak) == (plain, expected and expected.error.peak)
     if apart:
         assert apart.error.rms == pytest.approx(expected.error.rms, rel=1e-12, abs=1e-320)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:4])
+def test_the_compiled_count_tells_neighbours_at_the_edges_of_a_type(dtype):
+    info, word = ml_dtypes.finfo(dtype), f"u{np.dtype(dtype).itemsize}"
+    edges = np.array([0, info.smallest_normal, 1, 1.5, info.max, np.inf], dtype)
+    steps = np.arange(-3, 4).astype(word)
+    counts = set()
+    for around in np.concatenate([edges, -edges]).view(word)[:, None] + steps:
+        for own, theirs in itertools.product(around.view(dtype).reshape(-1, 1), repeat=2):
+            fused, plain = both_ways(beyond_rounding, own.repeat(70), theirs.repeat(70))
+            assert fused == plain, (own, theirs)
+            counts.add(fused)
+    assert counts == {0, 70}
 
 
 @given(pairs(PAIRS[:1]), st.booleans())

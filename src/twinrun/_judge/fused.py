@@ -5,6 +5,7 @@ int16. An element is widened to float64 in a register, so no copy is made.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -15,6 +16,12 @@ from numba.extending import intrinsic
 from twinrun._side import Array
 
 _FLOAT, _DOUBLE, _BITS = ir.FloatType(), ir.DoubleType(), ir.IntType(64)
+_INFINITY = {
+    numba.float64: 0x7FF << 52,
+    numba.float32: 0xFF << 23,
+    numba.int16: 0xFF << 7,
+    numba.uint16: 0x1F << 10,
+}
 _Sums = tuple[float, float, float, float]
 
 
@@ -141,9 +148,27 @@ def _margin(own: Any, theirs: Any, share: float, least: float) -> Any:
     return _minus(allowed if allowed > least else least, abs(_minus(_wide(own), value)))
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _are_neighbours(typing: Any, first: Any, second: Any) -> Any:
+    """Finite, of one type, and at most one last place apart. Their bits tell, with no widening."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if first != second:
+            return context.get_constant(numba.boolean, False)
+        number = ir.IntType(first.bitwidth)
+        own, theirs = (builder.bitcast(value, number) for value in args)
+        below = partial(builder.icmp_unsigned, "<")
+        near = below(builder.add(builder.sub(own, theirs), number(1)), number(3))
+        for bits in (own, theirs):
+            size = builder.and_(bits, number((1 << number.width - 1) - 1))
+            near = builder.and_(near, below(size, number(_INFINITY[first])))
+        return near
+
+    return numba.boolean(first, second), build
+
+
 @_compiled
-def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
-    """The elements that are off by more than `share` of themselves, and by more than `least`."""
+def _count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
     wrong, margins = 0, 0.0
     for at in range(own.size):
         margin = _margin(own[at], theirs[at], share, least)
@@ -151,6 +176,22 @@ def count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
     for at in range(own.size if np.isnan(margins) else 0):
         a, b = _wide(own[at]), _wide(theirs[at])
         wrong += np.isnan(_margin(a, b, share, least)) & (a != b) & ((a == a) | (b == b))
+    return wrong
+
+
+@_compiled
+def count_apart(own: Array, theirs: Array, share: float, least: float, block: int) -> int:
+    """The elements that are off by more than `share` of themselves, and by more than `least`.
+
+    The two must allow for one last place.
+    """
+    wrong = 0
+    for start in range(0, own.size, block):
+        mine, other, near = own[start:][:block], theirs[start:][:block], True
+        for at in range(mine.size):
+            near &= _are_neighbours(mine[at], other[at])
+        if not near:
+            wrong += _count_apart(mine, other, share, least)
     return wrong
 
 
@@ -163,7 +204,7 @@ def count_and_norms(
     for number in range(len(found)):
         mine, other = own[number * block :][:block], theirs[number * block :][:block]
         found[number] = norms(mine, other, block)[0]
-        wrong += count_apart(mine, other, share, least)
+        wrong += _count_apart(mine, other, share, least)
     return wrong, found
 
 

@@ -54,7 +54,8 @@ def beyond_rounding(own: Array, theirs: Array) -> int:
         return int(np.count_nonzero(own != theirs))
     share, least = _allowed(own, theirs)
     if fused := loops_for(own.size):
-        return int(sum(spread(lambda *both: fused.count_apart(*both, share, least), own, theirs)))
+        terms = share, least, BLOCK
+        return int(sum(spread(lambda *both: fused.count_apart(*both, *terms), own, theirs)))
     wrong = 0
     with np.errstate(all="ignore"):
         for a, b in blocks(own, theirs):
