@@ -64,7 +64,7 @@ def kernel():
         arrays = to_array(own), to_array(theirs)
         pairs = [
             (best(partial(distance, *arrays), 3), best(partial(torch.dot, own, theirs), 3))
-            for _ in range(5)
+            for _ in range(20)
         ]
         ours, dot = map(min, zip(*pairs, strict=True))
         ratios = [dot / ours, best(partial(assert_close, own, theirs), 2) / ours]
@@ -117,7 +117,7 @@ def diff():
                 found.append(_diff(*paths))
             (_, short, little), (verdict, seconds, peak) = found
             print(
-                f"{name:<21}{verdict:<11}{best(partial(by_torch, *paths), 1) / seconds:>14.1f}"
+                f"{name:<21}{verdict:<11}{best(partial(by_torch, *paths), 3) / seconds:>14.1f}"
                 f"{peak / 1e6:>9.0f} MB{seconds / short:>10.1f}{peak / little:>6.2f}"
                 f"   ({seconds:.2f} s)",
                 flush=True,
