@@ -7,6 +7,8 @@ import torch
 from helpers import Apply, case, finds, quiet, seq, vectors_in
 from torch import nn
 
+from twinrun._drivers.tapped import examine
+
 
 def gated(factor):
     def forward(self, x):
@@ -33,3 +35,13 @@ def test_a_type_that_is_too_coarse_is_noted():
     waves = Apply(lambda self, x: x[:, :1] * torch.arange(1024, dtype=x.dtype).sin())
     base = case(model=lambda: seq(a=nn.Linear(8, 8), waves=waves, head=nn.Linear(1024, 4)))
     assert "bfloat16 is too coarse for waves" in str(quiet(base, "bfloat16"))
+
+
+def test_a_16_bit_part_of_a_float32_model_is_widened_in_untouched_runs_too(monkeypatch):
+    def of(norm):
+        part = Apply(lambda self, x: norm(x.bfloat16(), 1 + x.bfloat16().square()).float())
+        return case(model=lambda: seq(norm=part, head=nn.Linear(8, 4)))
+
+    monkeypatch.setattr(examine, "taps_change_nothing", lambda *trials: False)
+    report = quiet(of(lambda x, v: x / v.sqrt()), of(lambda x, v: x * v.rsqrt()), steps=1)
+    assert report.verdict == "rounding"

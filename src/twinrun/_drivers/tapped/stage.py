@@ -19,6 +19,7 @@ from twinrun._side import (
     Side,
     Snapshot,
     Stored,
+    Work,
 )
 from twinrun._trace.store import Digests, Store
 from twinrun._trace.trace import Trace
@@ -59,6 +60,8 @@ class Stage:
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again
     calls: MakeCalls = Calls
     remembered: Remembered | None = None
+    # Of the reference's main run. An untouched run is not watched, and tells of no work.
+    work: dict[str | None, Work] = field(default_factory=dict)
 
     @property
     def widens(self) -> bool:
@@ -88,9 +91,11 @@ class Stage:
             return self._record(scope, store, keep and store)
 
         if not (found := self.remembered and self.remembered.run(runner, way, remember)):
-            return self._record(scope, self.store, keep)
-        if keep and found.run.after:
+            found = self._record(scope, self.store, keep)
+        elif keep and found.run.after:
             keep.adopt(found.run.after.arrays.values())
+        if keep:
+            self.work.update(found.run.work)
         return found
 
     def _record(self, scope: Scope, store: Store, keep: Store | None) -> Recording:

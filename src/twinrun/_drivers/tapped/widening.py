@@ -25,7 +25,7 @@ _WORTH_DROPPING = 1 << 18
 
 
 def types_to_widen(trial: "Trial") -> frozenset[str]:
-    work = trial.recording.run.work
+    work = {**trial.recording.run.work, **trial.stage.work}
     types = {trial.run.precision, trial.recording.run.precision}
     # In a model that is float64 throughout, a cast to float32 is part of the function.
     if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
