@@ -184,3 +184,23 @@ def test_a_case_in_static_mode_is_refused(write):
     with pytest.raises(UsageError, match="enable_static"):
         twinrun.compare(write("case.py", "paddle.enable_static()", start), "repeat")
     assert paddle.in_dynamic_mode()
+
+
+@pytest.mark.parametrize("in_a_tensor", [False, True])
+def test_a_schedule_that_the_batch_advances_is_compared(in_a_tensor):
+    def scheduled(rate):
+        now = paddle.zeros([]) if in_a_tensor else 0
+
+        def batch(step):
+            nonlocal now
+            now = now.add_(paddle.ones([])) if in_a_tensor else now + 1
+            return case().batch(step)
+
+        def loss(output, target):
+            return F.cross_entropy(output, target) + rate * (now - 1) * (now - 2)
+
+        return case(batch=batch, loss=loss)
+
+    assert finds(scheduled(1), scheduled(0), ("loss", None), steps=3).findings[0].step == 2
+    same = scheduled(1)
+    assert quiet(same, same, steps=3).verdict == "identical"

@@ -235,6 +235,7 @@ class Traits:
     skims: bool = False  # it can run under a passive plan
     skims_at_once: bool = False  # such a plan also shows that its variants took effect
     shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
+    batch_changes_state: bool = False  # the latest batch set something that a step reads
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
 
 

@@ -302,3 +302,18 @@ def test_the_command(cli):
     done = cli("check", EXAMPLES / "convnet.py", "--against", EXAMPLES / "convnet_wrong_eps.py")
     assert done.returncode == 1
     assert "block2.bn" in done.stdout and "eps 1e-05 -> 1e-06" in done.stdout
+
+
+def test_a_schedule_that_the_batch_advances_is_compared():
+    def scheduled(rate):
+        plain, now = case(), 0
+
+        def batch(step):
+            nonlocal now
+            now = step
+            return plain.batch(step)
+
+        return case(batch=batch, loss=lambda *both: plain.loss(*both) + rate * now)
+
+    assert compare(scheduled(1.0), scheduled(0.0), steps=2).findings[0].step == 1
+    assert_same(scheduled(1.0), scheduled(1.0), steps=2)

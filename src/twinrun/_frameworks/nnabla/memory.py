@@ -10,6 +10,7 @@ from nnabla.solvers import Solver
 
 from twinrun._frameworks.nnabla import arrays, solvers
 from twinrun._frameworks.nnabla.job import Job
+from twinrun._frameworks.shared.saved import State
 from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer
 from twinrun._side import Array, Entry, Keep, Snapshot, Stored
 
@@ -36,7 +37,8 @@ class Memory(Undoer):
         held = value if isinstance(value, nn.NdArray) else value.data
         computed = getattr(value, "parent", None) is not None
         if not computed and held not in self._job.names and held.size <= LARGEST_LOOSE:
-            self._undo.append(partial(arrays.write, held, np.array(held.get_data("r"))))
+            get, put = lambda: np.array(held.get_data("r")), partial(arrays.write, held)
+            self._undo.append(State(held, get, put))
         return True
 
     def _prefixes(self) -> list[tuple[Any, str]]:

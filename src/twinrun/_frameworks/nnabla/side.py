@@ -23,6 +23,7 @@ from twinrun._frameworks.shared.cases import (
     quietly,
     seed_for,
 )
+from twinrun._frameworks.shared.undo import Changes
 from twinrun._opening import Checkpoint, Opening
 from twinrun._report import Phase
 from twinrun._script import SCHEDULER
@@ -48,9 +49,11 @@ class NNablaSide:
         self.variants, self.notes = tuple(variants), tuple(loaded.notes)
         self._first_batch: Batch | None = None
         self._first: Snapshot | None = None
+        self._latest: Snapshot | None = None
         self._imported = _copy(loaded.globals.scope)
         with loaded.globals.active(learning=True):
             self._job, self.layout = self._build()
+        self._built, self._changes = Memory(self._job), Changes()
         self.conventions = conventions(self.layout)
         self.traits = Traits(
             backward=has_backward(loaded.case),
@@ -85,7 +88,8 @@ class NNablaSide:
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if not anew:
-            self._first = Memory(self._job).snapshot(keep)
+            self._built.restore_variables()
+            self._first = self._latest = Memory(self._job).snapshot(keep)
             return self._first
         self.close()
         own = self._loaded.globals
@@ -102,10 +106,16 @@ class NNablaSide:
             self._first.private.restore(self._first.arrays, variables=False)
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        assert self._latest
         if self._first_batch and not (step or anew):
+            self._changes = Changes()  # it was made before the first state was saved
             return self._first_batch.snapshot(keep)
+        memory: Memory = self._latest.private
         with self._loaded.globals.active():
-            return self._make_batch(step).snapshot(keep)
+            batch, self._changes = memory.changes_by(
+                lambda: self._make_batch(step), self._latest.arrays
+            )
+            return batch.snapshot(keep)
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
         job, seed = self._job, seed_for(self._opening.seed, STEP_STREAM, step)
@@ -117,10 +127,12 @@ class NNablaSide:
             if plan.keep is None:
                 stack.enter_context(quietly())
             state.private.restore(state.arrays)
+            self._changes.redo()
             fresh = batch.private.fresh(batch.arrays)
             seed_all(seed)
             failure = _failure_of(lambda: take_step(job, step, fresh, watch), watch)
         after = Memory(job).snapshot(plan.keep) if plan.keep and not failure else None
+        self._latest = after or self._latest
         return Run("float32", dict(watch.work), signs, failure, after)
 
     def save(self, state: Snapshot, checkpoint: Checkpoint) -> str:

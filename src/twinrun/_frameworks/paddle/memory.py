@@ -1,8 +1,7 @@
 """A checkpoint of everything that a step can change, so that the step can be run again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import paddle
@@ -12,8 +11,9 @@ from twinrun._frameworks.paddle import arrays, describe, optimizers, private
 from twinrun._frameworks.paddle.arrays import Tensor
 from twinrun._frameworks.paddle.job import Job, Layer, layers_of
 from twinrun._frameworks.paddle.widen import Widen
-from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer, refill
-from twinrun._side import Entry, Keep, Snapshot, Stored
+from twinrun._frameworks.shared.saved import Contents
+from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer
+from twinrun._side import Array, Entry, Keep, Snapshot, Stored
 
 _KEPT_PLUMBING = ("_parameters", "_buffers")
 
@@ -26,6 +26,10 @@ class _Held:
     stop_gradient: bool
     gradient: Entry | None
     is_weight: bool
+
+    @property
+    def is_loose(self) -> bool:
+        return not (self.is_weight or self.entry.slot)
 
 
 class Memory(Undoer):
@@ -75,8 +79,16 @@ class Memory(Undoer):
             arrays.write(values[held.entry].load(), tensor, dtype)
             if held.gradient:
                 set_gradient(tensor, arrays.made(values[held.gradient].load(), dtype))
-            if widen and not (held.is_weight or held.entry.slot or held.entry.name[:1] == "<"):
+            if widen and held.is_loose and held.entry.name[:1] != "<":
                 widen.add_table(tensor)
+
+    def _loose(self) -> Iterator[tuple[Entry, Array]]:
+        loose = (held for held in self._held.values() if held.is_loose)
+        return ((held.entry, arrays.to_array(held.tensor)) for held in loose)
+
+    def _restore_loose(self, values: Mapping[Entry, Stored]) -> None:
+        for held in (held for held in self._held.values() if held.is_loose):
+            arrays.write(values[held.entry].load(), held.tensor, held.dtype)
 
     def _hold(self, tensor: Tensor, entry: Entry, is_weight: bool = False) -> None:
         if id(tensor) in self._held or not (arrays.is_plain(tensor) and tensor.is_contiguous()):
@@ -93,7 +105,7 @@ class Memory(Undoer):
         for path, layer in root.named_sublayers(prefix=prefix, include_self=True):
             if not self._first_visit(layer):
                 continue
-            self._undo.append(partial(refill, vars(layer), dict(vars(layer))))
+            self._undo.append(Contents(vars(layer)))
             into, self._into = self._into, self._undo
             for name, value in vars(layer).items():
                 if name in _KEPT_PLUMBING or not (name in describe.plumbing() or callable(value)):

@@ -27,6 +27,7 @@ from twinrun._frameworks.paddle.watch import Escape, Watch, failure_of
 from twinrun._frameworks.paddle.widen import Widen
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.trees import copied
+from twinrun._frameworks.shared.undo import Changes
 from twinrun._opening import Checkpoint, Convention
 from twinrun._report import Phase
 from twinrun._side import Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
@@ -53,8 +54,10 @@ class PaddleSide:
         self._own_type = arrays.main_type(self._job.weights().values()) or "float32"
         self._compiles = False
         self._first: Snapshot | None = None
+        self._latest: Snapshot | None = None
         if engine:
             engine.attach(self._job)
+        self._built, self._changes = Memory(self._job), Changes()
 
     @property
     def traits(self) -> Traits:
@@ -93,9 +96,12 @@ class PaddleSide:
             yield
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
-        state = Memory(self._loaded.build()[0] if anew else self._job).snapshot(keep)
-        self._first = self._first or state
-        return state
+        if anew:
+            return Memory(self._loaded.build()[0]).snapshot(keep)
+        self._built.restore_variables()
+        self._latest = Memory(self._job).snapshot(keep)
+        self._first = self._first or self._latest
+        return self._latest
 
     def close(self) -> None:
         """Put back the caller's tensors."""
@@ -103,7 +109,9 @@ class PaddleSide:
             self._first.private.restore(self._first.arrays, variables=False)
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
-        batch = self._loaded.batch(step)
+        assert self._latest
+        memory, values = self._latest.private, self._latest.arrays
+        batch, self._changes = memory.changes_by(lambda: self._loaded.batch(step), values)
         found = trees.read_all(trees.of_batch(batch))
         return Snapshot({Entry(slot): keep(array) for slot, array in found.items()}, batch)
 
@@ -138,12 +146,14 @@ class PaddleSide:
             stack.enter_context(self._active())
             if plan.keep is None or plan.widen:
                 stack.enter_context(cases.quietly())
-            state.private.restore(state.arrays, widen)
+            state.private.restore(self._changes.over(state.arrays), widen)
+            self._changes.redo()
             failure = self._step(step, self._fresh_batch(batch, widen), watch, widen)
             for weight in job.weights().values() if not (job.own_step and plan.keep) else ():
                 set_gradient(weight, None)
             if plan.keep and not failure:
                 after = Memory(job).snapshot(plan.keep)
+                self._latest = self._latest if widen else after
         return Run(self._own_type, dict(watch.work), frozenset(watch.signs), failure, after)
 
     def _kernels(self, watch: Watch, seed: int, widen: Widen | None) -> Kernels:

@@ -3,19 +3,45 @@
 import random
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from twinrun._frameworks.shared.saved import Action, Cell, Contents, Global, Saved, State
 from twinrun._frameworks.shared.surroundings import is_users_class, is_users_file
-from twinrun._side import Entry
+from twinrun._side import Array, Entry, Stored
+from twinrun._trace.store import Store, digest
+
+T = TypeVar("T")
 
 _DEEPEST = 8
 # Longer containers and larger loose tensors are taken for data, which no step changes.
 _LONGEST = 4096
 LARGEST_LOOSE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What `batch(step)` did to the state, such as setting a global that the loss reads.
+
+    The state was saved before that call, so each run has to make these again.
+    """
+
+    objects: tuple[tuple[object, Action], ...] = ()  # each with its holder
+    arrays: Mapping[Entry, Stored] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.objects or self.arrays)
+
+    def over(self, values: Mapping[Entry, Stored]) -> Mapping[Entry, Stored]:
+        return {**values, **self.arrays} if self.arrays else values
+
+    def redo(self) -> None:
+        for _, change in self.objects:
+            change()
 
 
 class Undoer:
@@ -25,13 +51,44 @@ class Undoer:
 
     def __init__(self) -> None:
         self._visited: dict[int, object] = {}
-        self._undo: list[Callable[[], object]] = []
-        self._undo_variables: list[Callable[[], object]] = []
+        self._undo: list[Action] = []
+        self._undo_variables: list[Action] = []
         self._into = self._undo
 
     def _take(self, value: Any, entry: Entry) -> bool:
         """Look after a tensor or a module of the framework. False for anything else."""
         raise NotImplementedError
+
+    def _loose(self) -> Iterable[tuple[Entry, Array]]:
+        """The snapshot's tensors that are neither weights nor an optimizer's, as they are now."""
+        return ()
+
+    def _restore_loose(self, values: Mapping[Entry, Stored]) -> None:
+        """Those same tensors."""
+
+    def _saved(self) -> list[Saved]:
+        return [own for own in (*self._undo, *self._undo_variables) if isinstance(own, Saved)]
+
+    def changes_by(
+        self, call: Callable[[], T], values: Mapping[Entry, Stored]
+    ) -> tuple[T, Changes]:
+        """Call it in this state, whichever side or run was the last to go."""
+        self._undo_all()
+        self._restore_loose(values)
+        result, store = call(), Store()
+        objects = ((own.holder, change) for own in self._saved() if (change := own.change()))
+        arrays = (own for own in self._loose() if digest(own[1]) != values[own[0]].digest)
+        return result, Changes(tuple(objects), {entry: store.keep(own) for entry, own in arrays})
+
+    def covers(self, changes: Changes) -> bool:
+        """Whether they were made to objects that this side uses too."""
+        holders = {id(own.holder) for own in self._saved()} if changes.objects else set()
+        return all(id(holder) in holders for holder, _ in changes.objects)
+
+    def restore_variables(self) -> None:
+        """Building the other side binds a case's globals anew, as to that side's scheduler."""
+        for undo in self._undo_variables:
+            undo()
 
     def _undo_all(self, variables: bool = True) -> None:
         for undo in (*self._undo, *(self._undo_variables if variables else ())):
@@ -60,15 +117,15 @@ class Undoer:
             if len(value) > _LONGEST:
                 return []
             if isinstance(value, dict):
-                self._into.append(partial(refill, value, dict(value)))
+                self._into.append(Contents(value))
                 return [
                     (k if isinstance(k, str) else i, v) for i, (k, v) in enumerate(value.items())
                 ]
             if not isinstance(value, tuple):
-                self._into.append(partial(refill, value, list(value)))
+                self._into.append(Contents(value))
             return list(enumerate(value))
-        if undo := self._generator_undo(value):
-            self._undo.append(undo)
+        if state := self._generator_state(value):
+            self._undo.append(state)
         elif isinstance(value, types.FunctionType):
             return self._save_variables(value) if is_users_file(value.__code__.co_filename) else []
         elif isinstance(value, types.MethodType):
@@ -77,7 +134,7 @@ class Undoer:
             return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
         elif self._has_state(value):
             into = self._undo if isinstance(value, self.stateful) else self._into
-            into.append(partial(refill, vars(value), dict(vars(value))))
+            into.append(Contents(vars(value)))
             return list(vars(value).items())
         return []
 
@@ -85,7 +142,7 @@ class Undoer:
         scope, found = function.__globals__, []
         for name in global_names(function.__code__):
             if name in scope:
-                self._into.append(partial(scope.__setitem__, name, scope[name]))
+                self._into.append(Global(scope, name))
                 found.append((name, scope[name]))
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -94,8 +151,8 @@ class Undoer:
                 found.append((name, cell.cell_contents))
             except ValueError:
                 continue  # not assigned yet
-            self._into.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
-        self._into.append(partial(refill, vars(function), dict(vars(function))))
+            self._into.append(Cell(cell))
+        self._into.append(Contents(vars(function)))
         return [*found, *vars(function).items(), *enumerate(function.__defaults__ or ())]
 
     def _has_state(self, value: Any) -> bool:
@@ -104,27 +161,17 @@ class Undoer:
         known = isinstance(value, (self.stateful, types.SimpleNamespace))
         return known or is_users_class(type(value))
 
-    def _generator_undo(self, value: Any) -> Callable[[], object] | None:
+    def _generator_state(self, value: Any) -> State | None:
         if isinstance(value, np.random.RandomState):
-            return partial(value.set_state, value.get_state())
+            return State(value, value.get_state, value.set_state)
         if isinstance(value, np.random.Generator):
-            return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+            bits = value.bit_generator
+            return State(value, lambda: bits.state, partial(setattr, bits, "state"))
         if type(value) is random.Random:
-            return partial(value.setstate, value.getstate())
+            return State(value, value.getstate, value.setstate)
         return None
 
 
 def global_names(code: types.CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
     return [*code.co_names, *(name for const in inner for name in global_names(const))]
-
-
-def refill(container: Any, contents: Any) -> None:
-    if isinstance(container, dict):
-        same = len(container) == len(contents)
-        if same and all(
-            dict.get(container, key, container) is own for key, own in contents.items()
-        ):
-            return
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)

@@ -15,6 +15,7 @@ from twinrun._case import Case, function_of, has_backward, import_case
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.shared.undo import Changes
 from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
 from twinrun._frameworks.torch.functions.calling import Wrapper
 from twinrun._frameworks.torch.functions.lowering import Lowered
@@ -58,6 +59,7 @@ class Loaded:
         self.ran_uncompiled = False  # a function that it compiled was called outside the model
         self.draws = False  # a step of it has drawn random numbers
         self._batch: tuple[int, Any] | None = None
+        self.changes = Changes()  # that the latest batch made
         self._shares_model: bool | None = False if alone else None
         if isinstance(source, Path):
             with self.surroundings.learning(), self.noting_compile():
@@ -106,9 +108,13 @@ class Loaded:
         with patched(torch, "compile", compile_):
             yield
 
+    def has_batch(self, step: int) -> bool:
+        return self._batch is not None and self._batch[0] == step
+
     def batch(self, step: int, anew: bool = False) -> Any:
-        if not anew and self._batch and self._batch[0] == step:
+        if not anew and self._batch and self.has_batch(step):
             return self._batch[1]
+        self.changes = Changes()
         with self.surroundings.active():
             flags.seed_all(cases.seed_for(self.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
@@ -129,7 +135,10 @@ class Loaded:
         with around(), self.noting_compile(), describe.noting_births(births):
             model = self._call_model()
             if self._shares_model is None:
-                self._shares_model = _overlap(model, self._call_model())
+                # The later one is used, since model() may have left it in a global.
+                earlier, model = model, self._call_model()
+                self._shares_model = _overlap(earlier, model)
+                del earlier
             lines = describe.sources(model, births)
             if self.function and isinstance(model, Wrapper):
                 lines[""] = describe.line_of(self.function.calling.code)

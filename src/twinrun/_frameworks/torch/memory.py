@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer, refill
+from twinrun._frameworks.shared.saved import Contents, State
+from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer
 from twinrun._frameworks.torch import arrays
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.widen import Widen
-from twinrun._side import Entry, Keep, Snapshot, Stored
+from twinrun._side import Array, Entry, Keep, Snapshot, Stored
 from twinrun._trace.store import digest
 
 _GRADIENT = "grad"
 _PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+_HOOKS = tuple(name for name, own in vars(nn.Module()).items() if "hooks" in name and own == {})
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class _Held:
     tensor: Tensor
     home: Tensor  # its own memory, which the float64 run swaps out
     gradient: Tensor | None
+
+    @property
+    def is_loose(self) -> bool:
+        return not (self.entry.slot or isinstance(self.tensor, nn.Parameter))
 
 
 class Memory(Undoer):
@@ -74,6 +80,16 @@ class Memory(Undoer):
                 if arrays.is_plain(held.gradient):
                     _load(values[_gradient_of(held)], held.gradient)
 
+    def _loose(self) -> Iterator[tuple[Entry, Array]]:
+        loose = (held for held in self._held.values() if held.is_loose)
+        return ((held.entry, arrays.to_array(held.tensor)) for held in loose)
+
+    def _restore_loose(self, values: Mapping[Entry, Stored]) -> None:
+        self._restore_objects()
+        with torch.inference_mode():
+            for held in (held for held in self._held.values() if held.is_loose):
+                _load(values[held.entry], held.home)
+
     def _restore_objects(self, variables: bool = True) -> None:
         self._undo_all(variables)
         for held in self._held.values():
@@ -101,7 +117,7 @@ class Memory(Undoer):
                 tensor.grad = arrays.made_like(
                     values[_gradient_of(held)].load(), held.gradient, dtype
                 )
-            if not isinstance(tensor, nn.Parameter) and not held.entry.slot:
+            if held.is_loose:
                 widen.add_table(tensor)
 
         self.restore(values)
@@ -137,7 +153,8 @@ class Memory(Undoer):
         for path, module in root.named_modules(prefix=prefix):
             if not self._first_visit(module):
                 continue
-            self._undo.append(partial(refill, vars(module), dict(vars(module))))
+            self._undo.append(Contents(vars(module)))
+            self._undo.append(partial(_restore_hooks, module, _hooks_of(module)))
             into, self._into = self._into, self._undo
             for name, value in vars(module).items():
                 if name not in _PLUMBING and not callable(value):
@@ -152,10 +169,25 @@ class Memory(Undoer):
             self._visit_module(value, f"<{entry.name}>")
         return isinstance(value, Tensor | nn.Module)
 
-    def _generator_undo(self, value: Any) -> Callable[[], object] | None:
-        if isinstance(value, torch.Generator):
-            return partial(value.set_state, value.get_state())
-        return super()._generator_undo(value)
+    def _generator_state(self, value: Any) -> State | None:
+        if not isinstance(value, torch.Generator):
+            return super()._generator_state(value)
+        return State(
+            value,
+            lambda: value.get_state().numpy(),
+            lambda state: value.set_state(torch.from_numpy(state)),
+        )
+
+
+def _hooks_of(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {name: dict(hooks) for name in _HOOKS if (hooks := vars(module).get(name))}
+
+
+def _restore_hooks(module: nn.Module, saved: dict[str, dict[int, Any]]) -> None:
+    """A step may add a hook once, or fail before it has removed one."""
+    for name in _hooks_of(module).keys() | saved.keys():
+        vars(module)[name].clear()
+        vars(module)[name].update(saved.get(name, ()))
 
 
 def _gradient_of(held: _Held) -> Entry:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError, user_traceback
 from twinrun._frameworks.shared.cases import STEP_STREAM, quietly, seed_for
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.shared.undo import Changes
 from twinrun._frameworks.torch import arrays, describe, flags, private, trees
 from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import Loaded
@@ -69,6 +71,7 @@ class TorchSide:
         if engine:
             self._job.engine = engine
             engine.attach(self._job.model)
+        self._built, self._changes = Memory(self._job), Changes()
 
     @property
     def traits(self) -> Traits:
@@ -85,6 +88,7 @@ class TorchSide:
             skims=job.function is None,
             skims_at_once=all(variant.is_evident for variant in self._all_variants),
             shares_draws=self._loaded.draws,
+            batch_changes_state=bool(self._changes),
         )
 
     @property
@@ -112,6 +116,7 @@ class TorchSide:
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:
             return Memory(self._loaded.build(self._all_variants)[0]).snapshot(keep)
+        self._built.restore_variables()
         self._first = self._latest = Memory(self._job).snapshot(keep)
         return self._first
 
@@ -128,8 +133,13 @@ class TorchSide:
         self._latest = self._first
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
+        assert self._latest
+        loaded, memory = self._loaded, self._latest.private
         # A repeat calls the case's batch() for itself, since the data is part of what must repeat.
-        batch = self._loaded.batch(step, anew or self._exact)
+        if anew or self._exact or not (loaded.has_batch(step) and memory.covers(loaded.changes)):
+            make = partial(loaded.batch, step, anew=True)
+            _, loaded.changes = memory.changes_by(make, self._latest.arrays)
+        batch, self._changes = loaded.batch(step), loaded.changes
         values = ((leaf.slot, trees.read(leaf)) for leaf in trees.of_batch(batch))
         return Snapshot(
             {Entry(slot): keep(array) for slot, array in values if array is not None}, batch
@@ -169,9 +179,10 @@ class TorchSide:
             if plan.keep is None or plan.widen:
                 stack.enter_context(quietly())
             if widen and plan.widen:
-                stack.enter_context(memory.widened(state.arrays, widen))
+                stack.enter_context(memory.widened(self._changes.over(state.arrays), widen))
             else:
-                memory.restore(state.arrays)
+                memory.restore(self._changes.over(state.arrays))
+            self._changes.redo()
             fresh = self._fresh_batch(batch, widen)
             failure = self._step(step, fresh, watch, memory, widen, declared)
             if not job.case.step or plan.keep is None:
