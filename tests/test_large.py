@@ -17,6 +17,7 @@ from helpers import (
     setting,
     split_matmuls,
     undecided,
+    vectors_in,
     wrap,
 )
 from torch import nn
@@ -131,6 +132,27 @@ def test_a_narrow_type_sets_no_precedent(runs):
     assert widened(runs) == [0, 1]
 
 
+@pytest.mark.parametrize(
+    "change, batch",
+    [
+        (nn.Module.double, vectors_in(torch.float64)),
+        (wrap("a.act", lambda plain, x: plain(x.bfloat16()).float()), marked),
+    ],
+)
+def test_nor_does_float64_or_a_narrow_type_inside_a_module(runs, change, batch):
+    quiet(*(edited(side, change) for side in pair(batch=batch)))
+    assert widened(runs) == [0, 1]
+
+
+def test_a_skim_that_fails_lets_the_step_clean_up():
+    def step(model, batch, optimizers):
+        hook = model.head.weight.register_hook(lambda gradient: gradient / 2)
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        hook.remove()
+
+    quiet(*pair(step=step, loss=None), steps=1)
+
+
 def test_an_update_that_differs_is_always_widened(runs):
     base, other = pair()
     quiet(base, replace(other, optimizer=lambda params: adam(params, fused=True)))
@@ -204,7 +226,8 @@ def test_a_mask_of_ones_sets_no_precedent_for_one_that_masks():
     assert twinrun.compare(masking(0.0), leaking, steps=2).findings[0].step == 1
 
 
-def test_a_late_fault_in_place_is_found_though_the_rulings_carry_over():
+@pytest.mark.parametrize("scratches", [(None, {}), ({}, None)])
+def test_a_late_fault_in_place_is_found_though_the_rulings_carry_over(scratches):
     def sharing(scratch):
         def act(x):
             spare = torch.empty_like(x)
@@ -217,7 +240,8 @@ def test_a_late_fault_in_place_is_found_though_the_rulings_carry_over():
 
         return case(model=model, batch=marked)
 
-    report = twinrun.compare(sharing(None), edited(sharing({}), split_matmuls), steps=3)
+    reference, candidate = map(sharing, scratches)
+    report = twinrun.compare(reference, edited(candidate, split_matmuls), steps=3)
     assert report.findings[0].step == 2
 
 

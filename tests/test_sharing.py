@@ -8,6 +8,7 @@ import pytest
 
 from twinrun._drivers.tapped import remembered
 from twinrun._frameworks.torch.side import TorchSide
+from twinrun._judge import spreading
 
 CANDIDATES = [
     "repeat",
@@ -21,6 +22,9 @@ CANDIDATES = [
 WRONG = """
 def model():
     return nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16, 1e-6), nn.Tanh(), nn.Linear(16, 4))
+"""
+ROUNDING = """
+nn.Tanh.forward = lambda self, x: 2 * (2 * x).sigmoid() - 1
 """
 STATEFUL = """
 def scheduler(optimizer):
@@ -56,10 +60,33 @@ def batch(step):
 def loss(output, target):
     return nn.functional.cross_entropy(output * Settings.count, target)
 """
+IN_GLOBALS = """
+now = 0
+
+def optimizer(params):
+    global schedule
+    schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(params, 0.1), 1)
+    return schedule.optimizer
+
+def batch(step):
+    global now
+    now += {}
+    return torch.randn(6, 8), torch.randint(4, (6,))
+
+def step(model, batch, optimizers):
+    optimizers["optimizer"].zero_grad()
+    nn.functional.cross_entropy(model(batch[0]) * (1 + now), batch[1]).backward()
+    optimizers["optimizer"].step()
+    schedule.step()
+
+del loss
+"""
 KINDS = {
     "stateful": STATEFUL,
     "iterator": ITERATOR,
     "refilled": REFILLED,
+    "a scheduler in a global": IN_GLOBALS.format(0),
+    "a global that batch counts": IN_GLOBALS.format(1),
     "set by batch": HIDDEN.format("step + 1"),
     "counted by batch": HIDDEN.format("Settings.count + 1"),
 }
@@ -72,7 +99,9 @@ def reports(cli, *candidates):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_report_is_the_one_that_its_candidate_gets_alone(write, cli, kind):
+def test_each_report_is_the_one_that_its_candidate_gets_alone(write, cli, kind, monkeypatch):
+    # Numba, which may be loaded at any point, adds in another order than NumPy.
+    monkeypatch.setattr(spreading, "_WORTH_LOADING", float("inf"))
     write("case.py", KINDS[kind]), write("wrong.py", KINDS[kind] + WRONG)
     candidates = (
         CANDIDATES if kind == "stateful" else ["repeat", "recompute", "wrong.py", "float64"]
@@ -101,11 +130,12 @@ def references(monkeypatch):
 
 
 def test_more_candidates_take_no_more_runs_of_the_reference(write, cli, references):
-    write("case.py")
-    reports(cli, "fused-optimizer")
+    write("case.py"), write("other.py", ROUNDING)
+    other = "other.py+fused-optimizer"
+    assert reports(cli, other)[0]["verdict"] == "rounding"
     alone = dict(references)
     references.clear()
-    reports(cli, "fused-optimizer", "fused-optimizer+threads:2", "fused-optimizer+recompute")
+    reports(cli, other, f"{other}+threads:2", f"{other}+recompute")
     assert references == alone and alone[True]
 
 

@@ -175,7 +175,7 @@ def test_rounding_takes_one_run_of_each_side_in_float64(runs):
         return seq(a=nn.Linear(8, 16), norm=nn.LayerNorm(16, 1e-5, False), b=nn.Linear(16, 4))
 
     quiet(case(model=model), edited(case(model=model), wrap("norm", norm)), steps=1)
-    assert runs == {(0, False): 5, (0, True): 2}
+    assert runs == {(0, False): 6, (0, True): 2}
 
 
 def growing(step):

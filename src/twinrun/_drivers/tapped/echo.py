@@ -1,16 +1,16 @@
 """A short way through rule 7: if taps change nothing on either side, they can hide nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from twinrun._drivers.tapped.follower import Scope
-from twinrun._drivers.tapped.stage import plan_for
+from twinrun._drivers.tapped.stage import Runner, plan_for
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
 from twinrun._report import Phase
-from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Key, Seen, Site, Stored
+from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Seen, Site, Stored
 from twinrun._trace.store import glance
 
 
@@ -27,27 +27,35 @@ def _is_unchanged(tapped: Stored | None, own: Stored | None, tensor: Tensor, tri
 
 
 class _Echo(Listener):
-    """Replaces tensors where lockstep did, but each by a copy of itself."""
+    """Replaces some tensors, each by a copy of itself."""
 
-    def __init__(self, main: Trial, untouched: Trial) -> None:
-        super().__init__(main.stage.draws, recalls=main.follower.trace.recomputes)
-        self._untouched = untouched
-        self._copied = {
-            own.key
-            for own in main.follower.comparisons
-            if not own.identical and own.key.site.role in (*GRADIENT_OF, *VALUE_OF)
-        }
-        self.unconfirmed = {tensor.comparison.key: tensor for tensor in untouched.tensors}
+    def __init__(
+        self,
+        copied: Iterable[Key],
+        expected: dict[Key, tuple[Stored | None, Tensor]],
+        untouched: Trial,
+        draws: dict[int, Draw] | None,
+        recalls: bool,
+    ) -> None:
+        super().__init__(draws, recalls)
+        self._untouched, self._unconfirmed = untouched, expected
+        self._copied = {key for key in copied if key.site.role in (*GRADIENT_OF, *VALUE_OF)}
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
         for slot, array in () if seen.again else seen.arrays.items():
-            if tensor := self.unconfirmed.get(Key(site, slot)):
+            if expected := self._unconfirmed.get(Key(site, slot)):
                 tapped = None if array is None else glance(array)
-                if _is_unchanged(tapped, tensor.comparison.candidate, tensor, self._untouched):
-                    del self.unconfirmed[Key(site, slot)]
+                if _is_unchanged(tapped, *expected, self._untouched):
+                    del self._unconfirmed[Key(site, slot)]
         return {slot: own for slot, own in seen.arrays.items() if Key(site, slot) in self._copied}
+
+    def confirms(self, runner: Runner) -> bool:
+        """Whether the run gives what was expected."""
+        plan = replace(plan_for(Scope()), update=False, needed=self.needs(self._unconfirmed))
+        run = runner.side.run(self._untouched.stage.step, runner.state, runner.batch, plan, self)
+        return not (run.failure or self._unconfirmed)
 
 
 def taps_change_nothing(main: Trial, untouched: Trial) -> bool:
@@ -62,7 +70,24 @@ def taps_change_nothing(main: Trial, untouched: Trial) -> bool:
         if not _is_unchanged(tapped, tensor.comparison.reference, tensor, untouched):
             return False
     stage.progress("the candidate, with copies")
-    tap, runner = _Echo(main, untouched), stage.candidate
-    plan = replace(plan_for(main.scope), update=False, needed=tap.needs(tap.unconfirmed))
-    run = runner.side.run(stage.step, runner.state, runner.batch, plan, tap)
-    return not (run.failure or tap.unconfirmed)
+    copied = (own.key for own in follower.comparisons if not own.identical)
+    expected = {own.comparison.key: (own.comparison.candidate, own) for own in untouched.tensors}
+    tap = _Echo(copied, expected, untouched, stage.draws, follower.trace.recomputes)
+    return tap.confirms(stage.candidate)
+
+
+def floors_are_rounding(main: Trial, untouched: Trial) -> bool:
+    """The reference's float64 run is fed copies. If those change it, its floors hide a fault."""
+    stage = main.stage
+    stage.progress("the reference, with copies")
+    copied = frozenset(key for source in main.follower.forced.values() for key in source.keys)
+    expected = {
+        key: (untouched.recording.trace.get(key), tensor)
+        for tensor in untouched.tensors
+        for key in tensor.comparison.source.keys
+    }
+    tap = _Echo(copied, expected, untouched, None, main.recording.trace.recomputes)
+    if not stage.remembered:
+        return tap.confirms(stage.reference)
+    way = stage.step, copied, frozenset(expected)
+    return stage.remembered.passes(stage.reference, way, tap.confirms)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._drivers.tapped.echo import taps_change_nothing
+from twinrun._drivers.tapped.echo import floors_are_rounding, taps_change_nothing
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
 from twinrun._drivers.tapped.flips import everyday_flips
 from twinrun._drivers.tapped.follower import Scope
@@ -327,7 +327,8 @@ class Examination:
             result.failure = trial.run.failure
             return faults
         differs = any(not tensor.comparison.identical for tensor in trial.tensors)
-        if differs and not result.undecided and taps_change_nothing(result.trial, trial):
+        echoes = differs and not result.undecided and taps_change_nothing(result.trial, trial)
+        if echoes and floors_are_rounding(result.trial, trial):
             result.bits_differ = result.echoed = True
             return faults
         floors = self._loose_floors()

@@ -35,11 +35,16 @@ def _functions_of(trial: Trial) -> _Functions | None:
     # Another threshold on one side would show only at a step whose values reach it.
     if not (theirs and own) or theirs.piecewise != own.piecewise:
         return None
-    # A narrower type's rounding is coarse enough to hide a formula that matters.
-    if trial.scope != Scope() or trial.precision > limits.FLOAT32:
+    if trial.scope != Scope() or not _is_float32(trial):
         return None
     uniform = (name for name, stored in stage.reference.given() if _is_uniform(stored))
     return _Functions((theirs, own), _unshared(stage), frozenset(uniform))
+
+
+def _is_float32(trial: Trial) -> bool:
+    """A narrower type's rounding can hide a formula, and a float64 model is owed a finer line."""
+    types = {kind for side in trial.work for work in side.values() for kind in work.types}
+    return trial.precision == limits.FLOAT32 and types <= {"float32", "float64"}
 
 
 def _unshared(stage: Stage) -> frozenset[bytes]:

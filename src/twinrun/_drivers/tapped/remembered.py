@@ -21,6 +21,10 @@ def _digests(snapshot: Snapshot) -> Hashable:
     return tuple((entry, stored.digest) for entry, stored in snapshot.arrays.items())
 
 
+def _key(runner: "Runner", way: Hashable) -> Hashable:
+    return id(runner.state), _digests(runner.batch), runner.side.traits, way
+
+
 class Outdated(Exception):
     """The reference no longer does what was remembered of it."""
 
@@ -36,6 +40,7 @@ class Remembered:
         self._start: Snapshot | None = None
         self._states: dict[int, Snapshot] = {}  # those that the next candidate will meet too
         self._recordings: dict[Hashable, Recording] = {}
+        self._passed: set[Hashable] = set()
         self._marks: dict[tuple[int, str], object] = {}
         self.candidates = 0  # that have begun
 
@@ -47,6 +52,9 @@ class Remembered:
 
     def is_as_before(self, step: int, runner: "Runner") -> bool:
         """A case may keep state out of sight: an iterator, or a counter that its loss reads."""
+        # Such a batch builds on the step before it, which a remembered run leaves unmade.
+        if runner.side.traits.batch_changes_state:
+            return False
         marks: dict[str, object] = {"batch": _digests(runner.batch)}
         if not step:
             tap = Recorder(Digests())
@@ -55,12 +63,18 @@ class Remembered:
             marks["forward"] = [own and own.digest for slots in sites for own in slots.values()]
         return all(self._marks.setdefault((step, what), own) == own for what, own in marks.items())
 
+    def passes(self, runner: "Runner", way: Hashable, test: Callable[["Runner"], bool]) -> bool:
+        """A test of the reference alone, which need not be passed twice."""
+        passed = (key := _key(runner, way)) in self._passed or test(runner)
+        if passed and id(runner.state) in self._states:
+            self._passed.add(key)
+        return passed
+
     def run(
         self, runner: "Runner", way: Hashable, make: Callable[[Store], "Recording"]
     ) -> "Recording | None":
         """`way` is all that decides the run, besides its state. None if it is not one to keep."""
-        key = id(runner.state), _digests(runner.batch), runner.side.traits, way
-        if key not in self._recordings:
+        if (key := _key(runner, way)) not in self._recordings:
             if id(runner.state) not in self._states or self._store.size > self._room:
                 return None
             self._recordings[key] = made = make(self._store)

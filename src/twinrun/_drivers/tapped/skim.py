@@ -5,23 +5,52 @@ backward, and of the loss, the weights' gradients and the update. If any differs
 examined in full.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from twinrun._drivers.tapped.examine import Result
-from twinrun._drivers.tapped.follower import Scope
-from twinrun._drivers.tapped.stage import Stage
+from twinrun._drivers.tapped.follower import Follower, Scope
+from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.trial import Trial
-from twinrun._side import VALUE_OF, Array, Stored
+from twinrun._side import VALUE_OF, Array, Call, Draw, Seen, Site, Stored
 from twinrun._trace.store import NotKept, Store
 
 _SKIM = Scope(passive=True)
 
 
 class _Refusing(Store):
-    """The candidate's run ends at its first tensor that is not the reference's."""
+    """Only a tensor that is not the reference's would have to be kept."""
 
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         raise NotKept
+
+
+class _UntilItDiffers:
+    """The run goes on unwatched: a step that is broken off may leave a hook or a patch behind."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower, self.differs = follower, False
+
+    def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
+        try:
+            return {} if self.differs else self._follower.see(site, seen)
+        except NotKept:
+            self.differs = True
+            return {}
+
+    def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
+        return None if self.differs else self._follower.recall(path, inputs)
+
+    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+        return own if self.differs else self._follower.draw(call, own, fresh)
+
+
+def _follow(stage: Stage, recording: Recording, keep: Store) -> Trial | None:
+    follower, runner = stage.follower(_SKIM, recording), stage.candidate
+    tap = _UntilItDiffers(follower)
+    stage.progress("the candidate")
+    run = runner.side.run(stage.step, runner.state, runner.batch, stage.plan(_SKIM, keep), tap)
+    return None if tap.differs else Trial(stage, _SKIM, recording, keep, (follower, run))
 
 
 def may_be_skimmed_first(stage: Stage) -> bool:
@@ -48,13 +77,10 @@ def _misses_a_gradient(trial: Trial) -> bool:
 def skim(stage: Stage, skipped: int) -> Result | None:
     """None unless every bit is equal. `skipped` tensors had no twin in the last full step."""
     stage, keep = replace(stage, store=_Refusing(), draws={}), Store()
-    try:
-        recording = stage.record(_SKIM, keep)
-        if recording.run.failure or recording.trace.not_finite:
-            return None
-        trial = Trial(stage, _SKIM, recording, keep)
-    except NotKept as error:
-        error.__context__ = None  # a cycle, which would keep the run's tensors alive
+    recording = stage.record(_SKIM, keep)
+    if recording.run.failure or recording.trace.not_finite:
+        return None
+    if (trial := _follow(stage, recording, keep)) is None:
         return None
     follower = trial.follower
     if trial.run.failure or trial.has_suspects or not follower.calls.in_step:
