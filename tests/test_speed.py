@@ -32,7 +32,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import twinrun
-from twinrun._frameworks.torch import trees
+from twinrun._frameworks.torch import arrays, trees
 from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
 from twinrun._judge.distance import distance
@@ -268,3 +268,14 @@ def test_a_channels_last_tensor_is_read_again_after_a_change_that_autograd_misse
     assert relaid.read(made) is array
     made.data[1, 2, 3, 4] = 7
     assert np.argwhere(relaid.read(made) != array).tolist() == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize(
+    "shape", [(2, 40, 67, 31), (1, 700, 3, 50), (2, 9, 21, 13, 11), (300, 200)]
+)
+def test_channels_last_is_read_in_the_usual_order(shape, dtype):
+    usual = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    turned = usual.movedim(1, -1).contiguous().movedim(-1, 1) if usual.dim() > 2 else usual.T
+    for own in (turned, turned.conj()):
+        assert np.array_equal(Relaid().read(own), arrays.to_array(own.contiguous()))

@@ -7,6 +7,7 @@ reordering it again, and unlike a version counter it misses no change.
 from collections import deque
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from twinrun._frameworks.torch import arrays
@@ -15,6 +16,7 @@ from twinrun._trace.store import digest
 
 _WORTH_HASHING = 1 << 15
 _REMEMBERED = 3
+_BAND = 1 << 16  # bytes
 
 
 def _as_it_lies(value: Any) -> Array | None:
@@ -23,6 +25,17 @@ def _as_it_lies(value: Any) -> Array | None:
         return None
     turned = arrays.in_memory_order(value.detach())
     return arrays.to_array(turned) if value.is_cpu and turned.is_contiguous() else None
+
+
+def _reordered(tensor: Tensor) -> Tensor:
+    """torch reads a whole image again for each channel. A band of its rows stays in the cache."""
+    if tensor.dim() < 4 or tensor.stride(1) != 1:
+        return tensor
+    rows = max(1, _BAND // tensor[0, :, 0].nbytes)
+    result = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    for into, band in zip(result.split(rows, 2), tensor.split(rows, 2), strict=True):
+        into.copy_(band)
+    return result
 
 
 class Relaid:
@@ -36,7 +49,7 @@ class Relaid:
         name = value.stride(), digest(memory)
         array = next((array for other, array in self._known if other == name), None)
         if array is None:
-            self._known.append((name, array := arrays.to_array(value)))
+            self._known.append((name, array := arrays.to_array(_reordered(value.detach()))))
         return array
 
     def made_like(self, array: Array, like: Tensor) -> Tensor:
