@@ -25,6 +25,22 @@ def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
     assert seen == [torch.ops.aten.sin.default] and isinstance(seen[0], private.Operator)
 
 
+def test_exports_share_the_table_of_operators():
+    def exported():
+        program = torch.onnx.export(model, (torch.ones(2, 3),), verbose=False)
+        return [node.op_type for node in program.model_proto.graph.node]
+
+    model, tables = nn.Tanh().eval(), {}
+    with private.onnx_tables_kept(tables):
+        assert exported() == ["Tanh"]
+    (table,) = tables.values()
+    (sine,) = table.get_decomps(torch.ops.aten.sin.default)
+    table.register_op(torch.ops.aten.tanh.default, sine.onnx_function)
+    with private.onnx_tables_kept(tables):
+        assert exported() == ["Sin"]
+    assert exported() == ["Tanh"]
+
+
 def test_in_backward():
     x, seen = torch.ones((), requires_grad=True), [private.in_backward()]
     x.register_hook(lambda _: seen.append(private.in_backward()))

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,6 +49,23 @@ def switches_thawed() -> AbstractContextManager[Any]:
     """PyTorch's own test utilities forbid setting its switches, from the moment of their import."""
     guard: AbstractContextManager[Any] = vars(torch.backends)["m"].__allow_nonbracketed_mutation()
     return guard
+
+
+def onnx_tables_kept(tables: dict[Any, Any]) -> AbstractContextManager[None]:
+    """The ONNX exporter takes a second to build its table of operators, at each export."""
+    try:
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        build = ONNXRegistry.from_torchlib
+    except (ImportError, AttributeError):  # where it has moved, an export is only slower
+        return nullcontext()
+
+    def table(*given: Any, **named: Any) -> Any:
+        if (key := (*given, *named.items())) not in tables:
+            tables[key] = build(*given, **named)
+        return tables[key]
+
+    return patched(ONNXRegistry, "from_torchlib", staticmethod(table))
 
 
 def source_of(graph: torch.fx.GraphModule) -> tuple[str, str]:

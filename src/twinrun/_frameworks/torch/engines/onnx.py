@@ -77,6 +77,7 @@ class OnnxExport(Export):
         super().__init__(runtime.off, own, dynamic)
         self._runtime = runtime
         self._side: OnnxSide | None = None
+        self._tables: dict[Any, Any] = {}  # a user may register operators between two checks
 
     def call(self, invocation: Invocation) -> Any:
         return super().call(invocation) if self.aim.parts is not None else self._whole(invocation)
@@ -99,7 +100,7 @@ class OnnxExport(Export):
 
     def _to_onnx(self, invocation: Invocation) -> _Exported:
         flat, inputs = Flat(invocation), inputs_of(invocation)
-        with capturing("the ONNX exporter"):
+        with capturing("the ONNX exporter"), private.onnx_tables_kept(self._tables):
             program = torch.onnx.export(
                 flat,
                 inputs,
