@@ -41,7 +41,7 @@ demo: $(READY)
 	$(BIN)/twinrun demo
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 	$(MAKE) test-nnabla
 
 test-nnabla: $(NNABLA_READY)

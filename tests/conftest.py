@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,10 @@ def loss(output, target):
 def optimizer(params):
     return torch.optim.AdamW(params, lr=1e-2)
 """
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch, transformers and Paddle
 
 
 def pytest_runtest_setup(item):
