@@ -22,6 +22,7 @@ _INFINITY = {
     numba.int16: 0xFF << 7,
     numba.uint16: 0x1F << 10,
 }
+_LINE, _STRETCH, _AHEAD = 64, 512, 4096  # in bytes
 _Sums = tuple[float, float, float, float]
 
 
@@ -111,6 +112,29 @@ def _larger(typing: Any, first: Any, second: Any) -> Any:
     return numba.float64(numba.float64, numba.float64), build
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """A hint to the cache, which is harmless past the array's end. `offset` is in bytes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        start = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, pointer)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        to_read, nearest_cache, data = number(0), number(3), number(1)
+        builder.call(hint, [builder.gep(start, [args[1]]), to_read, nearest_cache, data])
+        return context.get_dummy_value()
+
+    return numba.none(array, numba.intp), build
+
+
+@_compiled
+def _fetch_ahead(part: Array) -> None:
+    """Widening keeps the processor too busy to ask for memory early enough by itself."""
+    for offset in range(_AHEAD, _AHEAD + part.size * part.itemsize, _LINE):
+        _prefetch(part, offset)
+
+
 @_compiled
 def _with_pair(sums: _Sums, own: Any, theirs: Any) -> _Sums:
     errors, sizes, worst, largest = sums
@@ -124,15 +148,16 @@ def _with_pair(sums: _Sums, own: Any, theirs: Any) -> _Sums:
 def norms(own: Array, theirs: Array, block: int) -> Array:
     """For each block: the sums of squares of the error and of `theirs`, and their peaks."""
     found = np.empty(((own.size + block - 1) // block, 4))
+    stretch = _STRETCH // min(own.itemsize, theirs.itemsize)
     for number in range(len(found)):
         mine, other = own[number * block :][:block], theirs[number * block :][:block]
-        sums, half = (0.0, 0.0, 0.0, 0.0), mine.size // 2
-        # Memory gives more when it is read in two places at once.
-        my_rest, other_rest = mine[half:], other[half:]
-        for at in range(half):
-            sums = _with_pair(_with_pair(sums, mine[at], other[at]), my_rest[at], other_rest[at])
-        if mine.size % 2:
-            sums = _with_pair(sums, mine[-1], other[-1])
+        sums = (0.0, 0.0, 0.0, 0.0)
+        for start in range(0, mine.size, stretch):
+            my_part, other_part = mine[start:][:stretch], other[start:][:stretch]
+            _fetch_ahead(my_part)
+            _fetch_ahead(other_part)
+            for at in range(my_part.size):
+                sums = _with_pair(sums, my_part[at], other_part[at])
         errors, sizes, worst, largest = sums
         found[number, 0], found[number, 1] = errors, sizes
         found[number, 2] = np.nan if np.isnan(errors) else worst
