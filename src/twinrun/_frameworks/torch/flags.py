@@ -98,7 +98,11 @@ def using(flags: Flags) -> Iterator[None]:
 
 def seed_all(seed: int) -> None:
     cases.seed_python(seed)
-    torch.manual_seed(seed)
+    if torch.accelerator.device_count():
+        torch.manual_seed(seed)
+    else:
+        # torch.manual_seed formats the whole call stack for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
 
 
 def generator_states() -> tuple[Any, ...]:
