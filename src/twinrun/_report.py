@@ -88,6 +88,7 @@ class Coverage:
     identical_tensors: int = 0
     skipped_tensors: int = 0
     unmatched: tuple[str, ...] = ()
+    unseen: tuple[str, ...] = ()
     evidence: tuple[str, ...] = ()
     formula_sensitivity: float | None = None
     kernel_sensitivity: float | None = None

@@ -60,6 +60,7 @@ def _merged(reports: Sequence[Report]) -> Report:
         identical_tensors=sum(c.identical_tensors for c in parts),
         skipped_tensors=sum(c.skipped_tensors for c in parts),
         unmatched=parts[0].unmatched,
+        unseen=tuple(dict.fromkeys(name for c in parts for name in c.unseen)),
         evidence=tuple(text for c in parts for text in c.evidence),
         formula_sensitivity=max(c.formula_sensitivity or 0 for c in parts) or None,
         kernel_sensitivity=max(c.kernel_sensitivity or 0 for c in parts) or None,

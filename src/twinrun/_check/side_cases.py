@@ -20,7 +20,7 @@ from twinrun._drivers import resumed
 from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.ports.driver import Ported
-from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
+from twinrun._drivers.sides import Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import NothingCompared, Unavailable, UsageError
 from twinrun._frameworks.known import Framework, framework_of
@@ -28,6 +28,7 @@ from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
+from twinrun._judge.verdict import ALL_BITS
 from twinrun._opening import Checkpoint, Opening, Unbuilt
 from twinrun._report import Report, Verdict, some
 from twinrun._side import Failed, Snapshot

@@ -19,7 +19,7 @@ from twinrun._check.sharing import Shared
 from twinrun._drivers.differences.driver import Differences
 from twinrun._drivers.opaque.driver import Opaque
 from twinrun._drivers.opaque.refolded import Refolded
-from twinrun._drivers.sides import ALL_BITS, Options, reference_fails
+from twinrun._drivers.sides import Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._drivers.tapped.remembered import Outdated
 from twinrun._errors import Unavailable, UsageError
@@ -28,6 +28,7 @@ from twinrun._frameworks.torch.sides import Kept, open_engine, open_side, open_s
 from twinrun._frameworks.user_passes import check_known
 from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
+from twinrun._judge.verdict import ALL_BITS
 from twinrun._opening import Unbuilt
 from twinrun._report import Phase, Report, Verdict, agrees
 from twinrun._side import Side

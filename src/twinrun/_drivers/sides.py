@@ -21,7 +21,8 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge.update import changed_settings
-from twinrun._report import Finding, Phase, Report, Verdict, module_name
+from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
+from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, module_name
 from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
@@ -29,8 +30,6 @@ from twinrun._trace.store import Store
 Progress = Callable[[int, str], None]
 
 FAILS = "the candidate fails where the reference runs: "
-ALL_BITS = "every compared bit is equal"
-ONLY_ROUNDING = "the same mathematics, and rounding explains every difference"
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,7 @@ class TwoSides:
         self._tally = Tally(options.ignore, reference.layout.modules)
         self._findings: dict[Place, Finding] = {}
         self._doubts: list[str] = []
+        self._unseen: list[Unseen] = []
         self._evidence: list[str] = []
         self._notes: list[str] = []
         self._batches: dict[bytes, int] = {}
@@ -142,11 +142,13 @@ class TwoSides:
             detail = detail.renamed(names)
         if verdict is Verdict.DIVERGED:
             notes[:0] = [doubt.splitlines()[0] for doubt in dict.fromkeys(self._doubts[:1])]
+            notes += [not_compared(self._unseen)] if self._unseen else []
+        coverage = self._tally.coverage(self._unpaired.names(), self._evidence)
         return Report(
             candidate=name,
             verdict=verdict,
             reason=reason,
-            coverage=self._tally.coverage(self._unpaired.names(), self._evidence),
+            coverage=replace(coverage, unseen=tuple(dict.fromkeys(u.name for u in self._unseen))),
             findings=findings,
             notes=tuple(dict.fromkeys(notes)),
             detail=detail,
@@ -154,25 +156,27 @@ class TwoSides:
 
     def _verdict(self) -> tuple[Verdict, str]:
         tally = self._tally
-        if self._findings:
-            if self._stopped:
-                return Verdict.DIVERGED, self._stopped_because
-            return (
-                Verdict.DIVERGED,
-                "some others are undecided" if self._doubts else "all the others agree",
-            )
-        if self._doubts:
-            return Verdict.INCONCLUSIVE, self._doubts[0]
-        if not tally.computed:
-            why = (
-                "every output is ignored"
-                if self._options.ignore
-                else "the model returned no tensor"
-            )
-            return Verdict.INCONCLUSIVE, f"nothing was compared: {why}"
-        if tally.bits_differ:
-            return Verdict.ROUNDING, ONLY_ROUNDING
-        return Verdict.IDENTICAL, ALL_BITS
+        others = "some others are undecided" if self._doubts else "all the others agree"
+        others = self._stopped_because if self._stopped else others
+        empty = "the model returned no tensor"
+        empty = "every output is ignored" if self._options.ignore else empty
+        evidence = Evidence(
+            fault=others if self._findings else None,
+            doubts=self._doubts,
+            unseen=self._unseen,
+            empty=None if tally.computed else empty,
+            bits_differ=tally.bits_differ,
+            in_float64=tally.in_float64,
+        )
+        return decide(evidence)
+
+    def _miss(self, unseen: Unseen) -> None:
+        """Note something that cannot be compared, unless the user has accepted that."""
+        if paths.matches(unseen.name, self._options.ignore):
+            self._tally.use_globs([unseen.name])
+            self._tally.mention(f"not compared, and {IGNORED}: {{}}", [unseen.name])
+        elif unseen not in self._unseen:
+            self._unseen.append(unseen)
 
     def _add(self, finding: Finding) -> None:
         own = {theirs: own for own, theirs in self._pairing.modules.items()}.get(

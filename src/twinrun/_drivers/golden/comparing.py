@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from twinrun._drivers import paths
-from twinrun._drivers.sides import ALL_BITS, ONLY_ROUNDING
 from twinrun._judge import limits
 from twinrun._judge.distance import ratio
+from twinrun._judge.verdict import ALL_BITS, SAME_MATHEMATICS
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count
 from twinrun._side import Layout
 from twinrun._trace.golden import Golden, Row
@@ -101,7 +101,11 @@ def compare(
     coverage = replace(coverage, formula_sensitivity=line, kernel_sensitivity=limits.ACCURATE_SHARE)
     notes = () if exact else (_ROUNDED,)
     return Report(
-        candidate="", verdict=Verdict.ROUNDING, reason=ONLY_ROUNDING, coverage=coverage, notes=notes
+        candidate="",
+        verdict=Verdict.ROUNDING,
+        reason=SAME_MATHEMATICS,
+        coverage=coverage,
+        notes=notes,
     )
 
 

@@ -16,8 +16,6 @@ from twinrun._drivers.graphs.outputs import has_flip, wrong_outputs
 from twinrun._drivers.graphs.trial import GraphTrial, Twin, precision
 from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._drivers.sides import (
-    ALL_BITS,
-    ONLY_ROUNDING,
     Options,
     failure_finding,
     reference_fails,
@@ -28,6 +26,7 @@ from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import is_float
 from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._judge.verdict import ALL_BITS, SAME_MATHEMATICS
 from twinrun._report import Coverage, Finding, Phase, Report, Verdict, headline, some
 from twinrun._side import Array, Failed
 from twinrun._trace.store import digest
@@ -111,7 +110,7 @@ class Graphs:
             )
         else:
             verdict, reason = (
-                (Verdict.ROUNDING, ONLY_ROUNDING) if differ else (Verdict.IDENTICAL, ALL_BITS)
+                (Verdict.ROUNDING, SAME_MATHEMATICS) if differ else (Verdict.IDENTICAL, ALL_BITS)
             )
             formula, kernel = (
                 statistics.median([x for x in found if x and np.isfinite(x)] or [0.0]) or None
