@@ -10,7 +10,8 @@ import torch
 import torch._dynamo
 
 from twinrun._check.ranks import worker, workers
-from twinrun._check.scripts import launch
+from twinrun._check.scripts import launch, reaper
+from twinrun._check.scripts.sandbox import copies
 
 # A test redefines some of its names where it says CHANGES.
 SCRIPT = """\
@@ -50,7 +51,7 @@ after()
 """
 
 
-def forked_run(command, mailbox, **streams):
+def forked_run(command, mailbox, reaped=None, **streams):
     """Stands in for starting Python, which takes seconds. All that follows is the real thing."""
     sys.stdout.flush()
     if pid := os.fork():
@@ -60,6 +61,9 @@ def forked_run(command, mailbox, **streams):
     # pytest loads a plugin's whole package with a loader of its own, which runpy cannot use.
     sys.meta_path[:] = [f for f in sys.meta_path if not type(f).__module__.startswith("_pytest")]
     sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115
+    if sandbox := reaper.sandbox_of(mailbox):
+        sandbox.ways()[Scripts.way]()
+        copies.of_this_process().install()
     worker.run_here(command, str(mailbox.folder))
 
 
@@ -67,6 +71,7 @@ class Scripts:
     """Writes scripts in the working folder, and runs twinrun's commands on them."""
 
     script = SCRIPT
+    way = 0  # into a replay's sandbox
 
     def __init__(self, cli):
         self.cli, self._count = cli, 0
@@ -199,7 +204,7 @@ class RankScripts(Scripts):
         super().__init__(cli)
         self._ranks = 0
 
-        def run(command, mailbox):
+        def run(command, mailbox, reaped=None):
             monkeypatch.setenv("GROUP", f"file://{mailbox.folder}/group")
             return workers.Ranks(self._ranks, most=2)(command, mailbox, "output.txt")
 

@@ -1,6 +1,5 @@
-"""`twinrun record`, light traces, and what a replay does to files."""
+"""`twinrun record` and light traces."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -229,63 +228,24 @@ def test_light_traces_are_lined_up_and_small(scripts):
     assert done.returncode == 2 and "light trace" in done.stderr
 
 
-WRITES = """
-    import json, pathlib, shutil, safetensors.torch
-    def after():
-        torch.save(model.state_dict(), "last.pt")
-        safetensors.torch.save_file(model.state_dict(), "last.safetensors")
-        with open("metrics.txt", "a") as log:
-            print(model[0].bias, file=log)
-        os.makedirs(f"{NAME}.tmp/inner")
-        pathlib.Path(f"{NAME}.tmp/inner/state").write_text(NAME)
-        os.rename(f"{NAME}.tmp", NAME)
-        if NAME == "new":
-            shutil.rmtree("old")
-            END
-"""
-
-
-@pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
-def test_a_replay_leaves_real_checkpoints_as_they_were(scripts, tmp_path, monkeypatch, end):
-    def contents():
-        skipped = ("script", "output", "answer")
-        found = (path for path in Path().rglob("*") if not path.name.startswith(skipped))
-        return {path: path.is_file() and path.read_bytes() for path in found}
-
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    scripts.record("NAME = 'old'", WRITES.replace("END", "pass"))
-    before = contents()
-    more = "NAME = 'new'; plain = after; after = lambda: [model[0].bias.data.add_(1), plain()]"
-    answer = scripts.replay(WRITES.replace("END", end), more)
-    assert contents() == before
-    assert "was undone (last.pt, last.safetensors, metrics.txt" in answer.text
-    (kept,) = tmp_path.glob("twinrun-replay-*/**/new/inner/state")
-    assert kept.read_text() == "new" and json.loads(Path("answer.json").read_text())
-
-
-def test_links_folders_and_early_changes_are_put_back(scripts):
-    for name in ("latest/model", "step-1/model", "log", "best", "torchinductor-test/last"):
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(name)
-    os.link("best", "twin")
-    os.mkdir("latest/empty")
-    changes = """
-        import pathlib, shutil
-        log, early = open("log", "w"), open("new-log", "w")
-        pathlib.Path("download").write_text("data")
+def test_a_folder_in_use_is_refused(scripts):
+    second = """
+        import subprocess
         def after():
-            early.write("steered"), early.close()
-            shutil.rmtree("latest")
-            os.symlink("step-1", "latest")
-            for name in ("best", "torchinductor-test/last"):
-                torch.save({}, name)
+            words = [sys.executable, "-m", "twinrun", "record", "-o", "trace", "--force"]
+            done = subprocess.run([*words, "--", "touch", "began"], capture_output=True, text=True)
+            print(done.returncode, done.stderr)
     """
-    scripts.against("", changes).is_("identical", "was undone")
-    for name in ("latest/model", "step-1/model", "log", "best", "torchinductor-test/last"):
-        assert Path(name).read_text() == name
-    assert Path("twin").read_text() == "best" and Path("latest/empty").is_dir()
-    assert Path("download").exists() and not Path("new-log").exists()
+    scripts.record(second)
+    assert "2 twinrun: trace is in use" in scripts.output and not Path("began").exists()
+    assert Reader(Path("trace")).numbers == [0, 1, 2] and not [*Path("trace").glob(".*")]
+
+
+def test_a_trace_that_another_host_has_filled_meanwhile_is_kept(scripts):
+    scripts.record("steps = range(1)", trace="other")
+    fill = "import shutil; shutil.copytree('other', 'trace', dirs_exist_ok=True)"
+    assert "filled by another" in scripts.record(fill, status=3).stderr
+    assert Reader(Path("trace")).numbers == [0]
 
 
 def test_a_replayed_script_does_not_train_on(scripts):

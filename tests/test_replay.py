@@ -231,8 +231,12 @@ def test_later_steps_are_reached_by_running_freely(scripts):
     )
 
 
-def test_a_shorter_script_is_judged_as_far_as_it_goes(scripts):
-    scripts.against("", "steps = range(2)").is_("identical", "the trace has 1 more step")
+def test_a_shorter_script_does_not_agree(scripts):
+    answer = scripts.against("", "steps = range(1)").is_("inconclusive", "steps 1 to 2 were not")
+    assert answer.report["coverage"]["unseen"] == ["later-steps"]
+    accepted = scripts.replay("steps = range(2)", options=("--ignore", "later-steps"))
+    assert "nothing matches" not in accepted.is_("identical", "step 2 was not compared").text
+    scripts.replay("steps = range(1); model[1].eps = 1e-6").finds((0, "forward", "1"))
 
 
 def test_a_script_that_dies_has_diverged(scripts):

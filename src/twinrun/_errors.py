@@ -1,8 +1,11 @@
 """What twinrun raises, and how it shows an error in the user's code."""
 
 import difflib
+import errno
 import os
 import re
+import shutil
+import tempfile
 import traceback
 from collections.abc import Iterable
 
@@ -10,6 +13,7 @@ from twinrun._report import Report
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FRAMES_SHOWN = 6
+_FULL = 1 << 20  # bytes; libraries report a failed write in words of their own
 
 
 class UsageError(ValueError):
@@ -33,6 +37,22 @@ class Unavailable(Exception):
 
 class NothingCompared(Unavailable):
     """The case itself is why, so another variant or machine would do no better."""
+
+
+class NoRoom(NothingCompared):
+    """The folder for temporary files is full."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{tempfile.gettempdir()} has no room for {what}\n"
+            "Set TMPDIR to a folder with more room, or use a smaller batch."
+        )
+
+
+def is_out_of_room(error: str, folder: os.PathLike[str] | None = None) -> bool:
+    """Whether a failure with this text may come from a full disk, by default that of TMPDIR."""
+    says_so = any(os.strerror(number) in error for number in (errno.ENOSPC, errno.EDQUOT))
+    return says_so or shutil.disk_usage(folder or tempfile.gettempdir()).free < _FULL
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

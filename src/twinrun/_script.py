@@ -29,6 +29,7 @@ Settings = Mapping[str, object]
 
 OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "learning rate"
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
+LATER_STEPS = "later-steps"  # what --ignore calls those of a trace that a script does not take
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none
 BESIDE = "<beside the model>"  # starts the name of a tensor in a module that no optimizer holds
 

@@ -120,9 +120,10 @@ class Scripts:
 
     def replay(self, way: Way, role: str, first: int, doing: str) -> Report:
         command, how = self._start(way, role, doing)
-        options, spared = self._options, (str(self._folder),)
+        # A case's code writes where it likes, as it does in twinrun's own process.
+        options, anywhere = self._options, (Path(self._folder.anchor),)
         request = Replay(
-            self._trace, command, first, options.ignore, options.mapping, options.exact, spared
+            self._trace, command, first, options.ignore, options.mapping, options.exact, anywhere
         )
         request = replace(request, progress=options.progress, **how)
         report = replay(request, Reader(self._trace), **{} if how else _UNSEEN)

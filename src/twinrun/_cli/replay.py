@@ -17,7 +17,7 @@ from twinrun._cli.outputs import (
 )
 from twinrun._cli.shared import CommandArgument, IgnoreOption, MapOption, exit_code, mapping_of
 from twinrun._render.terminal import Terminal
-from twinrun._report import with_detail
+from twinrun._report import some, with_detail
 
 
 def replay(
@@ -31,6 +31,16 @@ def replay(
     ] = None,
     ignore: IgnoreOption = None,
     map_: MapOption = None,
+    allow_writes: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FOLDER",
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+            help="Let the script change the real files in this folder, with steered numbers.",
+        ),
+    ] = None,
     timeout: Annotated[
         int,
         typer.Option(
@@ -55,6 +65,7 @@ def replay(
         from_step,
         tuple(ignore or ()),
         mapping_of(map_ or []),
+        writable=tuple(allow_writes or ()),
         timeout=timeout,
     )
     opened = replaying.open_trace(trace)
@@ -62,9 +73,10 @@ def replay(
     outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)
     outputs.check(files_in(opened.folder))
     if opened.numbers:
+        real = f", except in {some(map(str, allow_writes))}" if allow_writes else ""
         Terminal(sys.stderr).say(
             "twinrun: this is a replay, not real training: the script's numbers are steered by "
-            "the trace, and the files that it writes will be put back as they were."
+            f"the trace, so it cannot change real files{real}."
         )
     with outputs.pending(trace):
         report = replaying.replay(request, opened)

@@ -65,6 +65,16 @@ def is_trace(path: Path) -> bool:
     return False
 
 
+def is_blank(path: Path) -> bool:
+    """Whether it is a trace with no step."""
+    try:
+        trace = Reader(path)
+        logged = trace.header.light and any(next(part.log(), None) for part in trace.parts)
+        return not (logged or any(part.numbers for part in trace.parts))
+    except UsageError:
+        return False
+
+
 def remove_blank(folder: Path, with_folder: bool) -> None:
     """The script may have put files of its own there, and those stay."""
     with suppress(OSError):

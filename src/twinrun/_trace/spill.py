@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from twinrun._errors import UsageError
+from twinrun._errors import NoRoom
 from twinrun._side import Array, Shape
 from twinrun._trace.behind import write_behind
 
@@ -73,10 +73,7 @@ def _explaining() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UsageError(
-            f"Tensors cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to a folder with more room, or check a smaller batch."
-        ) from None
+        raise NoRoom(f"the step's tensors ({error.strerror})") from None
 
 
 class Spill:

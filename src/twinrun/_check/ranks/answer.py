@@ -76,6 +76,9 @@ def standing_of(
         patience = 0 if len(supervisor.ranks) == len(ranks) else 3 * GRACE
         _wait(lambda: all(map(is_settled, ranks)), lambda: exchange.latest_beat("hosts"), patience)
         for kind, text in filter(None, (exchange.get(f"broken-{rank}") for rank in ranks)):
+            if kind == "limit":
+                undecided = Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=text)
+                return {"report": asdict(undecided), "step": 0, "over": True}
             raise_inner(kind, text)
         standings = [exchange.standing(rank) for rank in ranks]
         ending = fates.ending(exchange, len(ranks), timeout)

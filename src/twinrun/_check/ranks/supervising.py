@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 
-from twinrun._check.ranks import workers
 from twinrun._check.ranks.exchange import GRACE, TICK, Exchange
 from twinrun._check.scripts.mailbox import Mailbox
 
@@ -98,8 +97,9 @@ class Supervisor:
             with suppress(psutil.Error):
                 self.ranks[rank] = process = psutil.Process(facts["pid"])
                 pids = [parent.pid for parent in process.parents()]
-                if os.getpid() in pids and not workers.is_worker(pids[0]):
-                    self._launchers.update(process.parents()[: pids.index(os.getpid())])
+                if os.getpid() in pids:
+                    # The last before this process is twinrun's own: a worker, or the reaper.
+                    self._launchers.update(process.parents()[: pids.index(os.getpid())][:-1])
 
     def _look(self, exchange: Exchange) -> None:
         self._family = _with_children([*self._processes, *self._launchers]) | {

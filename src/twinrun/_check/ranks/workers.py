@@ -37,10 +37,6 @@ def dismiss() -> None:
                 worker.kill()
 
 
-def is_worker(pid: int) -> bool:
-    return any(worker.pid == pid for worker in _workers)
-
-
 def _hire(number: int) -> None:
     if not hasattr(os, "fork"):
         raise Unavailable("it cannot run here: local ranks need a system that can fork")

@@ -11,12 +11,14 @@ from functools import cache, partial
 from pathlib import Path
 
 from twinrun._check.ranks.exchange import Post
-from twinrun._check.scripts.guard import Guard
+from twinrun._check.scripts import locks, reaper
 from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
+from twinrun._check.scripts.sandbox import copies
+from twinrun._check.scripts.sandbox.folder import Sandbox
 from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
 from twinrun._drivers.recorded.replaying import Replaying, Standing
 from twinrun._drivers.sides import Options
-from twinrun._errors import UsageError
+from twinrun._errors import NoRoom, UsageError, is_out_of_room
 from twinrun._frameworks import known
 from twinrun._render.terminal import Terminal
 from twinrun._script import Enough, Fingerprint, Script, Steering, Taken, Team
@@ -50,8 +52,8 @@ def attach(scratch: str, framework: str = "torch") -> None:
 
     (own := Session(observer)).attach()
     observer.calls = lambda: own.calls
-    if observer.guard:
-        savers.announce(observer.guard.protect)
+    if view := copies.of_this_process():
+        savers.redirect(view.for_writing, view.for_reading)
     if Mailbox(Path(scratch)).get("order").get("on workers"):
         observer.enlist(team.Team())
 
@@ -63,7 +65,6 @@ class _Observer:
         self._mailbox, self._process, self._rank = mailbox, 0, 0
         self._order = order = mailbox.get("order")
         self.light: bool = order.get("light", False)
-        self.guard: Guard | None = None
         self._post: Post | None = None
         self.calls: Callable[[], int] = int  # of any module: a sign of life
         self._recorded_with: Mapping[str, str] = {}
@@ -77,8 +78,6 @@ class _Observer:
         self._trace_has_ranks = len(trace.parts) > 1
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
         self._inner = Replaying(trace, order["name"], options, order["first"], self._tell_standing)
-        self.guard = Guard(Path(order["keeping"]), (mailbox.folder, *map(Path, order["spared"])))
-        sys.addaudithook(self.guard.audit)
 
     def _tell(self, name: str, value: object) -> None:
         with suppress(FileNotFoundError):  # twinrun's command is gone, and the script goes on
@@ -96,12 +95,9 @@ class _Observer:
         """From here on, a failure or a hang of this rank ends the others."""
         folder = self._mailbox.folder / "exchange"
         on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(team.size) or team.size == 1
-        trace = Path(self._order["trace"])
-        if team.has_group and not on_one_host and os.access(trace, os.W_OK):
-            folder = trace / f"replay-{self._mailbox.folder.name}"
+        if team.has_group and not on_one_host and (shared := self._order.get("exchange")):
+            folder = Path(shared + reaper.OF_RANKS)
         folder = Path(team.first_offer("exchange", str(folder)))
-        if self.guard:
-            self.guard.spare(folder)
         self._post = Post(self._mailbox, folder, team.rank, team.size, self._order["timeout"])
         if team.size > 1:
             self._post.watch(self.calls)
@@ -139,10 +135,10 @@ class _Observer:
         self._mailbox.touch("claimed")
         self._process, self._rank = os.getpid(), team.rank
         os.environ.pop(VARIABLE, None)
-        if self.guard:
-            if not self._post and (team.size > 1 or self._trace_has_ranks):
-                self.enlist(team)
-            self.guard.steering_begins()
+        if isinstance(self._inner, Recording):
+            locks.claim_part(Path(self._order["trace"]), team.rank, self._order["force"])
+        elif not self._post and (team.size > 1 or self._trace_has_ranks):
+            self.enlist(team)
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         self._inner.end(script, taken, prints)
@@ -152,12 +148,28 @@ class _Observer:
             self._inner.unfinished(backward)
 
     def crashed(self, failure: Failure) -> None:
-        if isinstance(self._inner, Replaying):
+        folder = self._order.get("sandbox")
+        if folder and (limit := Sandbox(Path(folder)).hindrance(failure)):
+            self._give_up(f"{limit}\n{failure.text}")
+        elif isinstance(self._inner, Replaying):
             self._inner.crashed(failure)
         if self._post:
             self._post.failed(failure)
 
+    def _give_up(self, why: str) -> None:
+        """A limit of twinrun's has ended the replay."""
+        with suppress(OSError):
+            self._mailbox.put("limit", why)
+            if self._post:
+                self._post.broke("limit", why)
+
     def fail(self, error: BaseException) -> None:
+        if isinstance(self._inner, Replaying):
+            if isinstance(error, OSError) and is_out_of_room(str(error)):
+                error = NoRoom("the replay's own files")
+            if isinstance(error, NoRoom):
+                self._give_up(str(error))
+                self._inner.abandon()
         if isinstance(error, OSError):
             error = UsageError(f"a file cannot be written: {error.strerror}. Make room for it")
         self._close_trace()

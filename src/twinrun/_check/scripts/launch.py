@@ -3,18 +3,20 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
+from twinrun._check.scripts import reaper
+from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._errors import UsageError
 
-_BOOT = Path(__file__).with_name("boot")
 _PASSED_ON = [getattr(signal, n) for n in ("SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, n)]
 
 
@@ -42,29 +44,71 @@ def mailbox_with(order: Mapping[str, Any]) -> Iterator[Mailbox]:
         yield mailbox
 
 
-def run(command: Sequence[str], mailbox: Mailbox, **streams: Any) -> int:
-    """Gives the exit status as a shell would. Raises `KeyboardInterrupt` once the command ends."""
-    path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, VARIABLE: str(mailbox.folder)}
+def run(
+    command: Sequence[str], mailbox: Mailbox, reaped: ExitStack | None = None, **streams: Any
+) -> int:
+    """Run the command, and give its exit status as a shell would.
+
+    With `reaped`, it runs in the order's sandbox, and all its processes end when that stack closes.
+    """
+    if reaped is not None:
+        return _run_reaped(command, mailbox, reaped, streams)
     try:
+        environment = os.environ | mailbox.environment()
         process = subprocess.Popen(command, env=environment, close_fds=False, **streams)
     except OSError as error:
         raise UsageError(f"{command[0]!r} cannot be run: {error.strerror}.") from None
 
-    def pass_on(number: int, frame: object) -> None:
-        mailbox.touch("interrupted")
+    def pass_on(number: int) -> None:
         # A terminal has sent its Ctrl-C to the command already.
         if number != signal.SIGINT or not _is_in_foreground():
             process.send_signal(number)
 
+    with _on_signal(mailbox, pass_on):
+        return _as_in_a_shell(process.wait())
+
+
+def _run_reaped(
+    command: Sequence[str], mailbox: Mailbox, stack: ExitStack, streams: Mapping[str, Any]
+) -> int:
+    line, far_end = socket.socketpair()
+    with far_end:
+        far_end.set_inheritable(True)
+        words = [sys.executable, "-m", reaper.__name__, str(far_end.fileno()), str(mailbox.folder)]
+        process = subprocess.Popen([*words, *command], close_fds=False, **streams)
+
+    def end(number: int = 0) -> None:
+        with suppress(OSError):
+            line.sendall(reaper.DONE)
+
+    stack.enter_context(_on_signal(mailbox, end))
+    stack.enter_context(line)
+    stack.callback(process.wait)
+    stack.callback(end)
+    with line.makefile() as replies:
+        status = replies.readline()
+    if not status:
+        mailbox.touch("interrupted")  # the reaper was killed, and that has ended the command
+    return _as_in_a_shell(int(status or 1))
+
+
+def _as_in_a_shell(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _on_signal(mailbox: Mailbox, action: Callable[[int], None]) -> Iterator[None]:
+    def handle(number: int, frame: object) -> None:
+        mailbox.touch("interrupted")
+        action(number)
+
     in_main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, pass_on) for n in (signal.SIGINT, *_PASSED_ON) if in_main}
+    before = {n: signal.signal(n, handle) for n in (signal.SIGINT, *_PASSED_ON) if in_main}
     try:
-        status = process.wait()
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
 
 
 def _is_in_foreground() -> bool:

@@ -8,11 +8,17 @@ from typing import Any
 from twinrun._trace.files import write_whole
 
 VARIABLE = "TWINRUN_SCRATCH"  # boot/sitecustomize.py reads it too
+_BOOT = Path(__file__).with_name("boot")
 
 
 class Mailbox:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def environment(self) -> dict[str, str]:
+        """The variables that bring twinrun into a command's Python processes."""
+        path = os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")]))
+        return {"PYTHONPATH": path, VARIABLE: str(self.folder)}
 
     def put(self, name: str, value: Any = True) -> None:
         write_whole(self.folder / name, json.dumps(value).encode(), f".{os.getpid()}")

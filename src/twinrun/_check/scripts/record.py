@@ -7,7 +7,7 @@ from typing import Any
 
 from twinrun._check.ranks import TIMEOUT, fates
 from twinrun._check.ranks.supervising import Supervisor
-from twinrun._check.scripts import launch
+from twinrun._check.scripts import launch, locks
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._drivers.recorded.recording import Progress, Wanted
 from twinrun._errors import UsageError
@@ -39,18 +39,9 @@ def _prepare(path: Path, force: bool) -> bool:
         raise UsageError(f"{path} cannot be written: {error.strerror}. Name another.") from None
     if not folder.has_manifest(path):
         raise UsageError(f"{path} holds other files, and is no trace. Name a new folder.")
-    if not (force or _is_blank(path)):
+    if not (force or folder.is_blank(path)):
         raise UsageError(f"{path} is a trace already. Name a new folder, or add --force.")
     return False
-
-
-def _is_blank(path: Path) -> bool:
-    try:
-        trace = folder.Reader(path)
-        logged = trace.header.light and any(next(part.log(), None) for part in trace.parts)
-        return not (logged or any(part.numbers for part in trace.parts))
-    except UsageError:
-        return False
 
 
 def record(
@@ -68,11 +59,15 @@ def record(
         "command": "record",
         "trace": str(path.resolve()),
         "light": wanted.light,
+        "force": force,
     }
     order |= {"on workers": bool(workers), "timeout": timeout}
     progress, ending = Progress(), None
     try:
-        with launch.mailbox_with(order | {"first": wanted.first, "end": wanted.end}) as mailbox:
+        with (
+            locks.for_command(path, command),
+            launch.mailbox_with(order | {"first": wanted.first, "end": wanted.end}) as mailbox,
+        ):
             if workers:
                 with Supervisor(mailbox) as supervisor:
                     status = workers(command, mailbox)
@@ -95,7 +90,7 @@ def record(
                 why = refusal or ("twinrun failed" if fault else launch.why_no_step(mailbox))
                 text = f"nothing was recorded: {why}"
     finally:
-        if not progress.kept and _is_blank(path):
+        if locks.clear(path) and not progress.kept and folder.is_blank(path):
             folder.remove_blank(path, with_folder=made)
     return Recorded(status, progress.kept, text, fault, refusal, interrupted, ending)
 

@@ -1,9 +1,10 @@
-"""Run a command in lockstep with a trace, and undo what it does to files."""
+"""Run a command in lockstep with a trace, where it can change no real file."""
 
 import shlex
-import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,17 @@ from typing import Any
 from twinrun._check.ranks import TIMEOUT
 from twinrun._check.ranks.answer import leaving, standing_of
 from twinrun._check.ranks.supervising import Supervisor
-from twinrun._check.scripts import guard, launch
+from twinrun._check.scripts import launch, reaper
 from twinrun._check.scripts.mailbox import Mailbox
+from twinrun._check.scripts.sandbox.folder import Sandbox
+from twinrun._drivers import paths
 from twinrun._drivers.recorded.replaying import STOPPED
 from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import UsageError, short_path
+from twinrun._judge.verdict import Evidence, decide
 from twinrun._render.json import report_from
-from twinrun._report import Finding, Phase, Report, Verdict, agrees, count, some
+from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, agrees, count, some
+from twinrun._script import LATER_STEPS
 from twinrun._trace.folder import Reader
 
 _LONGEST_NAME = 80
@@ -31,7 +36,7 @@ class Replay:
     ignore: tuple[str, ...] = ()
     mapping: Mapping[str, str] = field(default_factory=dict)
     exact: bool = False  # one changed bit is a finding
-    spared: tuple[str, ...] = ()  # folders in which the script's changes stand
+    writable: tuple[Path, ...] = ()  # folders in which the script's writes are real
     timeout: float = TIMEOUT
     workers: launch.Run | None = None  # they run the command, in place of a new process
     progress: Progress | None = None
@@ -63,54 +68,75 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
             f"--from-step is {request.first}, and {request.trace} ends with step "
             f"{trace.numbers[-1]}. Record more steps."
         )
-    keeping = Path(tempfile.mkdtemp(prefix="twinrun-replay-"))
-    order = {"command": "replay", "trace": str(trace.folder.resolve()), "name": name}
-    options: dict[str, Any] = {
-        "first": request.first,
-        "ignore": request.ignore,
-        "mapping": request.mapping,
-    }
-    options |= {"exact": request.exact, "keeping": str(keeping), "spared": request.spared}
-    options |= {"timeout": request.timeout, "on workers": bool(request.workers)}
-    run: launch.Run = request.workers or (lambda *given: launch.run(*given, **streams))
-    with (
-        launch.mailbox_with(order | options) as mailbox,
-        leaving(ranks := Supervisor(mailbox), mailbox.folder.name),
-    ):
-        try:
-            with ranks:
-                status = run(request.command, mailbox)
-        finally:
-            notes = _undo(keeping)
+    order: dict[str, Any] = {"command": "replay", "trace": str(trace.folder.resolve())}
+    order |= {"name": name, "first": request.first, "exact": request.exact}
+    order |= {"ignore": request.ignore, "mapping": request.mapping}
+    order |= {"timeout": request.timeout, "on workers": bool(request.workers)}
+    notes: list[str] = []
+    with ExitStack() as stack:
+        order |= {"exchange": (exchange := stack.enter_context(_exchange_in(trace)))}
+        sandbox = stack.enter_context(_sandbox(request.writable, notes))
+        spared = [*request.writable, *([Path(exchange).parent] if exchange else [])]
+        order |= {"sandbox": sandbox and str(sandbox.folder), "spared": [*map(str, spared)]}
+        mailbox = stack.enter_context(launch.mailbox_with(order))
+        stack.enter_context(leaving(ranks := Supervisor(mailbox), mailbox.folder.name))
+        with ExitStack() as reaped, ranks:
+            run: launch.Run = request.workers or (
+                lambda command, mailbox: launch.run(command, mailbox, reaped, **streams)
+            )
+            status = run(request.command, mailbox)
         if mailbox.has("interrupted"):
             raise KeyboardInterrupt
         launch.raise_inner_error(mailbox)
-        if ranks.exchange:
+        limit = mailbox.get("limit")
+        if ranks.exchange and not limit:
             judging = Options(0, request.ignore, request.mapping, request.progress, request.exact)
             mailbox.put("standing", standing_of(ranks, trace, name, judging, request.timeout))
-        report = _answer(mailbox, trace, name, STOPPED if ranks.stopped else status)
+        status = STOPPED if ranks.stopped else status
+        limit = limit or (sandbox.hindrance(None) if sandbox and status else None)
+        report = _answer(mailbox, trace, name, status, limit)
     return replace(report, notes=(*report.notes, *notes))
 
 
-def _undo(keeping: Path) -> list[str]:
+@contextmanager
+def _exchange_in(trace: Reader) -> Iterator[str | None]:
+    """A folder in the trace, where ranks on several hosts can meet. None if it is read-only."""
+    folder = trace.folder.resolve() / "replays" / uuid.uuid4().hex
+    with suppress(OSError):
+        folder.mkdir(parents=True)
+    made = str(folder) if folder.is_dir() else None
     try:
-        changed = guard.undo(keeping)
-    except OSError as error:
-        raise UsageError(
-            f"The script changed {error.filename}, which could not be put back: {error.strerror}. "
-            f"The copies from before the replay are in {keeping}, listed in its journal."
-        ) from None
-    if not changed:
-        shutil.rmtree(keeping)
-        return []
-    return [
-        f"the script's numbers were steered, so what it did to {count(len(changed), 'file')} was "
-        f"undone ({some(map(short_path, changed))}); its versions are in {keeping}"
-    ]
+        yield made
+    finally:
+        reaper.remove_exchange(made)
 
 
-def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int) -> Report:
+@contextmanager
+def _sandbox(writable: Sequence[Path], notes: list[str]) -> Iterator[Sandbox | None]:
+    """None if the script may write anywhere. Afterwards `notes` tells what it has written."""
+    if any(folder == folder.parent for folder in writable):
+        yield None
+        return
+    sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="twinrun-replay-")).resolve())
+    try:
+        yield sandbox
+    except BaseException:
+        sandbox.discard()
+        raise
+    changed, versions = sandbox.collect()
+    if changed:
+        notes.append(
+            f"the script's numbers were steered, so its changes to {count(len(changed), 'file')} "
+            f"were kept from the real ones ({some(map(short_path, changed))})"
+            + f"; its versions are in {versions}"
+            * versions.exists()
+        )
+
+
+def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int, limit: str | None) -> Report:
+    """`limit` says how twinrun itself may have made the script fail."""
     standing = mailbox.get("standing") or {"report": None, "step": 0, "over": False}
+    ignore = mailbox.get("order")["ignore"]
     step, blank = standing["step"], Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason="")
     report = report_from(standing["report"]) if standing["report"] else blank
     if standing["over"]:
@@ -119,20 +145,39 @@ def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int) -> Report:
         if status and agrees(report):
             return _with(report, f"after the trace's last step, the command exited with {status}")
         return report
+    if limit:
+        return _cut_short(report, limit)
     if status and mailbox.has("attached"):
         details = (f"the candidate fails where the reference runs: it exited with {status}",)
         finding = Finding(step=step, phase=Phase.STATE, where=None, details=details)
         findings, reason = (*report.findings, finding), "the comparison could go no further"
         return replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
     if standing["report"]:
-        left = count(trace.numbers[-1] + 1 - step, "more step")
-        return _with(report, f"the script ended after step {step - 1}, and the trace has {left}")
+        last = trace.numbers[-1]
+        missed = f"step {step} was" if step == last else f"steps {step} to {last} were"
+        text = f"the script ended after step {step - 1}, so the trace's {missed} not compared"
+        if paths.matches(LATER_STEPS, ignore):
+            return _with(report, f"{text}; that is {IGNORED}")
+        advice = (
+            f"Let it run as long, record fewer steps, or accept it with --ignore {LATER_STEPS}."
+        )
+        return _cut_short(report, f"{text}\n{advice}", unseen=LATER_STEPS)
     why = launch.why_no_step(mailbox, trace.header.trains)
     if 0 < step <= trace.numbers[0]:
         why = f"the script ended before step {trace.numbers[0]}, where the trace begins"
     if status:
         why = f"the command exited with {status}, and {why}"
     return replace(report, reason=f"nothing was compared: {why}")
+
+
+def _cut_short(report: Report, why: str, unseen: str | None = None) -> Report:
+    """What has been found stands, and agreement does not."""
+    names = (*report.coverage.unseen, *filter(None, [unseen]))
+    report = replace(report, coverage=replace(report.coverage, unseen=names))
+    if report.findings:
+        return _with(report, why.splitlines()[0])
+    verdict, reason = decide(Evidence(doubts=[why]))
+    return replace(report, verdict=verdict, reason=reason)
 
 
 def _with(report: Report, note: str) -> Report:

@@ -19,7 +19,7 @@ from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._report import Finding, Phase
-from twinrun._script import Script, Steering, Taken
+from twinrun._script import LATER_STEPS, Script, Steering, Taken
 from twinrun._side import Entry, Failure, Side, Snapshot, Stored
 from twinrun._trace.codec import Step
 from twinrun._trace.folder import Steps
@@ -52,6 +52,7 @@ class Replayed(Lockstep):
         )
         super().__init__(reference, candidate, options)
         self._sides = reference, candidate
+        self._tally.use_globs([LATER_STEPS])
         self._open: _Open | None = None
         self._beside: dict[str, bytes] = {}
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers

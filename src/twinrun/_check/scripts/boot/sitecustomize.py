@@ -5,6 +5,7 @@ It may run in any interpreter, so it uses only the standard library.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -15,15 +16,19 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
+def _import(name: str) -> Any:
+    """From the twinrun that started the command, whichever the script's environment has."""
+    if "twinrun" not in sys.modules:
+        start = os.path.join(_PACKAGE, "__init__.py")
+        spec: Any = importlib.util.spec_from_file_location("twinrun", start)
+        sys.modules["twinrun"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["twinrun"])
+    return importlib.import_module(f"twinrun._check.scripts.{name}")
+
+
 def _attach(scratch: str, framework: str) -> None:
-    """The twinrun that started the command, whichever the script's environment has."""
     try:
-        if "twinrun" not in sys.modules:
-            start = os.path.join(_PACKAGE, "__init__.py")
-            spec: Any = importlib.util.spec_from_file_location("twinrun", start)
-            sys.modules["twinrun"] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["twinrun"])
-        importlib.import_module("twinrun._check.scripts.inside").attach(scratch, framework)
+        _import("inside").attach(scratch, framework)
     except Exception as error:
         with open(os.path.join(scratch, "unattached"), "w", encoding="utf-8") as file:
             file.write(f"twinrun cannot run in {sys.executable} ({error!r})")
@@ -57,6 +62,9 @@ class _Waiter:
 
 
 def _start() -> None:
+    if os.environ.get("TWINRUN_COPIES"):
+        with contextlib.suppress(Exception):  # a Python that is too old has its writes refused
+            _import("sandbox.copies").of_this_process().install()
     scratch = os.environ.get("TWINRUN_SCRATCH")
     if scratch and os.path.isdir(scratch):
         sys.meta_path.insert(0, _Waiter(scratch))

@@ -1,4 +1,4 @@
-"""Checkpoint writers that open their files in native code, which no audit hook sees."""
+"""Checkpoint functions that open their files in native code, past Python's file functions."""
 
 import functools
 import importlib.util
@@ -7,26 +7,35 @@ from typing import Any
 
 import torch
 
+Redirect = Callable[[Any], Any]
 
-def announce(protect: Callable[[Any], None]) -> None:
-    """Have each call `protect` with its file's name before it writes."""
 
-    def wrap(holder: Any, name: str, position: int, keyword: str) -> None:
-        plain = getattr(holder, name)
-
-        @functools.wraps(plain)
-        def announced(*args: Any, **kwargs: Any) -> Any:
-            protect(args[position] if len(args) > position else kwargs.get(keyword))
-            return plain(*args, **kwargs)
-
-        setattr(holder, name, announced)
-
-    wrap(torch, "save", 1, "f")
-    wrap(torch.serialization, "save", 1, "f")
-    wrap(vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f")
-    wrap(torch.jit, "save", 1, "f")
-    wrap(torch.export, "save", 1, "f")
+def redirect(for_writing: Redirect, for_reading: Redirect) -> None:
+    """Have each take, in place of its file's name, what one of these two makes of it."""
+    _wrap(torch, "save", 1, "f", for_writing)
+    _wrap(torch.serialization, "save", 1, "f", for_writing)
+    _wrap(vars(torch.jit)["RecursiveScriptModule"], "save", 1, "f", for_writing)
+    _wrap(torch.jit, "save", 1, "f", for_writing)
+    _wrap(torch.export, "save", 1, "f", for_writing)
+    _wrap(torch, "load", 0, "f", for_reading)
+    _wrap(torch.jit, "load", 0, "f", for_reading)
     if importlib.util.find_spec("safetensors"):
-        for module in map(importlib.import_module, ("safetensors.numpy", "safetensors.torch")):
-            wrap(module, "serialize_file", 1, "filename")
-        wrap(importlib.import_module("safetensors"), "serialize_file", 1, "filename")
+        for name in ("safetensors.numpy", "safetensors.torch", "safetensors"):
+            module = importlib.import_module(name)
+            _wrap(module, "serialize_file", 1, "filename", for_writing)
+            if hasattr(module, "load_file"):
+                _wrap(module, "load_file", 0, "filename", for_reading)
+
+
+def _wrap(holder: Any, name: str, position: int, keyword: str, place: Redirect) -> None:
+    plain = getattr(holder, name)
+
+    @functools.wraps(plain)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            args = (*args[:position], place(args[position]), *args[position + 1 :])
+        elif keyword in kwargs:
+            kwargs[keyword] = place(kwargs[keyword])
+        return plain(*args, **kwargs)
+
+    setattr(holder, name, redirected)
