@@ -1,14 +1,16 @@
 """The caller's process is left as it was, and neither side changes the other."""
 
 import copy
+import os
 import pickle
 import random
 import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
-from helpers import case, edited, finds, net, quiet, setting
+from helpers import case, edited, finds, net, quiet, setting, undecided
 from torch import nn
 
 import twinrun
@@ -98,3 +100,86 @@ def test_assert_same_raises_with_the_report():
     assert pickle.loads(pickle.dumps(raised.value)).report == raised.value.report
     with pytest.raises(twinrun.Disagreement, match="INCONCLUSIVE"):
         twinrun.assert_same(case(), "channels-last")
+
+
+SCALED = """
+import os, sys
+def loss(output, target):
+    return output.square().mean() * (2 if {} else 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "is_on"),
+    [
+        ("os.environ['FAST'] = '1'", "os.getenv('FAST')"),
+        ("os.chdir('library')", "os.path.exists('shared.py')"),
+        ("shared.FAST = True", "shared.FAST"),
+        ("shared.CONFIG['fast'] = True", "shared.CONFIG.get('fast')"),
+        ("shared.options.fast = True", "shared.options.fast"),
+        ("shared.function = lambda: True", "shared.function()"),
+        ("nn.Tanh.fast = True", "hasattr(nn.Tanh, 'fast')"),
+        ("torch.set_flush_denormal(True)", "not torch.tensor(1e-40) * 2"),
+        (
+            "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)",
+            "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()",
+        ),
+        (
+            "torch.backends.cuda.matmul.allow_fp16_accumulation = True",
+            "torch.backends.cuda.matmul.allow_fp16_accumulation",
+        ),
+        (
+            "nn.modules.module.register_module_forward_hook(lambda *given: None)",
+            "nn.modules.module._global_forward_hooks",
+        ),
+    ],
+    ids=lambda text: text[:24],
+)
+@pytest.mark.parametrize("first", ["plain.py", "sets.py"])
+def test_a_setting_of_one_case_does_not_reach_the_other(write, monkeypatch, change, is_on, first):
+    library = """
+        import types
+        FAST, CONFIG, options, function = False, {}, types.SimpleNamespace(fast=False), lambda: 0
+    """
+    write("library/shared.py", library, start="")
+    monkeypatch.syspath_prepend("library")
+    monkeypatch.delitem(sys.modules, "shared", raising=False)
+    both, before = "import shared" + SCALED.format(is_on), (process_state(), os.getcwd())
+    files = [write("cases/plain.py", both), write("cases/sets.py", both + change)]
+    finds(*files[:: 1 if first == "plain.py" else -1], ("loss", None), steps=1)
+    assert (process_state(), os.getcwd()) == before and "FAST" not in os.environ
+
+
+def test_the_default_device_of_one_case_does_not_reach_the_other(write):
+    more = "def model(plain=model):\n    with torch.device('cpu'): return plain()\n"
+    sets = write("sets.py", more + "torch.set_default_device('meta')")
+    report = twinrun.compare(write("plain.py"), sets, steps=1)
+    assert "the reference fails" not in str(report) and torch.get_default_device().type == "cpu"
+
+
+@pytest.mark.parametrize("reads", ["", "import once"])
+def test_a_variable_that_a_library_reads_once_is_not_vouched_for(write, monkeypatch, reads):
+    write("library/once.py", "import os; FAST = os.getenv('FAST')", start="")
+    monkeypatch.syspath_prepend("library")
+    monkeypatch.delitem(sys.modules, "once", raising=False)
+    sets = write("cases/sets.py", f"import os; os.environ['FAST'] = '1'\n{reads}")
+    report = undecided(sets, plain := write("cases/plain.py", reads), "FAST was not compared")
+    assert report.coverage.unseen == ("FAST",)
+    quiet(sets, plain, ignore=["FAST"])
+    quiet(sets, sets)
+
+
+def test_checks_in_two_threads_wait_for_each_other():
+    found = {}
+
+    def check(eps):
+        found[eps] = twinrun.compare(case(), edited(case(), setting("a.norm", eps=eps))).verdict
+
+    before = process_state(), sys.stdout
+    threads = [threading.Thread(target=check, args=[eps]) for eps in (1e-5, 1e-6)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    assert (
+        found == {1e-5: "identical", 1e-6: "diverged"} and (process_state(), sys.stdout) == before
+    )

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import adam, case, edited, finds, net, quiet, split_matmuls, vectors
+from helpers import Apply, adam, case, edited, finds, net, quiet, split_matmuls, vectors
 from torch import nn
 from torch.nn import functional as F
 
@@ -152,3 +152,27 @@ def test_a_hook_that_the_first_step_adds_is_added_once():
 
     base = case(step=step, loss=None)
     quiet(base, edited(base, split_matmuls))
+
+
+def existing(rate=1, penalty=torch.square):
+    """A case whose functions name a model that was built before, and one of its weights."""
+    made = Apply(lambda self, x: self.layer(x) / self.heat, layer=nn.Linear(8, 4))
+    nn.init.constant_(made.layer.bias, 0.5), nn.init.eye_(weight := made.layer.weight)
+
+    def batch(step):
+        made.heat = 1.0 + rate * step
+        return vectors(step)
+
+    def loss(output, target):
+        return F.cross_entropy(output, target) + penalty(weight).sum() + made.layer.bias.sum()
+
+    return case(model=lambda: made, batch=batch, loss=loss)
+
+
+def test_a_model_that_exists_already_is_the_one_that_the_case_names():
+    assert finds(existing(), existing(rate=2), ("forward", "")).findings[0].step == 1
+    finds(existing(), existing(penalty=lambda w: w.detach().square()), ("backward", "layer"))
+    for variant in ("float64", "accumulate:2", "repeat"):
+        quiet(base := existing(), variant)
+        assert torch.equal(base.model().layer.weight, torch.eye(4, 8))
+        assert base.model().layer.weight.grad is None

@@ -124,12 +124,14 @@ def assert_diverges(
 def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts: bool) -> Report:
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import try_candidate
+    from twinrun._frameworks.shared.patching import whole_process
 
     outcomes = _testing.current
     try:
-        request = make_request(case, *options)
-        candidate = make_candidate(given, request.case)
-        report = try_candidate(request, candidate, sweeping=outcomes.sweeping)
+        with whole_process():
+            request = make_request(case, *options)
+            candidate = make_candidate(given, request.case)
+            report = try_candidate(request, candidate, sweeping=outcomes.sweeping)
     except UsageError as error:
         raise error.with_traceback(None) from None
     except Unavailable as error:

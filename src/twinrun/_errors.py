@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable
 
 from twinrun._report import Report
+from twinrun._secrets import masked
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FRAMES_SHOWN = 6
@@ -93,4 +94,4 @@ def user_traceback(error: BaseException, hidden: tuple[str, ...] = ()) -> str:
         lines.append(f"  {short_path(frame.filename)}:{frame.lineno}, in {frame.name}")
         if frame.line:
             lines.append(f"    {frame.line}")
-    return "\n".join(lines)
+    return masked("\n".join(lines))

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from twinrun._detail import Detail
+from twinrun._secrets import masked
 
 # One screen holds this many findings in full; the rest get a line each, then a count.
 _FINDINGS_IN_FULL = 3
@@ -73,6 +74,9 @@ class Finding:
     rank: int | None = None  # the first of `ranks`
     ranks: tuple[int, ...] = ()  # those that show it
 
+    def __post_init__(self) -> None:
+        _mask(self, "settings", "details")
+
     def __str__(self) -> str:
         return "\n".join(_finding_lines(self))
 
@@ -106,6 +110,9 @@ class Report:
     notes: tuple[str, ...] = ()
     detail: Detail | None = field(default=None, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        _mask(self, "candidate", "reason", "notes")
+
     def __str__(self) -> str:
         lines = _divergence_lines(self) if self.findings else _summary_lines(self)
         lines += [f"  note: {note}" for note in self.notes]
@@ -118,6 +125,13 @@ class Report:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def _mask(data: object, *names: str) -> None:
+    for name in names:
+        own = getattr(data, name)
+        own = masked(own) if isinstance(own, str) else tuple(map(masked, own))
+        object.__setattr__(data, name, own)
 
 
 def with_detail(report: Report, **changes: Any) -> Report:

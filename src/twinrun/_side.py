@@ -221,6 +221,15 @@ class Layout:
     schedule: Mapping[str, object] = field(default_factory=dict)  # its schedulers' settings
 
 
+@dataclass
+class Variables:
+    """What one side has done with environment variables so far."""
+
+    chosen: dict[str, str | None] = field(default_factory=dict)  # by the user's code; None is unset
+    read: set[str] = field(default_factory=set)
+    read_by_shared_code: set[str] = field(default_factory=set)  # which may keep what it has read
+
+
 @dataclass(frozen=True)
 class Traits:
     backward: bool  # it runs backward passes and updates
@@ -237,6 +246,7 @@ class Traits:
     shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
+    variables: Variables = field(default_factory=Variables, compare=False)
 
 
 @dataclass(frozen=True)

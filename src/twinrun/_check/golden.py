@@ -11,6 +11,7 @@ from twinrun._drivers.golden.sketching import Sketching
 from twinrun._drivers.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
 from twinrun._frameworks.known import TORCH, framework_of
+from twinrun._frameworks.shared.patching import whole_process
 from twinrun._opening import Unbuilt
 from twinrun._report import Report, Verdict, agrees
 from twinrun._trace import golden
@@ -29,7 +30,7 @@ def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
     with suppress(*[golden.Unreadable] * update):
         old = golden.read(path)
     try:
-        with open_side(request.case, (), request.seed) as side:
+        with whole_process(), open_side(request.case, (), request.seed) as side:
             driver = Sketching(side, Options(request.steps))
             new = driver.golden(request.seed)
     except (Stop, Unavailable, Unbuilt) as error:

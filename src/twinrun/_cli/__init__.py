@@ -1,9 +1,13 @@
 """The `twinrun` command. For a quick --help, a command imports its machinery only as it runs."""
 
+import io
+import os
 import signal
 import sys
 import traceback
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from typing import IO, Annotated, Any
 
 import typer
 
@@ -17,6 +21,7 @@ from twinrun._cli.report import report
 from twinrun._cli.shared import Exit
 from twinrun._cli.variants import variants
 from twinrun._errors import UsageError
+from twinrun._frameworks.shared.patching import whole_process
 from twinrun._render.terminal import Terminal
 
 app = typer.Typer(
@@ -53,10 +58,44 @@ def _terminated(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
+class _Unbreakable:
+    """A stream whose reader may go away, as `head` does. The verdict must not depend on that."""
+
+    def __init__(self, stream: IO[str] | None) -> None:
+        self._stream = stream or io.StringIO()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._quietly(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._quietly(self._stream.flush)
+
+    def _quietly(self, call: Callable[..., object], *args: str) -> None:
+        try:
+            call(*args)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
 def main() -> None:
+    out: Any = _Unbreakable(sys.stdout)
+    errors: Any = _Unbreakable(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(errors):
+        try:
+            _run()
+        finally:
+            out.flush()
+
+
+def _run() -> None:
     before = signal.signal(signal.SIGTERM, _terminated)
     try:
-        app(prog_name="twinrun")
+        with whole_process():
+            app(prog_name="twinrun")
     except UsageError as error:
         Terminal(sys.stderr).say(f"twinrun: {error}")
         sys.exit(Exit.USAGE)

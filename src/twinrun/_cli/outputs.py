@@ -15,6 +15,7 @@ from twinrun._errors import UsageError
 from twinrun._render.document import Document, Skipped, environment
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report
+from twinrun._secrets import masked_words
 
 JsonOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the reports as JSON.")
@@ -78,7 +79,7 @@ class Outputs:
                 reports=tuple(reports),
                 skipped=tuple(Skipped(*own) for own in (skipped or {}).items()),
                 reference=self._reference,
-                command=shlex.join(["twinrun", *sys.argv[1:]]),
+                command=shlex.join(["twinrun", *masked_words(sys.argv[1:])]),
                 environment=environment(),
                 cut_short=cut_short,
             )

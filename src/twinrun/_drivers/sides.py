@@ -19,6 +19,7 @@ from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
+from twinrun._drivers.variables import without_effect
 from twinrun._errors import Unavailable
 from twinrun._judge.update import changed_settings
 from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
@@ -124,8 +125,10 @@ class TwoSides:
         self._doubts += filter(
             None, [self._candidate.traits.blind_spot, self._reference.traits.blind_spot]
         )
-        verdict, reason = self._verdict()
         sides = self._reference, self._candidate
+        for unseen in without_effect(*(side.traits.variables for side in sides)):
+            self._miss(unseen)
+        verdict, reason = self._verdict()
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
         if schedule := changed_settings(sides[0].layout.schedule, sides[1].layout.schedule):

@@ -15,8 +15,9 @@ from typing import Any
 from twinrun._case import Case, function_of, import_case
 from twinrun._errors import UsageError, suggest
 from twinrun._frameworks.settings import Settings
-from twinrun._frameworks.shared.surroundings import Surroundings, is_users_file, package_of
+from twinrun._frameworks.shared.surroundings import Surroundings
 from twinrun._frameworks.shared.undo import global_names
+from twinrun._frameworks.shared.users import is_users_file, package_of
 from twinrun._opening import Opening
 from twinrun._spec import Spec
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from twinrun._report import IGNORED, Report, Verdict, count
+from twinrun._secrets import masked
 
 _LIBRARIES = ("torch", "paddle", "nnabla", "onnx", "onnxruntime", "transformers", "numpy")
 _WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.ROUNDING, Verdict.IDENTICAL)
@@ -22,6 +23,9 @@ class Skipped:
     candidate: str
     reason: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", masked(self.reason))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
@@ -31,6 +35,10 @@ class Document:
     command: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
     cut_short: bool = False  # the command ended before it had tried every candidate
+
+    def __post_init__(self) -> None:
+        for name in ("reference", "command"):
+            object.__setattr__(self, name, (own := getattr(self, name)) and masked(own))
 
     @property
     def verdict(self) -> Verdict:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import IO, TYPE_CHECKING
 
 from twinrun._report import Report, Verdict
+from twinrun._secrets import masked
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -17,8 +18,8 @@ _COLOURS = {
 
 
 def harmless(text: str) -> str:
-    """Names and messages come from users' code, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """Names and messages come from users' code, and must not steer the terminal or leak."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in masked(text))
 
 
 class Terminal:

@@ -20,6 +20,7 @@ from twinrun._drivers.recorded.replaying import Replaying, Standing
 from twinrun._drivers.sides import Options
 from twinrun._errors import NoRoom, UsageError, is_out_of_room
 from twinrun._frameworks import known
+from twinrun._frameworks.shared.patching import FRAMES_PER_FRAME
 from twinrun._render.terminal import Terminal
 from twinrun._script import Enough, Fingerprint, Script, Steering, Taken, Team
 from twinrun._side import Failure
@@ -35,6 +36,7 @@ def _say(text: str) -> None:
 def _observer_in(scratch: str) -> "_Observer":
     mailbox = Mailbox(Path(scratch))
     mailbox.touch("attached")
+    sys.setrecursionlimit(sys.getrecursionlimit() * FRAMES_PER_FRAME)
     observer = _Observer(mailbox)
     atexit.register(observer.close)
     return observer

@@ -23,6 +23,7 @@ from twinrun._judge.verdict import Evidence, decide
 from twinrun._render.json import report_from
 from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, agrees, count, some
 from twinrun._script import LATER_STEPS
+from twinrun._secrets import masked_words
 from twinrun._trace.folder import Reader
 
 _LONGEST_NAME = 80
@@ -54,7 +55,7 @@ def open_trace(path: Path) -> Reader:
 
 
 def _name(command: Sequence[str]) -> str:
-    name = shlex.join([Path(command[0]).name, *map(short_path, command[1:])])
+    name = shlex.join([Path(command[0]).name, *map(short_path, masked_words(command[1:]))])
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 

@@ -57,6 +57,10 @@ class Owners:
                 return self.of_call(call, backward=True)
         return None
 
+    def of_module(self, path: str) -> str | None:
+        """The innermost boundary around a module, or the module itself if it is one."""
+        return next((outer for outer in paths.outwards(path) if outer in self._first_shared), None)
+
     def enclosing(self, path: str) -> list[str]:
         """The modules within whose calls this one runs, from the inside out."""
         call = self._first_shared.get(path) or self._first_call.get(path)

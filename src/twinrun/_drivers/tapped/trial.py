@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
+from twinrun._drivers import paths
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Comparison, Follower, Scope
 from twinrun._drivers.tapped.owners import Owners
@@ -251,6 +252,23 @@ class Trial:
             return [tensor.owner, self.owners.of_weight(tensor.key.site.path)]
         return [tensor.owner]
 
+    @cached_property
+    def _with_converted_weights(self) -> set[str | None]:
+        """The modules that use a weight with no twin. It may be made of others, and so rounded."""
+        pairing, own = self.stage.pairing, self.stage.candidate.side.layout
+        linked = {name for link in pairing.tensors.values() for name in link.names}
+        found: set[str | None] = set()
+        for layout, known, trace, twin in (
+            (self.layout, linked, self.recording.trace, str),
+            (own, pairing.tensors, self.follower.trace, pairing.nearest),
+        ):
+            weights = (n for n, info in layout.tensors.items() if info.is_weight and n not in known)
+            holders = {*map(paths.parent, weights)}
+            if self.scope.depth is None:
+                holders &= {call.path for call in trace.callers}
+            found.update(map(self.owners.of_module, map(twin, holders)))
+        return found
+
     def _context(self, tensor: Tensor, wide: Widening, floors: float) -> Context:
         owners = self._makers(tensor, wide)
         theirs, own = ([side[owner] for owner in owners] for side in wide.work)
@@ -258,6 +276,7 @@ class Trial:
         constants = context.rounded_constants
         if tensor.phase is not Phase.UPDATE:
             constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+            constants |= not self._with_converted_weights.isdisjoint(owners)
         partly = any(work.not_widened for work in (*theirs, *own))
         return replace(context, rounded_constants=constants, partly_widened=partly)
 

@@ -14,7 +14,7 @@ from nnabla import function as factories
 from twinrun._errors import short_path
 from twinrun._frameworks.nnabla import arrays, private
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.shared.surroundings import is_users_file
+from twinrun._frameworks.shared.users import is_users_file
 from twinrun._side import Draw, Shape
 
 _UNSEEDED = -1

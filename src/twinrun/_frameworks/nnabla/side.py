@@ -53,7 +53,7 @@ class NNablaSide:
         self._imported = _copy(loaded.globals.scope)
         with loaded.globals.active(learning=True):
             self._job, self.layout = self._build()
-        self._built, self._changes = Memory(self._job), Changes()
+            self._built, self._changes = Memory(self._job), Changes()
         self.conventions = conventions(self.layout)
         self.traits = Traits(
             backward=has_backward(loaded.case),
@@ -62,6 +62,7 @@ class NNablaSide:
             by_design=False,
             widens=False,
             rounds_settings=True,
+            variables=loaded.globals.surroundings.variables,
         )
 
     def _build(self) -> tuple[Job, Layout]:
@@ -88,8 +89,9 @@ class NNablaSide:
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if not anew:
-            self._built.restore_variables()
-            self._first = self._latest = Memory(self._job).snapshot(keep)
+            with self._loaded.globals.active():
+                self._built.restore_variables()
+                self._first = self._latest = Memory(self._job).snapshot(keep)
             return self._first
         self.close()
         own = self._loaded.globals
@@ -131,7 +133,7 @@ class NNablaSide:
             fresh = batch.private.fresh(batch.arrays)
             seed_all(seed)
             failure = _failure_of(lambda: take_step(job, step, fresh, watch), watch)
-        after = Memory(job).snapshot(plan.keep) if plan.keep and not failure else None
+            after = Memory(job).snapshot(plan.keep) if plan.keep and not failure else None
         self._latest = after or self._latest
         return Run("float32", dict(watch.work), signs, failure, after)
 

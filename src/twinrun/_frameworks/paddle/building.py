@@ -49,6 +49,7 @@ class Loaded:
         self.name = str(source) if isinstance(source, Path) else opening.role
         folder = source.parent if isinstance(source, Path) else None
         self._around = Surroundings(folder, "paddle", (paddle.nn.Layer, paddle.optimizer.Optimizer))
+        self.variables = self._around.variables
         self._type: Any = paddle.get_default_dtype()
         self.notes: list[str] = []
         if isinstance(source, Path):

@@ -66,7 +66,7 @@ def _settings(layer: Layer, ported: bool) -> Mapping[str, object]:
     for name, value in vars(layer).items():
         plain = tuple(value) if isinstance(value, list) else value
         wanted = name not in plumbing() and not name.endswith(("name", "_attr"))
-        if wanted and is_setting(plain):
+        if wanted and is_setting(name, plain):
             found[name.lstrip("_")] = plain
     return _in_pytorch(found, is_standard) if ported else found
 

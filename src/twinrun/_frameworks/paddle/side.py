@@ -57,7 +57,8 @@ class PaddleSide:
         self._latest: Snapshot | None = None
         if engine:
             engine.attach(self._job)
-        self._built, self._changes = Memory(self._job), Changes()
+        with self._loaded.active():
+            self._built, self._changes = Memory(self._job), Changes()
 
     @property
     def traits(self) -> Traits:
@@ -69,6 +70,7 @@ class PaddleSide:
             by_design=any(isinstance(variant, Eval) for variant in self.variants),
             compiles=self._compiles,
             rounds_settings=True,
+            variables=self._loaded.variables,
         )
 
     @property
@@ -98,20 +100,23 @@ class PaddleSide:
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:
             return Memory(self._loaded.build()[0]).snapshot(keep)
-        self._built.restore_variables()
-        self._latest = Memory(self._job).snapshot(keep)
+        with self._loaded.active():
+            self._built.restore_variables()
+            self._latest = Memory(self._job).snapshot(keep)
         self._first = self._first or self._latest
         return self._latest
 
     def close(self) -> None:
         """Put back the caller's tensors."""
         if self._first:
-            self._first.private.restore(self._first.arrays, variables=False)
+            with self._loaded.active():
+                self._first.private.restore(self._first.arrays, variables=False)
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
         assert self._latest
         memory, values = self._latest.private, self._latest.arrays
-        batch, self._changes = memory.changes_by(lambda: self._loaded.batch(step), values)
+        with self._loaded.active():
+            batch, self._changes = memory.changes_by(lambda: self._loaded.batch(step), values)
         found = trees.read_all(trees.of_batch(batch))
         return Snapshot({Entry(slot): keep(array) for slot, array in found.items()}, batch)
 

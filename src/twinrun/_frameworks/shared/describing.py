@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
+
+from twinrun._secrets import is_secret_name, masked
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_TEXT = 60
@@ -13,12 +16,22 @@ def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
     for scheduler in schedulers:
         for name, value in getattr(scheduler, "__dict__", {}).items():
             plain = tuple(value) if isinstance(value, list | Counter) else value
-            if not name.startswith("_") and is_setting(plain):
+            if not name.startswith("_") and is_setting(name, plain):
                 found.setdefault(name, plain)
     return found
 
 
-def is_setting(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(isinstance(item, _PLAIN) for item in value) and len(value) <= 8
-    return isinstance(value, _PLAIN) and len(str(value)) <= _LONGEST_TEXT
+def is_setting(name: str, value: Any) -> bool:
+    """Whether an attribute is plain enough to be compared and shown, and is no secret."""
+    items = value if isinstance(value, tuple) else (value,)
+    if len(items) > 8 or not all(isinstance(item, _PLAIN) for item in items):
+        return False
+    texts = [item for item in items if isinstance(item, str)]
+    if texts and is_secret_name(name):
+        return False
+    return all(len(text) <= _LONGEST_TEXT and _is_public(text) for text in texts)
+
+
+@lru_cache(1 << 10)
+def _is_public(text: str) -> bool:
+    return masked(text) == text

@@ -1,10 +1,28 @@
-"""Stand in for an attribute for a while."""
+"""Stand in for an attribute for a while, and one check at a time."""
 
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# A tapped module's call takes this many times the frames of a plain one, at most.
+FRAMES_PER_FRAME = 4
+
 _ABSENT = object()
+_ONE_CHECK = threading.RLock()
+
+
+@contextmanager
+def whole_process() -> Iterator[None]:
+    """A check patches the framework and seeds its generators, so other threads' checks wait."""
+    with _ONE_CHECK:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit * FRAMES_PER_FRAME)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 @contextmanager

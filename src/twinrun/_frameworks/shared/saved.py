@@ -20,7 +20,7 @@ class Contents:
     def __call__(self) -> None:
         holder = self.holder
         if not (isinstance(holder, dict) and self._is_unchanged()):
-            _refill(holder, self._old)
+            refill(holder, self._old)
 
     def _is_unchanged(self) -> bool:
         now, old = self.holder, self._old
@@ -34,7 +34,7 @@ class Contents:
         if self._is_unchanged():
             return None
         if not isinstance(self.holder, dict):
-            return partial(_refill, self.holder, list(self.holder))
+            return partial(refill, self.holder, list(self.holder))
         # Key by key, since the two sides may keep other things under the other keys.
         now, old = dict.fromkeys(self._old, _ABSENT) | dict(self.holder), self._old
         changed = {key: own for key, own in now.items() if own is not old.get(key, _ABSENT)}
@@ -92,6 +92,6 @@ def _assign(holder: dict[Any, Any], values: dict[Any, Any]) -> None:
             holder[key] = value
 
 
-def _refill(container: Any, contents: Any) -> None:
+def refill(container: Any, contents: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(contents)

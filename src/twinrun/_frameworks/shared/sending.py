@@ -5,7 +5,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.shared.surroundings import is_users_file
+from twinrun._frameworks.shared.users import is_users_file
 
 
 def _is_out_of_reach(name: str, module: ModuleType) -> bool:

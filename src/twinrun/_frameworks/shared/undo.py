@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from twinrun._frameworks.shared.saved import Action, Cell, Contents, Global, Saved, State
-from twinrun._frameworks.shared.surroundings import is_users_class, is_users_file
+from twinrun._frameworks.shared.users import is_users_class, is_users_file
 from twinrun._side import Array, Entry, Stored
 from twinrun._trace.store import Store, digest
 

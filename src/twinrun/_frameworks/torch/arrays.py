@@ -7,8 +7,8 @@ from typing import Any, TypeGuard
 import ml_dtypes
 import numpy as np
 import torch
-from torch import Tensor, distributed
-from torch.utils.dlpack import from_dlpack
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from twinrun._side import Array
 from twinrun._trace import heap
@@ -72,20 +72,22 @@ def dense(tensor: Tensor) -> Tensor | None:
 
 def to_array(tensor: Tensor, any_layout: bool = False) -> Array:
     """Shares memory where it can. A complex number becomes a pair along a last axis."""
-    usual = tensor.dtype in _USUAL and tensor.is_cpu and (any_layout or tensor.is_contiguous())
-    if usual and not (distributed.is_available() and distributed.is_initialized()):
-        return tensor.numpy(force=True)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = tensor.detach()
+    if tensor.dtype in _USUAL and tensor.is_cpu and not tensor.is_neg():
+        return _shared(tensor if any_layout else tensor.contiguous())
+    tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     tensor = tensor.cpu() if any_layout else tensor.cpu().contiguous()
     array_type, bits = _FOREIGN.get(tensor.dtype, (None, None))
-    tensor = tensor.view(bits) if bits else tensor
-    if tensor.numel() and distributed.is_available() and distributed.is_initialized():
-        # numpy() fixes the size of a storage for good, and FSDP frees a weight by resizing it.
-        tensor = from_dlpack(tensor)
-    array = tensor.numpy(force=True)  # the gradient of sign() is zeros with no memory
-    return np.asarray(array.view(array_type) if bits else array)
+    return np.asarray(_shared(tensor.view(bits)).view(array_type) if bits else _shared(tensor))
+
+
+def _shared(tensor: Tensor) -> Array:
+    """`numpy()` alone would fix the size of the storage for good. Observers and FSDP resize."""
+    if not tensor.data_ptr():  # it is empty, or zeros with no memory, as the gradient of sign()
+        return np.zeros(tensor.shape, type_name(tensor.dtype))
+    return from_dlpack(to_dlpack(tensor)).numpy()
 
 
 def _from_array(array: Array, like: Tensor) -> Tensor:

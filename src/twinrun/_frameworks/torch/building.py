@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.undo import Changes
 from twinrun._frameworks.torch import arrays, describe, flags, private, stepping, trees
+from twinrun._frameworks.torch.copied import Copied
 from twinrun._frameworks.torch.functions.calling import Wrapper
 from twinrun._frameworks.torch.functions.lowering import Lowered
 from twinrun._frameworks.torch.job import Job, held_by
@@ -76,6 +77,12 @@ class Loaded:
             self.notes += self.function.notes
             self.compiles |= private.is_compiled_function(given.function)
         self.case = source
+
+    @contextmanager
+    def active(self, copied: Copied | None) -> Iterator[None]:
+        """The process as one side of this case has it."""
+        with self.surroundings.active(), copied.standing_in() if copied else nullcontext():
+            yield
 
     def without_backward(self) -> None:
         assert self.function
@@ -142,15 +149,16 @@ class Loaded:
             lines = describe.sources(model, births)
             if self.function and isinstance(model, Wrapper):
                 lines[""] = describe.line_of(self.function.calling.code)
-            model = self._copy(model) if self._shares_model else model
+            copied = self._copy(model) if self._shares_model else None
+            model = copied.model if copied else model
         self.compiles |= any(map(private.is_compiled, model.modules()))
-        with self.surroundings.active():
+        with self.active(copied):
             self._materialize(model)
             _set_mode(model, self.case)
             own_type = arrays.main_type(model.parameters()) or arrays.main_type(
                 trees.tensors(self.batch(0))
             )
-            job = Job(self.case, self.name, model, own_type or torch.float32)
+            job = Job(self.case, self.name, model, own_type or torch.float32, copied=copied)
             job.function = self.function.calling if self.function else None
             for variant in variants:
                 variant.prepare(job)
@@ -178,10 +186,10 @@ class Loaded:
             )
         return model
 
-    def _copy(self, model: nn.Module) -> nn.Module:
+    def _copy(self, model: nn.Module) -> Copied:
         """The caller's own model must stay as it is."""
         try:
-            return trees.copied_module(model)
+            return Copied(model)
         except Exception as error:
             raise UsageError(
                 f"{self.name}: model() returns the same model each time, and it cannot be copied "
@@ -244,7 +252,8 @@ class Loaded:
 def _set_mode(model: nn.Module, case: Case) -> None:
     """A model that trains with some layers in eval, such as a frozen BatchNorm, keeps them so."""
     training = case.mode == "train" if case.mode else has_backward(case)
-    if model.training != training or not training:
+    # A frozen TorchScript module has no mode.
+    if hasattr(model, "training") and (model.training != training or not training):
         model.train(training)
 
 

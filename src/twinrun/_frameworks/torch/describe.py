@@ -12,7 +12,7 @@ from torch import nn
 
 from twinrun._errors import short_path
 from twinrun._frameworks.shared.describing import is_setting, schedule
-from twinrun._frameworks.shared.surroundings import is_users_file
+from twinrun._frameworks.shared.users import is_users_file
 from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._opening import Convention
 from twinrun._side import Layout, ModuleInfo, TensorInfo
@@ -115,5 +115,5 @@ def _settings(module: nn.Module) -> dict[str, object]:
     return {
         name: value
         for name, value in (shared | vars(module)).items()
-        if not name.startswith("_") and is_setting(value)
+        if not name.startswith("_") and is_setting(name, value)
     }

@@ -1,6 +1,7 @@
 """PyTorch's global switches and the global generators."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
@@ -10,12 +11,14 @@ import numpy as np
 import torch
 
 from twinrun._frameworks.shared import cases
+from twinrun._frameworks.shared.saved import refill
 from twinrun._frameworks.torch import private
 
 Flags = Mapping[str, Any]
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _backend(path: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _backend(path: str) -> _Switch:
     *holders, name = path.split(".")
     holder = reduce(getattr, holders, torch.backends)
     return partial(getattr, holder, name), partial(setattr, holder, name)
@@ -25,9 +28,32 @@ def _set_deterministic(value: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
 
 
+def _flushes_denormals() -> bool:
+    """PyTorch has no getter. The switch is the processor's, so Python's floats obey it too."""
+    return not sys.float_info.min / 2
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def _hooks(hooks: dict[int, Any]) -> _Switch:
+    return hooks.copy, partial(refill, hooks)
+
+
+def _autocast(device: str) -> dict[str, _Switch]:
+    return {
+        f"autocast.{device}.{what}": (partial(get, device), partial(put, device))
+        for what, get, put in (
+            ("enabled", torch.is_autocast_enabled, torch.set_autocast_enabled),
+            ("dtype", torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
+    }
+
+
 _CUDA = torch.backends.cuda
 # Broad switches come before the narrow ones that they also set.
-_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+_USUAL: dict[str, _Switch] = {
     "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
@@ -64,6 +90,34 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         )
     },
 }
+_RARE: dict[str, _Switch] = {
+    "default_device": (torch.get_default_device, _set_default_device),
+    "flush_denormal": (_flushes_denormals, torch.set_flush_denormal),
+    "narrow_math_sdp": (
+        _CUDA.fp16_bf16_reduction_math_sdp_allowed,
+        _CUDA.allow_fp16_bf16_reduction_math_sdp,
+    ),
+    "nnpack": (private.nnpack_enabled, torch.backends.nnpack.set_flags),
+    **_autocast("cpu"),
+    **_autocast("cuda"),
+    **{
+        path: _backend(path)
+        for path in (
+            "cudnn.fp32_precision",
+            "mkldnn.fp32_precision",
+            "cuda.matmul.allow_fp16_accumulation",
+            "cuda.matmul.allow_fp16_reduced_precision_reduction",
+            "cuda.matmul.allow_bf16_reduced_precision_reduction",
+            "opt_einsum.enabled",
+            "opt_einsum.strategy",
+            "quantized.engine",
+        )
+    },
+}
+_HOOKS = {name: _hooks(hooks) for name, hooks in private.global_hooks().items()}
+_NUMPY: dict[str, _Switch] = {"numpy": (np.geterr, lambda errors: np.seterr(**errors))}
+# A backend's precision also sets its operators'.
+_SWITCHES = {"fp32_precision": _USUAL["fp32_precision"]} | _RARE | _USUAL | _HOOKS | _NUMPY
 
 
 def current() -> Flags:
@@ -73,6 +127,16 @@ def current() -> Flags:
         with suppress(RuntimeError):
             found[name] = get()
     return found
+
+
+_AT_FIRST = current()
+
+
+def worth_listing() -> Flags:
+    """The usual switches, and those of the rare ones that have been changed."""
+    changed = {name for name, own in current().items() if name in _RARE and own != _AT_FIRST[name]}
+    listed = (_USUAL.keys() - {"gradients"}) | changed
+    return {name: own for name, own in current().items() if name in listed}
 
 
 def _apply(flags: Flags) -> None:

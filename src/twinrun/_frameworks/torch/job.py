@@ -12,6 +12,7 @@ from twinrun._case import Case
 from twinrun._side import OUTSIDE
 
 if TYPE_CHECKING:
+    from twinrun._frameworks.torch.copied import Copied
     from twinrun._frameworks.torch.engines.base import TorchEngine
     from twinrun._frameworks.torch.functions.calling import Calling
 
@@ -50,6 +51,7 @@ class Job:
     precision: str | None = None  # where the weights' type does not tell
     engine: "TorchEngine | None" = None
     function: "Calling | None" = None  # if the case is one operator, whose loss is only a device
+    copied: "Copied | None" = None  # if the model is a copy of one that the case still holds
     signs: set[str] = field(default_factory=set)  # of the run in progress
     notes: list[str] = field(default_factory=list)
 

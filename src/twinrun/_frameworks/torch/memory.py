@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Memory(Undoer):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
+        self._copied = job.copied
         self._held: dict[int, _Held] = {}
         self._entries: set[Entry] = set()
         self._waiting: list[Callable[[], None]] = []
@@ -58,7 +60,9 @@ class Memory(Undoer):
         self._visit_module(job.model, "")
         self._visit((job.optimizers, job.schedulers), Entry("<optimizer>"))
         self._into = self._undo_variables
-        forwards = dict.fromkeys(type(module).forward for module in job.model.modules())
+        forwards = dict.fromkeys(
+            getattr_static(type(own), "forward") for own in job.model.modules()
+        )
         wrapped = job.function.function if job.function else None
         wrapped = None if isinstance(wrapped, nn.Module) else wrapped  # the model is its copy
         for function in (job.case.step, job.case.loss, wrapped, *forwards):
@@ -162,6 +166,8 @@ class Memory(Undoer):
             self._into = into
 
     def _take(self, value: Any, entry: Entry) -> bool:
+        if self._copied and self._copied.is_original(value):
+            return True
         if isinstance(value, Tensor):
             if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= LARGEST_LOOSE:
                 self._hold(value, entry)

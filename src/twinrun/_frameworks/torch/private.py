@@ -51,6 +51,17 @@ def switches_thawed() -> AbstractContextManager[Any]:
     return guard
 
 
+def nnpack_enabled() -> bool:
+    return bool(torch._C._get_nnpack_enabled())
+
+
+def global_hooks() -> dict[str, dict[int, Any]]:
+    """Those that are registered for every module, or for every optimizer."""
+    holders = vars(torch.nn.modules.module) | vars(sys.modules["torch.optim.optimizer"])
+    kinds = ("_global_forward", "_global_backward", "_global_optimizer")
+    return {name: hooks for name, hooks in holders.items() if name.startswith(kinds)}
+
+
 def onnx_tables_kept(tables: dict[Any, Any]) -> AbstractContextManager[None]:
     """The ONNX exporter takes a second to build its table of operators, at each export."""
     try:

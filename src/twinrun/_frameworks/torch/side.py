@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._errors import Unavailable, UsageError, is_out_of_room, user_traceback
 from twinrun._frameworks.shared.cases import STEP_STREAM, quietly, seed_for
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.undo import Changes
@@ -71,7 +70,11 @@ class TorchSide:
         if engine:
             self._job.engine = engine
             engine.attach(self._job.model)
-        self._built, self._changes = Memory(self._job), Changes()
+        with self._active():
+            self._built, self._changes = Memory(self._job), Changes()
+
+    def _active(self) -> AbstractContextManager[None]:
+        return self._loaded.active(self._job.copied)
 
     @property
     def traits(self) -> Traits:
@@ -89,6 +92,7 @@ class TorchSide:
             skims_at_once=all(variant.is_evident for variant in self._all_variants),
             shares_draws=self._loaded.draws,
             batch_changes_state=bool(self._changes),
+            variables=self._loaded.surroundings.variables,
         )
 
     @property
@@ -116,29 +120,38 @@ class TorchSide:
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:
             return Memory(self._loaded.build(self._all_variants)[0]).snapshot(keep)
-        self._built.restore_variables()
-        self._first = self._latest = Memory(self._job).snapshot(keep)
+        with self._active():
+            self._built.restore_variables()
+            self._first = self._latest = Memory(self._job).snapshot(keep)
         return self._first
 
     def close(self) -> None:
         """Put back the caller's tensors and generators. Plain variables show one run's steps."""
         if self._first and self._latest:
-            self._latest.private.restore(self._latest.arrays)
-            self._first.private.restore(self._first.arrays, variables=False)
+            with self._active():
+                self._latest.private.restore(self._latest.arrays)
+                self._first.private.restore(self._first.arrays, variables=False)
 
     def rewind(self) -> None:
         """Go back to the start, the case's plain variables too, for the next candidate."""
         if self._first:
-            self._first.private.restore(self._first.arrays)
+            with self._active():
+                self._first.private.restore(self._first.arrays)
         self._latest = self._first
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
         assert self._latest
         loaded, memory = self._loaded, self._latest.private
+        copied = self._job.copied
+
+        def make() -> Any:
+            with copied.redirecting() if copied else nullcontext():
+                return loaded.batch(step, anew=True)
+
         # A repeat calls the case's batch() for itself, since the data is part of what must repeat.
         if anew or self._exact or not (loaded.has_batch(step) and memory.covers(loaded.changes)):
-            make = partial(loaded.batch, step, anew=True)
-            _, loaded.changes = memory.changes_by(make, self._latest.arrays)
+            with self._active():
+                _, loaded.changes = memory.changes_by(make, self._latest.arrays)
         batch, self._changes = loaded.batch(step), loaded.changes
         values = ((leaf.slot, trees.read(leaf)) for leaf in trees.of_batch(batch))
         return Snapshot(
@@ -173,7 +186,7 @@ class TorchSide:
         if job.function and plan.keep and not (step or widen or self.engine):
             declared = Declared(watch)
         with ExitStack() as stack:
-            stack.enter_context(self._loaded.surroundings.active())
+            stack.enter_context(self._active())
             if job.function:
                 stack.enter_context(patched(job.function, "watch", watch))
             if plan.keep is None or plan.widen:
@@ -194,6 +207,8 @@ class TorchSide:
                 if plan.widen and plan.keep
                 else None
             )
+            if plan.keep and not (failure or plan.widen):
+                self._latest = after = Memory(job).snapshot(plan.keep)
         self._loaded.draws |= any(w.drew or w.drew_unshared for w in watch.work.values())
         self._blind |= self._loaded.ran_uncompiled and self.engine is not None
         if (
@@ -202,8 +217,6 @@ class TorchSide:
             and _NESTED not in job.notes
         ):
             job.notes.append(_NESTED)
-        if plan.keep and not (failure or plan.widen):
-            self._latest = after = Memory(job).snapshot(plan.keep)
         flaws = (*declared.flaws(), *watch.spoiled()) if declared else ()
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
@@ -250,6 +263,8 @@ class TorchSide:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
                     draws = Draws(seed, choose)
                     stack.enter_context(Kernels(watch, job.signs, draws, widen, narrow, declared))
+                if job.copied and job.copied.tensors_are_named:
+                    stack.enter_context(job.copied.redirecting())
                 flags.seed_all(seed)
                 try:
                     returned = take_step(job, batch, watch)
@@ -271,6 +286,7 @@ class TorchSide:
             phase = Phase.LOSS  # in the user's step, outside the model
         unsupported = (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
+            or is_out_of_room(str(error))
             or (bool(self.variants) and bool(_NO_KERNEL.search(str(error))))
             or any(variant.explains(error) for variant in self._all_variants)
             or (self.engine is not None and self.engine.explains(error))

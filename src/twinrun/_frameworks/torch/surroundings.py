@@ -18,12 +18,11 @@ class Surroundings(surroundings.Surroundings):
         self._flags: flags.Flags = {"gradients": True}
         self._compiler: dict[str, dict[str, Any]] = {}
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with flags.using(self._flags), super().active(), ExitStack() as stack:
-            for module, values in self._compiler.items():
-                stack.enter_context(sys.modules[module].patch(values))
-            yield
+    def _enter(self, stack: ExitStack) -> None:
+        stack.enter_context(flags.using(self._flags))
+        super()._enter(stack)
+        for module, values in self._compiler.items():
+            stack.enter_context(sys.modules[module].patch(values))
 
     @contextmanager
     def learning(self) -> Iterator[None]:

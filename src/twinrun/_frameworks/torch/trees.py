@@ -15,7 +15,7 @@ __all__ = ["MAX_NESTING", "Leaf", "Undo", "copied"]
 
 
 def _to_array(tensor: Tensor, any_layout: bool = False) -> Array | None:
-    plain = arrays.dense(tensor.detach())
+    plain = arrays.dense(tensor)  # with dispatch switched off, detach() would unwrap a subclass
     return None if plain is None else arrays.to_array(plain, any_layout)
 
 

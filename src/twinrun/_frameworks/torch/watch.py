@@ -66,6 +66,6 @@ class Watch:
         return self.plan.needed is None or site in self.plan.needed
 
     def read(self, tensor: Tensor | None, scale: float = 1.0, needed: bool = True) -> Array | None:
-        if (plain := None if tensor is None else arrays.dense(tensor.detach())) is None:
+        if (plain := None if tensor is None else arrays.dense(tensor)) is None:
             return None
         return arrays.to_array(plain if scale == 1 else plain / scale, any_layout=not needed)

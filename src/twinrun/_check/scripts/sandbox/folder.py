@@ -1,8 +1,10 @@
 """One replay's sandbox: the ways into it, and what the script has left there."""
 
+import errno
 import filecmp
 import os
 import re
+import select
 import shutil
 import stat
 import sys
@@ -88,6 +90,8 @@ class Sandbox:
         text = failure.text if failure else ""
         if is_out_of_room(text, self.folder):
             return str(NoRoom("the script's versions of its files"))
+        if (not failure or os.strerror(errno.EPIPE) in text) and _output_is_closed():
+            return "the script failed, and nothing reads its output\nSend that to a file."
         between_steps = failure is None or failure.phase is Phase.STATE
         if _REFUSED.search(text) or (between_steps and (self._own / _READ_ONLY).exists()):
             return (
@@ -132,6 +136,12 @@ def _devices() -> list[Path]:
     devices = (own for own in Path("/dev").iterdir() if not own.is_symlink())
     streams = (Path(f"/proc/self/fd/{number}") for number in (1, 2))
     return [Path("/proc"), *streams, *(own for own in devices if own != mounts.SHARED_MEMORY)]
+
+
+def _output_is_closed() -> bool:
+    (streams := select.poll()).register(1, 0)
+    streams.register(2, 0)
+    return bool(streams.poll(0))
 
 
 def _is_ours(path: Path) -> bool:

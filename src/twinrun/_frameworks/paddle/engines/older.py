@@ -10,7 +10,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from twinrun._frameworks.paddle.operators import Operation, intercepted
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.shared.surroundings import is_users_file
+from twinrun._frameworks.shared.users import is_users_file
 
 _UNARY = {"abs", "acos", "asin", "atan", "ceil", "cos", "cosh", "erf", "exp", "expm1", "floor"}
 _UNARY |= {"log", "log10", "log1p", "log2", "reciprocal", "rsqrt", "sigmoid", "sign", "sin", "sinh"}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.shared.surroundings import is_users_file, package_of
+from twinrun._frameworks.shared.users import is_users_file, package_of
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.functions.inputs import as_tensor, can_learn, mapped
 from twinrun._frameworks.torch.watch import Watch

@@ -26,8 +26,9 @@ _SMALL = 1 << 13  # NumPy's BLAS starts no threads for so few, and is quicker to
 
 
 def _fingerprint(tensor: Tensor) -> Fingerprint | None:
-    if (dense := arrays.dense(sharding.local(tensor).detach())) is None:
+    if (dense := arrays.dense(sharding.local(tensor))) is None:
         return None
+    dense = dense.detach()
     array = arrays.to_array(dense)
     if dense.dtype not in _WIDE:
         squares = 0.0

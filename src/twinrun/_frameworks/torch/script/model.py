@@ -99,7 +99,7 @@ class Found:
             found["gpu"] = torch.cuda.get_device_name(device)
             found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         found["cpu"] = torch.backends.cpu.get_cpu_capability()
-        found |= {name: str(on) for name, on in flags.current().items() if name != "gradients"}
+        found |= {name: str(on) for name, on in flags.worth_listing().items()}
         return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
     def tensors(self) -> dict[Entry, Tensor]:

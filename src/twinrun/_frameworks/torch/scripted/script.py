@@ -75,7 +75,7 @@ class _Run:
 
     def run(self) -> None:
         todo = self._todo
-        with self._loaded.surroundings.active():
+        with self._loaded.active(self._job.copied):
             flags.seed_all(seed_for(todo.seed, STEP_STREAM, 0) + self._rank)
             if self._role == LOADS:
                 self._load()
