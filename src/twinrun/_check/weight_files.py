@@ -1,12 +1,11 @@
-"""The comparison of two files of weights, or of two traces."""
+"""The comparison of two files or folders of weights, or of two traces."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from twinrun._drivers.recorded.bits import compare_traces
 from twinrun._drivers.weights.driver import compare_weights
-from twinrun._frameworks.checkpoints.opening import open_weights
+from twinrun._frameworks.checkpoints.folders import list_saved
 from twinrun._report import Report
 from twinrun._trace.folder import Reader, is_trace
 
@@ -17,13 +16,14 @@ def diff_files(
     ignore: tuple[str, ...],
     progress: Callable[[float, str], None],
     looks: bool = False,
+    will_read: Callable[[Iterable[Path]], None] = lambda files: None,
 ) -> Report:
+    """Compare `second` with the reference `first`. The options are those of `compare_weights`."""
     if is_trace(first) or is_trace(second):
         traces = Reader(first), Reader(second)
         for trace in traces:
             progress(0, f"reading {trace.folder}")
             trace.verify()
         return compare_traces(*traces, ignore)
-    with ExitStack() as stack:
-        files = open_weights(first, stack), open_weights(second, stack)
-        return compare_weights(files, (str(first), str(second)), ignore, progress, looks)
+    sides = list_saved(first), list_saved(second)
+    return compare_weights(sides, ignore, progress, looks, will_read)

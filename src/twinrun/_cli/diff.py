@@ -22,16 +22,17 @@ def diff(
     first: Annotated[Path, typer.Argument(metavar="A", help="The reference's weights or trace.")],
     second: Annotated[Path, typer.Argument(metavar="B", help="The candidate's.")],
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Names to leave out.")
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Names, or files of a folder, to leave out."),
     ] = None,
     json: JsonOption = None,
     html: HtmlOption = None,
     markdown: MarkdownOption = None,
     junit: JunitOption = None,
 ) -> None:
-    """Compare two files of weights or checkpoints, in any mix of formats, or two traces.
+    """Compare two files or folders of weights, in any mix of formats, or two traces.
 
-    Exits 0 if they agree, 1 if they diverge, 2 if one cannot be read, 3 if nothing was compared.
+    Exits 0 if they agree, 1 if they diverge, 2 if one cannot be read, 3 if it is inconclusive.
     """
     from twinrun._check.weight_files import diff_files
 
@@ -39,7 +40,9 @@ def diff(
     outputs.check(file for path in (first, second) for file in files_in(path))
     with outputs.pending(first):
         with share_bar() as progress:
-            report = diff_files(first, second, tuple(ignore or ()), progress, bool(json or html))
+            report = diff_files(
+                first, second, tuple(ignore or ()), progress, bool(json or html), outputs.check
+            )
         Terminal(sys.stdout).report(report)
         outputs.write([report])
     raise typer.Exit(exit_code([report]))

@@ -9,6 +9,11 @@ from twinrun._judge.spreading import BLOCK, in_threads, loops_for, spread
 from twinrun._side import Array
 
 _GLANCE = 256
+# These have so few values that the next one is another weight, or another scale.
+_COARSE = frozenset(
+    np.dtype(getattr(ml_dtypes, name))
+    for name in ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu")
+)
 
 
 def same_bits(own: Array, theirs: Array) -> bool:
@@ -36,6 +41,9 @@ def _allowed(own: Array, theirs: Array) -> tuple[float, float]:
 
 def how_far_beyond(own: Array, theirs: Array) -> tuple[int, Distance | None]:
     """`beyond_rounding`, and the distance if some elements are and the reference is of floats."""
+    if own.dtype in _COARSE or theirs.dtype in _COARSE:
+        wrong = _beyond_a_cast(own, theirs)
+        return wrong, distance(own, theirs) if wrong and is_float(theirs.dtype) else None
     floats = is_float(own.dtype) and is_float(theirs.dtype)
     fused = loops_for(_GLANCE) if floats and own.size > BLOCK else None
     # Where the start is wrong the distance will be needed, and one pass gives both.
@@ -46,6 +54,18 @@ def how_far_beyond(own: Array, theirs: Array) -> tuple[int, Distance | None]:
         return sum(counts), distance(own, theirs, measured)
     wrong = beyond_rounding(own, theirs)
     return wrong, distance(own, theirs) if wrong and is_float(theirs.dtype) else None
+
+
+def _beyond_a_cast(own: Array, theirs: Array) -> int:
+    """In one coarse type elements must be equal. Across two types, less than a place apart."""
+    is_cast = own.dtype != theirs.dtype and is_float(own.dtype) and is_float(theirs.dtype)
+    share, least = _allowed(own, theirs) if is_cast else (0.0, 0.0)
+    wrong = 0
+    with np.errstate(all="ignore"):
+        for a, b in blocks(own, theirs):
+            near = np.abs(a - b) < np.maximum(share * np.minimum(np.abs(a), np.abs(b)), least)
+            wrong += int(np.count_nonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b)))))
+    return wrong
 
 
 def beyond_rounding(own: Array, theirs: Array) -> int:

@@ -1,172 +1,222 @@
-"""Compare two files of weights, one tensor at a time, and report."""
+"""Compare two files or folders of weights, one tensor at a time."""
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
+import glob
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path, PurePosixPath
 
-import numpy as np
-
-from twinrun._detail import Module
 from twinrun._drivers import paths
-from twinrun._drivers.sheet import Entry, Name, Sheet
-from twinrun._drivers.weights.names import Names, pair
-from twinrun._judge import limits, patterns
-from twinrun._judge.closeup import close_up
-from twinrun._judge.distance import distance, is_float, unit
-from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.stored import how_far_beyond, same_bits
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count, some
-from twinrun._side import Array
-from twinrun._weights import Weights
+from twinrun._drivers.weights.files import FilePair, Files, pair_files
+from twinrun._drivers.weights.names import pair
+from twinrun._drivers.weights.tally import Tally
+from twinrun._drivers.weights.values import compare_entries
+from twinrun._judge.stored import same_bits
+from twinrun._report import IGNORED, Report
+from twinrun._weights import Content, File, Role, Saved, Unsupported, Weights
 
-# Looking for a pattern costs many passes over a tensor, so only the first findings get one.
-_EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 22
-_DRIFT = "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
+_CONVERTED = "the two files name and arrange their tensors in different ways"
 
 
 def compare_weights(
-    files: tuple[Weights, Weights],
-    labels: tuple[str, str],
+    sides: tuple[Saved, Saved],
     ignore: tuple[str, ...],
     progress: Callable[[float, str], None],
     looks: bool,
+    will_read: Callable[[Iterable[Path]], None],
 ) -> Report:
-    """Only if it `looks` does the report keep tensors' elements, for its page."""
+    """Compare the candidate's weights with the reference's, which come first.
 
-    def is_ignored(name: str) -> bool:
-        return paths.matches(name.replace("/", "."), ignore) or paths.matches(name, ignore)
+    Args:
+        looks: Whether the report keeps tensors' elements, for its page.
+        will_read: Is told of every file, among them those that another file names.
+    """
+    tally = Tally(looks)
+    _Folders(sides, ignore, tally, will_read).compare(pair_files(sides), progress)
+    return tally.report(sides[1].label)
 
-    names = pair(files)
-    paired = {a: b for a, b in names.paired.items() if not (is_ignored(a) or is_ignored(b))}
-    findings: dict[str, Finding] = {}
-    identical, explained, units, sheet = 0, 0, [], Sheet()
-    for number, (name, twin) in enumerate(paired.items()):
-        progress(number / len(paired), name)
-        theirs, own = _plain(files[0].tensors[name]()), _plain(files[1].tensors[twin]())
-        if same_bits(own, theirs):
-            identical += 1
-            sheet.add(0, [Name(Phase.STATE, _place(name), name)])
-            continue
-        is_early = _place(name) not in findings and len(findings) < _EXPLAINED
-        if finding := _judge(name, own, theirs, is_early and explained < _ELEMENTS_EXPLAINED):
-            findings.setdefault(_place(name), finding)
-            explained += own.size * is_early
-        if looks:
-            sheet.add(0, (), [_entry(name, own, theirs, finding, is_early)])
-        units += [unit(array.dtype) for array in (own, theirs) if is_float(array.dtype)]
-    notes = _notes(files, labels, names) + [_DRIFT] * any(f.error for f in findings.values())
-    lone = [[name for name in side if not is_ignored(name)] for side in names.missing]
-    for label, side in zip(labels, lone, strict=True):
-        for name in side:
-            empty = Finding(step=0, phase=Phase.STATE, where=_place(name), tensor=name)
-            known = findings.get(_place(name), empty)
-            findings[_place(name)] = replace(
-                known, details=(*known.details, f"only {label} has {name}")
-            )
-    if left := [n for file in files for n in file.tensors if is_ignored(n)]:
-        notes.append(f"ignored on request: {some(left)}")
 
-    if findings:
-        verdict, reason = Verdict.DIVERGED, f"{identical:,} have the same bits"
-    elif not paired:
-        verdict, reason = Verdict.INCONCLUSIVE, "nothing was compared: no tensor is left"
-    elif identical == len(paired):
-        verdict, reason = Verdict.IDENTICAL, "every compared bit is equal"
-    else:
-        verdict, reason = (
-            Verdict.ROUNDING,
-            "the rounding of the stored types explains every difference",
+class _Folders:
+    """The comparison of two sides, file by file."""
+
+    def __init__(
+        self,
+        sides: tuple[Saved, Saved],
+        ignore: tuple[str, ...],
+        tally: Tally,
+        will_read: Callable[[Iterable[Path]], None],
+    ) -> None:
+        self._sides, self._ignore, self._tally, self._will_read = sides, ignore, tally, will_read
+        self._labels = sides[0].label, sides[1].label
+        self._companions: tuple[set[Path], set[Path]] = set(), set()
+
+    def compare(self, files: Files, progress: Callable[[float, str], None]) -> None:
+        self._will_read(path for side in self._sides for own in side.files for path in own.paths)
+
+        def in_file(number: int, share: float, name: str) -> None:
+            progress((number + share) / len(files.pairs), name)
+
+        unopened = []
+        for number, both in enumerate(files.pairs):
+            try:
+                if not self._is_ignored(both.files, both.is_main):
+                    self._compare(both, partial(in_file, number))
+            except Unsupported as error:
+                if not (self._sides[0].is_folder and self._sides[1].is_folder):
+                    raise
+                unopened.append((both, str(error).rstrip(".")))
+        # Only now is it known which files are parts of others, and have been compared with those.
+        for both, why in unopened:
+            self._compare_bytes(both, why)
+        for side, saved in enumerate(self._sides):
+            for file in files.lone[side]:
+                if not self._is_companion(file, side) and not self._is_ignored([file], False):
+                    self._tally.miss(file.name, f"only {saved.label} has this file")
+            beside = [own.name for own in files.beside[side] if not self._is_companion(own, side)]
+            self._tally.mention(f"only {saved.label} has these beside its weights:", beside)
+            self._tally.mention("left out, as no part of a model:", [*saved.left_out])
+
+    def _is_companion(self, file: File, side: int) -> bool:
+        return self._companions[side].issuperset(file.paths)
+
+    def _is_ignored(self, files: Iterable[File], is_main: bool) -> bool:
+        """Whether a glob names a file or its folder. Only its very name leaves out the main one."""
+        for file in files:
+            place = PurePosixPath(file.name)
+            names = [own.as_posix() for own in (place, *place.parents[:-1])]
+            if is_main:
+                found = glob.escape(file.name) in self._ignore
+            else:
+                found = any(fnmatchcase(n, own.rstrip("/")) for n in names for own in self._ignore)
+            if found:
+                self._tally.mention(f"{IGNORED}:", [file.name])
+                self._tally.has_ignored_values |= file.content is Content.WEIGHTS
+                return True
+        return False
+
+    def _compare(self, both: FilePair, progress: Callable[[float, str], None]) -> None:
+        progress(0, both.name)
+        if both.files[0].content is Content.SETTINGS and _same_bytes(*both.files):
+            return
+        with ExitStack() as stack:
+            opened = both.files[0].open(stack), both.files[1].open(stack)
+            for known, weights in zip(self._companions, opened, strict=True):
+                self._will_read(weights.companions)
+                known |= weights.companions
+            scope = "" if both.is_main else f"{both.name}:"
+            _Contents(opened, scope, self._labels, self._ignore, self._tally).compare(progress)
+
+    def _compare_bytes(self, both: FilePair, why: str) -> None:
+        if all(self._is_companion(file, side) for side, file in enumerate(both.files)):
+            return
+        if not _same_bytes(*both.files):
+            self._tally.miss(both.name, f"its bytes differ, and {why}")
+        elif both.files[0].content is Content.WEIGHTS:
+            self._tally.same_setting()
+
+
+def _same_bytes(reference: File, candidate: File) -> bool:
+    return len(reference.raw) == len(candidate.raw) and all(
+        same_bits(own(), theirs()) for own, theirs in zip(candidate.raw, reference.raw, strict=True)
+    )
+
+
+class _Contents:
+    """The comparison of two open files. In the report, each of their names begins with `scope`."""
+
+    def __init__(
+        self,
+        files: tuple[Weights, Weights],
+        scope: str,
+        labels: tuple[str, str],
+        ignore: tuple[str, ...],
+        tally: Tally,
+    ) -> None:
+        self._files, self._scope, self._labels, self._tally = files, scope, labels, tally
+        self._ignore, self._names = ignore, pair(files)
+        self._layouts_differ = files[0].layout != files[1].layout
+        self._missing = [self._kept(side, self._names.missing[side]) for side in (0, 1)]
+        # Where names went astray in a conversion, those that remain may have had others folded in.
+        self._is_converted = self._layouts_differ and any(
+            file.entries[name].role is Role.VALUE
+            for file, names in zip(files, self._missing, strict=True)
+            for name in names
         )
-    unmatched = (
-        f"{who}: {n}"
-        for who, side in zip(("reference", "candidate"), lone, strict=True)
-        for n in side
-    )
-    coverage = Coverage(
-        phases=(Phase.STATE,),
-        modules=len({_place(name) for name in paired}),
-        tensors=len(paired),
-        identical_tensors=identical,
-        skipped_tensors=sum(map(len, (*names.outside, files[0].unread, files[1].unread))),
-        unmatched=tuple(unmatched),
-        kernel_sensitivity=limits.STORED_UNITS * max(units) if units else None,
-    )
-    places = (outer for name in paired for outer in reversed(paths.outwards(_place(name))))
-    return Report(
-        candidate=labels[1],
-        verdict=verdict,
-        reason=reason,
-        coverage=coverage,
-        findings=tuple(findings.values()),
-        notes=tuple(notes),
-        detail=sheet.detail(map(Module, dict.fromkeys(places)), [*findings.values()])
-        if looks
-        else None,
-    )
 
+    def compare(self, progress: Callable[[float, str], None]) -> None:
+        paired = self._names.paired
+        for number, (name, twin) in enumerate(paired.items()):
+            if self._kept(0, [name]) and self._kept(1, [twin]):
+                progress(number / len(paired), self._scope + name)
+                self._compare(name, twin)
+        for side in (0, 1):
+            self._lone(side)
+            self._outside(side)
 
-def _entry(name: str, own: Array, theirs: Array, finding: Finding | None, is_early: bool) -> Entry:
-    error = finding.error if finding else None
-    if not finding and is_float(theirs.dtype):
-        error = distance(own, theirs).relative
-    ruling = Ruling(Outcome.PLAIN if finding else Outcome.ROUNDING, error)
-    place, look = Name(Phase.STATE, _place(name), name), partial(close_up, own, theirs)
-    return Entry(place, ruling, None, own.size, look, named=bool(finding) and is_early)
+    def _kept(self, side: int, names: list[str]) -> list[str]:
+        """Those that the user has not asked to ignore."""
+        kept = []
+        for name in names if self._ignore else ():
+            forms = {own for n in (name, name.replace("/", ".")) for own in (n, self._scope + n)}
+            if any(paths.matches(form, self._ignore) for form in forms):
+                self._tally.mention(f"{IGNORED}:", [self._scope + name])
+                self._tally.has_ignored_values |= self._files[side].entries[name].role is Role.VALUE
+            else:
+                kept.append(name)
+        return kept if self._ignore else names
 
+    def _place(self, name: str) -> str:
+        return (self._scope + paths.parent(name.replace("/", "."))).removesuffix(":")
 
-def _place(name: str) -> str:
-    return paths.parent(name.replace("/", "."))
+    def _compare(self, name: str, twin: str) -> None:
+        reference, candidate = self._files[0].entries[name], self._files[1].entries[twin]
+        roles, shown, tally = {reference.role, candidate.role}, self._scope + name, self._tally
+        found = compare_entries(name, candidate, reference)
+        if roles == {Role.LABEL}:
+            tally.mention("these say how a file came about, and differ:", [shown] * bool(found))
+        elif found is None and Role.VALUE in roles:
+            tally.same(shown, self._place(name))
+        elif found is None:
+            tally.same_setting()
+        elif found.doubt:
+            tally.miss(shown, found.doubt)
+        elif found.fault and (
+            self._is_converted or (self._layouts_differ and Role.VALUE not in roles)
+        ):
+            tally.miss(shown, f"{_CONVERTED}, which may be why it {found.fault}")
+        else:
+            tally.differ(shown, self._place(name), found)
 
+    def _lone(self, side: int) -> None:
+        label, entries, other = self._labels[side], self._files[side].entries, self._files[1 - side]
+        paired = self._names.paired.values() if side else self._names.paired
+        tied = {entries[name].memory: name for name in paired}
+        for name in self._missing[side]:
+            entry, shown = entries[name], self._scope + name
+            if entry.role is Role.SETTING and entry.family not in other.families:
+                self._tally.mention(f"only the format of {label} keeps", [shown])
+            elif entry.role is Role.SETTING or entry.unread:
+                self._tally.miss(shown, f"only {label} has it")
+            elif entry.memory and entry.memory in tied:
+                why = f"only {label} has it, tied to {tied[entry.memory]}"
+                self._tally.miss(shown, f"{why}, and some formats keep a tied weight once")
+            elif self._is_converted:
+                self._tally.miss(shown, f"only {label} has this name, and {_CONVERTED}")
+            else:
+                self._tally.lone(shown, self._place(name), side, label)
 
-def _plain(array: Array) -> Array:
-    """In this machine's byte order, with a complex number as a pair."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
-
-
-def _is_numbers(array: Array) -> bool:
-    return array.dtype.kind in "biu" or is_float(array.dtype)
-
-
-def _judge(name: str, own: Array, theirs: Array, explain: bool) -> Finding | None:
-    numbers, error = _is_numbers(own) and _is_numbers(theirs), None
-    if own.shape != theirs.shape:
-        text = f"{name} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
-    elif not numbers:
-        if own.dtype.kind == theirs.dtype.kind != "V" and np.array_equal(own, theirs):
-            return None
-        shown = (
-            str(array.tolist() if array.size < 9 else array.dtype)[:60] for array in (own, theirs)
-        )
-        text = "{} is {}, and the reference's {}".format(name, *shown)
-    else:
-        wrong, apart = how_far_beyond(own, theirs)
-        if not wrong:
-            return None
-        text = f"{name} differs in {wrong:,} of {count(own.size, 'element')}"
-        if apart and 0 < apart.relative < math.inf:
-            error, text = apart.relative, f"{text}, by {apart.relative:.1e} of its size"
-    return Finding(
-        step=0,
-        phase=Phase.STATE,
-        where=_place(name),
-        tensor=name,
-        error=error,
-        pattern=patterns.describe(own, theirs) if numbers and explain else None,
-        details=(text,),
-    )
-
-
-def _notes(files: tuple[Weights, Weights], labels: tuple[str, str], names: Names) -> list[str]:
-    notes = []
-    for file, label, prefix, outside in zip(
-        files, labels, names.prefixes, names.outside, strict=True
-    ):
-        if prefix:
-            rest = f", and not {some(outside)}" if outside else ""
-            notes.append(f"of {label}, what lies under {prefix} was compared{rest}")
-        if file.unread:
-            notes.append(f"{label} holds objects that were not opened: {some(file.unread)}")
-    return notes
+    def _outside(self, side: int) -> None:
+        """Beside bare weights, the other parts of a checkpoint are not in question."""
+        names = self._names
+        label, prefix = self._labels[side], self._scope + names.prefixes[side]
+        outside = [self._scope + name for name in self._kept(side, names.outside[side])]
+        note = f"of {label}, what lies under {prefix} was compared"
+        if names.has_parts[1 - side]:
+            for name in outside:
+                self._tally.miss(name, f"only {label} has this name, beside its {prefix}")
+        elif outside:
+            self._tally.mention(f"{note}, and not", outside, skipped=True)
+            return
+        if names.prefixes[side]:
+            self._tally.say(note)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from twinrun._weights import Weights
+from twinrun._weights import LONE_ARRAY, Role, Weights
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 # Of several parts that hold the other file's names, such as a model and its average, these win.
@@ -17,10 +17,21 @@ Parts = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Names:
-    paired: dict[str, str]  # from the first file's to the second's
-    missing: tuple[list[str], list[str]]  # what only the first has, and only the second
-    prefixes: tuple[str, str] = ("", "")
-    outside: tuple[Sequence[str], Sequence[str]] = ((), ())  # in other parts of a checkpoint
+    """How two files' names pair up. Each tuple has the reference's and the candidate's.
+
+    Attributes:
+        paired: From the reference's name to the candidate's.
+        missing: What only this file has.
+        prefixes: Under which the two hold the same names.
+        outside: What lies in the other parts of a checkpoint, and has no counterpart.
+        has_parts: Whether the file has values beside its prefix.
+    """
+
+    paired: dict[str, str]
+    missing: tuple[list[str], list[str]]
+    prefixes: tuple[str, str]
+    outside: tuple[list[str], list[str]]
+    has_parts: tuple[bool, bool]
 
 
 def _parts(name: str) -> Parts:
@@ -29,35 +40,51 @@ def _parts(name: str) -> Parts:
 
 
 def pair(files: tuple[Weights, Weights]) -> Names:
-    first, second = (list(file.tensors) for file in files)
-    if len(first) == len(second) == 1 and "array" in (*first, *second):
-        return Names({first[0]: second[0]}, ([], []))
-    prefixes = _prefixes(first, second)
-    inside = [
-        [name for name in names if _parts(name)[: len(prefix)] == prefix]
-        for names, prefix in zip((first, second), prefixes, strict=True)
-    ]
+    values = files[0].names(Role.VALUE), files[1].names(Role.VALUE)
+    prefixes = ((), ()) if values[0] == values[1] else _prefixes(*values)
     paired: dict[str, str] = {}
-    keys: list[Callable[[str, int], object]] = [
-        lambda name, side: name,
-        lambda name, side: _parts(name)[len(prefixes[side]) :],
-    ]
-    for key in keys[any(prefixes) :]:
+    if len(values[0]) == len(values[1]) == 1 and LONE_ARRAY in (*values[0], *values[1]):
+        prefixes, paired = ((), ()), {values[0][0]: values[1][0]}
+
+    def under_prefix(name: str, side: int) -> Parts | None:
+        parts, length = _parts(name), len(prefixes[side])
+        return parts[length:] if parts[:length] == prefixes[side] else None
+
+    keys: list[Callable[[str, int], object]] = [under_prefix] if any(prefixes) else []
+    keys.append(lambda name, side: name)
+    if any(values):  # the keys of bare settings, such as a vocabulary's, are exact
+        keys.append(lambda name, side: _parts(name))
+    for key in keys:
         taken, free = set(paired.values()), defaultdict(list)
-        for name in (name for name in inside[1] if name not in taken):
+        for name in (name for name in files[1].entries if name not in taken):
             free[key(name, 1)].append(name)
-        for name in inside[0]:
-            if name not in paired and free[key(name, 0)]:
-                paired[name] = free[key(name, 0)].pop(0)
+        free.pop(None, None)
+        for name in files[0].entries:
+            if name not in paired and (found := free.get(key(name, 0))):
+                paired[name] = found.pop(0)
+
     missing: tuple[list[str], list[str]] = [], []
     outside: tuple[list[str], list[str]] = [], []
+    has_parts = []
     for side, (file, done) in enumerate(zip(files, (paired, set(paired.values())), strict=True)):
+        holders = {name: file.entries[name].holder for name in values[side]}
+        beside = {name for name in holders if prefixes[side] and under_prefix(name, side) is None}
         # What lies beside the prefix in one state_dict, such as a head, is a part of the model.
-        compared = {file.holders.get(name) for name in inside[side]}
-        for name in (name for name in file.tensors if name not in done):
-            (missing if file.holders.get(name) in compared else outside)[side].append(name)
-    in_order = {name: paired[name] for name in first if name in paired}
-    return Names(in_order, missing, (".".join(prefixes[0]), ".".join(prefixes[1])), outside)
+        compared = {own for name, own in holders.items() if name not in beside}
+        compared |= {own for name, own in holders.items() if own and name in done}
+        apart = set(holders.values()) - compared
+        for name, entry in file.entries.items():
+            if name not in done and entry.role is not Role.LABEL:
+                is_apart = entry.holder in apart and (entry.holder or entry.role is Role.VALUE)
+                (outside if is_apart else missing)[side].append(name)
+        has_parts.append(bool(beside))
+    return Names(
+        {name: paired[name] for name in files[0].entries if name in paired},
+        missing,
+        (".".join(prefixes[0]), ".".join(prefixes[1])),
+        outside,
+        (has_parts[0], has_parts[1]),
+    )
 
 
 def _prefixes(first: Sequence[str], second: Sequence[str]) -> tuple[Parts, Parts]:

@@ -1,1 +1,1 @@
-"""Files of weights, opened by their content. Tensors are read one at a time, when asked for."""
+"""Files of weights, opened by their content. No code that a file holds or names is ever run."""

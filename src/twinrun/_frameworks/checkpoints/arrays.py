@@ -1,48 +1,34 @@
-"""The formats that need no framework: safetensors, NumPy's and HDF5."""
+"""The formats that hold bare arrays: safetensors and NumPy's."""
 
+import ast
 import json
-import math
-import mmap
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.lib import format as npy
 
-from twinrun._errors import UsageError
+from twinrun._frameworks.checkpoints import settings
+from twinrun._frameworks.checkpoints.elements import of_bytes, unpacked_float4, with_lost_type
+from twinrun._frameworks.checkpoints.failures import lazily
+from twinrun._frameworks.checkpoints.pickles import meanings_for
+from twinrun._frameworks.checkpoints.spans import Span
+from twinrun._frameworks.checkpoints.tree import Label, Node, add_tree
+from twinrun._frameworks.checkpoints.unpickling import unpickle
 from twinrun._side import Array
 from twinrun._trace.shards import TYPES
-from twinrun._weights import Weights
+from twinrun._weights import Entry, Role, Weights
 
-_TYPES: dict[str, Any] = {
-    **TYPES,
-    "F8_E8M0": np.uint8,  # powers of two, which have no rounding to allow for
-    "C64": "<c8",
-}
+_TYPES = {**TYPES, "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu), "C64": np.dtype("<c8")}
+_METADATA = "__metadata__"
+_LONGEST_HEADER = 1 << 20  # of a .npy; NumPy's own limit is a hundredth of this
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # each library has errors of its own for a damaged file
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")[:300]
-        raise UsageError(
-            f"{path} is damaged, cut short, or holds what twinrun does not read ({cause}). "
-            "Save or copy it again, with plain tensors."
-        ) from None
-
-
-def lazily(path: Path, load: Callable[..., Any], *args: Any) -> Callable[[], Array]:
-    def read() -> Array:
-        with reading(path):
-            return np.asarray(load(*args))
-
-    return read
+def is_safetensors(start: bytes) -> bool:
+    """Such a file begins with its header's length, whose last bytes are zeros."""
+    return start[5:9] == b"\0\0\0{"
 
 
 def open_safetensors(path: Path) -> Weights:
@@ -52,47 +38,59 @@ def open_safetensors(path: Path) -> Weights:
     with safe_open(path, "numpy"), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    places = sorted(header.items(), key=lambda item: item[1]["data_offsets"])
-    return Weights({name: lazily(path, _mapped, path, 8 + length, entry) for name, entry in places})
+    metadata, data = header.pop(_METADATA, None) or {}, Span.whole(path).part(8 + length)
+    weights = Weights()
+    for name, facts in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, end), kind = facts["data_offsets"], facts["dtype"]
+        span = data.part(start, end - start)
+        if kind in _TYPES or kind == "F4":
+            weights.add(name, Entry(lazily(path, _tensor, span, kind, facts["shape"])))
+        else:
+            why = f"it is of the type {kind}, whose packing safetensors leaves open"
+            weights.add(name, Entry(lazily(path, span.array), unread=why))
+    # The format is the framework that wrote the file.
+    said = {k: Label(v) if k == "format" else settings.of_text(v) for k, v in metadata.items()}
+    add_tree(weights, path, Node(settings=[(_METADATA, said)], family="safetensors"))
+    if not weights.names(Role.SETTING):
+        weights.families.clear()  # many tools drop the metadata
+    return weights
 
 
-def _mapped(path: Path, data: int, entry: dict[str, Any]) -> Array:
-    dtype, shape = np.dtype(_TYPES[entry["dtype"]]), entry["shape"]
-    if not math.prod(shape):
-        return np.empty(shape, dtype)
-    start, end = (data + offset for offset in entry["data_offsets"])
-    first = start - start % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), end - first, access=mmap.ACCESS_READ, offset=first)
-    return np.frombuffer(content, dtype, math.prod(shape), start - first).reshape(shape)
+def _tensor(span: Span, kind: str, shape: list[int]) -> Array:
+    if kind == "F4":
+        return unpacked_float4(span.array()).reshape(shape)
+    return of_bytes(span.array(), _TYPES[kind], shape)
 
 
 def open_npy(path: Path) -> Weights:
-    return Weights(
-        {"array": lazily(path, partial(np.load, path, mmap_mode="r", allow_pickle=False))}
-    )
+    weights, span = Weights(), Span.whole(path)
+    add_tree(weights, path, npy_content(span, lambda: span), meanings_for(span))
+    return weights
 
 
-def open_npz(path: Path, stack: ExitStack) -> Weights:
-    archive = stack.enter_context(np.load(path, allow_pickle=False))
-    return Weights({name: lazily(path, archive.__getitem__, name) for name in archive.files})
+def npy_content(start: Span, whole: Callable[[], Span]) -> Any:
+    """What a `.npy` holds, for `add_tree`.
 
+    `numpy.load` would run the pickle in an array of objects, and refuses a float8_e5m2 that
+    `numpy.save` wrote, so the header is read here.
 
-def open_hdf5(path: Path, stack: ExitStack) -> Weights:
-    import h5py
+    Args:
+        start: Its first bytes, with the header.
+        whole: Gives the span of all of it.
+    """
+    with start.open() as file:
+        major, _ = npy.read_magic(file)
+        length = min(int.from_bytes(file.read(2 if major == 1 else 4), "little"), _LONGEST_HEADER)
+        header = ast.literal_eval(file.read(length).decode("utf8" if major > 2 else "latin1"))
+        data = file.tell()
+    kind, shape = header["descr"], header["shape"]
+    dtype = np.dtype(ml_dtypes.float8_e5m2) if kind == "<f1" else npy.descr_to_dtype(kind)
+    if dtype.hasobject:
+        return unpickle(whole().part(data)).content
 
-    file, found = stack.enter_context(h5py.File(path, "r")), Weights({})
+    def read() -> Array:
+        raw, is_fortran = whole().part(data).array(), header["fortran_order"]
+        array = of_bytes(raw, dtype, shape[::-1]).T if is_fortran else of_bytes(raw, dtype, shape)
+        return with_lost_type(array)
 
-    def visit(name: str, item: Any) -> None:
-        if not isinstance(item, h5py.Dataset) or item.shape is None:
-            return
-        if item.external or item.is_virtual:
-            raise UsageError(f"{path} keeps {name} in another file. Save it as one file.")
-        is_text = h5py.check_string_dtype(item.dtype) is not None
-        load = (lambda: np.array(item.asstr()[()], str)) if is_text else (lambda: item[()])
-        found.tensors[name] = lazily(path, load)
-        found.holders[name] = name.partition("/")[0] if "/" in name else ""
-
-    file.visititems(visit)
-    return found
+    return Entry(lazily(start.path, read)) if shape else read()[()]

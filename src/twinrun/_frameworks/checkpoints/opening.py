@@ -1,61 +1,80 @@
-"""Which kind of file this is, and its shards if it has some."""
+"""Which format a file is in, by its content."""
 
-import json
-import zipfile
+import re
+from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 from twinrun._errors import UsageError
-from twinrun._frameworks.checkpoints import arrays
-from twinrun._weights import Weights
+from twinrun._frameworks.checkpoints import arrays, distributed, shards
+from twinrun._frameworks.checkpoints.archives import open_archive
+from twinrun._frameworks.checkpoints.failures import reading, require
+from twinrun._frameworks.checkpoints.pickles import open_pickles
+from twinrun._frameworks.checkpoints.spans import Span, inside
+from twinrun._frameworks.checkpoints.unpickling import is_pickle
+from twinrun._weights import Unsupported, Weights
 
-KINDS = ".safetensors, .pt, .pth, .bin, .ckpt, .npz, .npy or .h5"
+KINDS = ".safetensors, .pt, .npz, .npy, .h5, .keras, .onnx, .gguf, .msgpack, .pdparams or pickle"
 _LFS = b"version https://git-lfs"
-_LARGEST_INDEX = 100 << 20
-_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+# A map whose first key is text; and a model's IR version, then another of its fields.
+_MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..|\xdf....)([\xa1-\xbf]|\xd9.)[ -~]", re.DOTALL)
+_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+
+Opener = Callable[[Path, ExitStack], Weights]
 
 
 def open_weights(path: Path, stack: ExitStack) -> Weights:
-    """A file, an index of shards, or a folder with one of those. `stack` closes it."""
-    path = _in_folder(path) if path.is_dir() else path
-    if not (start := _start(path)).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") or _is_safe(
-        start
-    ):
-        return _open_file(path, stack)
-    found = Weights({})
-    for shard, names in _shards(path).items():
-        part = _open_file(shard, stack)
-        if lost := [name for name in names if name not in part.tensors]:
-            raise UsageError(
-                f"{path} says that {shard.name} holds {lost[0]}, and it does not. "
-                "Copy the index and its shards from one checkpoint."
+    """Open a file of weights, or an index of shards. `stack` closes it."""
+    with reading(path):
+        start = _start(path)
+        if _JSON.match(start) and not arrays.is_safetensors(start):
+            return _open_index(path, stack)
+        return open_file(path, stack)
+
+
+def open_file(path: Path, stack: ExitStack) -> Weights:
+    with reading(path):
+        _start(path)
+        if (opener := opener_of(path)) is None:
+            raise Unsupported(
+                f"{path} is not a {KINDS} file. If it is a tar or gzip archive, unpack it. "
+                "Otherwise save its tensors in one of these formats."
             )
-        found.tensors.update((name, part.tensors[name]) for name in names)
-    return found
+        return opener(path, stack)
 
 
-def _in_folder(folder: Path) -> Path:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    for chosen in (
-        [path for path in files if path.name.lower().endswith(".safetensors.index.json")],
-        [path for path in files if path.name.lower().endswith(".index.json")],
-        *([path for path in files if path.name.lower() == name] for name in _USUAL_NAMES),
-        [path for path in files if path.suffix.lower() == ".safetensors"],
-    ):
-        if len(chosen) == 1:
-            return chosen[0]
-    raise UsageError(
-        f"{folder} is a folder with no one index of shards or file of weights. Name the file."
-    )
+def opener_of(path: Path) -> Opener | None:
+    """What reads this file, if anything does."""
+    span, ending = Span.whole(path), path.suffix.lower()
+    start = span.head(64)
+    if arrays.is_safetensors(start):
+        return lambda path, stack: arrays.open_safetensors(path)
+    if start.startswith(b"\x93NUMPY"):
+        return lambda path, stack: arrays.open_npy(path)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return open_archive
+    if start.startswith(b"GGUF"):
+        return _open_gguf
+    if distributed.is_metadata(span):
+        return lambda path, stack: distributed.open_distributed(path)
+    if is_pickle(span):
+        return lambda path, stack: open_pickles(span)
+    # HDF5 may begin with a block of the user's own, as MATLAB's files do.
+    if start.startswith(b"\x89HDF") or ending in (".h5", ".hdf5"):
+        return _open_hdf5
+    if _ONNX.match(start) or ending == ".onnx":
+        return _open_onnx
+    if _MSGPACK.match(start) or ending == ".msgpack":
+        return _open_flax
+    return None
 
 
 def _start(path: Path) -> bytes:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is a pipe or a device. Save it as a file first.")
     try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is a pipe or a device. Save it as a file first.")
-        with path.open("rb") as file:
-            start = file.read(64)
+        start = Span.whole(path).head(64)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if not start:
@@ -65,50 +84,42 @@ def _start(path: Path) -> bytes:
     return start
 
 
-def _is_safe(start: bytes) -> bool:
-    """A safetensors file begins with its header's length, whose last bytes are zeros."""
-    return start[5:9] == b"\0\0\0{"
-
-
-def _shards(index: Path) -> dict[Path, list[str]]:
-    try:
-        with index.open("rb") as file:
-            places = json.loads(file.read(_LARGEST_INDEX))["weight_map"].items()
-    except (ValueError, KeyError, AttributeError, RecursionError):
+def _open_index(index: Path, stack: ExitStack) -> Weights:
+    if (places := shards.read_index(index)) is None:
         raise UsageError(
-            f"{index} is no index of shards: it has no weight_map, or is damaged or over 100 MB. "
-            f"Name a {KINDS} file."
-        ) from None
-    shards: dict[Path, list[str]] = {}
-    for name, shard in places:
-        if not isinstance(shard, str) or Path(shard).name != shard or "\0" in shard:
-            raise UsageError(f"{index} names {shard!r}, which is no file in its own folder.")
-        shards.setdefault(index.parent / shard, []).append(name)
-    return shards
+            f"{index} is no index of shards: it has no weight_map, or is no JSON of under 100 MB. "
+            f"Name a folder, or a {KINDS} file."
+        )
+    names = {inside(index, shard): own for shard, own in places.items()}
+    return shards.open_shards(
+        [*names],
+        lambda shard: shards.check_index(index, shard, names[shard], open_file(shard, stack)),
+    )
 
 
-def _require(path: Path, package: str) -> None:
-    if find_spec(package) is None:
-        raise UsageError(f"{path} needs {package}. Install it with `pip install {package}`.")
+def _open_hdf5(path: Path, stack: ExitStack) -> Weights:
+    require(path, "h5py")
+    from twinrun._frameworks.checkpoints.hdf5 import open_hdf5
+
+    return open_hdf5(Span.whole(path), stack)
 
 
-def _open_file(path: Path, stack: ExitStack) -> Weights:
-    start = _start(path)
-    with arrays.reading(path):
-        if _is_safe(start):
-            return arrays.open_safetensors(path)
-        if start.startswith(b"\x93NUMPY"):
-            return arrays.open_npy(path)
-        if start.startswith(b"\x89HDF") or path.suffix.lower() in (".h5", ".hdf5"):
-            _require(path, "h5py")
-            return arrays.open_hdf5(path, stack)
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                if all(name.endswith(".npy") for name in archive.namelist()):
-                    return arrays.open_npz(path, stack)
-        elif not start.startswith(b"\x80"):
-            raise UsageError(f"{path} is not a {KINDS} file, or its start is damaged.")
-        _require(path, "torch")
-        from twinrun._frameworks.torch.checkpoints import open_pickle
+def _open_gguf(path: Path, stack: ExitStack) -> Weights:
+    require(path, "gguf")
+    from twinrun._frameworks.checkpoints.ggml import open_gguf
 
-        return open_pickle(path, zipped=start.startswith(b"PK"))
+    return open_gguf(path)
+
+
+def _open_onnx(path: Path, stack: ExitStack) -> Weights:
+    require(path, "onnx")
+    from twinrun._frameworks.onnx.weights import open_onnx
+
+    return open_onnx(path)
+
+
+def _open_flax(path: Path, stack: ExitStack) -> Weights:
+    require(path, "msgpack")
+    from twinrun._frameworks.checkpoints.flax import open_flax
+
+    return open_flax(path)

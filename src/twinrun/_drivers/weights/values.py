@@ -1,0 +1,141 @@
+"""How one entry of a file of weights differs from the reference's."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun._judge.distance import is_float
+from twinrun._judge.stored import how_far_beyond, same_bits
+from twinrun._report import count
+from twinrun._side import Array
+from twinrun._weights import Entry, Quantized
+
+_SHOWN = 60  # characters of a text
+# Text is not shown where it or its name looks like a secret, or where it looks random.
+_SECRET = re.compile(r"(?i)token|secret|passw|credential|auth|key|://[^/]*@")
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Two entries whose bits differ.
+
+    Attributes:
+        arrays: The candidate's and the reference's, if both could be read as numbers.
+        fault: Completes "NAME ...". None if rounding explains the difference.
+        doubt: Why the two cannot be judged, if they cannot.
+    """
+
+    arrays: tuple[Array, Array] | None = None
+    fault: str | None = None
+    error: float | None = None
+    doubt: str | None = None
+
+
+def compare_entries(name: str, candidate: Entry, reference: Entry) -> Difference | None:
+    """None if they are the same, bit for bit."""
+    unread = reference.unread or candidate.unread
+    if not (candidate.read and reference.read) or bool(candidate.unread) != bool(reference.unread):
+        return Difference(doubt=unread)
+    if _same_codes(candidate.quantized, reference.quantized):
+        return None
+    own, theirs = _plain(candidate.read()), _plain(reference.read())
+    own, theirs = _typed_like(own, theirs), _typed_like(theirs, own)
+    if _are_same(own, theirs):
+        return None
+    if unread:
+        return Difference(doubt=unread)
+    if _is_opaque(own) != _is_opaque(theirs):
+        return Difference(doubt="one file holds it as bare bytes, and does not say of which type")
+    found = _judge(name, own, theirs)
+    kinds = [entry.quantized and entry.quantized.kind for entry in (candidate, reference)]
+    if found.fault and kinds[0] != kinds[1] and own.shape == theirs.shape:
+        forms = " against ".join(kind or "unquantized" for kind in kinds)
+        return Difference(doubt=f"it is {forms}, which may be why it {found.fault}")
+    return found
+
+
+def _are_same(own: Array, theirs: Array) -> bool:
+    """Whether numbers have the same bits, or anything else the same elements."""
+    if own.shape != theirs.shape:
+        return False
+    if not (own.dtype.hasobject or theirs.dtype.hasobject) and same_bits(own, theirs):
+        return True
+    return not (_is_numbers(own) and _is_numbers(theirs)) and not _unequal(own, theirs).any()
+
+
+def _same_codes(own: Quantized | None, theirs: Quantized | None) -> bool:
+    """Dequantizing takes far longer than comparing."""
+    if not (own and theirs and own.stored and theirs.stored):
+        return False
+    return own.kind == theirs.kind and same_bits(own.stored(), theirs.stored())
+
+
+def _plain(array: Array) -> Array:
+    """In this machine's byte order, with a complex number as a pair."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if re.fullmatch(r"u?int[124]", array.dtype.name):
+        return array.astype(np.int8)
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
+def _is_opaque(array: Array) -> bool:
+    return array.dtype.type is np.void and not array.dtype.names
+
+
+def _typed_like(array: Array, other: Array) -> Array:
+    """NumPy's files keep most 8-bit floats as bare bytes. The other file may know their type."""
+    fits = is_float(other.dtype) and array.itemsize == other.itemsize == 1
+    return array.view(other.dtype) if fits and _is_opaque(array) else array
+
+
+def _is_numbers(array: Array) -> bool:
+    return array.dtype.kind in "biu" or is_float(array.dtype)
+
+
+def _unequal(own: Array, theirs: Array) -> Array:
+    """Where two arrays of one shape differ, of which at least one is not of numbers."""
+    if own.dtype == theirs.dtype and not own.dtype.hasobject:
+        return np.asarray(own != theirs)
+    pairs = zip(own.reshape(-1).tolist(), theirs.reshape(-1).tolist(), strict=True)
+    return np.array([_text(a) != _text(b) for a, b in pairs], bool).reshape(own.shape)
+
+
+def _text(element: object) -> object:
+    """HDF5 and Python 2 keep text as bytes."""
+    if isinstance(element, bytes):
+        return element.decode(errors="surrogateescape")
+    return repr(element) if isinstance(element, tuple) or element != element else element
+
+
+def _judge(name: str, own: Array, theirs: Array) -> Difference:
+    arrays = (own, theirs) if _is_numbers(own) and _is_numbers(theirs) else None
+    if own.shape != theirs.shape:
+        shapes = f"has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
+        return Difference(arrays, shapes)
+    if arrays is None:
+        return Difference(fault=_in_words(name, own, theirs))
+    # A pickle holds an array at any offset, and the compiled loops need it aligned.
+    arrays = np.require(own, requirements="A"), np.require(theirs, requirements="A")
+    wrong, apart = how_far_beyond(*arrays)
+    if not wrong:
+        return Difference(arrays)
+    text = f"differs in {wrong:,} of {count(own.size, 'element')}"
+    if apart and 0 < apart.relative < math.inf:
+        return Difference(arrays, f"{text}, by {apart.relative:.1e} of its size", apart.relative)
+    return Difference(arrays, text)
+
+
+def _in_words(name: str, own: Array, theirs: Array) -> str:
+    wrong = np.flatnonzero(_unequal(own, theirs))
+    text = f"differs in {wrong.size:,} of {count(own.size, 'element')}"
+    elements = [array.flat[wrong[0]] for array in (own, theirs)]
+    texts = [str(element) for element in elements if isinstance(element, str | bytes)]
+    is_secret = any(map(_SECRET.search, (name, *texts))) or any(map(_RANDOM.search, texts))
+    if is_secret or _is_opaque(own):
+        return text
+    values = "is {}, and the reference's {}".format(*(str(e)[:_SHOWN] for e in elements))
+    return values if own.size == 1 else f"{text}: element {wrong[0]} {values}"
