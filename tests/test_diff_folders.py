@@ -211,3 +211,10 @@ def test_the_checkpoints_of_a_trainer(cli, accelerated):
     path = Path("b/checkpoint-1/trainer_state.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"global_step": 2}))
     assert answer(cli, "a", "b") == ("diverged", "checkpoint-1/trainer_state.json")
+
+
+def test_names_and_text_that_are_not_unicode(cli):
+    for name in "ab":
+        folder(name, {"\udcff.pt": {"\udcfe": f"{name}\udcfd"}, "model.pt": weights()})
+    (finding,) = report(cli, "a", "b", "--html=r.html", "--junit=r.xml")["findings"]
+    assert finding["details"] == [r"\udcff.pt:\udcfe is b\udcfd, and the reference's a\udcfd"]

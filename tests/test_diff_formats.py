@@ -359,3 +359,11 @@ def test_a_missing_library(cli, monkeypatch, package):
 def test_fuzzed_files_are_read_or_refused(cli, package):
     shutil.copy(FILES[package]("a.data"), "b.data")
     assert refusals(cli, Path("b.data"), "a.data", "b.data")
+
+
+def test_an_npz_whose_checksum_is_wrong(cli):
+    np.savez("a.npz", w=np.full(1 << 15, 7, "u8"))
+    content = bytearray(Path("a.npz").read_bytes())
+    content[-1000] ^= 1
+    Path("b.npz").write_bytes(content)
+    assert "the checksum of w.npy is wrong" in cli("diff", "a.npz", "b.npz").stderr

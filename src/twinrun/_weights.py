@@ -16,6 +16,11 @@ Read = Callable[[], NDArray[Any]]
 LONE_ARRAY = "array"  # the name of a file's content, where that is one array
 
 
+def writable(text: str) -> str:
+    """Text from a file, with escapes for what is not Unicode, which no report could hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class Unsupported(UsageError):
     """A file may be sound, but twinrun cannot open it here. Its bytes can still be compared."""
 
@@ -75,6 +80,7 @@ class Weights:
 
     def add(self, name: str, entry: Entry) -> None:
         """Add an entry. Where its name is taken, it gets a prime."""
+        name = writable(name)
         while name in self.entries:
             name += "'"
         self.entries[name] = entry

@@ -4,14 +4,18 @@ import math
 import re
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from twinrun._judge.distance import is_float
 from twinrun._judge.stored import how_far_beyond, same_bits
 from twinrun._report import count
 from twinrun._side import Array
-from twinrun._weights import Entry, Quantized
+from twinrun._weights import Entry, Quantized, writable
 
+_SHORT_INTEGERS = {
+    np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4")
+}
 _SHOWN = 60  # characters of a text
 # Text is not shown where it or its name looks like a secret, or where it looks random.
 _SECRET = re.compile(r"(?i)token|secret|passw|credential|auth|key|://[^/]*@")
@@ -77,7 +81,7 @@ def _plain(array: Array) -> Array:
     """In this machine's byte order, with a complex number as a pair."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if re.fullmatch(r"u?int[124]", array.dtype.name):
+    if array.dtype in _SHORT_INTEGERS:
         return array.astype(np.int8)
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
@@ -137,5 +141,5 @@ def _in_words(name: str, own: Array, theirs: Array) -> str:
     is_secret = any(map(_SECRET.search, (name, *texts))) or any(map(_RANDOM.search, texts))
     if is_secret or _is_opaque(own):
         return text
-    values = "is {}, and the reference's {}".format(*(str(e)[:_SHOWN] for e in elements))
+    values = "is {}, and the reference's {}".format(*(writable(str(e)[:_SHOWN]) for e in elements))
     return values if own.size == 1 else f"{text}: element {wrong[0]} {values}"

@@ -1,6 +1,7 @@
 """Zip archives: NumPy's `.npz`, `.keras`, and any other, whose members are compared as bytes."""
 
 import zipfile
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -57,4 +58,11 @@ def open_archive(path: Path, stack: ExitStack) -> Weights:
 def _npy(span: Span, archive: zipfile.ZipFile, name: str) -> Any:
     with archive.open(name) as file:
         start = Span.holding(span.path, file.read(WORTH_MAPPING))
-    return arrays.npy_content(start, lambda: Span.holding(span.path, archive.read(name)))
+
+    def checked() -> Span:
+        whole = member(span, archive, name)
+        if zlib.crc32(whole.array().data) != archive.getinfo(name).CRC:
+            raise ValueError(f"the checksum of {name} is wrong")
+        return whole
+
+    return arrays.npy_content(start, checked)

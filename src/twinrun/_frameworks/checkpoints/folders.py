@@ -13,7 +13,7 @@ from twinrun._frameworks.checkpoints import distributed, settings, shards
 from twinrun._frameworks.checkpoints.failures import lazily, reading
 from twinrun._frameworks.checkpoints.opening import open_file, open_weights, opener_of
 from twinrun._frameworks.checkpoints.spans import Span, is_inside
-from twinrun._weights import Content, File, Saved, Unsupported, Weights
+from twinrun._weights import Content, File, Saved, Unsupported, Weights, writable
 
 # A folder of checkpoints from a thousand ranks has a tenth of this.
 MOST_FILES = 100_000
@@ -21,7 +21,8 @@ MOST_FILES = 100_000
 _OF_TOOLS = re.compile(r"\.git.*|\.cache|\.ipynb_checkpoints|__pycache__|\.ds_store|\._.*|wandb")
 _DOCUMENTS = re.compile(
     r"""
-      (readme|license|licence|notice|changelog|notes?|stdout|stderr|logs?)(\.txt)? | .*[._-]logs?\.txt
+      (readme|license|licence|notice|changelog|notes?|stdout|stderr|logs?)(\.txt)?
+    | .*[._-]logs?\.txt
     | .*\.(md|rst|html|pdf|png|jpe?g|gif|svg|log|lock) | .*\.tfevents\..*
     | thumbs\.db | desktop\.ini | nohup\.out | slurm-.*\.out
     """,
@@ -56,7 +57,11 @@ def list_saved(path: Path) -> Saved:
     if all(file.content is Content.SETTINGS for file in files):
         raise UsageError(f"{path} is a folder with no file of weights. Name the file.")
     return Saved(
-        str(path), files, _main(files), is_folder=True, left_out=[*stale, *sorted(documents)]
+        str(path),
+        files,
+        _main(files),
+        is_folder=True,
+        left_out=[*map(writable, [*stale, *sorted(documents)])],
     )
 
 
@@ -96,7 +101,7 @@ def _file(
     is_model = distributed.METADATA.fullmatch(stem) or _MODEL_FILES.fullmatch(stem)
     purpose = (place.parent / (_MODEL if is_model else stem)).as_posix()
     raw = [lazily(path, lambda own: Span.whole(own).array(), path) for path in paths]
-    return File(name, purpose, content, paths, opener, raw)
+    return File(writable(name), purpose, content, paths, opener, raw)
 
 
 def _files(paths: dict[str, Path]) -> tuple[list[File], list[str]]:

@@ -19,10 +19,13 @@ _LABELS = re.compile(r"(GGUF|split|quantize)\..*|general\.(?!architecture|type|s
 
 
 class _Reader(gguf.GGUFReader):
+    data: Any
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         """The library reads on past the end, and with a damaged count it would never stop."""
         if offset + np.dtype(dtype).itemsize * int(count) > self.data.size:
             raise EOFError("it ends too early")
+        self.data = np.asarray(self.data)  # a slice of a memmap costs ten of an array
         return super()._get(offset, dtype, count, override_order)
 
 

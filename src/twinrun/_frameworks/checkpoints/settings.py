@@ -48,6 +48,8 @@ def _tidied(content: Any) -> Any:
     for key, value in content.items():
         if key in _SETS and isinstance(value, list):
             value = sorted(value, key=repr)
+        if key == "merges" and isinstance(value, list):  # as older tokenizers write each pair
+            value = [" ".join(map(str, own)) if isinstance(own, list) else own for own in value]
         is_type = key in _STORED_TYPES and isinstance(value, str) and "float" in value
         tidied[key] = Label(value) if is_type else _tidied(value)
     return tidied

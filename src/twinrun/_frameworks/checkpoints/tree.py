@@ -134,7 +134,9 @@ class _Resolver:
         elif isinstance(value, set | frozenset):
             value = sorted(value, key=repr)
         if isinstance(value, list | tuple):
-            if all(isinstance(item, int | float) for item in value):
+            if all(isinstance(item, int | float) for item in value) or all(
+                isinstance(item, str) for item in value
+            ):
                 return _Branch(value)
             items = self._branch(Node(children=keyed(enumerate(value))), keys)
             leaves = [inner.leaf for _, inner, _, _ in items.below]
