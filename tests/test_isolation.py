@@ -119,7 +119,7 @@ def loss(output, target):
         ("shared.options.fast = True", "shared.options.fast"),
         ("shared.function = lambda: True", "shared.function()"),
         ("nn.Tanh.fast = True", "hasattr(nn.Tanh, 'fast')"),
-        ("torch.set_flush_denormal(True)", "not torch.tensor(1e-40) * 2"),
+        ("torch.set_flush_denormal(True)", "not sys.float_info.min / 2"),
         (
             "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)",
             "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()",

@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import Apply, case, finds, quiet, seq, vectors_in
+from helpers import Apply, adam, case, edited, finds, quiet, seq, vectors_in, wrap
 from torch import nn
 
+import twinrun
 from twinrun._drivers.tapped import examine
 
 
@@ -31,10 +32,53 @@ def test_the_same_between_two_16_bit_cases():
     finds(half(1), half(1.3), ("forward", "gate"))
 
 
-def test_a_type_that_is_too_coarse_is_noted():
-    waves = Apply(lambda self, x: x[:, :1] * torch.arange(1024, dtype=x.dtype).sin())
-    base = case(model=lambda: seq(a=nn.Linear(8, 8), waves=waves, head=nn.Linear(1024, 4)))
-    assert "bfloat16 is too coarse for waves" in str(quiet(base, "bfloat16"))
+def waves(dtype):
+    angles = lambda x: torch.arange(1024, dtype=dtype or x.dtype).sin().to(x.dtype)  # noqa: E731
+    layer = Apply(lambda self, x: x[:, :1] * angles(x))
+    return case(model=lambda: seq(a=nn.Linear(8, 8), waves=layer, head=nn.Linear(1024, 4)))
+
+
+def test_angles_in_16_bits_are_a_finding_on_whichever_side():
+    quiet(waves(torch.float32), "bfloat16")
+    assert "the candidate loses" in str(finds(waves(None), "bfloat16", ("forward", "waves")))
+    report = finds(waves(None), "threads:2", ("forward", "waves"), reference="bfloat16")
+    assert "the reference loses" in str(report)
+
+
+def running_sum(x):
+    return sum(x.unbind(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_running_sum_in_16_bits(dtype):
+    x = torch.rand(16, 400, generator=torch.Generator().manual_seed(0)).to(dtype)
+    sound = partial(torch.sum, dim=1)
+    for first, second in ((sound, running_sum), (running_sum, sound)):
+        finds(twinrun.Case.from_function(first, x, backward=False), second, ("forward", ""))
+    quiet(twinrun.Case.from_function(sound, x[:, :8], backward=False), running_sum)
+
+
+def test_a_round_trip_through_float16_in_the_reference(scripts):
+    tripped = edited(case(), wrap("a.act", lambda plain, x: plain(x.half().float())))
+    assert "passes through float16" in str(finds(tripped, case(), ("forward", "a.act")))
+    scripts.record("model[3].forward = lambda x: x.half().float().tanh()")
+    scripts.replay().finds((0, "forward", "3"), words="the reference that loses precision")
+
+
+def test_an_autocast_inside_the_model_is_quiet_on_either_side():
+    inside = edited(case(), wrap("", lambda plain, x: torch.autocast("cpu")(plain)(x).float()))
+    quiet(inside, case())
+    quiet(case(), inside)
+
+
+def test_an_update_of_which_most_is_lost():
+    def at(rate):
+        return case(optimizer=partial(adam, lr=rate))
+
+    assert "of the update is lost" in str(finds(at(1e-5), "bfloat16", ("update", None)))
+    finds(at(1e-5), "fused-optimizer", ("update", None), reference="bfloat16")
+    assert "% of the update is lost" in str(quiet(at(3e-4), "bfloat16"))
+    assert "is lost" not in str(quiet(at(1e-2), "bfloat16")) + str(quiet(at(1e-5), "autocast"))
 
 
 def test_a_16_bit_part_of_a_float32_model_is_widened_in_untouched_runs_too(monkeypatch):

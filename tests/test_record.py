@@ -111,6 +111,7 @@ def test_a_trace_is_replaced_only_on_request_and_only_by_a_step(scripts):
     assert Reader(Path("trace")).numbers == [0, 1, 2]
     scripts.record("steps = range(1)", options=["--force"])
     assert sorted(path.name for path in Path("trace").iterdir()) == [
+        "final-state.json",
         "manifest.json",
         "step-000000.json",
         "tensors-000003.safetensors",
@@ -159,7 +160,9 @@ def test_a_recording_that_is_cut_off_keeps_its_finished_steps(scripts, moment, l
     """
     scripts.record(cut, options=light, status=137 if "kill" in moment else 1)
     scripts.record(trace="whole", options=light)
-    scripts.answer("diff", "whole", "trace").is_("identical", "2 training steps")
+    scripts.answer("diff", "whole", "trace").is_("inconclusive", "--ignore later-steps")
+    accepted = scripts.answer("diff", "whole", "trace", "--ignore", "later-steps")
+    accepted.is_("identical", "2 training steps")
 
 
 def test_a_failed_write_ends_the_recording_and_not_the_script(scripts):

@@ -251,18 +251,6 @@ def test_a_script_that_stops_stepping_does_not_agree(scripts):
     scripts.replay(leaves).is_("inconclusive", "ended in step 1")
 
 
-def test_an_average_of_the_weights_is_compared(scripts):
-    average = """
-        utils = torch.optim.swa_utils
-        average = utils.AveragedModel(model, multi_avg_fn=utils.get_ema_multi_avg_fn(DECAY))
-        plain = train
-        train = lambda *args: [plain(*args), average.update_parameters(model)]
-    """
-    scripts.record("DECAY = 0.9", average)
-    scripts.replay("DECAY = 0.9", average, SPLIT_MATMUL).is_("rounding")
-    scripts.replay("DECAY = 0.8", average).finds((2, "state", None), words="AveragedModel.module")
-
-
 def test_labels_on_tensors_pass_the_taps(scripts):
     labelled = """
         def label(x):
@@ -422,15 +410,6 @@ def test_a_target_that_is_computed_another_way(scripts):
     scripts.record(*both, early.format("/ 3"))
     scripts.replay(*both, early.format("* (1 / 3)")).is_("rounding")
     scripts.replay(*both, early.format("/ 3.01")).finds((0, "data", None), words="the target")
-
-
-@pytest.mark.parametrize("loss", ["model(made), x[:, :4]", "model(x), made[:, :4]"])
-def test_what_a_frozen_model_makes(scripts, loss):
-    teacher = "teacher = nn.Linear(8, 8).requires_grad_(False); BY = 1"
-    both = teacher, step_of(ZERO, "made = teacher(x) * BY", f"F.mse_loss({loss}).backward()")
-    scripts.record(*both)
-    scripts.replay(*both, "BY = 1.00001").is_("inconclusive", "no optimizer holds")
-    scripts.replay(*both, "BY = 1.01").finds((0, "data", None))
 
 
 def test_optimizers_that_step_in_backward(scripts):

@@ -29,9 +29,16 @@ Settings = Mapping[str, object]
 
 OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "learning rate"
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
-LATER_STEPS = "later-steps"  # what --ignore calls those of a trace that a script does not take
+# What --ignore calls a trace's steps that a script does not take, and the state after the last.
+LATER_STEPS, FINAL_STATE = "later-steps", "final-state"
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none
-BESIDE = "<beside the model>"  # starts the name of a tensor in a module that no optimizer holds
+# Among a step's helpers: the generators that nothing has seeded, each with when it was drawn from.
+UNSEEDED = "unseeded"
+EARLIER, FOR_WEIGHTS, BETWEEN_STEPS = "earlier", "for the weights", "between steps"
+FRAMEWORKS_GENERATOR = "PyTorch's generator"
+# Among the helpers of the state that follows a trace's last step: the moment at which it was taken.
+TAKEN = "taken"
+NEXT_STEP, EXIT, CRASH = "as the next step begins", "as the script ends", "as the script fails"
 
 
 @dataclass(frozen=True)
@@ -179,6 +186,13 @@ class Observer(Protocol):
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         """A light observer gets `prints`, and any other `taken`, unless it was not watching."""
+
+    @property
+    def taps_beside(self) -> bool:
+        """Whether modules that no optimizer holds are tapped too."""
+
+    @property
+    def records(self) -> bool: ...
 
     def wants(self, trains: bool) -> bool:
         """Whether a step of this kind counts."""

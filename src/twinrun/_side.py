@@ -5,7 +5,7 @@ driver may repeat it under another plan. While it runs, the side shows each name
 and carries on with whatever the tap gives back.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -47,9 +47,21 @@ class Digested(np.ndarray[Any, Any]):
 AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
+# Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.
+BESIDE = "<beside the model>"
+
 Keep = Callable[[Array], Stored]
 
 _NUMBERS_OF_A_RANK = 1 << 32
+
+
+def mirrors(shapes: Sequence[Shape], model: Sequence[Shape]) -> bool:
+    """Whether tensors of these shapes could be copies of a model's, or of a part of it."""
+    if not (shapes and {*shapes} <= {*model}) or not min(2, len(model)) <= len(shapes) <= 2 * len(
+        model
+    ):
+        return False
+    return max(map(len, shapes)) >= min(2, max(map(len, model)))
 
 
 def on_rank(number: int, rank: int) -> int:
@@ -125,6 +137,11 @@ class Optimizer:
     kind: str  # optimizers of one kind mean the same by the names of their state
     code: object  # equal if the same code makes the update
     settings: Mapping[str, object]
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its class is the framework's own. Only those go by their names in `code`."""
+        return isinstance(self.code, tuple) and self.code[0] == self.name
 
 
 @dataclass(frozen=True)
@@ -284,6 +301,7 @@ class Work:
 
     forward_terms: int = 1  # in its longest sum
     backward_terms: int = 1
+    running_sum: int = 0  # the most additions in 16 bits, of which each took the last one's result
     types: set[str] = field(default_factory=set)
     constants: set[object] = field(default_factory=set)  # known only to float32's accuracy
     not_widened: set[str] = field(default_factory=set)  # operators with no float64 kernel
@@ -291,10 +309,12 @@ class Work:
     drew_unshared: bool = False
     compiled: bool = False  # a script ran it through a compiler, out of sight
     readings: set[float] = field(default_factory=set)  # that an update took out of its tensors
+    precision: str | None = None  # of its own model, if another model in the step is narrower
 
     def add(self, other: "Work") -> None:
         self.forward_terms = max(self.forward_terms, other.forward_terms)
         self.backward_terms = max(self.backward_terms, other.backward_terms)
+        self.running_sum = max(self.running_sum, other.running_sum)
         self.types |= other.types
         self.constants |= other.constants
         self.not_widened |= other.not_widened
@@ -302,6 +322,7 @@ class Work:
         self.drew_unshared |= other.drew_unshared
         self.compiled |= other.compiled
         self.readings |= other.readings
+        self.precision = self.precision or other.precision
 
 
 class Transcript(NamedTuple):

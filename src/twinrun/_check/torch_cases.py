@@ -58,6 +58,7 @@ class _Tapped:
     report: Report
     names: Mapping[str, str]
     compiles: tuple[bool, bool]
+    converted: bool = False
 
 
 def _way(request: Request, candidate: Candidate) -> _Way:
@@ -209,7 +210,7 @@ def _tapped(
         if found is None:
             with sides() as both:
                 found = _lockstep(*both, name, options)
-        if _may_be_refolded(found.report):
+        if _may_be_refolded(found):
             with sides() as fresh:
                 whole = Refolded(*fresh, options).report(name)
             found = replace(found, report=whole) if agrees(whole) else found
@@ -224,7 +225,8 @@ def _tapped(
 def _lockstep(reference: Side, candidate: Side, name: str, options: Options) -> _Tapped:
     driver = Lockstep(reference, candidate, options)
     report = driver.report(name)
-    return _Tapped(report, driver.names, (reference.traits.compiles, candidate.traits.compiles))
+    compiles = reference.traits.compiles, candidate.traits.compiles
+    return _Tapped(report, driver.names, compiles, driver.converted)
 
 
 def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -> _Tapped | None:
@@ -243,13 +245,14 @@ def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -
     return None
 
 
-def _may_be_refolded(report: Report) -> bool:
+def _may_be_refolded(tapped: _Tapped) -> bool:
     """Other weights in other modules may still compute the same, though they would train apart."""
+    report = tapped.report
     starts_apart = any((f.step, f.phase) == (0, Phase.STATE) for f in report.findings)
     infers = (
         {Phase.FORWARD} <= set(report.coverage.phases) <= {Phase.DATA, Phase.STATE, Phase.FORWARD}
     )
-    return starts_apart and infers and bool(report.coverage.unmatched)
+    return infers and (tapped.converted or (starts_apart and bool(report.coverage.unmatched)))
 
 
 def _opaque(request: Request, way: _Way, name: str, options: Options) -> Report:

@@ -33,7 +33,8 @@ JunitOption = Annotated[
 ]
 _INPUT_ENDINGS = (
     *(".py", ".onnx", ".nnp", ".nntxt", ".safetensors", ".pt", ".pth", ".bin", ".ckpt"),
-    *(".pdparams", ".npz", ".npy", ".h5"),
+    *(".pdparams", ".pdopt", ".npz", ".npy", ".h5", ".keras", ".gguf", ".msgpack", ".pkl"),
+    ".distcp",
 )
 
 
@@ -50,7 +51,9 @@ class Outputs:
         paths = self._paths | {name: path for name, path in others.items() if path}
         read, taken = [*inputs] if paths else [], dict[str, str]()
         for name, path in paths.items():
+            refused = self._paths.pop(name, None)  # so that an input is not called an old report
             _check_writable(f"--{name}", path, read)
+            self._paths |= {name: refused} if refused else {}
             if (other := taken.setdefault(os.path.realpath(path), name)) != name:
                 raise UsageError(
                     f"--{other} and --{name} both name {path}. Give each its own file."

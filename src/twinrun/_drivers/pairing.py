@@ -15,7 +15,7 @@ import numpy as np
 from twinrun._drivers import paths
 from twinrun._drivers.layouts import Link, find_by_value, is_distinctive, transposed
 from twinrun._errors import UsageError, suggest
-from twinrun._side import Entry, Layout, Snapshot, Stored
+from twinrun._side import BESIDE, Entry, Layout, Snapshot, Stored
 from twinrun._trace.trace import arranged
 
 Groups = dict[Hashable, list[str]]
@@ -27,6 +27,10 @@ class Model:
     def __init__(
         self, layout: Layout, start: Snapshot, call_order: Callable[[], Sequence[str]]
     ) -> None:
+        self.beside = [path for path in layout.modules if path.startswith(BESIDE)]
+        if self.beside:
+            own = {path: m for path, m in layout.modules.items() if not path.startswith(BESIDE)}
+            layout = replace(layout, modules=own)
         self.layout, self._start, self.call_order = layout, start, call_order
         self.first_name = {alias: n for n, info in layout.tensors.items() for alias in info.names}
         self.children = Counter(paths.parent(path) for path in layout.modules if path)
@@ -78,7 +82,30 @@ class Pairing:
 
 def pair(reference: Model, candidate: Model, mapping: Mapping[str, str]) -> Pairing:
     """`mapping` goes from the reference's module paths to the candidate's."""
-    return _Pairer(reference, candidate).run(mapping)
+    given = {old: new for old, new in mapping.items() if not old.startswith(BESIDE)}
+    pairing = _Pairer(reference, candidate).run(given)
+    pairing.modules |= _pair_beside(reference.beside, candidate.beside, mapping)
+    return pairing
+
+
+def _pair_beside(
+    theirs: Sequence[str], own: Sequence[str], mapping: Mapping[str, str]
+) -> dict[str, str]:
+    """Models that no optimizer holds go by class or by order, and their layers by name."""
+    roots = [[path for path in side if "." not in path] for side in (theirs, own)]
+    twins = {root: root for root in roots[1] if root in roots[0]}
+    twins |= {new: old for old, new in mapping.items() if old in roots[0] and new in roots[1]}
+    loose = (
+        [r for r in roots[0] if r not in twins.values()],
+        [r for r in roots[1] if r not in twins],
+    )
+    twins |= dict(zip(loose[1], loose[0], strict=True)) if len({*map(len, loose)}) == 1 else {}
+    known, found = {*theirs}, {}
+    for path in own:
+        root, dot, rest = path.partition(".")
+        if (twin := twins.get(root, "\0") + dot + rest) in known:
+            found[path] = twin
+    return found
 
 
 class _Pairer:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from twinrun._side import BESIDE
+
 
 def parent(path: str) -> str:
     return path.rpartition(".")[0]
@@ -40,4 +42,6 @@ def outermost(paths: Sequence[str]) -> list[str]:
 
 def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob names this path or one that encloses it, the root excepted."""
-    return any(fnmatchcase(p, glob) for glob in globs for p in outwards(path) if p or not path)
+    names = [own for own in outwards(path) if own or not path]
+    names += outwards(path.removeprefix(BESIDE))[:-1] if path.startswith(BESIDE) else []
+    return any(fnmatchcase(name, glob) for glob in globs for name in names)

@@ -78,6 +78,7 @@ class TwoSides:
         self._evidence: list[str] = []
         self._notes: list[str] = []
         self._batches: dict[bytes, int] = {}
+        self._starts_apart: list[state.Given] = []
         self._stopped = False
         self._stopped_because = "the comparison could go no further"
         store = Store()
@@ -128,12 +129,16 @@ class TwoSides:
         sides = self._reference, self._candidate
         for unseen in without_effect(*(side.traits.variables for side in sides)):
             self._miss(unseen)
-        verdict, reason = self._verdict()
+        # It is taken over all steps, so a later one may withdraw it.
+        lost = self._tally.lost_updates.finding()
+        findings = (*self._findings.values(),)
+        findings += (lost,) if lost and all(f.phase is not lost.phase for f in findings) else ()
+        verdict, reason = self._verdict(bool(findings))
+        unseen_names = tuple(dict.fromkeys(own.name for own in self._unseen_so_far()))
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
         if schedule := changed_settings(sides[0].layout.schedule, sides[1].layout.schedule):
             notes.append(f"the schedulers differ, which more steps may show: {', '.join(schedule)}")
-        findings = tuple(self._findings.values())
         modules = (Module(p, own.kind, own.source) for p, own in sides[0].layout.modules.items())
         detail = self._tally.sheet.detail(modules, findings)
         if self._options.swapped and findings:
@@ -151,27 +156,30 @@ class TwoSides:
             candidate=name,
             verdict=verdict,
             reason=reason,
-            coverage=replace(coverage, unseen=tuple(dict.fromkeys(u.name for u in self._unseen))),
+            coverage=replace(coverage, unseen=unseen_names),
             findings=findings,
             notes=tuple(dict.fromkeys(notes)),
             detail=detail,
         )
 
-    def _verdict(self) -> tuple[Verdict, str]:
+    def _verdict(self, has_findings: bool) -> tuple[Verdict, str]:
         tally = self._tally
         others = "some others are undecided" if self._doubts else "all the others agree"
         others = self._stopped_because if self._stopped else others
         empty = "the model returned no tensor"
         empty = "every output is ignored" if self._options.ignore else empty
         evidence = Evidence(
-            fault=others if self._findings else None,
+            fault=others if has_findings else None,
             doubts=self._doubts,
-            unseen=self._unseen,
+            unseen=self._unseen_so_far(),
             empty=None if tally.computed else empty,
             bits_differ=tally.bits_differ,
             in_float64=tally.in_float64,
         )
         return decide(evidence)
+
+    def _unseen_so_far(self) -> list[Unseen]:
+        return self._unseen
 
     def _miss(self, unseen: Unseen) -> None:
         """Note something that cannot be compared, unless the user has accepted that."""
@@ -203,6 +211,7 @@ class TwoSides:
     def _compare_start(self) -> None:
         paired = list(state.paired_state(*self._states, self._pairing))
         wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
+        self._starts_apart = wrong
         if wrong:
             self._require_repeat(
                 self._states[0], self._reference.start(Store().keep, anew=True), "model()"
@@ -270,7 +279,30 @@ class TwoSides:
         except Failed as error:
             self._add(failure_finding(step, error.failure))
             raise Stop from None
-        paired = state.paired_batch(theirs, own)
+        is_repacked = self._is_repacked(theirs, own)
+        if not is_repacked:
+            self._compare_batch(step, state.paired_batch(theirs, own), theirs, store)
+        aligned = state.align_state(*self._states, self._pairing, sides[0].layout)
+        before = Store()  # an update shows the starting state again
+        before.adopt(self._states[0].arrays.values())
+        stage = Stage(
+            step,
+            runner,
+            Runner(sides[1], aligned, own if is_repacked else state.align_batch(theirs, own)),
+            self._pairing,
+            partial(self._options.progress or (lambda step, doing: None), step),
+            store=before,
+            remembered=remembered,
+        )
+        return stage.unmatched() if is_repacked else stage
+
+    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+        """Whether the two batches differ only in layout, and this driver can judge such."""
+        return False
+
+    def _compare_batch(
+        self, step: int, paired: list[state.Given], theirs: Snapshot, store: Store
+    ) -> None:
         # A field that only one side has, such as a mask of ones, shows its effect later if it has
         # one.
         shared = [g for g in paired if g.reference and g.candidate] or paired
@@ -279,27 +311,16 @@ class TwoSides:
             if (Phase.DATA, None) not in self._findings:
                 again = Snapshot({})
                 with suppress(Failed):  # as when an iterator has run out
-                    again = sides[0].batch(step, store.keep, anew=True)
+                    again = self._reference.batch(step, store.keep, anew=True)
                 self._require_repeat(theirs, again, f"batch({step})")
             self._add(given.batch_finding(step, wrong[0], self._batches))
         if not all(g.fits for g in shared):
             raise Stop(*([] if wrong else ["the two batches differ in shape"]))
         self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
-        aligned = state.align_state(*self._states, self._pairing, sides[0].layout)
-        before = Store()  # an update shows the starting state again
-        before.adopt(self._states[0].arrays.values())
-        return Stage(
-            step,
-            runner,
-            Runner(sides[1], aligned, state.align_batch(theirs, own)),
-            self._pairing,
-            partial(self._options.progress or (lambda step, doing: None), step),
-            store=before,
-            remembered=remembered,
-        )
 
     def _note_doubts(self, result: Result) -> None:
         step = result.trial.stage.step
+        self._doubts += result.doubts
         for fault in result.unsteady:
             self._doubts.append(
                 f"the reference does not repeat: at step {step}, {_named(fault)} differs between "
@@ -314,8 +335,8 @@ class TwoSides:
                 why = f"the run in float64 fails\n{trial.wide_failure.text}"
             elif trial.drew_unshared(tensor):
                 why = (
-                    "the two sides cannot share its random numbers. Set that dropout to 0, or "
-                    "pass the noise in as an input"
+                    "the two sides cannot share its random numbers. Set that dropout to 0, seed "
+                    "its generator, or pass the noise in as an input"
                 )
             elif any(own.compiled for work in trial.work for own in work.values()):
                 why = "compiled code cannot be run again. Use `twinrun check --against compile`"

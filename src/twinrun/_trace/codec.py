@@ -40,6 +40,13 @@ class Step:
     device: str
 
 
+def only_state(number: int, state: Snapshot, helpers: Mapping[str, Settings]) -> Step:
+    """A step that was not taken."""
+    return Step(
+        number, state, helpers, Trace(), Run("float32", {}, frozenset()), Program(None, []), ""
+    )
+
+
 def typed(kind: type[T], value: Any) -> T:
     if type(value) is not kind:
         raise TypeError
@@ -137,19 +144,21 @@ def _work_out(work: Work) -> dict[str, Any]:
         "constants": sorted(map(_setting_out, work.constants), key=str),
         "readings": sorted(map(_setting_out, work.readings), key=str),
         "did": [name for name in ("drew", "drew_unshared", "compiled") if getattr(work, name)],
-    }
+    } | {name: own for name in ("precision", "running_sum") if (own := getattr(work, name))}
 
 
 def _work_in(data: Any) -> Work:
     return Work(
         typed(int, data["terms"][0]),
         typed(int, data["terms"][1]),
+        running_sum=typed(int, data.get("running_sum", 0)),
         types={typed(str, name) for name in data["types"]},
         constants={*_setting_in(data["constants"])},
         readings={*_setting_in(data["readings"])},
         drew="drew" in data["did"],
         drew_unshared="drew_unshared" in data["did"],
         compiled="compiled" in data["did"],
+        precision=data["precision"] if data.get("precision") in limits.UNITS else None,
     )
 
 

@@ -11,16 +11,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from twinrun._errors import UsageError
-from twinrun._side import Entry, Layout
+from twinrun._side import Entry, Layout, Stored
 from twinrun._trace import codec, files, prints, shards
 from twinrun._trace.codec import Step, typed
 from twinrun._trace.files import Listed
+from twinrun._trace.store import Unkept
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _KIND = "twinrun trace"
-_OWN_FILE = re.compile(r"tensors-(\d{6,})\.safetensors|step-\d{6,}\.json(\.partial)?|steps\.log")
+_FINAL = "final-state.json"
+_OWN_FILE = re.compile(
+    r"tensors-(\d{6,})\.safetensors|(?:step-\d{6,}|final-state)\.json(\.partial)?|steps\.log"
+)
 _RANK_FOLDER = re.compile(r"rank-(0|[1-9]\d*)")
 MOST_RANKS = 65_536
 _EVERY_HOST = "Record again, with `twinrun record` on every host and a folder that they share."
@@ -85,7 +91,12 @@ def remove_blank(folder: Path, with_folder: bool) -> None:
             folder.rmdir()
 
 
-def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = None) -> bytes:
+def _manifest(
+    header: Header,
+    steps: list[dict[str, Any]],
+    logged: int | None = None,
+    final: dict[str, Any] | None = None,
+) -> bytes:
     body = {
         "kind": _KIND,
         "format": FORMAT,
@@ -100,6 +111,7 @@ def _manifest(header: Header, steps: list[dict[str, Any]], logged: int | None = 
         ),
         "logged": logged,
         "steps": steps,
+        **({"final": final} if final else {}),
         "layout": codec.layout_out(header.layout),
     }
     return files.encoded(body | {"checksum": files.checksum(files.encoded(body))}, indent=1) + b"\n"
@@ -130,6 +142,7 @@ class Writer:
             (folder := folder / f"rank-{header.rank}").mkdir(parents=True, exist_ok=True)
         self._folder, self._header = folder, header
         self._steps: list[dict[str, Any]] = []
+        self._final: dict[str, Any] | None = None
         self._listed: set[str] = set()
         self._old = {path.name for path in _own_files(folder)}
         self._logged, self._begun = 0, False
@@ -156,16 +169,22 @@ class Writer:
                 path.unlink()
         _remove_parts(self._top, header.ranks if header.ranks > 1 else 0)
 
-    def add(self, step: Step) -> int:
-        """Gives the bytes that it took. Raises `OSError`."""
+    def add(self, step: Step, final: bool = False) -> int:
+        """Write a step, or with `final` the state after the last. Raises `OSError`.
+
+        Returns:
+            The bytes that it took.
+        """
         written = self.tensors.flush()
         self._begin()
         content = files.encoded(codec.step_out(step))
-        index = Listed(f"step-{step.number:06}.json", len(content), files.checksum(content))
+        name = _FINAL if final else f"step-{step.number:06}.json"
+        index = Listed(name, len(content), files.checksum(content))
         files.write_whole(self._folder / index.name, content)
         entry = {"step": step.number, "index": asdict(index), "tensors": [*map(asdict, written)]}
-        files.write_whole(self._folder / MANIFEST, _manifest(self._header, [*self._steps, entry]))
-        self._steps.append(entry)
+        steps, last = (self._steps, entry) if final else ([*self._steps, entry], None)
+        files.write_whole(self._folder / MANIFEST, _manifest(self._header, steps, final=last))
+        self._steps, self._final = steps, last
         self._listed |= {file.name for file in (index, *written)}
         return sum(file.size for file in (index, *written))
 
@@ -182,7 +201,8 @@ class Writer:
             if path.name not in self._listed | self._old:
                 path.unlink()
         if self._header.light and self._begun:
-            files.write_whole(self._folder / MANIFEST, _manifest(self._header, [], self._logged))
+            manifest = _manifest(self._header, [], self._logged, self._final)
+            files.write_whole(self._folder / MANIFEST, manifest)
 
 
 class Steps(Protocol):
@@ -193,7 +213,18 @@ class Steps(Protocol):
     @property
     def numbers(self) -> list[int]: ...
 
+    @property
+    def final(self) -> int | None:
+        """The number under which `step` gives the state after the last step, if there is one."""
+
     def step(self, number: int) -> Step: ...
+
+
+class _OnlyDigests(dict[str, Any]):
+    """A light trace names the tensors of its final state, and does not keep them."""
+
+    def __missing__(self, name: str) -> Stored:
+        return Unkept(bytes.fromhex(name), (), np.dtype(np.void))
 
 
 class Reader:
@@ -204,6 +235,7 @@ class Reader:
 
     header: Header
     numbers: list[int]
+    final: int | None
 
     def __init__(self, path: Path, is_part: bool = False) -> None:
         self.folder = folder = path.parent if path.name == MANIFEST and path.is_file() else path
@@ -235,6 +267,8 @@ class Reader:
             self.parts = [*map(self._part, range(self.header.ranks))]
             self.header = replace(self.parts[0].header, rank=None)
             self.numbers = sorted(set.intersection(*({*part.numbers} for part in self.parts)))
+            finals = {part.final for part in self.parts}
+            self.final = finals.pop() if len(finals) == 1 else None
 
     def _part(self, rank: int) -> "Reader":
         folder, fix = files.inside(self.folder, f"rank-{rank}"), _EVERY_HOST
@@ -264,9 +298,11 @@ class Reader:
         if not 1 <= self.header.ranks <= MOST_RANKS:
             raise ValueError
         self._logged = None if data["logged"] is None else typed(int, data["logged"])
-        self._indexes = {typed(int, step["step"]): listed(step["index"]) for step in data["steps"]}
-        self._shards = [listed(shard) for step in data["steps"] for shard in step["tensors"]]
-        self.numbers = [*self._indexes]
+        entries = [*data["steps"], *filter(None, [data.get("final")])]
+        self._indexes = {typed(int, step["step"]): listed(step["index"]) for step in entries}
+        self._shards = [listed(shard) for step in entries for shard in step["tensors"]]
+        self.numbers = [step["step"] for step in data["steps"]]
+        self.final = data["final"]["step"] if data.get("final") else None
         if self.numbers and self.numbers != [self.numbers[0] + n for n in range(len(self.numbers))]:
             raise ValueError
 
@@ -277,10 +313,11 @@ class Reader:
     def step(self, number: int) -> Step:
         listed = self._indexes[number]
         data = files.read_json(path := files.inside(self.folder, listed.name), listed)
-        tensors = self._tensors
+        tensors = _OnlyDigests() if self.header.light else self._tensors
         with files.parsing(path):
             step = codec.step_in(number, data, tensors)
-            if any(Entry(name) not in step.state.arrays for name in self.header.layout.tensors):
+            needed = () if number == self.final else self.header.layout.tensors
+            if any(Entry(name) not in step.state.arrays for name in needed):
                 raise ValueError
         return step
 
@@ -291,7 +328,7 @@ class Reader:
         """Read every byte."""
         for part in self.parts:
             shards.verify(part._tensors.values())
-            for number in part.numbers:
+            for number in part._indexes:
                 part.step(number)
             for _ in part.log() if part.header.light else ():
                 pass

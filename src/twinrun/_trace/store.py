@@ -100,7 +100,7 @@ class NotKept(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class _Digest:
+class Unkept:
     digest: bytes
     shape: Shape
     dtype: np.dtype[Any]
@@ -115,4 +115,4 @@ class Digests(Store):
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         if array.nbytes <= _ALWAYS_IN_MEMORY:
             return super().keep(array, known_digest)
-        return _Digest(known_digest or digest(array), array.shape, array.dtype)
+        return Unkept(known_digest or digest(array), array.shape, array.dtype)

@@ -1,6 +1,7 @@
 """What runs in the script's process, from the moment it has imported a framework."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 from twinrun._check.ranks.exchange import Post
@@ -16,13 +18,13 @@ from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
 from twinrun._check.scripts.sandbox import copies
 from twinrun._check.scripts.sandbox.folder import Sandbox
 from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
-from twinrun._drivers.recorded.replaying import Replaying, Standing
+from twinrun._drivers.recorded.replaying import Replaying, Standing, taps_beside
 from twinrun._drivers.sides import Options
-from twinrun._errors import NoRoom, UsageError, is_out_of_room
+from twinrun._errors import NoRoom, Unavailable, UsageError, is_out_of_room
 from twinrun._frameworks import known
 from twinrun._frameworks.shared.patching import FRAMES_PER_FRAME
 from twinrun._render.terminal import Terminal
-from twinrun._script import Enough, Fingerprint, Script, Steering, Taken, Team
+from twinrun._script import CRASH, EXIT, Enough, Fingerprint, Script, Steering, Taken, Team
 from twinrun._side import Failure
 from twinrun._trace.folder import Reader
 
@@ -67,16 +69,20 @@ class _Observer:
         self._mailbox, self._process, self._rank = mailbox, 0, 0
         self._order = order = mailbox.get("order")
         self.light: bool = order.get("light", False)
+        self.records = order["command"] == "record"
+        self.taps_beside = not self.light
+        self._moment: str | None = EXIT  # None once watching has failed
         self._post: Post | None = None
         self.calls: Callable[[], int] = int  # of any module: a sign of life
         self._recorded_with: Mapping[str, str] = {}
         self._inner: Recording | Replaying
-        if order["command"] == "record":
+        if self.records:
             wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light)
             self._inner = Recording(wanted, _say, self._tell_progress)
             return
         trace = Reader(Path(order["trace"]))
         self._recorded_with = trace.header.environment
+        self.taps_beside = taps_beside(trace)
         self._trace_has_ranks = len(trace.parts) > 1
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
         self._inner = Replaying(trace, order["name"], options, order["first"], self._tell_standing)
@@ -137,6 +143,8 @@ class _Observer:
         self._mailbox.touch("claimed")
         self._process, self._rank = os.getpid(), team.rank
         os.environ.pop(VARIABLE, None)
+        if multiprocessing.parent_process():  # such a process may end without calling atexit
+            Finalize(None, self._finish, exitpriority=0)
         if isinstance(self._inner, Recording):
             locks.claim_part(Path(self._order["trace"]), team.rank, self._order["force"])
         elif not self._post and (team.size > 1 or self._trace_has_ranks):
@@ -150,8 +158,10 @@ class _Observer:
             self._inner.unfinished(backward)
 
     def crashed(self, failure: Failure) -> None:
+        self._moment = CRASH
         folder = self._order.get("sandbox")
-        if folder and (limit := Sandbox(Path(folder)).hindrance(failure)):
+        is_over = isinstance(self._inner, Replaying) and self._inner.is_over
+        if folder and not is_over and (limit := Sandbox(Path(folder)).hindrance(failure)):
             self._give_up(f"{limit}\n{failure.text}")
         elif isinstance(self._inner, Replaying):
             self._inner.crashed(failure)
@@ -166,10 +176,11 @@ class _Observer:
                 self._post.broke("limit", why)
 
     def fail(self, error: BaseException) -> None:
+        self._moment = None
         if isinstance(self._inner, Replaying):
             if isinstance(error, OSError) and is_out_of_room(str(error)):
                 error = NoRoom("the replay's own files")
-            if isinstance(error, NoRoom):
+            if isinstance(error, Unavailable):
                 self._give_up(str(error))
                 self._inner.abandon()
         if isinstance(error, OSError):
@@ -186,9 +197,16 @@ class _Observer:
         else:
             _say(f"the recording has stopped, and the script goes on{f': {text}' * known}.")
 
+    def _finish(self) -> None:
+        try:
+            if self._moment and self._process == os.getpid():
+                self._inner.finish(self._moment)
+        except Exception as error:
+            with suppress(SystemExit):
+                self.fail(error)
+
     def close(self) -> None:
-        if self._post and isinstance(self._inner, Replaying) and self._process == os.getpid():
-            self._inner.leave()
+        self._finish()
         if self._post:
             self._post.ended()
         self._close_trace()

@@ -16,6 +16,7 @@ from twinrun._drivers.ranks.dealing import Dealing, Part
 from twinrun._drivers.ranks.pool import other_axes
 from twinrun._drivers.slots import pair_slots, same_kind
 from twinrun._drivers.tapped.calls import LOOKAHEAD, Calls
+from twinrun._drivers.tapped.repacked import Unmatched
 from twinrun._judge import limits
 from twinrun._judge.distance import is_near
 from twinrun._side import Array, Call, Key, Role, Shape, Site, Stored, rank_of, within_rank
@@ -171,12 +172,5 @@ class RankCalls(Calls):
         return Source(tuple(keys), rows) if rows else None
 
 
-class NoCalls(RankCalls):
-    """Matches nothing, so that the ranks run freely from the batch to the weights' gradients."""
-
-    @property
-    def in_step(self) -> bool:
-        return False
-
-    def match(self, call: Call, inputs: Mapping[str, Array], digests: Mapping[str, bytes]) -> None:
-        pass
+class NoCalls(Unmatched, RankCalls):
+    """The ranks run freely from the batch to the weights' gradients."""

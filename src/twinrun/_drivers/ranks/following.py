@@ -3,6 +3,7 @@
 from functools import partial
 
 from twinrun._drivers import paths
+from twinrun._drivers.beside import Compared
 from twinrun._drivers.ranks.draws import SharedDraws
 from twinrun._drivers.ranks.view import View
 from twinrun._drivers.recorded.lineup import state_after
@@ -13,7 +14,8 @@ from twinrun._drivers.recorded.start import Start
 from twinrun._drivers.sides import Options
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Follower, Scope
-from twinrun._report import Finding, Phase, Report, Verdict
+from twinrun._judge.verdict import Evidence, decide
+from twinrun._report import Finding, Phase, Report
 from twinrun._script import Drawn, Script, Steering, Taken
 from twinrun._side import Entry, Snapshot
 from twinrun._trace.codec import Step
@@ -67,9 +69,10 @@ class Following(Replayed):
             )
         return True
 
-    def _compare_beside(self, start: Start, resumed: bool) -> list[Finding]:
+    def _beside_at(self, start: Start, when: str, resumed: bool) -> Compared:
         """An average of the weights is often kept on rank 0 alone."""
-        return [] if self._rank else super()._compare_beside(start, resumed)
+        outcome = super()._beside_at(start, when, resumed)
+        return Compared(handed=outcome.handed) if self._rank else outcome
 
     def end(self, script: Script, taken: Taken) -> None:
         assert self._steering
@@ -82,10 +85,12 @@ class Following(Replayed):
         self._left = Snapshot({e: stored for e, stored in after if e.name not in self._view.others})
         self._hand_over(script, self._start(script, step), self._left)
         self._awaited = (script, step) if self._view.others else None
+        self._last = step.number
 
-    @property
-    def awaits(self) -> bool:
-        return self._awaited is not None
+    def finish(self, script: Script, moment: str) -> None:
+        self.check_arrivals()
+        if not any(phase is Phase.UPDATE for phase, _ in self._findings):
+            super().finish(script, moment)
 
     def check_arrivals(self) -> None:
         """Since the step, the script may have loaded other weights, but hardly the old ones."""
@@ -116,11 +121,13 @@ class Following(Replayed):
 
     def conclusion(self, name: str) -> Report:
         """What this rank adds to the answer."""
-        verdict = Verdict.ROUNDING if self._tally.bits_differ else Verdict.IDENTICAL
+        verdict, reason = decide(
+            Evidence(doubts=self._doubts, unseen=self._unseen, bits_differ=self._tally.bits_differ)
+        )
         return Report(
             candidate=name,
-            verdict=Verdict.INCONCLUSIVE if self._doubts else verdict,
-            reason=next(iter(self._doubts), ""),
+            verdict=verdict,
+            reason=reason,
             coverage=self._tally.coverage((), ()),
             findings=tuple(self._findings.values()),
             notes=(*self._candidate.notes, *self._notes),

@@ -16,6 +16,7 @@ from twinrun._drivers.ranks.view import in_outline, joined_step
 from twinrun._drivers.recorded.examine import TapedExamination
 from twinrun._drivers.recorded.lockstep import GENERATOR
 from twinrun._drivers.recorded.played import Played, Tape
+from twinrun._drivers.recorded.unseeded import Unseeded
 from twinrun._drivers.sides import Options, Stop
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._drivers.tapped.examine import Result
@@ -26,7 +27,7 @@ from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
 from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some, with_detail
-from twinrun._script import PlayTogether
+from twinrun._script import FINAL_STATE, LATER_STEPS, PlayTogether
 from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
 from twinrun._trace.store import Store
@@ -76,7 +77,7 @@ class Together(Lockstep):
         except Stop as stop:
             self._halt(stop)
         tally = self._tally
-        tally.use_globs([GENERATOR, *self._reference.layout.tensors])
+        tally.use_globs([GENERATOR, FINAL_STATE, LATER_STEPS, *self._reference.layout.tensors])
         for report in of_ranks.values():
             self._doubts += [report.reason] if report.verdict is Verdict.INCONCLUSIVE else []
             self._notes += report.notes
@@ -172,6 +173,10 @@ class Together(Lockstep):
         parts = [part for part in calls.parts if part.call.path == path]
         batch = batch_of(parts, theirs.trace, self._pairing.modules[path])
         if wrong := wrong_batch(step, batch):
+            if batch.strangers and (
+                doubt := Unseeded(self._traces[0].parts[0]).of_batch(step, None)
+            ):
+                raise Stop(doubt)
             self._add(wrong if self._ranks > 1 else on_ranks(wrong, ()))
             raise Stop
         if batch.shapeless:

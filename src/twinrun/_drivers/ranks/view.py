@@ -47,6 +47,7 @@ def in_outline(state: Snapshot, layout: Layout) -> Snapshot:
 class View:
     def __init__(self, trace: Reader, script: Script, mapping: Mapping[str, str]) -> None:
         self.numbers, self.joined = trace.numbers, lru_cache(1)(lambda n: joined_step(trace, n))
+        self.final = trace.final
         alike = len(trace.parts) == script.team.size
         self._twin = script.team.rank if alike else 0
         header, own = trace.parts[self._twin].header, script.state(glance)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from twinrun._drivers.slots import pair_slots, same_kind
 from twinrun._drivers.state import Given
+from twinrun._drivers.tapped import repacked
 from twinrun._drivers.tapped.follower import Follower
 from twinrun._drivers.tapped.given import finding_in
 from twinrun._judge import limits
@@ -18,6 +19,23 @@ from twinrun._trace.trace import Arranged, Trace
 def inputs_of(trace: Trace) -> dict[Key, Stored]:
     keys = (Key(site, slot) for site, slots in trace.sites.items() for slot in slots)
     return {key: stored for key in keys if key in trace.given and (stored := trace.get(key))}
+
+
+def _first_inputs(trace: Trace) -> list[Stored]:
+    """The first input of the first module that is called, in each of its calls."""
+    given = [(key, stored) for key, stored in inputs_of(trace).items() if stored.shape]
+    first = [(key.site.path, key.slot) for key, _ in given[:1]]
+    return [stored for key, stored in given if [(key.site.path, key.slot)] == first]
+
+
+def differ_in_layout(reference: Trace, candidate: Trace, trains: bool) -> bool:
+    """Whether two steps were given the same data, padded, packed or cached otherwise."""
+    theirs, own = _first_inputs(reference), _first_inputs(candidate)
+    if [stored.digest for stored in theirs] == [stored.digest for stored in own]:
+        return False
+    a, b = ([stored.load() for stored in side] for side in (theirs, own))
+    is_cached = not trains and bool(a and b) and repacked.continues(a[0], b[0])
+    return is_cached or repacked.is_repacked(a, b)
 
 
 def with_clues(
@@ -77,8 +95,14 @@ def may_be_rounding(finding: Finding, precision: float) -> bool:
     return finding.error is not None and finding.error <= line
 
 
-def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Finding | None:
+def target_finding(step: int, wrong: Given) -> Finding:
+    clue = "the model's inputs agree; this is a tensor that only the loss reads"
+    return finding_in(wrong, step, Phase.DATA, None, "", clue)
+
+
+def wrong_targets(reference: Program, own: Program, trace: Trace) -> list[Given]:
     """Two losses may flatten one target in two ways, so only the values count."""
+    rows = next((stored.shape[0] for stored in inputs_of(trace).values() if stored.shape), 1)
     theirs, mine = (
         [
             Arranged([stored], lambda parts: parts[0].reshape(-1))
@@ -92,8 +116,5 @@ def wrong_target(step: int, reference: Program, own: Program, rows: int) -> Find
             other for other in mine if other.shape == target.shape and same_kind(other, target)
         ]
         if alike and not any(Given("", target, other).agrees() for other in alike):
-            clue = "the model's inputs agree; this is a tensor that only the loss reads"
-            return finding_in(
-                Given("the target", target, alike[0]), step, Phase.DATA, None, "", clue
-            )
-    return None
+            return [Given("the target", target, alike[0])]
+    return []

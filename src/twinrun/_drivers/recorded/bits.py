@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ from twinrun._drivers.recorded.replaying import changed_environment
 from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._errors import UsageError
 from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._judge.verdict import Evidence, Unseen, decide
 from twinrun._report import (
     Coverage,
     Finding,
@@ -26,8 +28,16 @@ from twinrun._report import (
     some,
     with_detail,
 )
-from twinrun._script import AFTER_STEP, AT_START, Fingerprint, print_name
-from twinrun._side import GRADIENT_OF, VALUE_OF, Key, Role
+from twinrun._script import (
+    AFTER_STEP,
+    AT_START,
+    FINAL_STATE,
+    LATER_STEPS,
+    TAKEN,
+    Fingerprint,
+    print_name,
+)
+from twinrun._side import BESIDE, GRADIENT_OF, VALUE_OF, Key, Role
 from twinrun._trace.codec import Step
 from twinrun._trace.folder import Reader
 from twinrun._trace.prints import Prints
@@ -143,7 +153,7 @@ def _write_losses(sheet: Sheet, reference: Reader, candidate: Reader, offset: in
     """Light traces go on after their first difference. They keep a loss's size, not its sign."""
     name = print_name(Phase.LOSS, "loss", "", 0)
     own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
-    for number, theirs, own in _in_step(_steps(reference), own_steps, []):
+    for number, theirs, own in _in_step(_steps(reference), own_steps, Counter()):
         if name in theirs and name in own:
             sheet.add_loss(number, theirs[name].norm, own[name].norm)
 
@@ -195,7 +205,8 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     tally, lone, phases = Coverage(), dict[str, None](), set[Phase]()
     report = Report(candidate=str(candidate.folder), verdict=Verdict.INCONCLUSIVE, reason="")
     sheet = Sheet()
-    for number, theirs, own in _in_step(_steps(reference), own_steps, notes):
+    left, number = Counter[str](), -1
+    for number, theirs, own in _in_step(_steps(reference), own_steps, left):
         names = [text for text in {**theirs, **own} if not _is_ignored(text, ignore)]
         shared = [text for text in names if text in theirs and text in own]
         lone |= {t: None for t in names if (t in theirs) != (t in own) and AT_START not in t}
@@ -226,8 +237,18 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         modules=len(reference.header.layout.modules),
         unmatched=unmatched,
     )
+    notes += [f"the {who} goes on for {count(rest, 'more step')}" for who, rest in left.items()]
+    if not (report.findings or left) and (final := _final_finding(reference, candidate, ignore)):
+        reason = "the bits are equal until then"
+        findings = (replace(final, step=number),)
+        report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
     if not report.findings:
-        report = _agreement(report, coverage, [_parsed(text) for text in lone])
+        is_short = left["reference"] and not paths.matches(LATER_STEPS, ignore)
+        unseen = (
+            [Unseen(LATER_STEPS, "the candidate ends before the reference")] if is_short else []
+        )
+        coverage = replace(coverage, unseen=tuple(own.name for own in unseen))
+        report = _agreement(report, coverage, [_parsed(text) for text in lone], unseen)
     if reference.header.light:
         _write_losses(sheet, reference, candidate, offset)
     modules = (
@@ -247,22 +268,49 @@ def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:
     return name.what == "gradient" and not name.number and in_both
 
 
-def _agreement(report: Report, coverage: Coverage, lone: list[_Name]) -> Report:
-    if not coverage.tensors:
-        why = "hold no tensor of the same name" if coverage.steps else "have no step in common"
-        return replace(report, reason=f"nothing was compared: the two traces {why}")
+def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Finding | None:
+    """Of two traces that end with the same step, and took the state after it at the same moment."""
+    if reference.final is None or candidate.final is None or paths.matches(FINAL_STATE, ignore):
+        return None
+    steps = reference.step(reference.final), candidate.step(candidate.final)
+    if steps[0].helpers.get(TAKEN) != steps[1].helpers.get(TAKEN):
+        return None
+    theirs, own = (
+        {e.name: s.digest for e, s in step.state.arrays.items() if not e.slot} for step in steps
+    )
+    # Lists are numbered as they are found, and a resumed script may keep more of them.
+    listed = [{d for n, d in side.items() if n.endswith("]")} for side in (theirs, own)]
+    same_lists = listed[0] <= listed[1] or listed[1] <= listed[0]
+    for name in (name for name in theirs if own.get(name, theirs[name]) != theirs[name]):
+        if not (paths.matches(name, ignore) or (same_lists and name.endswith("]"))):
+            where = None if name.startswith(BESIDE) else paths.parent(name)
+            tensor = name.removeprefix(BESIDE)
+            details = (f"the first bits that differ are in {tensor}, after the last step",)
+            return Finding(step=0, phase=Phase.STATE, where=where, tensor=tensor, details=details)
+    return None
+
+
+def _agreement(
+    report: Report, coverage: Coverage, lone: list[_Name], unseen: list[Unseen]
+) -> Report:
+    why = "hold no tensor of the same name" if coverage.steps else "have no step in common"
     # In training, equal weights after each step vouch for the outputs.
     infers = Phase.LOSS not in coverage.phases
     missed = [n.name for n in lone if n.what == AFTER_STEP]
     outputs = (n for n in lone if infers and n.what.startswith("output"))
-    if missed := missed + [f"the {n.what} of {module_name(n.name)}" for n in outputs]:
-        return replace(report, reason=f"only one trace has {some(missed)}, and all else agrees")
-    return replace(report, verdict=Verdict.IDENTICAL, reason="every compared bit is equal")
+    missed += [f"the {n.what} of {module_name(n.name)}" for n in outputs]
+    doubts = [f"only one trace has {some(missed)}, and all else agrees"] * bool(missed)
+    evidence = Evidence(doubts=doubts, unseen=unseen)
+    verdict, reason = decide(
+        evidence if coverage.tensors else Evidence(empty=f"the two traces {why}")
+    )
+    return replace(report, verdict=verdict, reason=reason)
 
 
 def _in_step(
-    theirs: Iterator[tuple[int, Prints]], own: Iterator[tuple[int, Prints]], notes: list[str]
+    theirs: Iterator[tuple[int, Prints]], own: Iterator[tuple[int, Prints]], left: Counter[str]
 ) -> Iterator[tuple[int, Prints, Prints]]:
+    """The steps that both have. `left` is told how many more either has after them."""
     a, b = next(theirs, None), next(own, None)
     while a and b:
         if a[0] == b[0]:
@@ -270,5 +318,4 @@ def _in_step(
         behind = a[0] <= b[0], b[0] <= a[0]
         a, b = next(theirs, None) if behind[0] else a, next(own, None) if behind[1] else b
     if rest := sum(1 for _ in itertools.chain(filter(None, (a, b)), theirs, own)):
-        who = "reference" if a else "candidate"
-        notes.append(f"the {who} goes on for {count(rest, 'more step')}")
+        left["reference" if a else "candidate"] = rest

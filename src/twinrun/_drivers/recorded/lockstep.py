@@ -4,33 +4,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from twinrun._drivers import paths
+from twinrun._drivers.beside import Compared
 from twinrun._drivers.pairing import Model, pair
 from twinrun._drivers.recorded import batch
 from twinrun._drivers.recorded.examine import TapedExamination
 from twinrun._drivers.recorded.lineup import state_after
 from twinrun._drivers.recorded.played import Both, Played, Tape
-from twinrun._drivers.recorded.start import Start
+from twinrun._drivers.recorded.start import AT_BEGINNING, Start
+from twinrun._drivers.recorded.unseeded import Unseeded
 from twinrun._drivers.sides import Options, Stop, failure_finding
 from twinrun._drivers.state import Given
+from twinrun._drivers.tapped import repacked
 from twinrun._drivers.tapped.driver import Lockstep
+from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.follower import Follower, Scope
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._drivers.tapped.trial import Trial
+from twinrun._judge.distance import is_float, unit
+from twinrun._judge.verdict import Unseen
 from twinrun._report import Finding, Phase
-from twinrun._script import LATER_STEPS, Script, Steering, Taken
-from twinrun._side import Entry, Failure, Side, Snapshot, Stored
-from twinrun._trace.codec import Step
+from twinrun._script import CRASH, FINAL_STATE, LATER_STEPS, TAKEN, Script, Steering, Taken
+from twinrun._side import BESIDE, Entry, Failure, Side, Snapshot, Stored
+from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Steps
 from twinrun._trace.store import Store, glance
 
 GENERATOR = "generator"
 _NO_BATCH = Snapshot({})
-
-
-def _differs(first: Stored | None, second: Stored | None) -> bool:
-    return bool(first and second and first.digest != second.digest)
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ class Replayed(Lockstep):
         )
         super().__init__(reference, candidate, options)
         self._sides = reference, candidate
-        self._tally.use_globs([LATER_STEPS])
+        self._tally.use_globs([LATER_STEPS, FINAL_STATE])
         self._open: _Open | None = None
-        self._beside: dict[str, bytes] = {}
+        self._unseeded, self._trains = Unseeded(trace), script.trains
+        self._grain_beside = 0.0  # the rounding unit of the script's other models, if it has any
+        self._handed: dict[Entry, Stored] = {}  # beside the model
+        self._came_with: Snapshot | None = None  # if its first weights are not the trace's
+        self._last: int | None = None  # the latest step, unless it ended the comparison
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
@@ -116,7 +122,8 @@ class Replayed(Lockstep):
         return Start(step, layout, script.state(glance), script.helpers(), self._pairing)
 
     def _hand_over(self, script: Script, start: Start, state: Snapshot) -> dict[Entry, Stored]:
-        arrays, own = dict(start.aligned(state).arrays), start.own.arrays
+        arrays, own = {**start.aligned(state).arrays, **self._handed}, start.own.arrays
+        self._handed = {}
         script.adopt({e: s for e, s in arrays.items() if e not in own or own[e].digest != s.digest})
         return arrays
 
@@ -131,9 +138,11 @@ class Replayed(Lockstep):
             ]
             for given in (start.model(), start.optimizer())
         )
+        beside = self._beside_at(start, AT_BEGINNING, resumed)
         if is_first:
             self._compare_tying(number)
         if is_first and number > self._first:
+            self._handed = beside.handed
             if model or optimizer:
                 self.note(
                     f"the script reached step {number} in another state and was given the trace's; "
@@ -146,38 +155,91 @@ class Replayed(Lockstep):
                 )
             return
         origin = self._trace.step(0).state if model and 0 in self._trace.numbers else None
+        if is_first and not number and (doubt := self._unseeded.of_weights(model)):
+            self._doubts.append(doubt)
+            model, beside.findings = [], []
+        if is_first and not resumed and (model or all(self._unpaired.weights())):
+            self._keep_start(start, model)
         findings = start.model_findings(model, resumed, origin)
         if optimizer and not any(phase is Phase.UPDATE for phase, _ in self._findings):
             findings.append(start.optimizer_finding(optimizer, resumed))
-        findings += self._compare_beside(start, resumed)
-        for finding in [*findings, *(start.helper_findings() if resumed else ())]:
+        for finding in findings:
+            self._add_to_place(finding)
+        self._handed = self._take_beside(number, beside)
+        for finding in start.helper_findings() if resumed else ():
             self._add_to_place(finding)
 
-    def _compare_beside(self, start: Start, resumed: bool) -> list[Finding]:
-        """Modules that follow the training, as an average does. A fixed one shows in the loss."""
-        number, before, beside = start.step.number, self._beside, start.beside()
-        self._beside = {g.name: g.candidate.digest for g in beside if g.candidate}
-        wrong = [g for g in beside if start.is_wrong(g, resumed)]
-        near = [n for n in (number - 1, number + 1) if wrong and n in self._trace.numbers]
-        states = [self._trace.step(n).state.arrays for n in near]
-        moving = [
-            g
-            for g in wrong
-            if before.get(g.name, self._beside[g.name]) != self._beside[g.name]
-            or any(_differs(arrays.get(Entry(g.name)), g.reference) for arrays in states)
+    def _keep_start(self, start: Start, wrong: list[Given]) -> None:
+        """The script's own weights are about to be overwritten."""
+        store = Store()
+        own = {e: store.keep(s.load(), s.digest) for e, s in start.own.arrays.items() if not e.slot}
+        kept = {stored.digest: stored for stored in own.values()}
+        self._came_with = Snapshot(own)
+        self._starts_apart = [
+            replace(g, candidate=g.candidate and kept[g.candidate.digest]) for g in wrong
         ]
-        return start.beside_findings(moving, resumed)
 
-    def _add_to_place(self, finding: Finding) -> None:
-        """What is lost outside the model has no module, so it shares one finding."""
-        if paths.matches(finding.tensor or "", self._options.ignore):
-            self._tally.use_globs([finding.tensor or ""])
-        elif finding.where is None and (known := self._findings.get((Phase.STATE, None))):
-            if known.step == finding.step:
-                details = (*known.details, *finding.details)
-                self._findings[Phase.STATE, None] = replace(known, details=details)
+    def _beside_at(self, start: Start, when: str, resumed: bool) -> Compared:
+        number, trace = start.step.number, self._trace
+        if not any(
+            e.name.startswith(BESIDE) for s in (start.step.state, start.own) for e in s.arrays
+        ):
+            return Compared()
+        of_modules = (
+            s
+            for e, s in start.own.arrays.items()
+            if e.name.startswith(BESIDE) and e.name[-1] != "]"
+        )
+        self._grain_beside = max(
+            (unit(s.dtype) for s in of_modules if is_float(s.dtype)), default=0
+        )
+        near = [n for n in (number - 1, number + 1) if n in trace.numbers or n == trace.final]
+        return self._beside.compare(
+            number,
+            (start.step.state, start.own),
+            when,
+            lambda: {call.path for call in trace.step(number).trace.callers},
+            [trace.step(n).state for n in near],
+            resumed,
+        )
+
+    def finish(self, script: Script, moment: str) -> None:
+        """Compare what the script has made of its state since its last step."""
+        if self._last is None or not self._trains:
+            return
+        number, trace, self._last = self._last + 1, self._trace, None
+        if number in trace.numbers or paths.matches(FINAL_STATE, self._options.ignore):
+            return  # if it has stopped early, the report says so
+        if number == trace.final:
+            step = trace.step(number)
         else:
-            self._add(finding)
+            step = only_state(number, state_after(last := trace.step(number - 1)), last.helpers)
+        start, when = self._start(script, step), "after the last step"
+        given = [
+            g for g in start.model() if g.fits and not paths.matches(g.name, self._options.ignore)
+        ]
+        wrong = [g for g in given if self._is_wrong(start, g, resumed=False)]
+        findings = start.model_findings(wrong, False, None, when)
+        if number == trace.final:
+            beside = self._beside_at(start, when, resumed=False)
+            findings += beside.findings
+            for unseen in beside.unseen if step.helpers[TAKEN][TAKEN] == moment else ():
+                self._miss(unseen)
+        theirs = step.helpers.get(TAKEN, {}).get(TAKEN)
+        for finding in findings:
+            if theirs == moment != CRASH:
+                self._add_to_place(replace(finding, step=number - 1))
+                continue
+            kept = f"the trace has it {theirs}" if theirs else "the trace ends with that step"
+            why = f"{moment}, it is not what the last step left in the trace, and {kept}"
+            self._miss(Unseen(finding.tensor or "", why))
+
+    def _unseen_so_far(self) -> list[Unseen]:
+        """A script that is killed never comes to `finish`."""
+        why = "the script was gone before the state that follows its last step could be read"
+        is_due = self._trains and self._last == self._trace.numbers[-1]
+        pending = is_due and not paths.matches(FINAL_STATE, self._options.ignore)
+        return super()._unseen_so_far() + [Unseen(FINAL_STATE, why)] * pending
 
     def end(self, script: Script, taken: Taken) -> None:
         assert self._open
@@ -190,13 +252,26 @@ class Replayed(Lockstep):
         program = batch.with_shared_targets(opened.step.program, taken.program)
         side = replace(self._sides[1], tape=Tape(own, taken.run, program))
         stage = replace(opened.stage, candidate=replace(runner, side=side))
-        if calls.reference_is_split and calls.split:
+        self._last = None
+        if batch.differ_in_layout(opened.step.trace, own, script.trains):
+            self._note_repacked(script.trains)
+            self._judge_repacked(stage.unmatched())
+        elif calls.reference_is_split and calls.split:
             raise Stop("each side splits its batch another way. Record the whole batch at once")
-        if calls.reference_is_split:
+        elif calls.reference_is_split:
             self._judge_swapped(stage, Recording(own, taken.run))
         else:
             self._judge(replace(opened, stage=stage), taken)
         self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
+        self._last = opened.step.number
+
+    def _judge_repacked(self, stage: Stage) -> None:
+        """Both tapes are played freely, since the script was steered by what does not fit it."""
+        assert stage.recorded
+        trial = Trial(stage, Scope(steered=False), stage.recorded)
+        if trial.run.failure:
+            raise Stop(f"{repacked.OTHER_LAYOUT}, and the script's step cannot be run again freely")
+        self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
 
     def _judge(self, opened: _Open, taken: Taken) -> None:
         step, stage, own, follower = opened.step, opened.stage, opened.keeper.trace, opened.follower
@@ -208,28 +283,44 @@ class Replayed(Lockstep):
         scope, known = Scope(bridged=taken.bridged), set(self._findings)
         trial = Trial(stage, scope, stage.recorded, made=(follower, taken.run))
         result = TapedExamination(trial, self._options.ignore, known).run()
-        if any(f.phase is Phase.LOSS for f in result.faults) and not follower.calls.split:
-            rows = next((s.shape[0] for s in batch.inputs_of(own).values() if s.shape), 1)
-            if wrong := batch.wrong_target(step.number, step.program, taken.program, rows):
-                self._add(wrong)
-                result.faults = [f for f in result.faults if f.phase is not Phase.LOSS]
+        wrong_loss = any(f.phase is Phase.LOSS for f in result.faults) and not follower.calls.split
+        if wrong_loss and (targets := batch.wrong_targets(step.program, taken.program, own)):
+            self._add(batch.target_finding(step.number, targets[0]))
+            result.faults = [f for f in result.faults if f.phase is not Phase.LOSS]
         try:
             self._weigh(result)
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
-                self._reconsider_batch(self._findings[place], opened, trial.precision)
+                self._reconsider_batch(self._findings[place], opened, result, taken)
+        if own_weights := self._came_with:
+            self._came_with = None
+            self._doubt_conversion(stage, own_weights)
 
-    def _reconsider_batch(self, found: Finding, opened: _Open, precision: float) -> None:
-        place, exact = (found.phase, found.where), self._candidate.traits.exact
-        if self._beside and not exact and batch.may_be_rounding(found, precision):
-            del self._findings[place]
-            self._doubts.append(
+    def _reconsider_batch(
+        self, found: Finding, opened: _Open, result: Result, taken: Taken
+    ) -> None:
+        place, step = (found.phase, found.where), opened.step
+        self._findings[place] = placed = batch.with_clues(
+            found, step.trace, opened.keeper.trace, self._batches_by_step()
+        )
+        wrong = [
+            Given("", t.comparison.reference, t.comparison.candidate)
+            for t in result.judged
+            if t.phase is Phase.DATA and not t.comparison.identical
+        ] or batch.wrong_targets(step.program, taken.program, opened.keeper.trace)
+        doubt = self._unseeded.of_batch(step.number, wrong) if placed == found else None
+        grain = max(result.trial.precision, self._grain_beside)
+        untapped = self._grain_beside and not any(
+            c.path.startswith(BESIDE) for c in step.trace.callers
+        )
+        if untapped and not self._options.exact and batch.may_be_rounding(found, grain):
+            doubt = (
                 f"at step {found.step}, {found.details[0]}\nIf a model that no optimizer holds "
                 "made it, that may be rounding. Record and replay that model by itself."
             )
-            return
-        traces = opened.step.trace, opened.keeper.trace
-        self._findings[place] = batch.with_clues(found, *traces, self._batches_by_step())
+        if doubt:
+            del self._findings[place]
+            self._doubts.append(doubt)
 
     def _batches_by_step(self) -> Mapping[int, set[bytes]]:
         traces = ((number, self._trace.step(number).trace) for number in self._trace.numbers)
@@ -243,6 +334,9 @@ class Replayed(Lockstep):
         if not (alike and theirs and own and theirs[0] != own[0]):
             return
         if not taken.redrawn and not any(work.drew_unshared for work in taken.run.work.values()):
+            return
+        if doubt := self._unseeded.of_draws():
+            self._doubts.append(doubt)
             return
         cause = "the seeds differ, or something else has drawn from it on one side"
         if step.number and step.number == self._first:

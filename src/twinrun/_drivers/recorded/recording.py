@@ -11,9 +11,9 @@ from twinrun._drivers.recorded.lineup import weights_digest
 from twinrun._drivers.tapped.taps import Listener, Recorder
 from twinrun._errors import UsageError
 from twinrun._report import bytes_text, count
-from twinrun._script import Enough, Fingerprint, Script, Settings, Steering, Taken
-from twinrun._side import Snapshot
-from twinrun._trace.codec import Step
+from twinrun._script import NEXT_STEP, TAKEN, Enough, Fingerprint, Script, Settings, Steering, Taken
+from twinrun._side import Keep, Snapshot
+from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Header, Writer
 from twinrun._trace.store import glance
 
@@ -56,6 +56,7 @@ class Writing:
             header = replace(header, ranks=team.size, rank=team.rank, run=run)
         self.writer = Writer(folder, header)
         self.store = self.writer.tensors
+        self._keep: Keep = glance if light else self.store.keep
 
     def begin(self, script: Script, number: int) -> Steering:
         if script.layout.tensors.keys() != self._layout.tensors.keys():
@@ -80,6 +81,15 @@ class Writing:
         self._room = self.writer.add(step)
         return self._room
 
+    def finish(self, script: Script, number: int, moment: str) -> int:
+        """Keep what the script has made of its state since its last step. Gives the bytes."""
+        if self._open:
+            (_, state, helpers), moment = self._open, NEXT_STEP
+        else:
+            state, helpers = script.state(self._keep), script.helpers()
+        step = only_state(number, state, {**helpers, TAKEN: {TAKEN: moment}})
+        return self.writer.add(step, final=True)
+
 
 class Recording:
     """Calls with no training around them are recorded until training begins, and then dropped."""
@@ -91,12 +101,16 @@ class Recording:
         self._progress = Progress()
         self._writing: Writing | None = None
         self._origin = ""
+        self._latest: Script | None = None  # until the state after its step has been kept
 
     def wants(self, trains: bool) -> bool:
         end, progress = self._wanted.end, self._progress
         return trains or not (progress.trains or (end is not None and progress.seen >= end))
 
     def begin(self, script: Script) -> Steering | None:
+        if self._progress.trains and self._progress.seen == self._wanted.end:
+            self.finish(NEXT_STEP, script)
+            raise Enough
         if not self._progress.seen or script.trains != self._progress.trains:
             self._progress, self._writing = (
                 Progress(trains=script.trains, ranks=script.team.size),
@@ -122,9 +136,15 @@ class Recording:
             self._progress = replace(self._progress, kept=before.kept + 1, size=before.size + size)
             if not before.kept and script.trains and not script.team.rank:
                 self._estimate(size * script.team.size)
+            self._latest = script if script.trains else None
         self._tell(self._progress)
-        if script.trains and self._progress.seen == self._wanted.end:
-            raise Enough
+
+    def finish(self, moment: str, script: Script | None = None) -> None:
+        """No more steps are recorded."""
+        latest, self._latest, progress = self._latest, None, self._progress
+        if latest and self._writing:
+            size = self._writing.finish(script or latest, progress.seen, moment)
+            self._tell(replace(progress, size=progress.size + size))
 
     def _estimate(self, size: int) -> None:
         wanted, free = self._wanted, shutil.disk_usage(self._wanted.folder).free

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from twinrun._drivers.ranks.following import Following
+from twinrun._drivers.ranks.partition import require_whole_models
 from twinrun._drivers.ranks.view import View
 from twinrun._drivers.recorded import lineup
 from twinrun._drivers.recorded.lockstep import Replayed
 from twinrun._drivers.recorded.recording import Writing
 from twinrun._drivers.sides import Options, Stop
 from twinrun._report import Report, Verdict
-from twinrun._script import Fingerprint, Script, Steering, Taken
-from twinrun._side import Failure
+from twinrun._script import NEXT_STEP, Fingerprint, Script, Steering, Taken
+from twinrun._side import BESIDE, Failure
 from twinrun._trace.folder import Reader
 from twinrun._trace.store import glance
 
@@ -39,6 +40,15 @@ def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> li
     return [f"the environment differs: {', '.join(changes)}"] if changes else []
 
 
+def taps_beside(trace: Reader) -> bool:
+    """Whether the trace has calls of a module that no optimizer holds."""
+    part = trace.parts[0]
+    if not any(path.startswith(BESIDE) for path in part.header.layout.modules):
+        return False
+    calls = (call for number in part.numbers for call in part.step(number).trace.callers)
+    return any(call.path.startswith(BESIDE) for call in calls)
+
+
 class Replaying:
     def __init__(
         self,
@@ -54,7 +64,8 @@ class Replaying:
         self._driver: Replayed | None = None
         self._view: View | None = None
         self.own_steps: Path | None = None  # where a rank writes its steps, to be judged later
-        self._began = self._over = False
+        self._began = self.is_over = False
+        self._latest: Script | None = None  # until the state after the last step has been compared
 
     def wants(self, trains: bool) -> bool:
         return trains == self._trace.header.trains
@@ -63,27 +74,29 @@ class Replaying:
         if not self._began:
             self._began = True
             self._line_up(script)
-        if not self._over and self._next < self._trace.numbers[0]:
+        if not self.is_over and self._next < self._trace.numbers[0]:
             return None
-        if not self._over:
-            self._driver = self._driver or self._start(script)
+        if not self.is_over:
+            self._driver, self._latest = self._driver or self._start(script), None
             try:
                 return self._driver.begin(script, self._next)
             except Stop as stop:
                 self._driver.stop(stop)
                 self._publish(over=True)
-        self.leave()
+        self.finish(NEXT_STEP, script)
         raise SystemExit(STOPPED)
 
-    def leave(self) -> None:
+    def finish(self, moment: str, script: Script | None = None) -> None:
         """The script takes no more steps."""
-        if isinstance(self._driver, Following) and self._driver.awaits:
-            self._driver.check_arrivals()
-            self._publish(self._over)
+        latest, self._latest = self._latest, None
+        if self._driver and latest:
+            self._driver.finish(script or latest, moment)
+            self._publish(self.is_over)
 
     def _line_up(self, script: Script) -> None:
         last = self._trace.numbers[-1]
         mapping = self._options.mapping
+        require_whole_models(self._trace, script)
         self._view = View(self._trace, script, mapping) if self.own_steps else None
         if self._first is None:
             trace, first = self._view or self._trace, 0
@@ -97,7 +110,7 @@ class Replaying:
                 "Record more steps with --steps, or resume from an earlier checkpoint."
             )
             report = Report(candidate=self._name, verdict=Verdict.INCONCLUSIVE, reason=reason)
-            self._over = True
+            self.is_over = True
             self._tell(Standing(report, self._next, over=True))
 
     def _start(self, script: Script) -> Replayed:
@@ -120,19 +133,20 @@ class Replaying:
             return
         try:
             self._driver.end(script, taken)
+            self._latest = script
         except Stop as stop:
             self._driver.stop(stop)
-            self._over = True
-        self._publish(over=self._over or self._next > self._trace.numbers[-1])
+            self.is_over = True
+        self._publish(over=self.is_over or self._next > self._trace.numbers[-1])
 
     def unfinished(self, backward: bool) -> None:
-        if self._driver and not self._over and (backward or not self._view):
+        if self._driver and not self.is_over and (backward or not self._view):
             self._driver.unfinished(self._next, backward)
             self._publish(over=True)
 
     def crashed(self, failure: Failure) -> None:
         """Only all the ranks together can tell whose failure came first."""
-        if self._driver and not (self._over or self._view):
+        if self._driver and not (self.is_over or self._view):
             self._driver.crashed(self._next, failure)
             self._publish(over=True)
 
@@ -142,6 +156,6 @@ class Replaying:
 
     def _publish(self, over: bool) -> None:
         assert self._driver
-        self._over = over
-        awaits = isinstance(self._driver, Following) and self._driver.awaits
+        self.is_over = over
+        awaits = isinstance(self._driver, Following) and self._latest is not None
         self._tell(Standing(self._driver.conclusion(self._name), self._next, over and not awaits))

@@ -14,9 +14,11 @@ from twinrun._judge import limits
 from twinrun._judge.distance import distance
 from twinrun._judge.update import changed_settings
 from twinrun._report import Finding, Phase, count, some
-from twinrun._script import BESIDE, OPTIMIZER, RATE, SCALER, SCHEDULER, Settings
-from twinrun._side import Entry, Layout, Snapshot, Stored
+from twinrun._script import OPTIMIZER, RATE, SCALER, SCHEDULER, Settings
+from twinrun._side import BESIDE, Entry, Layout, Snapshot, Stored
 from twinrun._trace.trace import arranged
+
+AT_BEGINNING = "as the step begins"
 
 _LOST = {
     RATE: "the learning rate was not restored",
@@ -56,11 +58,6 @@ class Start:
         pairing = replace(self.pairing, tensors=judged)
         return list(state.paired_state(self.step.state, self.own, pairing))
 
-    def beside(self) -> list[Given]:
-        theirs = self.step.state.arrays
-        shared = (e for e in self.own.arrays if e.name.startswith(BESIDE) and e in theirs)
-        return [Given(entry.name, theirs[entry], self.own.arrays[entry]) for entry in shared]
-
     def is_far(self) -> bool:
         """Whether the typical weight, or the optimizer's typical tensor, is another altogether."""
         groups = [[*map(_apart, given)] for given in (self.model(), self.optimizer())]
@@ -89,12 +86,7 @@ class Start:
         for name, _, slot, theirs, own in self._optimizer_state(reference):
             if theirs and (own is None or own.shape == theirs.shape):
                 arrays[Entry(name, slot)] = theirs
-        # Other models are left alone unless they are as good as the same.
-        arrays = {e: stored for e, stored in arrays.items() if not e.name.startswith(BESIDE)}
-        if reference is self.step.state:
-            near = (g for g in self.beside() if g.agrees())
-            arrays |= {Entry(g.name): g.reference for g in near if g.reference}
-        return Snapshot(arrays)
+        return Snapshot({e: own for e, own in arrays.items() if not e.name.startswith(BESIDE)})
 
     def is_wrong(self, given: Given, resumed: bool) -> bool:
         """What was saved and loaded in one type is exact. Buffers may be computed anew."""
@@ -104,7 +96,7 @@ class Start:
         return not (given.identical if exact else given.agrees())
 
     def model_findings(
-        self, wrong: list[Given], resumed: bool, origin: Snapshot | None
+        self, wrong: list[Given], resumed: bool, origin: Snapshot | None, when: str = AT_BEGINNING
     ) -> list[Finding]:
         """`origin` is the reference's state at step 0, if the trace has it."""
         number = self.step.number
@@ -118,24 +110,15 @@ class Start:
             first = chosen[0]
             was = origin.arrays.get(Entry(first.name)) if origin else None
             clue = "it was changed between two steps, on one side or in another way"
+            clue = clue if when == AT_BEGINNING else "it was changed after the last step"
             if resumed and was and first.candidate and was.digest == first.candidate.digest:
                 clue = f"the {noun} was not restored: it has the value that it had at step 0"
             elif resumed:
                 clue = f"the {noun} was not restored as it was saved, or is from another run"
             more = [f"so do {some(g.name for g in chosen[1:])}"] if chosen[1:] else []
             where = paths.parent(first.name)
-            findings.append(
-                finding_in(first, number, Phase.STATE, where, " as the step begins", clue, *more)
-            )
+            findings.append(finding_in(first, number, Phase.STATE, where, f" {when}", clue, *more))
         return findings
-
-    def beside_findings(self, wrong: list[Given], resumed: bool) -> list[Finding]:
-        if not wrong:
-            return []
-        first = replace(wrong[0], name=wrong[0].name.removeprefix(BESIDE))
-        how = "was not restored" if resumed else "is updated in another way"
-        clue = f"a model that no optimizer holds, such as an average of the weights, {how}"
-        return [finding_in(first, self.step.number, Phase.STATE, None, " as the step begins", clue)]
 
     def optimizer_finding(self, wrong: list[Given], resumed: bool) -> Finding:
         number, kind = self.step.number, self.step.helpers[OPTIMIZER]["kind"]

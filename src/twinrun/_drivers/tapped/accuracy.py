@@ -6,23 +6,20 @@ reference, has earned no such trust.
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import gather
-from twinrun._drivers.tapped.stage import plan_for
-from twinrun._drivers.tapped.taps import Feeder
 from twinrun._drivers.tapped.trial import Tensor, Trial
-from twinrun._drivers.tapped.widening import types_to_widen
+from twinrun._drivers.tapped.widening import run_in_float64
 from twinrun._judge import limits
 from twinrun._judge.distance import Distance, Norms, distance, is_float, tiniest, unit
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._report import Finding, Phase
-from twinrun._side import Array, Entry, Key, Stored
-from twinrun._trace.store import Store, glance
-from twinrun._trace.trace import Arranged, Source, Trace
+from twinrun._side import Array, Key, Stored
+from twinrun._trace.store import glance
+from twinrun._trace.trace import Trace
 
 
 class Accuracy:
@@ -33,34 +30,20 @@ class Accuracy:
         made = (t for t in tensors if t.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD))
         self._tensors = [t for t in made if (own := t.comparison.reference) and is_float(own.dtype)]
         self._unit = limits.UNITS[trial.recording.run.precision]
-        self._plan = replace(plan_for(trial.scope), update=False, widen=types_to_widen(trial))
         self.failed = False
         self._exact = self._run({tensor.key for tensor in self._tensors})
 
     def _run(self, wanted: Collection[Key], round_to: str | None = None, shake: int = 0) -> Trace:
-        stage, share = self._trial.stage, limits.OPAQUE_FLOORS * self._unit
-        runner = stage.reference
+        share = limits.OPAQUE_FLOORS * self._unit
 
-        def shaken(number: int, parts: Sequence[Array]) -> Array:
-            if not is_float(parts[0].dtype):
-                return parts[0]
-            values = parts[0].astype(np.float64)
+        def shaken(number: int, values: Array) -> Array:
             noise = np.random.default_rng([abs(shake), number]).uniform(-share, share, values.shape)
-            return np.where(
-                values == np.round(values), values, values * (1 + np.sign(shake) * noise)
-            )
+            moved = values * (1 + np.sign(shake) * noise)
+            return np.where(values == np.round(values), values, moved)
 
-        keys = (key for source in self._trial.follower.forced.values() for key in source.keys)
-        fed = {k: Source((k,), partial(shaken, n) if shake else None) for n, k in enumerate(keys)}
-        arrays = dict(runner.state.arrays)
-        for number, (name, info) in enumerate(self._trial.layout.tensors.items(), len(fed)):
-            if shake and info.is_weight:
-                arrays[Entry(name)] = Arranged([arrays[Entry(name)]], partial(shaken, number))
-        tap, state = Feeder(self._real, fed, wanted, Store()), replace(runner.state, arrays=arrays)
-        plan = replace(self._plan, round_to=round_to)
-        run = runner.side.run(stage.step, state, runner.batch, plan, tap)
-        self.failed |= bool(run.failure and not (round_to or shake))
-        return tap.trace
+        found = run_in_float64(self._trial, wanted, shaken if shake else None, round_to)
+        self.failed |= bool(found.run.failure and not (round_to or shake))
+        return found.trace
 
     def _apart(self, tensor: Tensor, trace: Trace) -> Distance | None:
         own, exact = trace.get(tensor.key), self._exact.get(tensor.key)

@@ -1,12 +1,13 @@
 """Run two sides in lockstep for some steps, and report."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from twinrun._drivers import paths
+from twinrun._drivers.beside import Beside, Compared
 from twinrun._drivers.pairing import Model, Pairing
 from twinrun._drivers.sides import Stop, TwoSides, failure_finding
-from twinrun._drivers.tapped import operators, stretches
+from twinrun._drivers.tapped import converted, operators, repacked, scores, stretches
 from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Examination, Result
 from twinrun._drivers.tapped.explain import explain
@@ -15,12 +16,14 @@ from twinrun._drivers.tapped.given import with_drawn_weights
 from twinrun._drivers.tapped.precedent import Precedents
 from twinrun._drivers.tapped.skim import may_be_skimmed_after, may_be_skimmed_first, skim
 from twinrun._drivers.tapped.stage import Stage
-from twinrun._drivers.tapped.trial import Trial
+from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._errors import Unavailable
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase
-from twinrun._side import Failure
+from twinrun._judge.ruling import Outcome
+from twinrun._judge.verdict import Unseen
+from twinrun._report import Finding, Phase, some
+from twinrun._side import Entry, Failure, Role, Site, Snapshot, Stored
 
 
 class SplitReference(Exception):
@@ -30,11 +33,16 @@ class SplitReference(Exception):
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _skims = True
+    converted = False  # the weights differ, and with its own the candidate gives the same outputs
     _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
 
     @cached_property
     def _precedents(self) -> Precedents:
         return Precedents()
+
+    @cached_property
+    def _beside(self) -> Beside:
+        return Beside((self._reference.layout, self._candidate.layout), self._pairing.modules)
 
     def _pair(self, theirs: Model, own: Model) -> Pairing:
         return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
@@ -43,6 +51,67 @@ class Lockstep(TwoSides):
         layouts = self._reference.layout, self._candidate.layout
         self._states = self._states[0], with_drawn_weights(layouts, self._states, self._pairing)
         super()._compare_start()
+        self._compare_beside(0, "at the start")
+
+    def _compare_beside(self, step: int, when: str) -> None:
+        called = cache(partial(self._call_order, self._reference, self._states[0]))
+        handed = self._take_beside(step, self._beside.compare(step, self._states, when, called))
+        theirs, own = self._states
+        self._states = theirs, replace(own, arrays={**own.arrays, **handed}) if handed else own
+
+    def _take_beside(self, step: int, outcome: Compared) -> dict[Entry, Stored]:
+        """Count what was found beside the model, and give what the candidate should go on with."""
+        self._tally.add_given(step, Phase.STATE, outcome.compared)
+        for unseen in outcome.unseen:
+            self._miss(unseen)
+        for finding in outcome.findings:
+            self._add_to_place(finding)
+        return outcome.handed
+
+    def _add_to_place(self, finding: Finding) -> None:
+        """What is lost outside the model has no module, so it shares one finding."""
+        if paths.matches(finding.tensor or "", self._options.ignore):
+            self._tally.use_globs([finding.tensor or ""])
+        elif finding.where is None and (known := self._findings.get((Phase.STATE, None))):
+            if known.step == finding.step:
+                details = (*known.details, *finding.details)
+                self._findings[Phase.STATE, None] = replace(known, details=details)
+        else:
+            self._add(finding)
+
+    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+        a, b = (
+            next((s for s in batch.arrays.values() if s.shape), None) for batch in (theirs, own)
+        )
+        if not (a and b) or a.digest == b.digest or self._reference.traits.function:
+            return False
+        if not repacked.is_repacked([a.load()], [b.load()]):
+            return False
+        self._note_repacked(self._reference.traits.backward)
+        return True
+
+    def _note_repacked(self, trains: bool) -> None:
+        if not trains:
+            raise Stop(repacked.NOTHING_SHARED)
+        self._notes.append(repacked.NOTE)
+        self._tally.bits_differ = True
+
+    def _doubt_conversion(self, stage: Stage, own: Snapshot) -> None:
+        """After the first step. `own` is the state with which the candidate came."""
+        wrong, lone = self._starts_apart, self._unpaired.weights()
+        suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
+        if not (self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, own)):
+            return
+        if not wrong and any(place[0] is not Phase.STATE for place in self._findings):
+            return
+        self._findings.clear()
+        self.converted = True
+        names = some([given.name for given in wrong] or lone[0])
+        raise Stop(
+            f"the weights differ ({names}), and with its own the candidate gives the same outputs, "
+            "as after a right conversion; the rest cannot be matched\n"
+            "Compare the two as cases with no loss, whose outputs are then judged."
+        )
 
     def _look_at(self, stage: Stage) -> Result:
         examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
@@ -76,10 +145,13 @@ class Lockstep(TwoSides):
         self._conclude_step(result)
 
     def _conclude_step(self, result: Result) -> None:
+        stage = result.trial.stage
         self._weigh(result)
-        if result.trial.stage.step == 0:
+        if stage.step == 0:
+            self._doubt_conversion(stage, self._states[1])
             self._gather_evidence(result)
         self._advance(result.trial)
+        self._compare_beside(stage.step, "after the step")
 
     def _without_chance_pairs(self, stage: Stage, result: Result) -> tuple[Stage, Result]:
         """A GELU in a ReLU's place is a fault there. A Dropout in that place is no twin at all."""
@@ -106,10 +178,11 @@ class Lockstep(TwoSides):
             ),
         ]:
             self._add(finding)
-        if self._reference.traits.function and not self._reference.traits.foreign:
+        if not (self._reference.traits.foreign or result.trial.stage.taped):
             self._doubt_the_reference(result)
         self._note_doubts(result)
         self._doubt_lone_results(result.trial)
+        self._doubt_integers(result.trial)
         if result.failure:
             self._add_failure(result, result.failure)
             raise Stop
@@ -125,6 +198,7 @@ class Lockstep(TwoSides):
             for tensor in result.judged
             if (tensor.ruling.error or 0) > limits.ACCURATE_SHARE
             and not is_ignored(tensor, self._options.ignore)
+            and (self._reference.traits.function or _is_in_float32(tensor, result.trial))
         ]
         if self._findings or not excused:
             return
@@ -146,6 +220,17 @@ class Lockstep(TwoSides):
                     "Check its shape, or leave it out with --ignore."
                 )
                 return
+
+    def _doubt_integers(self, trial: Trial) -> None:
+        """Without a loss, equal tokens vouch for nothing unless their logits were compared."""
+        if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
+            return
+        trace, seen = trial.recording.trace, {tensor.key.site for tensor in trial.tensors}
+        outermost = (call for call, caller in trace.callers.items() if caller is None)
+        for call in (inner for outer in outermost for inner in scores.behind(trace, outer)):
+            if Site(Role.OUTPUT, *call) not in seen:
+                why = "its output has no twin, and the integers made of it can hide an error"
+                self._miss(Unseen(call.path, why))
 
     def _placed(self, fault: Fault) -> list[Finding]:
         parts = stretches.placed(fault)
@@ -182,3 +267,11 @@ class Lockstep(TwoSides):
                     who = "it" if alone and not own else ("the reference's " * own + variant.text)
                     raise Unavailable(f"{who} had no effect: {error}") from None
                 self._evidence.append(f"in the reference, {found}" if own else found)
+
+
+def _is_in_float32(tensor: Tensor, trial: Trial) -> bool:
+    """Whether it is of the forward pass, where no narrow type or flipped ReLU swells a floor."""
+    types = {name for side in trial.work for name in side[tensor.owner].types}
+    is_wide = trial.precision <= limits.FLOAT32 and types <= {"float32", "float64"}
+    is_excused = tensor.ruling.outcome is Outcome.ROUNDING and all(tensor.wide)
+    return is_wide and is_excused and tensor.phase in (Phase.FORWARD, Phase.LOSS)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from twinrun._drivers.tapped.follower import Scope
-from twinrun._drivers.tapped.stage import Runner, plan_for
-from twinrun._drivers.tapped.taps import Listener
+from twinrun._drivers.tapped.stage import Runner, Stage, plan_for
+from twinrun._drivers.tapped.taps import Listener, Recorder
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
-from twinrun._judge.distance import distance, is_float
+from twinrun._judge.distance import distance, is_float, is_near
 from twinrun._report import Phase
-from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Seen, Site, Stored
-from twinrun._trace.store import glance
+from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Plan, Role, Seen, Site, Stored
+from twinrun._trace.store import Store, glance
 
 
 def _is_unchanged(tapped: Stored | None, own: Stored | None, tensor: Tensor, trial: Trial) -> bool:
@@ -91,3 +91,19 @@ def floors_are_rounding(main: Trial, untouched: Trial) -> bool:
         return tap.confirms(stage.reference)
     way = stage.step, copied, frozenset(expected)
     return stage.remembered.passes(stage.reference, way, tap.confirms)
+
+
+def taps_change_outputs(stage: Stage) -> bool:
+    """Whether a side computes something else with taps than without, though nothing is replaced."""
+
+    def outputs(runner: Runner, depth: int | None) -> list[Stored]:
+        tap, plan = Recorder(Store()), Plan(depth=depth, update=False, backward=False)
+        runner.side.run(stage.step, runner.state, runner.batch, plan, tap)
+        sites = (Site(Role.OUTPUT, *call) for call, by in tap.trace.callers.items() if by is None)
+        return [own for site in sites for own in tap.trace.sites.get(site, {}).values() if own]
+
+    return any(
+        not is_near(tapped.load(), plain.load(), limits.PLAUSIBLE_UNITS)
+        for runner in (stage.reference, stage.candidate)
+        for plain, tapped in zip(outputs(runner, 0), outputs(runner, None), strict=False)
+    )

@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._drivers.tapped.echo import floors_are_rounding, taps_change_nothing
+from twinrun._drivers.tapped import scores
+from twinrun._drivers.tapped.echo import (
+    floors_are_rounding,
+    taps_change_nothing,
+    taps_change_outputs,
+)
 from twinrun._drivers.tapped.faults import Fault, Place, gather, is_ignored
 from twinrun._drivers.tapped.flips import everyday_flips
 from twinrun._drivers.tapped.follower import Scope
+from twinrun._drivers.tapped.lossy import precision_faults
 from twinrun._drivers.tapped.precedent import Precedents
 from twinrun._drivers.tapped.repeat import is_unsteady
 from twinrun._drivers.tapped.stage import Recording, Stage
@@ -39,6 +45,7 @@ class Result:
     bits_differ: bool = False
     echoed: bool = False  # taps were seen to change nothing on either side
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 class Examination:
@@ -78,11 +85,23 @@ class Examination:
             if lost := [f for f in faint if f.place not in {kept.place for kept in faults}]:
                 faults = sorted([*faults, *lost], key=lambda fault: fault.order)
                 result.cleared.clear()
-            faults = self._confirm_untouched(faults)
+            faults = self._confirm_untouched(
+                sorted([*faults, *self._lossy(faults)], key=lambda f: f.order)
+            )
         result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
         if precedents and not carried:
             precedents.learn(trial, result.judged, result.echoed)
         return result
+
+    def _lossy(self, faults: list[Fault]) -> list[Fault]:
+        result, places = self._result, {fault.place for fault in faults}
+        tensors = [
+            tensor
+            for tensor in result.judged
+            if not (is_ignored(tensor, self._ignore) or self._is_by_design(tensor, result.trial))
+            if (tensor.phase, tensor.owner) not in self._known
+        ]
+        return [f for f in precision_faults(result.trial, tensors) if f.place not in places]
 
     def _echoes_again(self) -> bool:
         """The reference runs the operators that taps left alone before, so its recording serves."""
@@ -240,7 +259,7 @@ class Examination:
                 if any(t.key.site.role is not Role.GRADIENT for t in f.tensors)
             }
             cleared = {path for path in self._result.cleared if path is not None}
-            scope = replace(main.scope, opaque=main.scope.opaque | now | cleared)
+            scope = _untapped(main, main.scope.opaque | now | cleared)
             # First with the faulty modules inside still replaced, to tell its faults from theirs.
             floors = self._loose_floors(limits.OPAQUE_FLOORS)
             apart = self._retry(replace(scope, kept=frozenset(tapped)), floors)
@@ -369,6 +388,13 @@ class Examination:
             text = text if len(new) == 1 and error else "the model's outputs differ too"
         elif trial.follower.misfits:
             return faults
+        elif not self._stage.taped and taps_change_outputs(self._stage):
+            self._result.doubts.append(
+                "tapping its modules changes what a side computes, as where code asks whether a "
+                "layer has returned its very input, and the untouched outputs agree\n"
+                "Compare the two as scripts, with `twinrun record` and `replay`, which keep that."
+            )
+            return []
         else:
             text = "the error does not reach the model's outputs, or is lost in their rounding"
         return [f.remark(text) if f is new[0] else f for f in faults]
@@ -377,6 +403,13 @@ class Examination:
         repeats: dict[Scope, Trial] = {}
         self._result.unsteady = [fault for fault in faults if is_unsteady(fault, repeats)]
         return [fault for fault in faults if fault not in self._result.unsteady]
+
+
+def _untapped(main: Trial, modules: frozenset[str]) -> Scope:
+    trace, shared = main.recording.trace, main.follower.shared
+    calls = (call for call in shared if call.path in modules)
+    watched = frozenset(inner for call in calls for inner in scores.behind(trace, call, shared))
+    return replace(main.scope, opaque=modules, watched=watched)
 
 
 def _at(faults: list[Fault], path: str) -> list[Fault]:

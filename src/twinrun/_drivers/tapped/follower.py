@@ -37,6 +37,7 @@ class Scope:
     depth: int | None = None
     opaque: frozenset[str] = frozenset()  # modules whose insides are left alone
     kept: frozenset[str] = frozenset()  # modules inside those that stay tapped
+    watched: frozenset[Call] = frozenset()  # calls inside those whose outputs are only compared
     steered: bool = True  # backward passes are compared one by one, and replaced
     bridged: frozenset[Key] = frozenset()
     inputs_after: bool = False
@@ -92,6 +93,8 @@ class Follower(Listener):
         self.passes = 0
         self.loss_moved, self._results = scope.loss_moved, Results(reference)
         self._seen = 0
+        self._input_slots: dict[Site, list[str]] = {}
+        self._watched: set[Call] = set()
 
     @property
     def steered(self) -> bool:
@@ -124,12 +127,28 @@ class Follower(Listener):
                 self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
             idle = self._scope.untouched or self._scope.passive or self.calls.reference_is_split
             idle |= self.loss_moved and self._results.are_at(source.key.site)
+            idle |= site.role is Role.OUTPUT and source.key.site.call in self._watched
             if idle or slot in seen.fixed or site.role in _NEVER_REPLACED:
                 continue
             self.forced[key] = source
+            if self._taped and site.role is Role.OUTPUT:
+                self._spare_if_passed_on(key, source)
             if not same:
                 replacements[slot] = theirs.load() if theirs else self._nothing(site, array)
         return replacements
+
+    def _spare_if_passed_on(self, key: Key, source: Source) -> None:
+        """A script keeps the very tensor that a module gives back, so its tape is not fed there."""
+        own_site, their_site = (Site(Role.INPUT, *k.site.call) for k in (key, source.key))
+        inputs = self._reference.sites.get(their_site, {})
+        output = self._reference.get(source.key)
+        same = {
+            slot for slot, own in inputs.items() if own and output and own.digest == output.digest
+        }
+        for slot in self._input_slots.get(own_site, ()) if same else ():
+            if (fed := self.sources.get(Key(own_site, slot))) and fed.key.slot in same:
+                self.forced.pop(Key(own_site, slot), None)
+                self.forced.pop(key, None)
 
     def _note_lone_results(self, site: Site, seen: Seen) -> None:
         """One number beside other results is a part's own loss, and cannot be the whole's."""
@@ -183,11 +202,15 @@ class Follower(Listener):
         arrays = {slot: array for slot, array in seen.arrays.items() if array is not None}
         if site.role is Role.INPUT:
             self.calls.match(site.call, arrays, digests)
+            self._input_slots[site] = [*arrays]
         twin = self.calls.matched.get(site.call)
-        if twin is None or not self._is_visible(twin):
+        if twin and self._is_visible(twin):
+            self.shared.add(twin)
+        elif twin and twin in self._scope.watched and site.role is Role.OUTPUT:
+            self._watched.add(twin)
+        else:
             self.skipped += sum(twin is None and array.size > 0 for array in arrays.values())
             return
-        self.shared.add(twin)
         their_site = Site(site.role, *twin)
         theirs = self._reference.sites.get(their_site, {})
         whole = self.calls.is_whole(site.call)
@@ -234,7 +257,7 @@ class Follower(Listener):
         if (source := self.sources.get(value)) is None or source.key not in self._reference.tracked:
             return None
         site = source.key.site
-        if self.loss_moved and self._results.are_at(site):
+        if site.call in self._watched or (self.loss_moved and self._results.are_at(site)):
             return None
         uses = [Key(value.site, slot) for slot in _twins_of(self.trace, value)]
         their_uses = _twins_of(self._reference, source.key)

@@ -10,6 +10,7 @@ from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.entries import write_given, write_result
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.faults import ignorable_names, is_ignored, tensor_name
+from twinrun._drivers.tapped.lossy import LostUpdates
 from twinrun._drivers.tapped.trial import Tensor
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
@@ -37,6 +38,8 @@ class Tally:
         self._lists: dict[str, list[str]] = {}
         self._notes: list[str] = []
         self._widens = True
+        self._blamed: set[str | None] = set()
+        self.lost_updates = LostUpdates()
         self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
 
     def add_given(self, step: int, phase: Phase, given: list[Given]) -> list[Given]:
@@ -71,17 +74,20 @@ class Tally:
         self.use_globs(name for t in trial.tensors for name in ignorable_names(t))
         tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
+        self.lost_updates.add(trial, tensors)
         self.steps += 1
         self.tensors += len(tensors)
         made = (t for t in tensors if not t.key.slot.endswith(AFTERWARDS))
         self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in made)
         self.identical += sum(t.comparison.identical for t in tensors)
-        self.skipped += trial.follower.skipped
+        self.skipped += 0 if trial.stage.repacked else trial.follower.skipped
         self.bits_differ |= result.bits_differ
         phases = {t.phase for t in tensors}
         # Without a backward pass, the weights at the end are only state that should not change.
         self._phases |= phases if Phase.BACKWARD in phases else phases - {Phase.UPDATE}
-        self.modules |= {call.path for call in trial.follower.shared}
+        self.modules |= {call.path for call in trial.follower.shared} | (
+            {""} if trial.stage.repacked else set()
+        )
         self._notes += result.notes
         self._widens &= trial.stage.widens
         for tensor in (*result.judged, *(result.rejudged if result.cleared else ())):
@@ -89,10 +95,15 @@ class Tally:
             # A tensor that is zero but for rounding has no size to speak of.
             if tensor.ruling.shaken and line < limits.LARGEST_EXCUSE and 0 < error <= line:
                 self._bluntest = max(self._bluntest, (line, tensor_name(tensor)))
+        self._blamed |= {fault.owner for fault in result.faults}
         self._carried_steps += any(tensor.ruling.carried for tensor in result.judged)
         for tensor in result.judged:
             self._add_ruling(tensor)
-            if trial.narrowed and tensor.phase is Phase.FORWARD:
+            if (
+                trial.narrowed
+                and tensor.phase is Phase.FORWARD
+                and tensor.owner not in self._blamed
+            ):
                 self._add_large_loss(tensor, trial.run.precision)
 
         self.mention("differences ignored on request: {}", map(tensor_name, result.ignored))
@@ -115,7 +126,9 @@ class Tally:
             self._add_narrower_types(result)
         elif not trial.stage.candidate.side.variants:
             precision = trial.run.precision
-            self._notes.append(f"the candidate runs in {precision}, and was judged by its rounding")
+            partly = any(work.precision for work in trial.run.work.values())
+            who = "a model beside the candidate's" if partly else "the candidate"
+            self._notes.append(f"{who} runs in {precision}, and was judged by its rounding")
 
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
@@ -162,6 +175,7 @@ class Tally:
 
     def notes(self) -> list[str]:
         notes = [text.format(some(names)) for text, names in self._lists.items() if names]
+        notes += self.lost_updates.notes()
         notes += [] if self._widens else [self._without_float64()]
         if self._carried_steps and self._lines[0]:
             notes.append(

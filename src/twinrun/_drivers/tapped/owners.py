@@ -28,7 +28,7 @@ class Owners:
             is_batch |= comparison.source.key in self._reference.given
             return Phase.DATA if is_batch else Phase.FORWARD, self.of_call(caller)
         if role is Role.OUTPUT:
-            return Phase.FORWARD, site.path
+            return Phase.FORWARD, self.of_call(site.call)
         if role is Role.OUTPUT_GRADIENT:
             return Phase.BACKWARD, self.of_call(caller, backward=True)
         if role is Role.INPUT_GRADIENT:

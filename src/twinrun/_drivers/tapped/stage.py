@@ -10,6 +10,7 @@ from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.calls import Calls, MakeCalls
 from twinrun._drivers.tapped.follower import Follower, Scope
 from twinrun._drivers.tapped.remembered import Remembered
+from twinrun._drivers.tapped.repacked import Unmatched
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._judge import limits
 from twinrun._side import (
@@ -60,6 +61,7 @@ class Stage:
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again
     calls: MakeCalls = Calls
     remembered: Remembered | None = None
+    repacked: bool = False  # each side keeps its own batch
     # Of the reference's main run. An untouched run is not watched, and tells of no work.
     work: dict[str | None, Work] = field(default_factory=dict)
 
@@ -118,6 +120,10 @@ class Stage:
             self.calls,
         )
 
+    def unmatched(self) -> "Stage":
+        """For two batches in other layouts."""
+        return replace(self, calls=Unmatched, repacked=True, draws={})
+
     def nudged(
         self, attempt: int, grain: float, weights: bool = True, share: float = limits.NUDGE
     ) -> "Stage":
@@ -126,12 +132,15 @@ class Stage:
         names = {n: info for n, info in layout.tensors.items() if weights and info.is_weight}
         moved = state.nudged(reference.state, names, attempt, grain, share)
         inputs = {entry.name: None for entry in reference.batch.arrays}
-        batch = state.nudged(reference.batch, inputs, attempt, grain, share)
+        batch = state.nudged(
+            reference.batch, {} if self.repacked else inputs, attempt, grain, share
+        )
+        own = candidate.batch if self.repacked else state.align_batch(batch, candidate.batch)
         aligned = state.align_state(moved, candidate.state, self.pairing, layout)
         return replace(
             self,
             reference=Runner(reference.side, moved, batch),
-            candidate=Runner(candidate.side, aligned, state.align_batch(batch, candidate.batch)),
+            candidate=Runner(candidate.side, aligned, own),
             store=Store(),
             recorded=None,
         )

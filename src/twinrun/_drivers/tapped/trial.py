@@ -85,8 +85,15 @@ class Trial:
     @cached_property
     def narrowed(self) -> bool:
         """Whether the candidate as a whole runs in a type that loses what the reference keeps."""
-        own, theirs = self.run.precision, self.recording.run.precision
-        return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
+        return _is_narrower(self.run.precision, self.recording.run.precision)
+
+    def precision_at(self, owner: str | None) -> tuple[float, bool]:
+        """`precision` and `narrowed` for one module, whose model may be wider than another."""
+        runs = self.recording.run, self.run
+        theirs, own = (
+            w[owner].precision or r.precision for w, r in zip(self.work, runs, strict=True)
+        )
+        return max(limits.UNITS[theirs], limits.UNITS[own]), _is_narrower(own, theirs)
 
     @cached_property
     def _is_exact(self) -> bool:
@@ -126,7 +133,9 @@ class Trial:
     def drew_unshared(self, tensor: Tensor) -> bool:
         travels = self._has_travelled(tensor) or self.scope.untouched
         works = (w for side in self.work for o, w in side.items() if travels or o == tensor.owner)
-        return any(work.drew_unshared for work in works)
+        return any(work.drew_unshared for work in works) or (
+            self.stage.repacked and any(w.drew for side in self.work for w in side.values())
+        )
 
     def module_settings(self, path: str | None) -> tuple[str, ...]:
         twin = self._twins.get(path)
@@ -199,7 +208,7 @@ class Trial:
         if given and not self.stage.candidate.side.traits.exact and Given("", theirs, own).agrees():
             return tensor
         exact, twin = wide.reference(comparison), wide.candidate(comparison)
-        modelled = wide.modelled(comparison)
+        modelled = wide.modelled(comparison, self.precision_at(tensor.owner)[1])
         self.stage.progress("judging")
         tensor = replace(tensor, wide=(exact, twin))
         if self.has_other_settings(tensor):
@@ -299,9 +308,10 @@ class Trial:
             sides = self.stage.reference.side, self.stage.candidate.side
             if a and len({side.traits.rounds_settings for side in sides}) > 1:
                 update_units = cost_of_rounding(a.settings)
+        precision, narrowed = self.precision_at(maker)
         return Context(
-            precision=self.precision,
-            narrowed=self.narrowed,
+            precision=precision,
+            narrowed=narrowed,
             terms=terms,
             floors=floors,
             rounded_constants=constants,
@@ -333,6 +343,10 @@ class Trial:
             for user in users if stored else ():
                 found[tensor.phase, user] += [stored] if stored else []
         return found
+
+
+def _is_narrower(own: str, theirs: str) -> bool:
+    return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
 
 
 def rule_on_absence(comparison: Comparison) -> Ruling:

@@ -7,7 +7,7 @@ from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.examine import Result
 from twinrun._judge.distance import is_float
 from twinrun._report import Finding, Phase, count, some
-from twinrun._side import Entry, Layout, Role
+from twinrun._side import BESIDE, Entry, Layout, Role
 
 _SIDES = ("reference", "candidate")
 
@@ -17,6 +17,10 @@ class Lone:
     findings: list[Finding] = field(default_factory=list)
     owners: set[str | None] = field(default_factory=set)  # whose differences these explain
     doubt: str | None = None
+
+
+def _trained(layout: Layout) -> list[str]:
+    return [path for path in layout.modules if not path.startswith(BESIDE)]
 
 
 class Unpaired:
@@ -29,8 +33,8 @@ class Unpaired:
         }
         taken = set(pairing.modules.values())
         self._modules = (
-            [path for path in reference.modules if path not in taken],
-            [path for path in candidate.modules if path not in pairing.modules],
+            [path for path in _trained(reference) if path not in taken],
+            [path for path in _trained(candidate) if path not in pairing.modules],
         )
         self._tensors = (
             {n: info for n, info in reference.tensors.items() if n not in used},
@@ -39,6 +43,11 @@ class Unpaired:
 
     def _all(self, side: int) -> list[str]:
         return [*self._modules[side], *self._tensors[side]]
+
+    def weights(self) -> tuple[list[str], list[str]]:
+        """Those of the reference and of the candidate that have no twin."""
+        theirs, own = ([n for n, info in side.items() if info.is_weight] for side in self._tensors)
+        return theirs, own
 
     def names(self) -> list[str]:
         return [f"{who}: {name}" for side, who in enumerate(_SIDES) for name in self._all(side)]
@@ -57,8 +66,8 @@ class Unpaired:
     def judge(self, result: Result) -> Lone:
         trial = result.trial
         theirs, own = (
-            [n for n, info in side.items() if info.is_weight and not paths.matches(n, self._ignore)]
-            for side in self._tensors
+            [name for name in side if not paths.matches(name, self._ignore)]
+            for side in self.weights()
         )
         wrong = {fault.owner for fault in result.faults if fault.phase is Phase.FORWARD}
         learning = {

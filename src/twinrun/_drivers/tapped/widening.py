@@ -11,12 +11,12 @@ from twinrun._drivers.tapped.follower import Comparison
 from twinrun._drivers.tapped.stage import Recording, Runner, plan_for
 from twinrun._drivers.tapped.taps import Feeder
 from twinrun._judge import limits
-from twinrun._judge.distance import Distance, distance
+from twinrun._judge.distance import Distance, distance, is_float
 from twinrun._report import Phase
-from twinrun._side import Array, Failure, Key, Plan, Shape, Stored, Work
+from twinrun._side import BESIDE, Array, Entry, Failure, Key, Plan, Role, Shape, Site, Stored, Work
 from twinrun._trace import heap
 from twinrun._trace.store import Store
-from twinrun._trace.trace import Source
+from twinrun._trace.trace import Arranged, Source
 
 if TYPE_CHECKING:
     from twinrun._drivers.tapped.trial import Tensor, Trial
@@ -31,6 +31,40 @@ def types_to_widen(trial: "Trial") -> frozenset[str]:
     if types.union(*(work[path].types for path in work if path is not None)) != {"float64"}:
         types = types.union(["float32"], *(own.types for own in work.values()))
     return frozenset(types)
+
+
+def run_in_float64(
+    trial: "Trial",
+    wanted: Collection[Key],
+    move: Callable[[int, Array], Array] | None = None,
+    round_to: str | None = None,
+) -> Recording:
+    """Run a trial's reference up to its update, fed the tensors of its real run.
+
+    Args:
+        trial: The trial.
+        wanted: The tensors to keep.
+        move: Changes each weight and each float tensor that is fed. It gets a number for each.
+        round_to: A type to which each operator's result is rounded.
+    """
+    runner = trial.stage.reference
+
+    def moved(number: int, parts: Sequence[Array]) -> Array:
+        assert move
+        return move(number, parts[0].astype(np.float64)) if is_float(parts[0].dtype) else parts[0]
+
+    keys = (key for source in trial.follower.forced.values() for key in source.keys)
+    fed = {key: Source((key,), move and partial(moved, n)) for n, key in enumerate(keys)}
+    arrays = dict(runner.state.arrays)
+    for number, (name, info) in enumerate(trial.layout.tensors.items() if move else (), len(fed)):
+        if info.is_weight:
+            arrays[Entry(name)] = Arranged([arrays[Entry(name)]], partial(moved, number))
+    tap = Feeder(trial.recording.trace, fed, wanted, Store())
+    plan = replace(
+        plan_for(trial.scope), update=False, widen=types_to_widen(trial), round_to=round_to
+    )
+    state = replace(runner.state, arrays=arrays)
+    return Recording(tap.trace, runner.side.run(trial.stage.step, state, runner.batch, plan, tap))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +129,12 @@ class Widening:
         shared = {key: Source((key,)) for s in trial.follower.forced.values() for key in s.keys}
         wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
         stage, trace = trial.stage, trial.recording.trace
+        # What a teacher makes is a given constant to a script that has computed it beforehand.
+        calls = () if stage.repacked or not stage.taped else trace.callers.items()
+        lone = {call for call, by in calls if not by and call.path.startswith(BESIDE)}
+        made = (Site(Role.OUTPUT, *call) for call in lone - trial.follower.shared)
+        given = (Key(site, slot) for site in made for slot in trace.sites.get(site, ()))
+        shared |= {key: Source((key,)) for key in given}
 
         def run(keys: Collection[Key], store: Store) -> Recording:
             tap = partial(Feeder, trace, shared, keys, store, recalls=trace.recomputes)
@@ -153,8 +193,7 @@ class Widening:
         twin, real = self._twin.trace.get(comparison.key), comparison.reference
         return twin if twin and real and twin.shape == real.shape else None
 
-    def modelled(self, comparison: Comparison) -> Stored | None:
+    def modelled(self, comparison: Comparison, narrowed: bool) -> Stored | None:
         """A foreign reference may work in float64, and then tells nothing of rounding itself."""
-        trial = self._trial
-        needed = trial.narrowed or trial.stage.reference.side.traits.foreign
+        needed = narrowed or self._trial.stage.reference.side.traits.foreign
         return self._read(comparison, self._modelled) if needed else None

@@ -10,6 +10,7 @@ import numpy as np
 from twinrun._judge.distance import is_float
 from twinrun._judge.stored import how_far_beyond, same_bits
 from twinrun._report import count
+from twinrun._secrets import is_secret_name, masked
 from twinrun._side import Array
 from twinrun._weights import Entry, Quantized, writable
 
@@ -17,9 +18,7 @@ _SHORT_INTEGERS = {
     np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4")
 }
 _SHOWN = 60  # characters of a text
-# Text is not shown where it or its name looks like a secret, or where it looks random.
-_SECRET = re.compile(r"(?i)token|secret|passw|credential|auth|key|://[^/]*@")
-_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")  # as a key is, under whatever name
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ def _in_words(name: str, own: Array, theirs: Array) -> str:
     text = f"differs in {wrong.size:,} of {count(own.size, 'element')}"
     elements = [array.flat[wrong[0]] for array in (own, theirs)]
     texts = [str(element) for element in elements if isinstance(element, str | bytes)]
-    is_secret = any(map(_SECRET.search, (name, *texts))) or any(map(_RANDOM.search, texts))
+    is_secret = any(is_secret_name(name) or masked(t) != t or _RANDOM.search(t) for t in texts)
     if is_secret or _is_opaque(own):
         return text
     values = "is {}, and the reference's {}".format(*(writable(str(e)[:_SHOWN]) for e in elements))

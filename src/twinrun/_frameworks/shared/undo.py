@@ -159,7 +159,8 @@ class Undoer:
         if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
             return False
         known = isinstance(value, (self.stateful, types.SimpleNamespace))
-        return known or is_users_class(type(value))
+        # A library's average of the weights has one.
+        return known or hasattr(type(value), "state_dict") or is_users_class(type(value))
 
     def _generator_state(self, value: Any) -> State | None:
         if isinstance(value, np.random.RandomState):

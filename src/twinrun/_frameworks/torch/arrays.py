@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from twinrun._side import Array
 from twinrun._trace import heap

@@ -45,13 +45,15 @@ def _unchanged(gradient: Tensor) -> Tensor:
 
 
 class Boundaries:
+    keeps_identity = False  # a module that gives back its input gives its caller's very tensor
+
     def __init__(self, job: Job, watch: Watch) -> None:
         self._job, self._watch = job, watch
-        self._paths = {id(module): path for path, module in job.model.named_modules()}
+        self._paths = {id(module): path for path, module in job.named_modules().items()}
         self._calls: Counter[str] = Counter()
         self._turns: Counter[tuple[Key, int]] = Counter()
         self._callers: dict[Call, Call | None] = {}
-        self._depth = 0
+        self._depth, self._device = 0, job.device.type
         self._latest: tuple[Tensor, int, Array] | None = None
         self._relaid = Relaid()
         self._hooks = ExitStack()
@@ -129,10 +131,14 @@ class Boundaries:
                 args, kwargs = trees.swap((args, dict(kwargs)), inputs, undo)
             output = run(*args, **kwargs)
             # A module that works in place changes its caller's tensor, tap or no tap.
+            returned = None
             for leaf in leaves:
                 tapped = inputs.get(id(leaf.value))
                 if tapped is not None and private.version(tapped) != versions[id(leaf.value)]:
-                    leaf.value.copy_(tapped)
+                    if tapped is output and self.keeps_identity:
+                        returned = leaf.value
+                    else:
+                        leaf.value.copy_(tapped)
                     versions[id(leaf.value)] = private.version(tapped)
             with watch.aside():
                 results = trees.leaves(output, everything=self._callers[call] is None)
@@ -142,7 +148,8 @@ class Boundaries:
                 leaves = [*results, *after]
                 values = self._read(Site(Role.OUTPUT, *call), leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
-            return trees.swap(output, outputs) if outputs else output
+            output = trees.swap(output, outputs) if outputs else output
+            return output if returned is None else returned.copy_(output)
         finally:
             watch.calls.pop()
             trees.unswap(undo)
@@ -192,8 +199,12 @@ class Boundaries:
     def _begin(self, path: str) -> Call:
         call = Call(path, self._calls[path])
         self._calls[path] += 1
-        if not self._callers and torch.is_autocast_enabled(kind := self._job.device.type):
-            self._watch.autocast = torch.get_autocast_dtype(kind)
+        kind = self._device
+        cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self._watch.calls:
+            self._watch.casts[cast] += 1
+        else:
+            self._watch.autocast = self._watch.autocast or cast
         self._callers[call] = self._watch.call
         return call
 

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,10 +68,7 @@ def line_of(code: CodeType | None) -> str | None:
 
 
 def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequence[Any]) -> Layout:
-    modules = {
-        path: ModuleInfo(sharding.class_of(module).__name__, lines.get(path), _settings(module))
-        for path, module in model.named_modules()
-    }
+    modules = {path: _described(own, lines.get(path)) for path, own in model.named_modules()}
     names: dict[int, list[str]] = {}
     weights = {id(weight) for weight in model.parameters()}
     every = (
@@ -91,6 +89,22 @@ def layout(model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequen
             frozen = is_weight and not tensor.requires_grad
             tensors[name] = TensorInfo(tuple(found), is_weight, shared, shard, frozen=frozen)
     return Layout(modules, tensors, schedule(schedulers))
+
+
+def with_beside(
+    layout: Layout, beside: Mapping[str, nn.Module], births: "WeakKeyDictionary[nn.Module, str]"
+) -> Layout:
+    """Add the modules of models that no optimizer holds. Their tensors are no part of a layout."""
+    modules = dict(layout.modules)
+    for prefix, root in beside.items():
+        lines = sources(root, births)
+        for path, module in root.named_modules():
+            modules[f"{prefix}.{path}" if path else prefix] = _described(module, lines[path])
+    return replace(layout, modules=modules)
+
+
+def _described(module: nn.Module, line: str | None) -> ModuleInfo:
+    return ModuleInfo(sharding.class_of(module).__name__, line, _settings(module))
 
 
 def conventions(model: nn.Module) -> dict[str, Convention]:

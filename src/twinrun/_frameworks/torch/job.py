@@ -1,6 +1,7 @@
 """A case, built: its model and optimizers, and how the variants want them run."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
-from twinrun._side import OUTSIDE
+from twinrun._side import BESIDE, OUTSIDE
 
 if TYPE_CHECKING:
     from twinrun._frameworks.torch.copied import Copied
@@ -21,6 +22,26 @@ def held_by(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, Tensor]:
     """Their weights, by identity."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return {id(weight): weight for group in groups for weight in group["params"]}
+
+
+def by_class(roots: Iterable[nn.Module], prefix: str = "") -> dict[str, nn.Module]:
+    """Name models by their classes."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for root in roots:
+        seen[kind := prefix + type(root).__name__] += 1
+        found[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
+    return found
+
+
+def tensors_of(roots: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """The weights and buffers of named models."""
+    return {
+        name: tensor
+        for prefix, root in roots.items()
+        for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix))
+        if not nn.parameter.is_lazy(tensor)
+    }
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,8 @@ class Job:
     engine: "TorchEngine | None" = None
     function: "Calling | None" = None  # if the case is one operator, whose loss is only a device
     copied: "Copied | None" = None  # if the model is a copy of one that the case still holds
+    # Models that no optimizer holds and that are tapped too, such as a teacher, by their paths.
+    beside: dict[str, nn.Module] = field(default_factory=dict)
     signs: set[str] = field(default_factory=set)  # of the run in progress
     notes: list[str] = field(default_factory=list)
 
@@ -59,6 +82,23 @@ class Job:
     def device(self) -> torch.device:
         tensors = (*self.model.parameters(), *self.model.buffers())
         return tensors[0].device if tensors else torch.device("cpu")
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        """Those of the model, and of the models beside it."""
+        found, seen = dict[str, nn.Module](), set[nn.Module]()
+        for prefix, root in {"": self.model, **self.beside}.items():
+            found.update(root.named_modules(seen, prefix))
+        return found
+
+    def apart_from_model(self, modules: Iterable[nn.Module]) -> dict[str, nn.Module]:
+        """Those that have weights, of which none is the model's or an optimizer's."""
+        taken, found = {id(weight) for weight in self.weights().values()}, []
+        for module in modules:
+            own = {id(weight) for weight in module.parameters()}
+            if own and taken.isdisjoint(own):
+                taken |= own
+                found.append(module)
+        return by_class(found, BESIDE)
 
     def weights(self) -> dict[str, Tensor]:
         """The model's parameters, and any others that an optimizer holds."""

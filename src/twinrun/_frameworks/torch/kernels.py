@@ -1,5 +1,7 @@
 """The one dispatch mode of a run: it shares draws, widens or narrows, and notes what ran."""
 
+import re
+import weakref
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,7 @@ from twinrun._side import Work
 # ATen splits elementwise work between threads from this many elements on.
 _THREAD_GRAIN = 32768
 _TILED = ("nnpack", "winograd", "cudnn", "miopen")
+_ADDS = re.compile(r"(add|sub|addcmul|addcdiv|addmm|baddbmm|index_add|scatter_add|lerp)_?")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -75,6 +78,7 @@ class Notes:
 
     def __init__(self, signs: set[str]) -> None:
         self._signs = signs
+        self._sums: dict[int, tuple[weakref.ref[Tensor], Work, int]] = {}  # by a result's identity
 
     def add(self, known: Facts, args: Arguments, result: Any, work: Work) -> None:
         signs, made = self._signs, first_tensor(result)
@@ -85,6 +89,8 @@ class Notes:
             work.types.add(arrays.type_name(made.dtype))
         if not known.computes:
             return
+        if made.element_size() == 2 and _ADDS.fullmatch(known.name) and not private.in_backward():
+            self._extend_sum(args, made, work)
         real = made.dtype.to_real() if made.is_complex() else made.dtype
         signs.update((f"device:{made.device}", f"type:{arrays.type_name(real)}"))
         backend = private.convolution_backend(args) if known.name == "convolution" else ""
@@ -105,6 +111,12 @@ class Notes:
             signs.add("channels-last")
         if "mkldnn" in backend or known.name.startswith("mkldnn_"):
             signs.add("onednn")
+
+    def _extend_sum(self, args: Arguments, made: Tensor, work: Work) -> None:
+        earlier = ((own, *self._sums[id(own)]) for own in args if id(own) in self._sums)
+        lengths = (length for own, alive, by, length in earlier if alive() is own and by is work)
+        self._sums[id(made)] = weakref.ref(made), work, (length := 1 + max(lengths, default=0))
+        work.running_sum = max(work.running_sum, length)
 
 
 def _is_channels_last(value: Any) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from twinrun._frameworks.shared.saved import Contents, State
 from twinrun._frameworks.shared.undo import LARGEST_LOOSE, Undoer
 from twinrun._frameworks.torch import arrays
-from twinrun._frameworks.torch.job import Job
+from twinrun._frameworks.torch.job import Job, tensors_of
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._side import Array, Entry, Keep, Snapshot, Stored
 from twinrun._trace.store import digest
@@ -49,7 +49,10 @@ class Memory(Undoer):
         self._entries: set[Entry] = set()
         self._waiting: list[Callable[[], None]] = []
 
+        self.modules: list[nn.Module] = []  # that the case's variables and attributes hold
         for name, tensor in (*job.weights().items(), *job.model.named_buffers()):
+            self._hold(tensor, Entry(name))
+        for name, tensor in tensors_of(job.beside).items():
             self._hold(tensor, Entry(name))
         names = {id(weight): name for name, weight in job.weights().items()}
         for optimizer in job.optimizers.values():
@@ -172,6 +175,7 @@ class Memory(Undoer):
             if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= LARGEST_LOOSE:
                 self._hold(value, entry)
         elif isinstance(value, nn.Module):
+            self.modules += [] if id(value) in self._visited else [value]
             self._visit_module(value, f"<{entry.name}>")
         return isinstance(value, Tensor | nn.Module)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.kernels import Kernels
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._frameworks.torch.narrow import Narrow
+from twinrun._frameworks.torch.precision import with_beside
 from twinrun._frameworks.torch.stepping import take_step
 from twinrun._frameworks.torch.training import Training
 from twinrun._frameworks.torch.variants.base import Variant
@@ -56,6 +58,7 @@ class TorchSide:
         helpers: Sequence[Variant] = (),
         exact: bool = False,
         engine: TorchEngine | None = None,
+        taps_beside: bool = False,
     ) -> None:
         """`helpers` adapt this side to the other's variants, and need no evidence."""
         self._loaded, self._exact = loaded, exact
@@ -67,11 +70,15 @@ class TorchSide:
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
         self._blind = False
+        self._cast: torch.dtype | None = None
         if engine:
             self._job.engine = engine
             engine.attach(self._job.model)
         with self._active():
             self._built, self._changes = Memory(self._job), Changes()
+        if taps_beside and not self._job.function:
+            self._job.beside = self._job.apart_from_model(self._built.modules)
+            self.layout = describe.with_beside(self.layout, self._job.beside, WeakKeyDictionary())
 
     def _active(self) -> AbstractContextManager[None]:
         return self._loaded.active(self._job.copied)
@@ -220,7 +227,7 @@ class TorchSide:
         flaws = (*declared.flaws(), *watch.spoiled()) if declared else ()
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
-        precision = self._precision(watch, batch)
+        precision = with_beside(job, watch.work, self._precision(watch, batch))
         transcript = watch.scribe.transcript() if plan.transcribed and not failure else None
         signs = frozenset(job.signs)
         return Run(precision, dict(watch.work), signs, failure, after, flaws, transcript)
@@ -297,6 +304,8 @@ class TorchSide:
     def _precision(self, watch: Watch, batch: Snapshot) -> str:
         job = self._job
         own = arrays.main_type(job.model.parameters()) or job.own_type
-        if watch.autocast and own != torch.float64:
-            return arrays.type_name(watch.autocast)
+        # A run with fewer taps does not see an autocast inside the model.
+        self._cast = watch.cast if watch.plan.depth is None and watch.plan.keep else self._cast
+        if (cast := watch.autocast or self._cast) and own != torch.float64:
+            return arrays.type_name(cast)
         return (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)

@@ -53,11 +53,11 @@ def open_sides(
             variant.check_machine()
         twin = _function_beside(loaded, other) if loaded.function and other else None
         if kept and not loaded.function:
-            reference = kept.side or _built(True, loaded, theirs)
+            reference = kept.side or _built(True, loaded, theirs, taps_beside=True)
             kept.loaded, kept.side = loaded, reference
             stack.callback(reference.rewind)
         else:
-            reference = _opened(stack, True, loaded, theirs, helpers)
+            reference = _opened(stack, True, loaded, theirs, helpers, taps_beside=True)
         twin = twin or (loaded if other is None else Loaded(other, "the candidate", seed))
         if bool(twin.function) != bool(loaded.function):
             raise UsageError(
@@ -71,7 +71,7 @@ def open_sides(
             )
         for variant in own:
             variant.sweeping = sweeping
-        yield reference, _opened(stack, False, twin, own, exact=exact)
+        yield reference, _opened(stack, False, twin, own, exact=exact, taps_beside=True)
 
 
 def _built(is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:

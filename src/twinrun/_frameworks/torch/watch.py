@@ -1,6 +1,6 @@
 """What the parts of one run share: the tap, and where in the step it is."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,7 +28,8 @@ class Watch:
     in_backward_of: Call | None = None
     failed_in: tuple[BaseException, str] | None = None
     loss_scale: float = 1.0  # a GradScaler's, which is divided out of what the tap sees
-    autocast: torch.dtype | None = None  # around the outermost call
+    autocast: torch.dtype | None = None  # around an outermost call
+    casts: Counter[torch.dtype | None] = field(default_factory=Counter)  # around the inner calls
     bridges: list[Tensor] = field(default_factory=list)
     results: set[object] = field(default_factory=set)  # the places of a function's outputs
     spared: list[tuple[str, Tensor, int]] = field(default_factory=list)  # its inputs, and versions
@@ -40,6 +41,11 @@ class Watch:
         if self.calls:
             return self.calls[-1]
         return self.in_backward_of if private.in_backward() else None
+
+    @property
+    def cast(self) -> torch.dtype | None:
+        """The type of an autocast around the model, or around most of its layers."""
+        return self.autocast or max(self.casts, key=self.casts.__getitem__, default=None)
 
     def current_work(self) -> Work:
         call = self.call

@@ -23,12 +23,12 @@ def _import(name: str) -> Any:
         spec: Any = importlib.util.spec_from_file_location("twinrun", start)
         sys.modules["twinrun"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["twinrun"])
-    return importlib.import_module(f"twinrun._check.scripts.{name}")
+    return importlib.import_module(f"twinrun.{name}")
 
 
 def _attach(scratch: str, framework: str) -> None:
     try:
-        _import("inside").attach(scratch, framework)
+        _import("_check.scripts.inside").attach(scratch, framework)
     except Exception as error:
         with open(os.path.join(scratch, "unattached"), "w", encoding="utf-8") as file:
             file.write(f"twinrun cannot run in {sys.executable} ({error!r})")
@@ -64,10 +64,12 @@ class _Waiter:
 def _start() -> None:
     if os.environ.get("TWINRUN_COPIES"):
         with contextlib.suppress(Exception):  # a Python that is too old has its writes refused
-            _import("sandbox.copies").of_this_process().install()
+            _import("_check.scripts.sandbox.copies").of_this_process().install()
     scratch = os.environ.get("TWINRUN_SCRATCH")
     if scratch and os.path.isdir(scratch):
         sys.meta_path.insert(0, _Waiter(scratch))
+        with contextlib.suppress(Exception):  # attaching will say why
+            _import("_frameworks.shared.entropy").watch_python()
     # The environment may have a sitecustomize of its own, which this one hides.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     own = sys.modules.pop(__name__)

@@ -1,8 +1,8 @@
 """Modules that give back their input, or a view of it, as Identity and Flatten do.
 
 A tap hides from autograd that two tensors share memory, so a later in-place change to one would
-leave the other with a stale history. Such an output is made again as a true view of the caller's
-tensor, and no gradient is tapped at that call.
+leave the other with a stale history. Such an output is made again as the caller's tensor, or a
+true view of it, and no gradient is tapped at that call.
 """
 
 from collections.abc import Mapping
@@ -10,11 +10,29 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch import arrays, private
 from twinrun._frameworks.torch.script.sums import Sums
+from twinrun._judge import limits
+from twinrun._judge.distance import is_near
 
 # The tensors that a call was handed in place of its caller's, by identity: each, and the caller's.
 Handed = Mapping[int, tuple[Tensor, Tensor]]
+
+
+def is_as_it_came(output: Tensor, passed: Tensor, original: Tensor) -> bool:
+    """Whether an output may be the caller's tensor, being the handed one unchanged.
+
+    `passed` is what the tap has made of it.
+    """
+    if private.has_hooks(output):
+        return False
+    if output.requires_grad != original.requires_grad and torch.is_grad_enabled():
+        return False
+    if passed.untyped_storage() is not output.untyped_storage():
+        return False  # the trace's module does more than pass it on
+    if original.untyped_storage() is output.untyped_storage():
+        return True
+    return is_near(arrays.to_array(original), arrays.to_array(output), limits.SAME_TENSOR_UNITS)
 
 
 def true_view(output: Tensor, handed: Handed, sums: Sums) -> tuple[Tensor, int] | None:

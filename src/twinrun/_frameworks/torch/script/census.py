@@ -1,6 +1,7 @@
 """Every module, optimizer, scheduler and gradient scaler that a script has made, oldest first."""
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ class Census:
         self._others: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._count = itertools.count()
         self.version = 0  # changes when something is made
-        self._trains = 0, False
+        self._trains, self._collected = (0, False), 0
         self.births: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._noting = describe.noting_births(self.births)
         self._noting.__enter__()
@@ -64,6 +65,13 @@ class Census:
 
     def roots(self) -> list[nn.Module]:
         """The modules with weights that lie in no other, less wrappers that only run them."""
+        if self._collected != self.version and _share_weights(self._roots()):
+            # A layer that was swapped for another, as in quantization, lingers as garbage.
+            gc.collect()
+        self._collected = self.version
+        return self._roots()
+
+    def _roots(self) -> list[nn.Module]:
         modules = [m for m in [*self._modules.values()] if "_modules" in vars(m)]
         inner = {id(child) for module in modules for child in module.children()}
         bare = {id(m): m for top in modules if id(top) not in inner for m in _bare(top)}
@@ -77,6 +85,11 @@ class Census:
             if not any(_is_part(key, other, parts, age) for other in bare if other != key)
         ]
         return sorted(whole, key=lambda root: age.get(id(root), 0))
+
+
+def _share_weights(roots: list[nn.Module]) -> bool:
+    weights = [id(weight) for root in roots for weight in root.parameters()]
+    return len({*weights}) < len(weights)
 
 
 def _is_part(key: int, other: int, parts: dict[int, set[int]], age: dict[int, int]) -> bool:

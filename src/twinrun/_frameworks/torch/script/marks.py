@@ -20,6 +20,9 @@ from twinrun._frameworks.torch.watch import Watch
 from twinrun._script import Guide
 from twinrun._side import Array, Call, Key, Optimizer, Role, Seen, Site
 
+# The tensors that a call was handed, each with its caller's.
+_Inputs = list[tuple[Tensor, trees.Leaf]]
+
 
 class Gaps:
     """Boundaries that the reference's gradient passes and the script's would not.
@@ -68,24 +71,21 @@ class Gaps:
 
 
 class MarkedBoundaries(Boundaries):
+    keeps_identity = True
+
     def __init__(self, job: Job, watch: Watch, tape: Tape, sums: Sums, gaps: Gaps) -> None:
         super().__init__(job, watch)
         self._tape, self._sums, self._gaps = tape, sums, gaps
         self.given: set[Key] = set()
         self.muted: set[Key] = set()
         self._over = False
-        self._handed: dict[Call, list[tuple[Tensor, trees.Leaf]]] = {}
-        self._casts: Counter[torch.dtype | None] = Counter()
+        self._versions: dict[int, int] = {}  # of the tensors that calls were handed
+        self._handed: dict[Call, _Inputs] = {}
         self._gathered: Counter[torch.dtype | None] = Counter()
         sharded = any(map(sharding.is_sharded, job.model.parameters()))
         self._sharded = dict(job.model.named_modules()) if sharded else {}
 
     def _begin(self, path: str) -> Call:
-        if self._watch.calls:
-            kind = self._job.device.type
-            self._casts[
-                torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            ] += 1
         for weight in self._sharded[path].parameters(recurse=False) if self._sharded else ():
             if arrays.is_plain(weight) and weight.is_floating_point():
                 self._gathered[weight.dtype] += 1
@@ -93,10 +93,8 @@ class MarkedBoundaries(Boundaries):
 
     @property
     def cast(self) -> torch.dtype | None:
-        """The type of an autocast around the model, or around most of its layers, as Accelerate
-        has it; or the type in which FSDP gathered the weights."""
-        most = (max(c, key=c.__getitem__, default=None) for c in (self._casts, self._gathered))
-        return next(filter(None, (self._watch.autocast, *most)), None)
+        """The type of an autocast, or the type in which FSDP gathered the weights."""
+        return self._watch.cast or max(self._gathered, key=self._gathered.__getitem__, default=None)
 
     def forget(self) -> None:
         """The step is over, though a later backward pass may yet come through its graph."""
@@ -113,8 +111,11 @@ class MarkedBoundaries(Boundaries):
         self, site: Site, leaves: list[trees.Leaf], values: Mapping[str, Array], again: bool
     ) -> dict[int, Tensor]:
         found, tape = super()._tap(site, leaves, values, again), self._tape
+        inputs, returned = self._handed.pop(site.call, []), dict[int, Tensor]()
         if site.role is Role.OUTPUT:
-            found |= self._true_views(site, leaves, found)
+            returned = self._returned(site, leaves, found, inputs)
+            found = {key: tensor for key, tensor in found.items() if key not in returned}
+            found |= self._true_views(site, leaves, found, inputs)
         enters = site.role is Role.INPUT and self._callers[site.call] is None
         with self._watch.aside():
             slots, passed = {}, {}
@@ -124,6 +125,7 @@ class MarkedBoundaries(Boundaries):
                 before = tape.shown(value if isinstance(value, Tensor) else values[slot])
                 # Data and integers keep their identity: they have no rounding for a tap to remove.
                 rounds = replaceable and live and value.is_floating_point()
+                rounds &= id(value) not in returned
                 if rounds and id(value) not in found and type(value) is Tensor:
                     found[id(value)] = value.data
                     found[id(value)].__dict__ = value.__dict__
@@ -132,22 +134,43 @@ class MarkedBoundaries(Boundaries):
                 slots[slot] = [before, passed.get(id(value)) if replaceable else None]
             tape.mark(site, slots, {"again": True} if again else {})
         if site.role is Role.INPUT:
+            self._versions |= {id(tensor): private.version(tensor) for tensor in found.values()}
             swapped = (leaf for leaf in leaves if id(leaf.value) in found)
             self._handed[site.call] = [(found[id(leaf.value)], leaf) for leaf in swapped]
-        return found
+        return found | returned
+
+    def _returned(
+        self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor], inputs: _Inputs
+    ) -> dict[int, Tensor]:
+        """The caller's own tensors, for those outputs that are the module's inputs as they came."""
+        handed, returned = {id(own): leaf for own, leaf in inputs}, {}
+        for slot, value, _ in (leaf for leaf in leaves if id(leaf.value) in handed):
+            original, passed = handed[id(value)].value, found.get(id(value), value)
+            with self._watch.aside():
+                is_as_it_came = private.version(value) == self._versions[id(value)]
+                is_as_it_came = is_as_it_came and aliases.is_as_it_came(value, passed, original)
+            if is_as_it_came:
+                returned[id(value)] = original
+                self._mute(site, slot, inputs, id(value))
+        return returned
+
+    def _mute(self, site: Site, slot: str, inputs: _Inputs, source: int) -> None:
+        """No gradient passes this output, nor the input that it is made of."""
+        entry = Site(Role.INPUT, *site.call)
+        keys = {Key(entry, leaf.slot) for own, leaf in inputs if id(own) == source}
+        self.muted |= keys | {Key(site, slot)}
+        self._gaps.forget(keys | {Key(site, slot)})
 
     def _true_views(
-        self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor]
+        self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor], inputs: _Inputs
     ) -> dict[int, Tensor]:
-        inputs, views = self._handed.pop(site.call, []), {}
+        views = {}
         handed = {id(own): (own, leaf.value) for own, leaf in inputs}
         for slot, value, _ in (leaf for leaf in leaves if id(leaf.value) in found):
             replaced = found[id(value)].untyped_storage() is not value.untyped_storage()
             if made := not replaced and aliases.true_view(value, handed, self._sums):
-                views[id(value)], entry = made[0], Site(Role.INPUT, *site.call)
-                keys = {Key(entry, leaf.slot) for own, leaf in inputs if id(own) == made[1]}
-                self.muted |= keys | {Key(site, slot)}
-                self._gaps.forget(keys | {Key(site, slot)})
+                views[id(value)] = made[0]
+                self._mute(site, slot, inputs, made[1])
         return views
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:

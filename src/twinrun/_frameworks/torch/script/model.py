@@ -3,7 +3,6 @@
 import os
 import platform
 import sys
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -13,14 +12,14 @@ from torch import Tensor, nn
 from twinrun._case import Case
 from twinrun._frameworks.shared.describing import schedule
 from twinrun._frameworks.torch import arrays, describe, flags, sharding
-from twinrun._frameworks.torch.job import Job, held_by
-from twinrun._frameworks.torch.script import together
+from twinrun._frameworks.torch.job import Job, by_class, held_by, tensors_of
+from twinrun._frameworks.torch.script import copies, together
 from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
 from twinrun._frameworks.torch.script.team import Team
+from twinrun._frameworks.torch.script.unseeded import Unseeded
 from twinrun._frameworks.torch.training import kind_of, with_state
-from twinrun._report import some
-from twinrun._script import BESIDE, OPTIMIZER, SCALER, SCHEDULER, Program, Settings
-from twinrun._side import Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
+from twinrun._script import OPTIMIZER, SCALER, SCHEDULER, UNSEEDED, Program, Settings
+from twinrun._side import BESIDE, Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
 
 _LIBRARIES = ["torch", "numpy", "transformers", "accelerate", "lightning", "pytorch_lightning"]
 _LIBRARIES += ["timm", "peft", "diffusers", "torchvision", "triton"]
@@ -29,12 +28,12 @@ _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "MKL_CBWR", "ON
 _OWN_STEP = Case(model=lambda: None, batch=lambda step: None, step=lambda *given: None)
 
 
-def find(census: Census, trains: bool) -> "Found | None":
+def find(census: Census, trains: bool, taps_beside: bool) -> "Found | None":
     """In training, the modules that an optimizer works on. Otherwise all that have weights."""
     roots, held = census.roots(), census.held()
     chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
     others = [root for root in roots if not any(root is c for c in chosen)]
-    return Found(census, chosen, others, trains) if chosen else None
+    return Found(census, chosen, others, trains, taps_beside) if chosen else None
 
 
 def is_lazy(module: nn.Module) -> bool:
@@ -47,28 +46,24 @@ class _Several(nn.Module):
 
     def __init__(self, roots: list[nn.Module]) -> None:
         nn.Module.__init__.__wrapped__(self)  # type: ignore[attr-defined]
-        self._modules.update(_by_class(roots))
+        self._modules.update(by_class(roots))
         self.training = any(root.training for root in roots)
-
-
-def _by_class(roots: list[nn.Module]) -> dict[str, nn.Module]:
-    seen: Counter[str] = Counter()
-    found = {}
-    for root in roots:
-        seen[kind := type(root).__name__] += 1
-        found[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
-    return found
 
 
 class Found:
     team = Team()
 
     def __init__(
-        self, census: Census, roots: list[nn.Module], others: list[nn.Module], trains: bool
+        self,
+        census: Census,
+        roots: list[nn.Module],
+        others: list[nn.Module] | None,
+        trains: bool,
+        taps_beside: bool = False,
     ) -> None:
+        """With None for `others`, nothing outside the model is looked at."""
         self._census, self.trains = census, trains
         model = roots[0] if len(roots) == 1 else _Several(roots)
-        self.paths = {id(module): path for path, module in model.named_modules()}
         own = {id(weight) for weight in model.parameters()}
         optimizers = [
             optimizer
@@ -79,14 +74,27 @@ class Found:
         own_type = arrays.main_type(made) or torch.float32
         named = {str(number): optimizer for number, optimizer in enumerate(optimizers)}
         self.job = Job(_OWN_STEP, "the script", model, own_type, named)
-        self._others = _by_class(others)
-        text = f"no optimizer holds these, so their layers were not tapped: {some(self._others)}"
-        self.notes = (text,) if others else ()
+        self._others = by_class(others or (), BESIDE)
+        self._copies: dict[Entry, Tensor] | None = {} if others is None or not trains else None
+        self._stale: object = None
+        self.unseeded: Unseeded | None = None
+        tappable = {
+            path: root
+            for path, root in self._others.items()
+            if not is_lazy(root) and all(map(arrays.is_plain, root.parameters()))
+        }
+        self.job.beside = tappable if taps_beside else {}
+        self.paths = {id(module): path for path, module in self.job.named_modules().items()}
+        self.notes: tuple[str, ...] = ()
+
+    def is_beside(self, module: nn.Module) -> bool:
+        return self.paths.get(id(module), "").startswith(BESIDE)
 
     @cached_property
     def layout(self) -> Layout:
-        model = self.job.model
-        return describe.layout(model, describe.sources(model, self._census.births), ())
+        model, births = self.job.model, self._census.births
+        own = describe.layout(model, describe.sources(model, births), ())
+        return describe.with_beside(own, self.job.beside, births)
 
     def environment(self) -> Mapping[str, str]:
         device = self.job.device
@@ -111,13 +119,21 @@ class Found:
                 found |= {Entry(name, s): t for s, t in with_state(weight, optimizer).items() if s}
         return {entry: tensor for entry, tensor in found.items() if arrays.is_plain(tensor)}
 
+    def beside(self) -> dict[Entry, Tensor]:
+        """The tensors of the models that no optimizer holds."""
+        found = tensors_of(self._others).items()
+        return {Entry(name): tensor for name, tensor in found if arrays.is_plain(tensor)}
+
     def _with_others(self) -> dict[Entry, Tensor]:
-        return self.tensors() | {
-            Entry(f"{BESIDE}{kind}.{name}"): tensor
-            for kind, root in self._others.items()
-            for name, tensor in (*root.named_parameters(), *root.named_buffers())
-            if arrays.is_plain(tensor) and not nn.parameter.is_lazy(tensor)
-        }
+        found = self.tensors() | self.beside()
+        if self._copies is None:
+            self._copies = copies.find(self.job.model, found.values())
+        return found | self._copies
+
+    def look_again(self, at_exit: bool) -> None:
+        """The script may have made its lists anew. At its exit, it has dropped its local ones."""
+        if self._copies:
+            self._stale, self._copies = self._copies if at_exit else None, None
 
     def state(self, keep: Keep) -> Snapshot:
         return Snapshot({e: keep(arrays.to_array(t)) for e, t in self._with_others().items()})
@@ -136,6 +152,8 @@ class Found:
         for scaler in self._census.every(torch.amp.GradScaler):
             if state := scaler.state_dict():
                 found[SCALER] = {name.lstrip("_"): value for name, value in state.items()}
+        if self.unseeded and (drawn := self.unseeded.as_step_begins()):
+            found[UNSEEDED] = drawn
         return found
 
     def adopt(self, values: Mapping[Entry, Stored]) -> None:
@@ -145,6 +163,8 @@ class Found:
         with torch.inference_mode(False), torch.no_grad():
             for entry, stored in values.items():
                 if (tensor := tensors.get(entry)) is not None:
+                    if stored.shape != tensor.shape and not tensor.is_complex():
+                        continue  # an observer sizes its buffers at its first call
                     with torch.inference_mode(tensor.is_inference()):
                         arrays.write(stored.load(), tensor.data)
                 elif (weight := weights.get(entry.name)) is not None and id(weight) in holders:

@@ -29,10 +29,14 @@ from twinrun._frameworks.torch.script.census import Census
 from twinrun._frameworks.torch.script.light import Light
 from twinrun._frameworks.torch.script.model import Found, find, is_lazy
 from twinrun._frameworks.torch.script.step import Arguments, Unwatched, Watched
+from twinrun._frameworks.torch.script.unseeded import Unseeded
 from twinrun._frameworks.torch.script.waiting import Waiting
 from twinrun._frameworks.torch.training import overflowed
 from twinrun._frameworks.torch.watch import Escape
 from twinrun._script import Enough, Observer
+
+# A frozen model that is called more often before the trained one is preparing a data set.
+_MOST_EARLY_CALLS = 16
 
 
 class Session:
@@ -45,6 +49,9 @@ class Session:
         self._plain = nn.Module.__call__
         self._step: Unwatched | None = None
         self._found: Found | None = None
+        self._latest: Found | None = None  # of the step before
+        self._unseeded = Unseeded() if observer.records and not observer.light else None
+        self._early_calls = 0  # of models beside the trained one, which has yet to be called
         self._owner = 0, 0  # the process and thread of the step
         self._first_called = 0
         self._depth = self._stepping = 0
@@ -79,7 +86,7 @@ class Session:
         return self
 
     def found(self, model: nn.Module) -> Found:
-        return Found(self._census, [model], [], self._census.trains())
+        return Found(self._census, [model], None, self._census.trains())
 
     def scalers(self) -> list[torch.amp.GradScaler]:
         return [
@@ -121,9 +128,8 @@ class Session:
         self._observer.fail((error.__cause__ or error) if isinstance(error, Escape) else error)
 
     def _stop(self) -> None:
-        step, self._step, self._found, self._over = self._step, None, None, True
-        if step:
-            step.leave()
+        self._over, self._latest = True, None
+        self._drop()
         if nn.Module.__call__.__module__ == __name__:
             nn.Module.__call__ = self._plain  # type: ignore[method-assign]
 
@@ -206,29 +212,64 @@ class Session:
             if self._is_elsewhere():
                 return
             self._step.check()
-            if self._was_evaluation(module):
-                step, self._step, self._found = self._step, None, None
-                step.leave()
+            if self._early_calls and self._is_no_step(self._found, module, trains):
+                self._drop()
+            elif self._early_calls:
+                return
+            elif self._was_evaluation(module):
+                self._drop()
         if self._step and self._found:
             again = id(module) == self._first_called or trains
             is_over = (self._stepped and not self._stepping) if self._found.trains else again
-            if not is_over or (self._found.trains and id(module) not in self._found.paths):
+            is_trained = id(module) in self._found.paths and not self._found.is_beside(module)
+            if not is_over or (self._found.trains and not is_trained):
                 return
             if self._waiting.holds_step(module):
                 return
             self._close()
-        if self._over or not self._observer.wants(trains) or torch.utils.data.get_worker_info():
+        if self._over or torch.utils.data.get_worker_info() or private.in_function_transform():
+            return
+        if not trains and self._may_lead_a_step(module):
+            trains = True
+        if not self._observer.wants(trains):
             return
         if self._strangers_as_of != (now := (self._census.version, trains)):
             self._strangers_as_of = now
             self._strangers.clear()
-        if id(module) in self._strangers or private.in_function_transform():
+        if id(module) in self._strangers:
             return
-        found = find(self._census, trains)
+        found = find(self._census, trains, self._observer.taps_beside)
         if found is None or id(module) not in found.paths:
             self._strangers[id(module)] = module
-        elif not is_lazy(found.job.model):
+        elif not is_lazy(found.job.model) and (
+            not found.is_beside(module) or self._may_lead_a_step(module)
+        ):
             self._open(found, module)
+
+    def _may_lead_a_step(self, module: nn.Module) -> bool:
+        """Whether it is a teacher or an encoder, and the trained model is ready to follow it."""
+        if not (self._observer.taps_beside and self._census.trains()):
+            return False
+        held, weights = self._census.held(), [*module.parameters()]
+        if self._early_calls or not weights or any(id(weight) in held for weight in weights):
+            return False
+        trained = (root for root in self._census.roots() if held & {*map(id, root.parameters())})
+        return any(root.training for root in trained) or self._opened_in_eval
+
+    def _is_no_step(self, found: Found, module: nn.Module, trains: bool) -> bool:
+        """Count a call in a step that only models beside the trained one have entered."""
+        if id(module) not in found.paths:
+            return False
+        if found.is_beside(module):
+            self._early_calls += 1
+            return self._early_calls > _MOST_EARLY_CALLS
+        self._early_calls, self._first_called = 0, id(module)
+        return not trains
+
+    def _drop(self) -> None:
+        step, self._step, self._found = self._step, None, None
+        if step:
+            step.leave()
 
     def _was_evaluation(self, module: nn.Module) -> bool:
         """Whether the open step is only calls in eval mode for which no_grad() was forgotten."""
@@ -241,6 +282,10 @@ class Session:
 
     def _open(self, found: Found, module: nn.Module) -> None:
         self._began, self._waiting = True, Waiting()
+        self._early_calls = int(found.is_beside(module))
+        if self._latest:
+            self._latest.look_again(at_exit=False)
+        found.unseeded = None if self._paced else self._unseeded
         steering = self._observer.begin(found)
         self._found, self._first_called = found, id(module)
         self._opened_in_eval = not found.job.model.training
@@ -260,6 +305,9 @@ class Session:
             self.signs |= found.job.signs
             self._step = self._found = None
             self._stepped.clear()
+            self._latest = found
+            if found.unseeded:
+                found.unseeded.step_ends()
             self._observer.end(found, taken, prints)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -325,7 +373,7 @@ class Session:
         self._observer.crashed(failure)
 
     def _at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)
+        error, latest = getattr(sys, "last_value", None), self._latest
         if isinstance(error, Escape):
             with suppress(SystemExit):
                 self._fail(error)
@@ -334,7 +382,11 @@ class Session:
         with suppress(SystemExit), self._guarded():
             if self._found and (self._stepped or not self._found.trains):
                 self._close()
-            elif self._step and (self._step.passes or not self._opened_in_eval):
+            elif self._step and (
+                self._step.passes or not (self._opened_in_eval or self._early_calls)
+            ):
                 self._observer.unfinished(backward=bool(self._step.passes))
+        if latest:
+            latest.look_again(at_exit=True)
         self._stop()
         collectives.let_threads_finish()

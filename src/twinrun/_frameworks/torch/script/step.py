@@ -9,6 +9,7 @@ from torch import nn
 
 from twinrun._errors import UsageError, user_traceback
 from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch.precision import with_beside
 from twinrun._frameworks.torch.script.draws import Draws
 from twinrun._frameworks.torch.script.marks import Gaps, MarkedBoundaries, MarkedTraining
 from twinrun._frameworks.torch.script.model import Found
@@ -72,6 +73,10 @@ class Watched(Unwatched):
         weights = job.weights()
         for entry, tensor in found.tensors().items():
             tape.hold(entry, tensor, learnt=entry.name in weights)
+        for entry, tensor in found.beside().items() if job.beside else ():
+            tape.hold(entry, tensor, learnt=isinstance(tensor, nn.Parameter))
+        self._marks = found.unseeded.marks if found.unseeded else dict
+        self._mark = self._marks()
         sums, self._gaps = Sums(), Gaps(steering.guide)
         self._boundaries = MarkedBoundaries(job, watch, tape, sums, self._gaps)
         self._training = MarkedTraining(job, watch, tape, self._gaps)
@@ -84,7 +89,20 @@ class Watched(Unwatched):
         self._stack.enter_context(private.underneath(self._mode))
 
     def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
-        return self._boundaries.around(run, module, *given)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._note_unseeded()
+
+        self._note_unseeded()
+        return self._boundaries.around(noting if self._mark else run, module, *given)
+
+    def _note_unseeded(self) -> None:
+        """Numbers from a generator that nothing has seeded are not the same in another run."""
+        if self._mark != (mark := self._marks()) and self._watch.call:
+            self._watch.current_work().drew_unshared = True
+        self._mark = mark
 
     @property
     def passes(self) -> int:
@@ -123,6 +141,7 @@ class Watched(Unwatched):
         name = arrays.type_name(precision)
         if name == "float32" and job.device.type == "cuda" and _uses_tf32(job.signs):
             name = "tf32"
+        name = with_beside(job, watch.work, name)
         taken = Taken(
             Run(name, dict(watch.work), frozenset(job.signs)),
             self._tape.program(),

@@ -1,0 +1,24 @@
+"""The float type in which a step ran."""
+
+from collections.abc import Mapping
+
+from twinrun._frameworks.torch import arrays
+from twinrun._frameworks.torch.job import Job
+from twinrun._judge import limits
+from twinrun._side import BESIDE, Work
+
+
+def with_beside(job: Job, work: Mapping[str | None, Work], precision: str) -> str:
+    """The narrowest type of the model and of those beside it that were called.
+
+    The work of the wider ones is marked with their own type.
+    """
+    roots = {path.partition(".")[0] for path in work if path and path.startswith(BESIDE)}
+    types = {root: arrays.main_type(job.beside[root].parameters()) for root in roots}
+    own = {root: arrays.type_name(dtype) for root, dtype in types.items() if dtype}
+    own = {root: name for root, name in own.items() if limits.UNITS[name] > limits.UNITS[precision]}
+    narrowest = max([precision, *own.values()], key=limits.UNITS.__getitem__)
+    for path, done in work.items() if own else ():
+        if path is not None and path.partition(".")[0] not in own:
+            done.precision = precision
+    return narrowest

@@ -1,0 +1,66 @@
+"""What a narrow type must lose, and what only an unsound use of it loses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinrun._judge.distance import blocks, distance, ratio
+from twinrun._side import Array
+
+_SAMPLE = 1 << 18
+MEAN_ROUNDING = 0.42
+NARROW_FLOORS = 8
+BULK = 0.9
+RUNNING_SUM = 32
+RUNNING_SUM_FLOORS = 3
+
+
+def _bulk(first: Array, second: Array) -> float:
+    """The error that all but the worst elements stay within. A flipped top-k moves only a few."""
+    picked = np.random.default_rng(0).integers(first.size, size=_SAMPLE)
+    a, b = (own.reshape(-1)[picked if first.size > _SAMPLE else ...] for own in (first, second))
+    with np.errstate(all="ignore"):
+        errors = np.abs(np.subtract(a, b, dtype=np.float64))
+    return float(np.quantile(np.nan_to_num(errors, nan=0, posinf=0), BULK))
+
+
+def times_the_least_loss(
+    sides: tuple[Array, Array], exact: Array, moved: Sequence[Array], share: float, allowed: float
+) -> float:
+    """How far apart two sides are, in what any sound implementation in a narrow type loses.
+
+    Args:
+        sides: One tensor from each side.
+        exact: The tensor in float64.
+        moved: The same, from runs whose inputs and weights were moved as rounding moves them.
+        share: What one rounding to the narrow type typically loses.
+        allowed: Up to this many times, the answer need not be exact.
+    """
+    found = distance(*sides)
+    rounding = share * found.size.rms
+    floor = max([rounding, *(distance(own, exact).error.rms for own in moved)])
+    if (times := ratio(found.error.rms, floor)) <= allowed:
+        return times
+    return min(times, ratio(_bulk(*sides), max([rounding, *(_bulk(own, exact) for own in moved)])))
+
+
+@dataclass
+class Updates:
+    """The updates of weights that one side keeps in a narrower type than the other."""
+
+    meant: float = 0.0  # the sum of the squares of the wider side's changes
+    made: float = 0.0  # the sum of their products with the narrower side's
+
+    def add(self, before: Array, wide: Array, narrow: Array) -> None:
+        """The weight before the update, and after it on each side."""
+        with np.errstate(all="ignore"):
+            for old, rounded, a, b in blocks(before, before.astype(narrow.dtype), wide, narrow):
+                meant, made = (np.nan_to_num(x, posinf=0, neginf=0) for x in (a - old, b - rounded))
+                self.meant += float(np.einsum("i,i->", meant, meant))
+                self.made += float(np.einsum("i,i->", meant, made))
+
+    @property
+    def lost(self) -> float:
+        """The share that rounding has taken. Stochastic rounding takes none, on average."""
+        return min(1 - self.made / self.meant, 1.0) if self.meant else 0.0

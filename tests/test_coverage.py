@@ -1,0 +1,259 @@
+"""Agreement needs coverage, and a limit of twinrun's is no divergence."""
+
+import pytest
+import torch
+from helpers import Apply, case, edited, finds, fn, inference, quiet, seq, undecided
+from test_replay import SPLIT_MATMUL
+from torch import nn
+from torch.nn import functional as F
+
+HALVES = """
+    def train(step, x, y, plain=train):
+        plain(step, x, y)
+        if step == 2:
+            model[0].weight.data.mul_(0.5)
+"""
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_a_change_after_the_last_step(scripts, steps):
+    both, first = f"steps = range({steps})", ("--steps", "3")
+    scripts.record(both, options=first)
+    scripts.replay(both, HALVES).finds((2, "state", "0"), words="after the last step")
+    scripts.record(both, HALVES, trace="halves", options=first)
+    scripts.replay(both, HALVES, SPLIT_MATMUL, trace="halves").is_("rounding")
+    scripts.answer("diff", "trace", "halves").finds((2, "state", "0"))
+
+
+def test_light_traces_that_differ_only_after_the_last_step(scripts):
+    for name, change in (("a", ""), ("b", HALVES)):
+        scripts.record(change, trace=name, options=["--light"])
+    scripts.answer("diff", "a", "b").finds((2, "state", "0"), words="after the last step")
+
+
+def test_what_a_script_does_once_it_has_trained_is_not_held_against_one_that_trains_on(scripts):
+    scripts.record("steps = range(5)", options=("--steps", "3"))
+    scripts.replay("after = model.half").is_("identical")
+    scripts.replay("after = model[0].reset_parameters").is_("inconclusive", "0.weight was not")
+    scripts.replay("after = lambda: os._exit(0)").is_("inconclusive", "--ignore final-state")
+
+
+def test_a_change_after_the_last_step_on_a_rank(ranks):
+    halves = "after_update = lambda step: step and rank and model[0].weight.data.mul_(0.5)"
+    ranks.against("", halves).blames(1, "state", "0", [1], "after the last step")
+
+
+ASKS = """
+    class Asks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = INNER
+        def forward(self, x):
+            y = self.inner(x := SHIFT)
+            return y.tanh() * (SAME if y is x else 1)
+    model[3] = Asks()
+"""
+
+
+@pytest.mark.parametrize(
+    "inner", ["nn.Identity()", "nn.Sequential(nn.Dropout(0))", "nn.ReLU(True)"]
+)
+def test_a_layer_gives_a_script_its_very_input(scripts, inner):
+    def asks(same, shift="x / 3"):
+        return ASKS.replace("INNER", inner).replace("SAME", same).replace("SHIFT", shift)
+
+    scripts.record(asks("2"))
+    scripts.replay(asks("2", "x * (1 / 3)")).is_("rounding")
+    scripts.replay(asks("1")).finds((0, "forward", "3"))
+
+
+def test_a_case_that_asks_whether_a_layer_gave_its_input():
+    def asks(function):
+        middle = Apply(lambda self, x: function(x, self.inner(x)), inner=nn.Identity())
+        return case(model=lambda: seq(a=nn.Linear(8, 4), middle=middle))
+
+    chooses = asks(lambda x, y: x if y is x else y.tanh())
+    undecided(chooses, asks(lambda x, y: y), "its very input")
+    finds(chooses, asks(lambda x, y: y.tanh()), ("forward", "middle"))
+
+
+def greedy(scale=lambda x: x, after=lambda x: x, head=lambda head, x: head(x)):
+    def forward(self, x):
+        return head(self.head, after(self.inner(scale(x)))).argmax(-1)
+
+    def model():
+        return Apply(forward, inner=nn.Linear(8, 8, bias=False), head=nn.Linear(8, 4))
+
+    return inference(model=model)
+
+
+def test_equal_tokens_do_not_clear_wrong_logits():
+    finds(greedy(), greedy(lambda x: x * 1.001), ("forward", ""))
+    quiet(greedy(lambda x: x * 2), greedy(after=lambda x: x * 2))
+    functional = greedy(head=lambda head, x: F.linear(x, head.weight * 1.001, head.bias))
+    assert undecided(greedy(), functional, "can hide an error").coverage.unseen == ("head",)
+
+
+NOISE = "import random, numpy as np; model[3].forward = lambda x: x.tanh() + {}"
+
+
+@pytest.mark.parametrize(
+    ("chance", "words"),
+    [
+        (NOISE.format("torch.from_numpy(np.random.default_rng().random(x.shape, 'f'))"), "seed"),
+        (
+            "import numpy as np; own = np.random.RandomState()\n" + NOISE.format("own.rand()"),
+            "seed",
+        ),
+        ("torch.seed(); model[0].reset_parameters()", "the starting weights differ"),
+        ("torch.seed(); batch = lambda step: (torch.randn(8, 8), torch.arange(8) % 4)", "no seed"),
+    ],
+    ids=["new generator", "kept generator", "weights", "batch"],
+)
+def test_a_script_that_does_not_repeat(scripts, chance, words):
+    scripts.against(chance).is_("inconclusive", words)
+    scripts.replay(chance, "model[1].eps = 1e-6").finds((0, "forward", "1"))
+
+
+def test_a_script_with_no_seed_that_leaves_nothing_to_chance(scripts):
+    both = "model[2].p = 0; torch.seed(); torch.rand(1); model.load_state_dict(model.state_dict())"
+    scripts.against(both).is_("identical")
+    scripts.replay(both, "model[0].reset_parameters()").finds((0, "state", "0"))
+    scaled = "made = batch; batch = lambda step: (made(step)[0] * 2, made(step)[1])"
+    scripts.replay(both, scaled).finds((0, "data", None))
+
+
+TOKENS = """
+    model = nn.Sequential(nn.Embedding(30, 8), nn.LayerNorm(8), nn.Linear(8, 30))
+    pad = lambda rows, **how: nn.utils.rnn.pad_sequence(rows, batch_first=True, **how)
+    parts, PADDING = lambda rows: [pad(rows)], 0
+    def train(step, x, y):
+        own = torch.Generator().manual_seed(step)
+        rows = [torch.randint(1, 30, (length,), generator=own) for length in (9, 5, 7, 6)]
+        optimizer.zero_grad()
+        for ids in parts(rows):
+            how = {"ignore_index": PADDING, "reduction": "sum"}
+            F.cross_entropy(model(ids).flatten(0, 1), ids.flatten(), **how).backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "[torch.cat(rows)[None]]",
+        "[pad(rows[:2]), pad(rows[2:])]",
+        "[pad(rows, padding_side='left')]",
+    ],
+    ids=["packed", "padded by parts", "padded on the left"],
+)
+def test_the_same_tokens_in_another_layout(scripts, layout):
+    other = f"parts = lambda rows: {layout}"
+    scripts.against(TOKENS, other).agrees("only the loss")
+    scripts.replay(TOKENS, other, "model[1].eps = 1e-4").finds((0, "loss", None))
+    scripts.record(TOKENS, other, trace="other")
+    scripts.replay(TOKENS, trace="other").agrees()
+
+
+def test_other_tokens_are_another_batch(scripts):
+    scripts.against(TOKENS, "parts = lambda rows: [pad(rows)[:, :5]]").finds((0, "data", None))
+    scripts.replay(TOKENS, "parts = lambda rows: [pad(rows[::-1])]").finds((0, "data", None))
+
+
+def test_a_cache_against_whole_passes(scripts):
+    decodes = """
+        model, ids = nn.Sequential(nn.Embedding(30, 8)), torch.arange(20).view(2, 10)
+        optimizer_of = lambda: None
+        train = torch.no_grad()(lambda step, x, y: model(ids[:, step and FIRST : 5 + step]))
+    """
+    scripts.record("FIRST = 0", decodes)
+    scripts.replay(decodes.replace("FIRST", "4 + step")).is_("inconclusive", "a cache")
+
+
+def test_two_cases_that_pad_differently():
+    def padded(length, ignored=0):
+        def batch(step):
+            ids = F.pad(torch.randint(1, 30, (4, 6)), (0, length - 6))
+            return ids, ids.flatten()
+
+        return case(
+            model=lambda: nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30), nn.Flatten(0, 1)),
+            batch=batch,
+            loss=lambda output, target: F.cross_entropy(output, target, ignore_index=ignored),
+        )
+
+    quiet(padded(7), padded(12))
+    finds(padded(7), padded(12, ignored=-100), ("loss", None))
+
+
+def permuted(model, both=True):
+    order = torch.arange(32).flip(0)
+    model.a.up.weight.data, model.a.up.bias.data = (w[order] for w in model.a.up.parameters())
+    if both:
+        model.a.down.weight.data = model.a.down.weight[:, order]
+
+
+def test_converted_weights():
+    quiet(inference(), edited(inference(), permuted))
+    undecided(case(), edited(case(), permuted), "as after a right conversion")
+    for base in (case(), inference()):
+        wrong = edited(base, lambda model: permuted(model, both=False))
+        finds(base, wrong, ("state", "a.up"))
+
+
+def test_a_weight_that_differs_and_is_not_used_is_no_conversion():
+    def with_spare(shift):
+        def model():
+            built = Apply(lambda self, x: self.used(x), used=fn(torch.tanh), spare=nn.Linear(2, 2))
+            built.spare.bias.data += shift
+            return built
+
+        return inference(model=model)
+
+    finds(with_spare(0), with_spare(1), ("state", "spare"))
+
+
+def test_converted_weights_in_a_script(scripts):
+    flip = "model[4].weight.data = model[4].weight.flip(1)"
+    flips = "model[3].forward = lambda x: x.tanh().flip(1)"
+    scripts.against("model[2].p = 0", flip, flips).is_("inconclusive", "a right conversion")
+    scripts.replay("model[2].p = 0", flip).finds((0, "state", "4"))
+
+
+def test_a_pipeline_is_not_called_wrong(ranks):
+    stages = """
+        model, wrap = model[3 * rank : 3 + 3 * rank], lambda model: model
+        def backward(x, y):
+            hidden = torch.empty(12, 15)
+            if rank:
+                dist.recv(hidden, 0)
+                loss_of(model(hidden.requires_grad_()), y).backward()
+                dist.send(hidden.grad, 0)
+            else:
+                dist.send((made := model(x)).detach(), 1), dist.recv(hidden, 1)
+                made.backward(hidden)
+        share = lambda whole: whole
+    """
+    ranks.against("", stages).is_("inconclusive", "pipeline")
+    ranks.record(stages, trace="stages")
+    ranks.replay(stages, trace="stages").is_("inconclusive", "pipeline")
+    ranks.on(1).replay(trace="stages").is_("inconclusive", "pipeline")
+
+
+def test_tensor_parallelism(ranks):
+    split = """
+        from torch.distributed.tensor import parallel
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4), nn.LayerNorm(4))
+        optimizer_of = lambda weights: torch.optim.AdamW(weights, lr=1e-2, foreach=False)
+        share = wrap = lambda whole: whole
+        if ranks > 1:
+            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    """
+    ranks.against(split).agrees()
+
+
+def test_a_full_folder_for_temporary_files(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **how: open("/dev/full", "r+b"))  # noqa: SIM115
+    wide = inference(model=lambda: nn.Linear(8, 1 << 20))
+    undecided(wide, "float64", "Set TMPDIR")
