@@ -101,6 +101,10 @@ class Engine(Passes, Protocol):
     @property
     def float64(self) -> Float64: ...
     @property
+    def widened_all(self) -> bool:
+        """Whether every operator of its latest float64 run had a float64 kernel."""
+
+    @property
     def shares_draws(self) -> bool: ...
     @property
     def has_own_weights(self) -> bool: ...

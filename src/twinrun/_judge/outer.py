@@ -1,10 +1,12 @@
 """The ruling on the outer tensors of a candidate that cannot be tapped, where errors compound."""
 
+import math
 from dataclasses import dataclass, replace
 
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, distance, is_float, ratio, unit
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge, noise_floor
+from twinrun._judge.update import judge_update
 from twinrun._side import Array
 
 
@@ -20,19 +22,26 @@ def read(sample: Sample, context: Context) -> Reading:
     if sample.wide_reference is None:
         return Reading(judge(sample, context), plain=False)
     context = replace(context, floors=limits.OPAQUE_FLOORS)
-    ruling = judge(replace(sample, wide_candidate=sample.wide_reference), context)
+    ruling = judge(sample.without_float64(), context)
     if (floors := ruling.floors) is None:
         return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
     real = distance(sample.candidate, sample.reference)
-    # An error that is not plain goes on to float64, so that is where a formula is first found.
-    line = ratio(limits.KERNEL_FLOORS * noise_floor(sample, context).rms, real.size.rms)
-    ruling = replace(ruling, formula_error=None, formula_line=line)
     if ruling.outcome is not Outcome.ROUNDING:
         return Reading(ruling, plain=False)
     share = limits.PLAUSIBLE_UNITS * max(context.precision, unit(sample.reference.dtype))
     small = real.relative <= share or real.error.rms <= share * context.scale().rms
     noise = floors > limits.OPAQUE_FLOORS  # and cleared, as pure cancellation
     return Reading(ruling, plain=small and (noise or floors <= limits.KERNEL_FLOORS))
+
+
+def read_update(sample: Sample, before: Array | None, context: Context) -> Reading:
+    """Judge a compiled optimizer's update, which has no float64."""
+    ruling = judge_update(sample.without_float64(), before, context)
+    has_floor = sample.wide_reference is not None
+    is_small = (ruling.error or math.inf) <= limits.COMPILED_UPDATE_UNITS * limits.FLOAT32
+    if is_small or (has_floor and ruling.outcome is Outcome.UNDECIDED):
+        ruling = replace(ruling, outcome=Outcome.ROUNDING)
+    return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
 
 
 def went_away(before: Reading, after: Reading) -> bool:
@@ -56,9 +65,10 @@ def judge_rough_float64(ruling: Ruling, sample: Sample, context: Context, rounde
         scale = gap.size.at_least(context.scale())
         floor = floor.at_most(scale * (limits.PLAUSIBLE_UNITS * limits.FLOAT32))
     line = floor.at_least(gap.size * limits.FLOAT32) * limits.OPAQUE_FORMULA_FLOORS
-    ruling = replace(ruling, formula_error=gap.relative, formula_line=ratio(line.rms, gap.size.rms))
-    guilty = gap.misplaced or gap.error.times(line) > 1
-    return replace(ruling, outcome=Outcome.FORMULA) if guilty else ruling
+    ruling = replace(ruling, formula_line=ratio(line.rms, gap.size.rms))
+    if gap.misplaced or gap.error.times(line) > 1:
+        return replace(ruling, outcome=Outcome.FORMULA, formula_error=gap.relative)
+    return ruling
 
 
 def still_shows(candidate: Array, reference: Array, error: Norms, noise: Norms) -> bool:

@@ -34,7 +34,11 @@ GUILTY = (Outcome.KERNEL, Outcome.FORMULA, Outcome.PLAIN)
 
 @dataclass(frozen=True)
 class Sample:
-    """One tensor from each run that could be made."""
+    """One tensor from each run that could be made.
+
+    A float64 run that is missing leaves a difference undecided, unless the candidate has none by
+    its nature. It is then judged by the reference's floor alone, and no formula is tested.
+    """
 
     reference: Array
     candidate: Array
@@ -42,6 +46,11 @@ class Sample:
     wide_candidate: Array | None = None
     modelled: Array | None = None  # the reference, rounded as a narrower candidate would be
     gap: Distance | None = None  # between the two in float64, if it has been measured
+    candidate_widens: bool = True  # False: it has no float64, as a compiled or fused kernel
+
+    def without_float64(self) -> "Sample":
+        """The sample of a candidate that has no float64."""
+        return replace(self, wide_candidate=None, gap=None, candidate_widens=False)
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class Ruling:
     outcome: Outcome
     error: float | None = None  # as a share of the tensor's size
     floors: float | None = None
-    formula_error: float | None = None  # the same share, in float64
+    formula_error: float | None = None  # the same share in float64, if both sides ran so
     formula_line: float | None = None  # the shares from which each test would have convicted
     kernel_line: float | None = None
     allowed: float | None = None  # the floors that the real run was allowed
@@ -89,6 +98,8 @@ def judge(sample: Sample, context: Context) -> Ruling:
     ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor), allowed=allowed)
     ruling = replace(ruling, misplaced=bool(real.misplaced))
 
+    if not sample.candidate_widens:
+        return _judge_real_run(ruling, _beside_model(real, sample), floor, grain, context)
     gap = None
     if sample.wide_candidate is not None:
         gap = sample.gap or distance(sample.wide_candidate, sample.wide_reference)
@@ -97,16 +108,35 @@ def judge(sample: Sample, context: Context) -> Ruling:
             return ruling
         if context.swept and real.size.peak > limits.WIDE_RANGE and _hides_an_error(sample, grain):
             return replace(ruling, outcome=Outcome.FORMULA, floors=None)
-    if sample.modelled is not None and not real.misplaced:
-        # Ties that the narrow type makes, as in pooling, go the same way in the modelled run.
-        beside_model = distance(candidate, sample.modelled)
-        if not beside_model.misplaced and beside_model.error.rms < real.error.rms:
-            real = replace(real, error=beside_model.error)
+    real = _beside_model(real, sample)
     outcome, allowed = judge_kernel(real, floor, gap, grain, context)
     if outcome is not Outcome.KERNEL and (gap is None or ruling.outcome is Outcome.UNDECIDED):
         outcome = Outcome.UNDECIDED
     line = ratio(allowed * floor.rms, real.size.rms)
     return replace(ruling, outcome=outcome, kernel_line=line)
+
+
+def _beside_model(real: Distance, sample: Sample) -> Distance:
+    """Ties that a narrow type makes, as in pooling, go the same way in the modelled run."""
+    if sample.modelled is None or real.misplaced:
+        return real
+    found = distance(sample.candidate, sample.modelled)
+    is_nearer = not found.misplaced and found.error.rms < real.error.rms
+    return replace(real, error=found.error) if is_nearer else real
+
+
+def _judge_real_run(
+    ruling: Ruling, real: Distance, floor: Norms, grain: float, context: Context
+) -> Ruling:
+    """Rule on a candidate without float64, in which a formula shows no sooner than a kernel."""
+    if grain == limits.FLOAT64:
+        # Nothing finer measures a float64 reference's floor, so it is given float32's.
+        floor = floor.at_least(real.size * limits.FLOAT32)
+    outcome, allowed = judge_kernel(real, floor, None, grain, context)
+    if outcome is Outcome.KERNEL and _is_cancellation(real, Norms(), grain, context):
+        outcome = Outcome.ROUNDING
+    line = ratio(allowed * floor.rms, real.size.rms)
+    return replace(ruling, outcome=outcome, formula_line=line, kernel_line=line)
 
 
 def noise_floor(sample: Sample, context: Context) -> Norms:
@@ -186,7 +216,7 @@ def judge_kernel(
     if grain == limits.FLOAT64 and gap is not None:
         return Outcome.ROUNDING, allowed  # the real run is the float64 run, which has been judged
     if floors > allowed:
-        cancels = gap is not None and _is_cancellation(real, gap, grain, context)
+        cancels = gap is not None and _is_cancellation(real, gap.error, grain, context)
         return Outcome.ROUNDING if cancels else Outcome.KERNEL, allowed
     if real.relative > limits.LARGEST_EXCUSE:
         scale = real.size.at_least(context.scale())
@@ -195,16 +225,17 @@ def judge_kernel(
     return Outcome.LONG_SUM if floors > context.floors else Outcome.ROUNDING, allowed
 
 
-def _is_cancellation(real: Distance, gap: Distance, grain: float, context: Context) -> bool:
+def _is_cancellation(real: Distance, gap: Norms, grain: float, context: Context) -> bool:
     """Whether a tensor is zero but for rounding, which the reference happens to escape."""
     scale = context.scale()
     noise = scale * (grain * limits.KERNEL_FLOORS)
-    expected = gap.error * (limits.CANCELLATION_SPREAD * grain / limits.FLOAT64)
+    expected = gap * (limits.CANCELLATION_SPREAD * grain / limits.FLOAT64)
     if context.narrowed and not real.size.peak:
         # The kernel for a 16-bit type is other code, which float64 says nothing of.
         expected = expected.at_least(scale * limits.ACCURATE_SHARE)
     return (
-        real.size.times(noise) <= 1
+        not real.misplaced
+        and real.size.times(noise) <= 1
         and real.error.times(noise) <= 1
         and real.error.times(expected) <= 1
     )
@@ -219,11 +250,13 @@ def _judge_without_floor(real: Distance, context: Context) -> Ruling:
 
 def _judge_integers(sample: Sample, context: Context) -> Ruling:
     share = float(np.mean(sample.candidate != sample.reference)) if sample.reference.size else 0.0
-    if sample.wide_reference is None or sample.wide_candidate is None:
+    exact, twin = sample.wide_reference, sample.wide_candidate
+    if exact is None or (twin is None and sample.candidate_widens):
         return Ruling(Outcome.PLAIN if share else Outcome.ROUNDING)
-    if not np.array_equal(sample.wide_candidate, sample.wide_reference):
+    if twin is not None and not np.array_equal(twin, exact):
         return Ruling(Outcome.FORMULA)
     flips = min(limits.FLIP_UNITS * context.precision, limits.FLIP_SHARE)
     if sample.modelled is not None:
         flips = max(flips, 2 * float(np.mean(sample.modelled != sample.reference)))
-    return Ruling(Outcome.ROUNDING if share <= flips else Outcome.KERNEL)
+    outcome = Outcome.ROUNDING if share <= flips else Outcome.KERNEL
+    return Ruling(outcome, formula_error=None if twin is None else 0.0)

@@ -47,10 +47,10 @@ def judge_compiled(sample: Sample, phase: Phase, context: Context, ruling: Rulin
     if exact is None or sample.wide_candidate is not None or phase is Phase.UPDATE:
         return ruling
     floors = max(context.floors, limits.OPAQUE_FLOORS)
-    found = judge(replace(sample, wide_candidate=exact), replace(context, floors=floors))
+    found = judge(sample.without_float64(), replace(context, floors=floors))
     # It cannot be nudged either, so a gradient that is a little off may be a flip.
     may_flip = phase is Phase.BACKWARD and (found.error or 0) < limits.GROSS_SHARE
     outcome = Outcome.UNDECIDED if found.outcome is Outcome.KERNEL and may_flip else found.outcome
     if outcome is Outcome.KERNEL:
         outcome = Outcome.PLAIN
-    return replace(found, outcome=outcome, formula_error=None, formula_line=found.kernel_line)
+    return replace(found, outcome=outcome)

@@ -34,11 +34,10 @@ def how_far(what: str, own: Array, theirs: Array, ruling: Ruling) -> str:
 
 
 def why_not_rounding(ruling: Ruling) -> list[str]:
-    if ruling.shaken:
-        if ruling.outcome is Outcome.KERNEL:
-            return ["without float64, another formula cannot be told from an inaccurate kernel"]
-        return []
-    if ruling.outcome is Outcome.FORMULA and ruling.error != 0:
+    """What the runs in float64 showed, or that there were none."""
+    if ruling.outcome is Outcome.KERNEL and ruling.formula_error is None:
+        return ["without float64, another formula cannot be told from an inaccurate kernel"]
+    if ruling.outcome is Outcome.FORMULA and ruling.error != 0 and not ruling.shaken:
         return ["the difference stays in float64, so the mathematics differs"]
     if ruling.outcome is Outcome.KERNEL:
         return [

@@ -12,11 +12,10 @@ from twinrun._report import Finding, Phase, count, some
 
 def tensor_finding(step: int, name: str, sample: Sample, ruling: Ruling, what: str) -> Finding:
     own, theirs = sample.candidate, sample.reference
-    details = [how_far(what, own, theirs, ruling)]
-    if sample.wide_candidate is not None and sample.wide_reference is not None:
-        details += why_not_rounding(ruling)
-        if ruling.outcome is Outcome.FORMULA:
-            own, theirs = sample.wide_candidate, sample.wide_reference
+    details = [how_far(what, own, theirs, ruling), *why_not_rounding(ruling)]
+    twin, exact = sample.wide_candidate, sample.wide_reference
+    if ruling.outcome is Outcome.FORMULA and twin is not None and exact is not None:
+        own, theirs = twin, exact
     error, floors = (
         x if x is not None and math.isfinite(x) else None for x in (ruling.error, ruling.floors)
     )

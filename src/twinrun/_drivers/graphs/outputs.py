@@ -36,12 +36,11 @@ def wrong_outputs(
     exact = None
     for name, (reference, candidate) in results.items():
         # The least floor, of one rounding unit, often settles it without a run in float64.
-        if judge(Sample(reference, candidate, reference, reference), context).outcome not in GUILTY:
+        sample = Sample(reference, candidate, reference, candidate_widens=False)
+        if judge(sample, context).outcome not in GUILTY:
             continue
         given = {source: tensors[source] for source in graph.inputs}
         exact = exact or graph.run_wide(given, graph.nodes, tensors).tensors
-        wide = exact.get(name, reference)
-        sample = Sample(reference, candidate, wide, wide)
+        sample = replace(sample, wide_reference=exact.get(name, reference))
         if (ruling := judge(sample, context)).outcome in GUILTY:
-            sample = replace(sample, wide_candidate=None)
             yield tensor_finding(step, name, sample, ruling, f"the output {name}")

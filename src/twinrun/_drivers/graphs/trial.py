@@ -121,7 +121,7 @@ class GraphTrial:
         stuck = any(node.name in run.not_widened for _, nodes, run in sides for node in nodes)
         if stuck:
             # An operator of the runtime's own has no float64, so only the real run can be judged.
-            sample = replace(sample, wide_candidate=sample.wide_reference)
+            sample = sample.without_float64()
         their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
         their_constants, own_constants = (_constants(ran, nodes) for ran, nodes, _ in sides)
         # Over several nodes, other constants may be one factor that has moved.
@@ -137,11 +137,7 @@ class GraphTrial:
             rounded_constants=their_constants != own_constants and not is_reset,
             scale=lambda: _scale(their_tensors),
         )
-        ruling = judge(sample, context)
-        if stuck:
-            sample = replace(sample, wide_candidate=None)
-            ruling = replace(ruling, formula_error=None, formula_line=ruling.kernel_line)
-        return replace(twin, sample=sample, ruling=ruling)
+        return replace(twin, sample=sample, ruling=judge(sample, context))
 
 
 def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:

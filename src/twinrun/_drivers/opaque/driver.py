@@ -56,7 +56,10 @@ class Opaque(TwoSides):
                 raise Unavailable(f"it cannot run here: {failure.text}")
             self._place(failure_finding(step, failure), Search(outer, None, self._engine, earlier))
 
-        judged = settle(outer, Means(self._engine.float64, self._engine.has_own_weights), ignore)
+        engine = self._engine
+        means = Means(engine.float64, engine.has_own_weights, lambda: engine.widened_all)
+        judged = settle(outer, means, ignore)
+        self._tally.in_float64 &= all(t.ruling.formula_error is not None for t in judged)
         result = Result(trial, judged, bits_differ=bool(judged))
         wrong = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
         result.ignored = [t for t in wrong if is_ignored(t, ignore)]

@@ -1,6 +1,7 @@
 """One step of an opaque candidate, judged at its outer tensors: floor, nudges, then float64."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,9 +13,8 @@ from twinrun._drivers.tapped.trial import Tensor, Trial, rule_on_absence
 from twinrun._drivers.tapped.widening import Widening
 from twinrun._graph import Float64
 from twinrun._judge import limits
-from twinrun._judge.outer import Reading, judge_rough_float64, read, went_away
+from twinrun._judge.outer import Reading, judge_rough_float64, read, read_update, went_away
 from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
-from twinrun._judge.update import judge_update
 from twinrun._report import Phase
 from twinrun._side import Key
 from twinrun._trace.store import Store
@@ -59,12 +59,7 @@ class Outer:
         sample, context = self.sample(tensor), self.context(tensor)
         if tensor.phase is not Phase.UPDATE:
             return read(sample, context)
-        sample = replace(sample, wide_candidate=sample.wide_reference)
-        ruling = judge_update(sample, self.trial.before_update(comparison), context)
-        if (ruling.error or math.inf) <= limits.COMPILED_UPDATE_UNITS * limits.FLOAT32:
-            ruling = replace(ruling, outcome=Outcome.ROUNDING)
-        ruling = replace(ruling, formula_error=None, formula_line=None)
-        return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
+        return read_update(sample, self.trial.before_update(comparison), context)
 
 
 @dataclass(frozen=True)
@@ -73,6 +68,7 @@ class Means:
 
     float64: Float64
     has_own_weights: bool  # so only the inputs can be nudged
+    widened_all: Callable[[], bool] = lambda: True  # every operator, in its latest float64 run
 
 
 def settle(outer: Outer, means: Means, ignore: tuple[str, ...]) -> list[Tensor]:
@@ -141,11 +137,20 @@ def _in_float64(
         coarse = context.precision > limits.FLOAT32
         return replace(ruling, outcome=Outcome.UNDECIDED) if unexplained or coarse else ruling
     if means.float64 is not Float64.EXACT:
-        return judge_rough_float64(ruling, sample, context, means.float64 is Float64.ROUNDED)
+        rough = judge_rough_float64(ruling, sample, context, means.float64 is Float64.ROUNDED)
+        if means.widened_all():
+            return rough
+        # Operators that kept their type may be as far off as in the real run. Only a 16-bit
+        # candidate's line is wide enough for that.
+        if rough.outcome is Outcome.FORMULA and context.precision > limits.FLOAT32:
+            return replace(ruling, outcome=Outcome.PLAIN)
+        return ruling
     theirs, own = (
         set().union(*(work.constants for work in side.values())) for side in outer.wide.work
     )
     strict = judge(sample, replace(context, rounded_constants=theirs != own))
     if strict.outcome is Outcome.FORMULA:
         return strict
-    return replace(ruling, formula_line=strict.formula_line)
+    if any(work.not_widened for side in outer.wide.work for work in side.values()):
+        return ruling
+    return replace(ruling, formula_error=strict.formula_error, formula_line=strict.formula_line)

@@ -18,7 +18,7 @@ class Refolded(TwoSides):
     def _compare_start(self) -> None:
         self._pairing.tensors.clear()
         self._pairing.modules = {"": ""}
-        self._tally.bits_differ = True
+        self._tally.bits_differ, self._tally.in_float64 = True, False
         self._notes.append(
             "the weights differ, so each side kept its own and only outputs were compared"
         )

@@ -17,6 +17,7 @@ _LONGEST_ERROR = 12  # lines; Paddle's may hold a whole program
 
 class PaddleEngine:
     float64 = Float64.COSTLY
+    widened_all = True
     shares_draws = True  # a program draws from Paddle's generator as the dynamic graph does
     has_own_weights = False
     parts: Sequence[str] = ()

@@ -35,6 +35,7 @@ class TorchEngine:
     """A subclass says how to run a module whole, how to capture its graph, and how to lower it."""
 
     float64 = Float64.EXACT
+    widened_all = True
     shares_draws = True
     has_own_weights = False
     for_inference = False

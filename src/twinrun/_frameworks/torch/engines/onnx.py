@@ -138,9 +138,10 @@ class OnnxExport(Export):
         graph = OnnxGraph(side.model(), Runtime())
         narrow = graph.cast(given)
         real = {**narrow, **graph.run(narrow)}
-        made = wide.evaluate(
+        run = wide.evaluate(
             graph.model, graph.protos, graph.constants, given, real, doubt=KERNELS not in self.off
-        ).tensors
+        )
+        made, self.widened_all = run.tensors, not run.not_widened
         found = {name: made.get(name, wide.widen(real[name])) for name in graph.outputs}
         return found if self.widen else {n: a.astype(real[n].dtype) for n, a in found.items()}
 
