@@ -197,11 +197,18 @@ def test_a_pinned_input_is_left_as_it_is(x):
     finds(of(scaled, x, torch.ones(3)), "bfloat16", FORWARD)
 
 
+def packed(a, lengths):
+    return nn.utils.rnn.pack_padded_sequence(a, lengths, batch_first=True).data
+
+
+def test_a_packed_sequence_is_not_held_to_its_fake_kernel(x):
+    base = of(packed, x, torch.arange(8, 0, -1), pinned=1)
+    quiet(base, "float64")
+    finds(base, lambda a, lengths: packed(a * 1.001, lengths), FORWARD)
+
+
 @pytest.mark.gpu
 def test_a_pinned_input_stays_on_its_device(x):
-    def packed(a, lengths):
-        return nn.utils.rnn.pack_padded_sequence(a, lengths, batch_first=True).data
-
     quiet(of(packed, x, torch.arange(8, 0, -1), pinned=1), "cuda")
 
 

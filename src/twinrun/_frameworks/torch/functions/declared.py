@@ -1,7 +1,9 @@
 """Compare what operators give with what their meta or fake kernels declare.
 
 A compiler plans its memory by the declaration. PyTorch's own operators answer only for the results
-that leave the function: on the CPU some of their helper outputs are known to differ.
+that leave the function: on the CPU some of their helper outputs are known to differ. Nor do they
+answer where a length depends on the values: torch.compile leaves such an operator uncompiled, and
+its fake kernel may be a mere placeholder, as that of `pack_padded_sequence` is.
 """
 
 from dataclasses import dataclass
@@ -81,6 +83,8 @@ class Declared:
                     self.undeclared.append(call.name)
                 continue
             fake = {slot: tensor for slot, tensor, _ in trees.leaves(made)}
+            if is_own and any(not isinstance(n, int) for t in fake.values() for n in t.shape):
+                continue
             # PyTorch's compiler knows the layouts of the kernels that come with it.
             with_strides = call.operator.namespace not in _BUILT_IN
             for slot, tensor, _ in judged:
