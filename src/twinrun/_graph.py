@@ -8,8 +8,12 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from twinrun._listing import Listing
+
 Arrays = Mapping[str, NDArray[Any]]
 Files = Mapping[str, bytes]
+# For each input, the length of each axis. A free axis goes by its name, which may be empty.
+Axes = Mapping[str, tuple[int | str, ...]]
 
 # A reproducer's script, and the word that it prints when it shows the fault.
 SCRIPT, MISMATCH = "repro.py", "MISMATCH"
@@ -35,6 +39,22 @@ class Node:
     outputs: tuple[str, ...]
     settings: Mapping[str, object] = field(default_factory=dict)
     module: str | None = None  # the path of the module that it came from
+    held: tuple[NDArray[Any], ...] = ()  # the constants in its attributes and its bodies
+
+
+@dataclass(frozen=True)
+class Body:
+    """A branch or a loop's body, as one run found it."""
+
+    node: Node
+    attribute: str
+    taken: bool
+    reachable: bool  # some input may run it
+    computes: bool  # it does more than move elements about
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}/{self.attribute}"
 
 
 def makers(nodes: Sequence[Node]) -> dict[str, Node]:
@@ -113,6 +133,12 @@ class Engine(Passes, Protocol):
         """After a run aimed at parts: the module behind each stretch of the graph, in order."""
 
     @property
+    def free_axes(self) -> Sequence[tuple[NDArray[Any], tuple[int | str, ...]]]:
+        """The inputs of its latest run, each with the axes that its graph declares."""
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+    @property
     def covered(self) -> Collection[str] | None:
         """The modules that have run in it, if it can leave some out."""
 
@@ -152,7 +178,26 @@ class Graph(Protocol):
         """Every tensor that it makes. Nodes read `given` in place of what was made."""
 
     def run_wide(self, given: Arrays, nodes: Collection[Node], real: Arrays) -> "Wide":
-        """These nodes in float64. `real` is what they made in their own type."""
+        """These nodes in float64. `real` is what they made in their own type.
+
+        `given` may also stand in for constants.
+        """
+
+    def listing(self, tensors: Arrays) -> Listing:
+        """Its nodes, and the bodies that ran, as one run made these tensors."""
+
+    def bodies(self, node: Node, tensors: Arrays) -> Sequence[Body]: ...
+
+    def opened(
+        self, body: Body, nodes: Collection[Node], tensors: Arrays, outputs: Sequence[str] = ()
+    ) -> "Graph":
+        """A graph of these nodes, in which a body has taken the place of its own.
+
+        Its outputs are by default the body's. `tensors` gives the types of its inputs.
+        """
+
+    def outline(self, names: Mapping[str, str]) -> bytes:
+        """A digest of its operators and constants, and of its inputs under these names."""
 
     def terms(self, node: Node, tensors: Arrays) -> int:
         """The length of the node's longest sum."""

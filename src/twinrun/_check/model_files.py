@@ -50,7 +50,7 @@ def _open(request: Request, candidate: Candidate) -> "Opened":
 
 def check(request: Request, candidate: Candidate, options: Options) -> Report:
     opened = _open(request, candidate)
-    driver = Graphs(opened.reference, opened.candidate, opened.batches, options)
+    driver = Graphs(opened.reference, opened.candidate, opened.batches, opened.axes, options)
     report = driver.report(candidate.name)
     report = replace(report, notes=(*report.notes, *filter(None, [opened.note])))
     return with_extras(report, driver, request)

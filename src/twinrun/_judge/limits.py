@@ -102,6 +102,24 @@ START_UNITS = 8
 # A stored tensor may have been cast by truncating, which is off by up to two rounding units.
 STORED_UNITS = 2
 
+# A converter to float16 may raise what would underflow to 1e-7: this many of its least steps.
+CLAMPED_TINY = 2
+
+# A node's attribute is read to seven digits.
+PRINTED_TOLERANCE = 1e-6
+
+# A number that keeps a root, a logarithm or a divisor from zero is an eps up to this size. A larger
+# one is part of a formula, as the 1 in 1 / (1 + exp(-x)).
+LARGEST_EPS = 0.1
+
+# Two graphs' constants act on one tensor if its sizes agree to this share. bfloat16 moves the size
+# of a variance by about 1e-2, and a sum in place of a mean at least doubles it.
+SAME_SIZE = 0.05
+
+# A GELU that is written out is known by coefficients this near to its form's. bfloat16 rounds each
+# by up to 4e-3, and one is a product of two.
+SAME_GATE = 1e-2
+
 # Optimizer settings that agree this closely are one number, computed in two ways.
 SETTING_TOLERANCE = 2 * FLOAT32
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,29 +10,39 @@ from functools import partial
 import numpy as np
 
 from twinrun._detail import IGNORED, UNDECIDED, Module
-from twinrun._drivers import search
+from twinrun._drivers import search, sizes
+from twinrun._drivers.graphs.bodies import Branches
 from twinrun._drivers.graphs.explain import node_finding
-from twinrun._drivers.graphs.matching import Ran, pair_names
-from twinrun._drivers.graphs.outputs import has_flip, wrong_outputs
-from twinrun._drivers.graphs.trial import GraphTrial, Twin, precision
+from twinrun._drivers.graphs.matching import Ran
+from twinrun._drivers.graphs.names import lacks_output, output_notes, pair_names, pair_outputs
+from twinrun._drivers.graphs.outputs import has_flip, is_bad, wrong_outputs
+from twinrun._drivers.graphs.trial import GraphTrial, Twin, in_lockstep, precision
 from twinrun._drivers.sheet import Entry, Name, Sheet
-from twinrun._drivers.sides import (
-    Options,
-    failure_finding,
-    reference_fails,
-)
+from twinrun._drivers.sides import Options, Stop, failure_finding, reference_fails
 from twinrun._errors import Unavailable
-from twinrun._graph import Arrays, Cut, Drawing, Files, GraphSide
+from twinrun._graph import Arrays, Axes, Cut, Drawing, Files, GraphSide
 from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
-from twinrun._judge.distance import is_float
-from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._judge.verdict import ALL_BITS, SAME_MATHEMATICS
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict, headline, some
-from twinrun._side import Array, Failed
+from twinrun._judge.distance import is_float, is_near, unit
+from twinrun._judge.ruling import Outcome, Ruling
+from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
+from twinrun._report import IGNORED as ON_REQUEST
+from twinrun._report import Coverage, Finding, Phase, Report, agrees, count, headline, some
+from twinrun._side import Failed
 from twinrun._trace.store import digest
 
 _NONE: frozenset[str] = frozenset()
+_FORCED = "no batch runs this body, so it was run on the tensors around it"
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The reference's runs on one batch."""
+
+    step: int
+    ran: Ran
+    outputs: Arrays  # of the untouched model
+    forces: bool = False  # a fault of a body that it does not run counts too
 
 
 @dataclass
@@ -45,12 +56,16 @@ class _Result:
     notes: list[str] = field(default_factory=list)
 
 
-def _has_fault(result: _Result) -> bool:
-    return any(twin.ruling.outcome in GUILTY for twin in result.judged)
-
-
 def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
     return all(a in own and digest(own[a]) == digest(theirs[b]) for a, b in names.items())
+
+
+def _ends(name: str) -> list[int]:
+    return [at for at, letter in enumerate(f"{name}/") if letter == "/"]
+
+
+def _typical(lines: Iterable[float | None]) -> float | None:
+    return statistics.median([x for x in lines if x and np.isfinite(x)] or [0.0]) or None
 
 
 class Graphs:
@@ -61,78 +76,177 @@ class Graphs:
         reference: GraphSide,
         candidate: GraphSide,
         batches: Iterable[Arrays],
+        axes: Axes,
         options: Options,
     ) -> None:
         self._reference, self._candidate = reference, candidate
-        self._batches, self._options = batches, options
-        self._last = _Result()
+        self._batches, self._axes, self._options = batches, axes, options
+        self._last, self._branches, self._sheet = _Result(), Branches(), Sheet()
+        self._coverage, self._nodes = Coverage(), list[Module]()
+        self._rulings: list[Ruling] = []
+        self._notes: list[str] = []
+        self._doubts: list[str] = []
+        self._suspect: _Batch | None = None  # the first on which a forced body differed
+        self._bits_differ, self._in_float64 = False, True
 
     def report(self, name: str) -> Report:
-        coverage, lines, differ = Coverage(), [], False
-        notes: list[str] = []
-        sheet, nodes = Sheet(), list[Module]()
-        for step, batch in enumerate(self._batches):
-            self._progress(step, "the reference")
-            try:
-                outputs = self._reference.run(batch)
-                graph = self._reference.graph()
-                ran = Ran(graph, {**batch, **graph.run(batch)})
-            except Failed as error:
-                reason = reference_fails(step, error.failure)
-                return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason)
-            if unfit := self._unfit(step, batch, outputs, ran):
-                return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=unfit)
-            self._last = result = self._examine(step, ran, outputs, _NONE)
-            twins = result.trial.twins if result.trial else []
-            coverage = Coverage(
-                steps=step + 1,
-                phases=(Phase.FORWARD,),
-                modules=len(graph.nodes),
-                tensors=coverage.tensors + len(twins),
-                identical_tensors=coverage.identical_tensors + sum(t.identical for t in twins),
-                skipped_tensors=coverage.skipped_tensors + max(len(ran.makers) - len(twins), 0),
+        try:
+            self._run()
+        except Stop as stop:
+            self._doubts[:0] = stop.args
+        findings = tuple(self._last.findings)
+        if undecided := sum(ruling.outcome is Outcome.UNDECIDED for ruling in self._rulings):
+            lacking = count(undecided, "tensor has", "tensors have")
+            self._doubts.append(f"the deciding test was not possible: {lacking} no noise floor")
+        unseen = self._unseen()
+        verdict, reason = decide(
+            Evidence(
+                fault="the check stops at the first batch with a fault" if findings else None,
+                doubts=self._doubts,
+                unseen=unseen,
+                empty=None if self._coverage.tensors else "the two graphs share no computed tensor",
+                bits_differ=self._bits_differ,
+                in_float64=self._in_float64 and bool(self._rulings),
             )
-            lines += [twin.ruling for twin in result.judged]
-            notes += result.notes
-            differ |= result.bits_differ
-            nodes = [Module(node.name, node.kind, node.module) for node in graph.nodes]
-            if result.findings:
-                self._last = self._blame(step, ran, outputs, result)
-            self._write(sheet, step, self._last)
-            if result.findings:
-                break
-        if findings := tuple(self._last.findings):
-            verdict, reason = Verdict.DIVERGED, "the check stops at the first batch with a fault"
-        elif undecided := [r for r in lines if r.outcome is Outcome.UNDECIDED]:
-            verdict = Verdict.INCONCLUSIVE
-            reason = (
-                f"the deciding test was not possible: {len(undecided)} tensors have no noise floor"
-            )
-        else:
-            verdict, reason = (
-                (Verdict.ROUNDING, SAME_MATHEMATICS) if differ else (Verdict.IDENTICAL, ALL_BITS)
-            )
-            formula, kernel = (
-                statistics.median([x for x in found if x and np.isfinite(x)] or [0.0]) or None
-                for found in ([r.formula_line for r in lines], [r.kernel_line for r in lines])
-            )
-            evidence = tuple(self._candidate.evidence())
-            coverage = replace(
-                coverage, evidence=evidence, formula_sensitivity=formula, kernel_sensitivity=kernel
-            )
-        return Report(
+        )
+        self._notes += [not_compared(unseen)] if findings and unseen else []
+        report = Report(
             candidate=name,
             verdict=verdict,
             reason=reason,
-            coverage=coverage,
+            coverage=replace(self._coverage, unseen=tuple(dict.fromkeys(u.name for u in unseen))),
             findings=findings,
-            notes=tuple(dict.fromkeys(notes)),
-            detail=sheet.detail(nodes, findings),
+            notes=tuple(dict.fromkeys(self._notes)),
+            detail=self._sheet.detail(self._nodes, findings),
         )
+        if not agrees(report):
+            return report
+        coverage = replace(
+            report.coverage,
+            evidence=tuple(self._candidate.evidence()),
+            formula_sensitivity=_typical(ruling.formula_line for ruling in self._rulings),
+            kernel_sensitivity=_typical(ruling.kernel_line for ruling in self._rulings),
+        )
+        return replace(report, coverage=coverage)
 
-    def _write(self, sheet: Sheet, step: int, result: _Result) -> None:
+    def _run(self) -> None:
+        for step, inputs in enumerate(self._batches):
+            batch = self._run_reference(step, inputs)
+            result = self._examine(batch, _NONE, self._branches)
+            self._count(batch, result)
+            self._take(batch, result)
+        self._try_other_sizes(batch.step, inputs)
+        for other in sizes.other_values(inputs):
+            if self._branches.unseen() or self._is_suspect():
+                self._try(batch.step, other, sizes.OTHER_BRANCH, for_branches=True)
+        if self._suspect and self._is_suspect():
+            suspect = replace(self._suspect, forces=True)
+            self._take(suspect, self._examine(suspect, _NONE, self._branches.anew()))
+        self._bits_differ |= bool(self._branches.forced())
+        self._add_rulings(self._branches.forced())
+
+    def _is_suspect(self) -> bool:
+        """Whether a body that no batch has run differs when it is forced to."""
+        return any(twin.is_guilty for twin in self._branches.forced())
+
+    def _run_reference(self, step: int, inputs: Arrays) -> _Batch:
+        """Raises `Stop` if it cannot serve as one."""
+        self._progress(step, "the reference")
+        try:
+            outputs, graph = self._reference.run(inputs), self._reference.graph()
+            ran = Ran(graph, {**inputs, **graph.run(inputs)})
+        except Failed as error:
+            raise Stop(reference_fails(step, error.failure)) from None
+        if not outputs:
+            raise Stop("nothing was compared: the model has no output that is a tensor")
+        if any(map(is_bad, outputs.values())):
+            first = next((name for name, a in ran.tensors.items() if is_bad(a)), "an output")
+            raise Stop(
+                f"the reference is not finite: NaN or infinity first appears at step {step}, in "
+                f"{first}\nIf the model needs inputs of another kind, pass them with --inputs."
+            )
+        if not _same_bits(self._reference.run(inputs), outputs, {name: name for name in outputs}):
+            raise Stop("the reference does not repeat: two runs on the same inputs differ")
+        return _Batch(step, ran, outputs)
+
+    def _count(self, batch: _Batch, result: _Result) -> None:
+        twins, old = result.trial.twins if result.trial else [], self._coverage
+        self._coverage = Coverage(
+            steps=batch.step + 1,
+            phases=(Phase.FORWARD,),
+            modules=len(batch.ran.graph.nodes),
+            tensors=old.tensors + len(twins),
+            identical_tensors=old.identical_tensors + sum(twin.identical for twin in twins),
+            skipped_tensors=old.skipped_tensors + max(len(batch.ran.makers) - len(twins), 0),
+        )
+        self._nodes = [Module(node.name, node.kind, node.module) for node in batch.ran.graph.nodes]
+        self._add_rulings(result.judged)
+
+    def _add_rulings(self, judged: list[Twin]) -> None:
+        rulings = [twin.ruling for twin in judged if not self._is_ignored(twin)]
+        self._rulings += rulings
+        self._in_float64 &= all(ruling.formula_error is not None for ruling in rulings)
+
+    def _take(self, batch: _Batch, result: _Result, remark: str | None = None) -> None:
+        """Keep what a batch showed. Raises `Stop` at a fault, once it is explained."""
+        self._notes += result.notes
+        self._bits_differ |= result.bits_differ
+        if self._suspect is None and self._is_suspect():
+            self._suspect = batch
+        if result.findings:
+            result = self._blame(batch, result)
+            first = result.findings[0]
+            result.findings[0] = replace(first, details=(*first.details, *filter(None, [remark])))
+        if result.findings or not remark:
+            self._last = result
+            self._write(batch.step, result)
+        if result.findings:
+            raise Stop
+
+    def _try_other_sizes(self, step: int, inputs: Arrays) -> None:
+        def runs(other: Arrays) -> bool:
+            return self._is_plainly_equal(other) or self._try(
+                step, other, sizes.only_at(other, inputs)
+            )
+
+        self._notes += sizes.try_each(inputs, self._axes, runs)
+
+    def _is_plainly_equal(self, inputs: Arrays) -> bool:
+        """Whether the untouched outputs alone clear a batch. Only float32 or finer ones can."""
+        if self._branches.unseen() or self._branches.forced():
+            return False
+        with suppress(Failed):
+            theirs, graph = self._reference.run(inputs), self._candidate.graph()
+            names = pair_names(graph.inputs, self._reference.graph().inputs)
+            own = self._candidate.run(graph.cast({a: inputs[b] for a, b in names.items()}))
+            units = limits.UNTAPPED_FLOORS if self._bits_differ else 0
+            return all(
+                is_float(own[a].dtype)
+                and unit(own[a].dtype) <= limits.FLOAT32
+                and is_near(own[a], theirs[b], units)
+                for a, b in pair_outputs(own, theirs).items()
+            )
+        return False
+
+    def _try(self, step: int, inputs: Arrays, remark: str, for_branches: bool = False) -> bool:
+        """Look for a fault on inputs that twinrun made up. False if the reference refuses them."""
+        try:
+            batch = self._run_reference(step, inputs)
+        except Stop:
+            return False
+        if not for_branches or self._branches.is_news(batch.ran):
+            self._take(batch, self._examine(batch, _NONE, self._branches), remark)
+        return True
+
+    def _unseen(self) -> list[Unseen]:
+        unseen = self._branches.unseen()
+        if ignored := [own.name for own in unseen if self._is_named(own.name)]:
+            self._notes.append(f"not compared, and {ON_REQUEST}: {some(ignored)}")
+        return [own for own in unseen if own.name not in ignored]
+
+    def _write(self, step: int, result: _Result) -> None:
         def name(twin: Twin) -> Name:
-            return Name(Phase.FORWARD, twin.nodes[-1].name if twin.nodes else None, twin.name)
+            return Name(Phase.FORWARD, twin.culprit.name if twin.nodes else None, twin.name)
 
         def entry(twin: Twin) -> Entry:
             own, named = twin.sample, any(f.tensor == twin.name for f in result.findings)
@@ -142,93 +256,85 @@ class Graphs:
             return Entry(name(twin), twin.ruling, mark, own.reference.size, look, named)
 
         equal = (name(t) for t in (result.trial.twins if result.trial else ()) if t.identical)
-        sheet.add(step, equal, [*map(entry, result.judged)])
+        self._sheet.add(step, equal, [*map(entry, result.judged)])
 
     def _progress(self, step: int, doing: str) -> None:
         if self._options.progress:
             self._options.progress(step, doing)
 
-    def _unfit(self, step: int, batch: Arrays, outputs: Arrays, ran: Ran) -> str | None:
-        """Why the reference cannot serve as one."""
-        if not outputs:
-            return "nothing was compared: the model has no output that is a tensor"
-
-        def is_bad(array: Array) -> bool:
-            return is_float(array.dtype) and bool((np.isnan(array) | (array == np.inf)).any())
-
-        if any(map(is_bad, outputs.values())):
-            first = next(
-                (name for name, array in ran.tensors.items() if is_bad(array)), "an output"
-            )
-            return (
-                f"the reference is not finite: NaN or infinity first appears at step {step}, in "
-                f"{first}\nIf the model needs inputs of another kind, pass them with --inputs."
-            )
-        if not _same_bits(self._reference.run(batch), outputs, {name: name for name in outputs}):
-            return "the reference does not repeat: two runs on the same inputs differ"
-        return None
-
-    def _examine(self, step: int, reference: Ran, outputs: Arrays, off: frozenset[str]) -> _Result:
+    def _examine(self, batch: _Batch, off: frozenset[str], branches: Branches) -> _Result:
+        step, reference = batch.step, batch.ran
         self._progress(step, "the candidate" if not off else "looking for the guilty passes")
         try:
             graph = self._candidate.graph(off)
             inputs = pair_names(graph.inputs, reference.graph.inputs)
-            batch = graph.cast({own: reference.tensors[theirs] for own, theirs in inputs.items()})
-            untouched = self._candidate.run(batch, off)
-            ran = Ran(graph, {**batch, **graph.run(batch)})
+            given = graph.cast({own: reference.tensors[theirs] for own, theirs in inputs.items()})
+            untouched = self._candidate.run(given, off)
+            ran = Ran(graph, {**given, **graph.run(given)})
         except Failed as error:
             if error.failure.unsupported:
                 raise Unavailable(f"it cannot run here: {error}") from None
             return _Result([failure_finding(step, error.failure)])
-        ends = pair_names(untouched, outputs)
-        trial = GraphTrial(reference, ran, inputs | ends)
-        result = _Result(trial=trial, judged=trial.judge())
-        if trial.healed and _has_fault(result):
-            # An error that only thins out on its way to the outputs was not made up for.
-            closer = GraphTrial(reference, ran, inputs | ends, limits.ACCURATE_SHARE)
-            if closer.healed < trial.healed and _has_fault(
-                again := _Result(trial=closer, judged=closer.judge())
-            ):
-                trial, result = closer, again
-        result.bits_differ = bool(result.judged) or not _same_bits(untouched, outputs, ends)
-        for twin in (t for t in result.judged if t.ruling.outcome in GUILTY):
-            if self._is_ignored(twin):
-                result.notes.append(f"differences ignored on request: {twin.name}")
-            elif all(finding.where != twin.nodes[-1].name for finding in result.findings):
-                result.findings.append(node_finding(step, twin))
+        ends = pair_outputs(untouched, batch.outputs, is_ignored=self._is_named)
+        trial, judged = in_lockstep(reference, ran, inputs | ends)
+        result = _Result(trial=trial, judged=branches.judge(trial, judged))
+        forced = branches.forced() if batch.forces else []
+        result.judged += forced
+        result.bits_differ = bool(result.judged) or not _same_bits(untouched, batch.outputs, ends)
+        ignored = [twin for twin in result.judged if twin.is_guilty and self._is_ignored(twin)]
+        result.notes += [f"differences {ON_REQUEST}: {twin.name}" for twin in ignored]
+        for twin in (t for t in result.judged if t.is_guilty and not self._is_ignored(t)):
+            if all(finding.where != twin.culprit.name for finding in result.findings):
+                remarks = [_FORCED] if any(twin is other for other in forced) else []
+                result.findings.append(node_finding(step, twin, remarks))
         # The graph that was looked into stands for the candidate only if it gives the same bits.
         faithful = _same_bits(untouched, ran.tensors, {n: n for n in untouched if n in ran.tensors})
-        if not result.notes and not (faithful and (result.findings or has_flip(trial))):
+        # No error can clear a constant, nor can the outputs of a batch that ran another branch.
+        is_certain = batch.forces or any(t.is_guilty and t.reset for t in result.judged)
+        if not (ignored or is_certain or (faithful and (result.findings or has_flip(trial)))):
             floors = limits.UNTAPPED_FLOORS if faithful else limits.OPAQUE_FLOORS
-            results = {name: (outputs[name], untouched[own]) for own, name in ends.items()}
+            results = {name: (batch.outputs[name], untouched[own]) for own, name in ends.items()}
+            results = {name: both for name, both in results.items() if not self._is_named(name)}
             outer = next(wrong_outputs(step, trial, results, floors), None)
             result.findings = (result.findings or [outer]) if outer else []
-        for name in outputs.keys() - set(ends.values()):
-            if not any(fnmatchcase(name, glob) for glob in self._options.ignore):
-                details = (f"the candidate has no output {name}",)
-                result.findings.append(
-                    Finding(
-                        step=step, phase=Phase.FORWARD, where=None, tensor=name, details=details
-                    )
-                )
+        self._compare_names(batch, untouched, ends, result)
         if healed := sorted(trial.healed.intersection(reference.tensors)):
             result.notes.append(
                 f"some tensors differ in a way that is made up for later: {some(healed)}"
             )
-        if [ends[name] for name in untouched if name in ends] != [
-            n for n in outputs if n in ends.values()
-        ]:
-            result.notes.append("the outputs are in another order, and were paired by name")
         return result
 
-    def _is_ignored(self, twin: Twin) -> bool:
-        names = twin.name, twin.nodes[-1].name, twin.nodes[-1].module or ""
-        return any(fnmatchcase(name, glob) for name in names for glob in self._options.ignore)
+    def _compare_names(
+        self, batch: _Batch, own: Arrays, ends: Mapping[str, str], result: _Result
+    ) -> None:
+        for name in (name for name in batch.outputs if name not in ends.values()):
+            if self._is_named(name):
+                result.notes.append(f"not compared, and {ON_REQUEST}: {name}")
+            else:
+                details = (lacks_output(name),)
+                result.findings.append(
+                    Finding(
+                        step=batch.step,
+                        phase=Phase.FORWARD,
+                        where=None,
+                        tensor=name,
+                        details=details,
+                    )
+                )
+        result.notes += output_notes(list(own), list(batch.outputs), ends)
 
-    def _blame(self, step: int, reference: Ran, outputs: Arrays, result: _Result) -> _Result:
+    def _is_named(self, name: str) -> bool:
+        """Whether `ignore` names it, or a body or a scope that it lies in."""
+        globs = (own for glob in self._options.ignore for own in (glob, f"{glob}/*"))
+        return any(fnmatchcase(name, glob) for glob in globs)
+
+    def _is_ignored(self, twin: Twin) -> bool:
+        return any(map(self._is_named, (twin.name, twin.culprit.name, twin.culprit.module or "")))
+
+    def _blame(self, batch: _Batch, result: _Result) -> _Result:
         def examine(off: frozenset[str]) -> _Result | None:
             try:
-                return self._examine(step, reference, outputs, off)
+                return self._examine(batch, off, self._branches.anew())
             except Unavailable:
                 return None
 
@@ -254,7 +360,10 @@ class Graphs:
         culprits = self._culprits()
         before = {node.name for twin in culprits for node in twin.nodes}
         after = {node.name for twin in culprits for node in twin.own_nodes}
-        return Drawing(trial.reference.graph.nodes, trial.candidate.graph.nodes, (before, after))
+        # A node in a body is drawn as the node that holds it.
+        marked = [{n[:at] for n in names for at in _ends(n)} for names in (before, after)]
+        nodes = trial.reference.graph.nodes, trial.candidate.graph.nodes
+        return Drawing(*nodes, (marked[0], marked[1]))
 
     def reproducers(self) -> Iterator[Files]:
         if (trial := self._last.trial) is None or not self._last.findings:

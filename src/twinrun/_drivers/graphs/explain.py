@@ -1,8 +1,10 @@
 """A fault between two graphs, in words."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
+from twinrun._drivers.constants import OTHER_FUNCTION
 from twinrun._drivers.graphs.trial import Twin
 from twinrun._judge import patterns
 from twinrun._judge.ruling import Outcome, Ruling, Sample
@@ -31,15 +33,16 @@ def tensor_finding(step: int, name: str, sample: Sample, ruling: Ruling, what: s
     )
 
 
-def node_finding(step: int, twin: Twin) -> Finding:
-    node = twin.nodes[-1]
+def node_finding(step: int, twin: Twin, remarks: Sequence[str]) -> Finding:
+    node = twin.culprit
     finding = tensor_finding(step, twin.name, twin.sample, twin.ruling, f"its output {twin.name}")
     details = list(finding.details)
+    details += [OTHER_FUNCTION] if twin.reset and twin.ruling.outcome is Outcome.PLAIN else []
     kinds = [own.kind for own in twin.own_nodes]
     if len(twin.nodes) > 1:
         details.append(
-            f"{count(len(twin.nodes), 'node')}, from {twin.nodes[0].name} to {node.name}, "
-            f"are {some(kinds) or 'gone'} in the candidate"
+            f"{count(len(twin.nodes), 'node')}, from {twin.nodes[0].name} to "
+            f"{twin.nodes[-1].name}, are {some(kinds) or 'gone'} in the candidate"
         )
     elif kinds != [node.kind]:
         details.append(f"in the candidate it is {some(kinds) or 'gone'}")
@@ -49,5 +52,5 @@ def node_finding(step: int, twin: Twin) -> Finding:
         module_class=node.kind,
         source=f"from the module {node.module}" if node.module else None,
         settings=twin.settings,
-        details=tuple(details),
+        details=(*details, *remarks),
     )

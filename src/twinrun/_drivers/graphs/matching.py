@@ -9,6 +9,7 @@ from twinrun._drivers.slots import same_kind
 from twinrun._graph import Arrays, Graph, Node, makers, segment
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float, is_near
+from twinrun._listing import Listing, Term, picks_behind
 from twinrun._side import Array
 
 # A tensor with no twin by structure or by name is sought by value among this many of its kind.
@@ -26,18 +27,23 @@ class Ran:
     def makers(self) -> dict[str, Node]:
         return makers(self.graph.nodes)
 
+    @cached_property
+    def listing(self) -> Listing:
+        return self.graph.listing(self.tensors)
+
+    @cached_property
+    def terms(self) -> dict[str, Term]:
+        return {term.name: term for term in self.listing.terms if term.name}
+
+    def scores(self, name: str) -> list[str]:
+        """The floats from which one operator has picked this integer tensor, the nearest first."""
+        picks = picks_behind([self.terms[name]] if name in self.terms else [])
+        scores = [score for pick in picks for score in pick.scores]
+        origins = scores[0].origins() if len(scores) == 1 else ()
+        return [t.name for t in origins if t.name in self.makers and t.name in self.tensors]
+
     def segment(self, name: str, edge: Collection[str]) -> list[Node]:
         return segment(self.makers, name, edge)
-
-
-def pair_names(own: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-    """By name, and the rest in order."""
-    own, theirs = list(own), list(theirs)
-    paired = {name: name for name in own if name in theirs}
-    rest = zip(
-        (n for n in own if n not in paired), (n for n in theirs if n not in paired), strict=False
-    )
-    return {**paired, **dict(rest)}
 
 
 def _fit(a: Array | None, b: Array | None) -> bool:
@@ -95,6 +101,28 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
             if options:
                 paired[name] = options[0]
                 taken.add(options[0])
+    return _with_scores(reference, candidate, paired, ends)
+
+
+def _with_scores(
+    reference: Ran, candidate: Ran, paired: dict[str, str], ends: Mapping[str, str]
+) -> dict[str, str]:
+    """Equal integers clear nothing, so the floats that they were picked from are paired too."""
+    for name, twin in list(paired.items()):
+        mine, others = candidate.scores(name), reference.scores(twin)
+        if any(paired.get(own) in others for own in mine):
+            continue
+        apart = {
+            (own, theirs): distance(candidate.tensors[own], reference.tensors[theirs]).relative
+            for own in mine
+            for theirs in others
+            if _fit(candidate.tensors[own], reference.tensors[theirs])
+            and own not in ends
+            and theirs not in ends.values()
+        }
+        if apart:
+            own, theirs = min(apart, key=apart.__getitem__)
+            paired = {**{a: b for a, b in paired.items() if b != theirs}, own: theirs}
     return paired
 
 
@@ -122,7 +150,10 @@ def _by_structure(
 def changed_meaning(
     reference: Ran, candidate: Ran, paired: Mapping[str, str], share: float
 ) -> set[str]:
-    """Tensors that are over `share` apart, with that made up for before any output (rule 6)."""
+    """Tensors that are over `share` apart, with that made up for before any output (rule 6).
+
+    Only a later float can show that. An index or a comparison comes out the same by chance.
+    """
     made = [n for n in paired if n in candidate.makers and n in candidate.tensors]
     far = {
         name
@@ -130,8 +161,21 @@ def changed_meaning(
         if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
         or (theirs is not None and not _is_close(own, theirs, share))
     }
-    tainted = {name for name in candidate.graph.outputs if name in far or name not in paired}
+
+    def leading_to(names: Iterable[str]) -> set[str]:
+        """Those tensors, and all that feed them with no agreeing tensor between."""
+        found = set(names)
+        for node in reversed(candidate.graph.nodes):
+            if found.intersection(node.outputs):
+                found.update(name for name in node.inputs if name in far or name not in paired)
+        return found
+
+    tainted = leading_to(n for n in candidate.graph.outputs if n in far or n not in paired)
+    scores = {score.name for term in candidate.listing.terms for score in term.scores}
+    picked = leading_to(n for n in scores if n and (n in far or n not in paired))
+    floats = {name for name, term in candidate.terms.items() if term.is_float}
+    made_up = (floats & paired.keys()) - far
     for node in reversed(candidate.graph.nodes):
-        if tainted.intersection(node.outputs):
-            tainted.update(name for name in node.inputs if name in far or name not in paired)
-    return far - tainted
+        if made_up.intersection(node.outputs):
+            made_up.update(floats.intersection(node.inputs))
+    return far - tainted - (picked - made_up)

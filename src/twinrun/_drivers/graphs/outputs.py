@@ -15,6 +15,11 @@ from twinrun._side import Array
 _STEPWISE = ("Ceil", "Floor", "Hardmax", "Round", "Sign")
 
 
+def is_bad(array: Array) -> bool:
+    """Whether it holds NaN or infinity, other than the negative one of a mask."""
+    return is_float(array.dtype) and bool((np.isnan(array) | (array == np.inf)).any())
+
+
 def has_flip(trial: GraphTrial) -> bool:
     """Whether rounding changed an index, a comparison or a whole number in the free runs."""
     for twin in trial.twins:

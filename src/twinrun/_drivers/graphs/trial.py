@@ -1,20 +1,34 @@
 """One batch through two graphs in lockstep: every shared tensor is made from the reference's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from twinrun._drivers.constants import changed_constants
 from twinrun._drivers.graphs.matching import Ran, changed_meaning, match
 from twinrun._drivers.slots import same_kind
 from twinrun._graph import Arrays, Node, Wide
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, is_near, size, unit
-from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.rounded import is_rounded, is_same_number
+from twinrun._judge.ruling import GUILTY, Context, Outcome, Ruling, Sample, judge
 from twinrun._judge.update import changed_settings
 from twinrun._side import Array
 from twinrun._trace.store import digest
+
+# Activations whose constants act only on values that a batch may lack.
+_PIECEWISE = (
+    "Celu",
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "LeakyRelu",
+    "Selu",
+    "Shrink",
+    "ThresholdedRelu",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,15 @@ class Twin:
     sample: Sample
     ruling: Ruling = Ruling(Outcome.ROUNDING)  # noqa: RUF009
     settings: tuple[str, ...] = ()
+    reset: Node | None = None  # one whose other constants make another function, whatever the error
+
+    @property
+    def is_guilty(self) -> bool:
+        return self.ruling.outcome in GUILTY
+
+    @property
+    def culprit(self) -> Node:
+        return self.reset if self.reset and self.ruling.outcome is Outcome.PLAIN else self.nodes[-1]
 
     @cached_property
     def identical(self) -> bool:
@@ -36,6 +59,21 @@ class Twin:
 
 def precision(*arrays: Array) -> float:
     return max((unit(a.dtype) for a in arrays if is_float(a.dtype)), default=limits.FLOAT32)
+
+
+def in_lockstep(
+    reference: Ran, candidate: Ran, ends: Mapping[str, str]
+) -> tuple["GraphTrial", list[Twin]]:
+    """A trial of two graphs, and its rulings. `ends` pairs their inputs and outputs."""
+    trial = GraphTrial(reference, candidate, ends)
+    judged = trial.judge()
+    if trial.healed and any(twin.is_guilty for twin in judged):
+        # An error that only thins out on its way to the outputs was not made up for.
+        closer = GraphTrial(reference, candidate, ends, limits.ACCURATE_SHARE)
+        again = closer.judge() if closer.healed < trial.healed else []
+        if any(twin.is_guilty for twin in again):
+            return closer, again
+    return trial, judged
 
 
 class GraphTrial:
@@ -64,6 +102,9 @@ class GraphTrial:
         self._made = candidate.graph.run(
             {n: a.astype(candidate.tensors[n].dtype, copy=False) for n, a in self._given.items()}
         )
+        self.steered = {**self._made, **self._given}  # what the candidate's nodes read
+        self._types = reference.listing.types | candidate.listing.types
+        self._changes = changed_constants(reference.listing, candidate.listing)
         ranks = {name: rank for rank, name in enumerate(reference.makers)}
         made = (own for own, theirs in self.edge.items() if theirs in ranks and own in self._made)
         self.twins = [self._twin(own) for own in sorted(made, key=lambda n: ranks[self.edge[n]])]
@@ -73,7 +114,12 @@ class GraphTrial:
         nodes = self.reference.segment(name, self._their_edge)
         own_nodes = self.candidate.segment(own, self._given)
         sample = Sample(self.reference.tensors[name], self._made[own])
-        return Twin(name, own, nodes, own_nodes, sample, settings=self._settings(nodes, own_nodes))
+        settings = self._settings(nodes, own_nodes)
+        reset = nodes[0] if settings and len(nodes) == 1 and nodes[0].kind in _PIECEWISE else None
+        for change in self._changes:
+            if found := next((n for n in nodes if n.name == change.reference.place), None):
+                reset, settings = found, settings or (str(change),)
+        return Twin(name, own, nodes, own_nodes, sample, settings=settings, reset=reset)
 
     def _settings(self, nodes: list[Node], own_nodes: list[Node]) -> tuple[str, ...]:
         """Attributes and constants that differ, where the two sides have the same operators."""
@@ -82,13 +128,22 @@ class GraphTrial:
         found: list[str] = []
         for theirs, own in zip(nodes, own_nodes, strict=True):
             absent = dict.fromkeys([*theirs.settings, *own.settings])
-            found += changed_settings({**absent, **theirs.settings}, {**absent, **own.settings})
+            rounded = {
+                name: old
+                for name, old in theirs.settings.items()
+                if isinstance(old, float)
+                and isinstance(new := own.settings.get(name), float)
+                and is_same_number(old, new, self._types)
+            }
+            found += changed_settings(
+                {**absent, **theirs.settings}, {**absent, **own.settings, **rounded}
+            )
             for names in zip(theirs.inputs, own.inputs, strict=False):
                 a = self.reference.graph.constants.get(names[0])
                 b = self.candidate.graph.constants.get(names[1])
                 if a is None or b is None or a.size != b.size:
                     continue
-                if not is_near(b.reshape(a.shape), a, limits.START_UNITS):
+                if not (is_near(b.reshape(a.shape), a, limits.START_UNITS) or is_rounded(a, b)):
                     values = (
                         f"{a.item():.7g} -> {b.item():.7g}" if a.size == 1 else "has other values"
                     )
@@ -105,10 +160,22 @@ class GraphTrial:
         nodes = [node for twin in twins for node in twin.nodes]
         exact = reference.graph.run_wide(given, nodes, reference.tensors)
         nodes = [node for twin in twins for node in twin.own_nodes]
-        wide = candidate.graph.run_wide(self._given, nodes, self._made)
-        return [self._rule(twin, exact, wide) for twin in twins]
+        restored = {name: array for twin in twins for name, array in self._unrounded(twin)}
+        wide = candidate.graph.run_wide({**restored, **self._given}, nodes, self._made)
+        return [self._rule(twin, exact, wide, restored) for twin in twins]
 
-    def _rule(self, twin: Twin, exact: Wide, wide: Wide) -> Twin:
+    def _unrounded(self, twin: Twin) -> Iterator[tuple[str, Array]]:
+        """The reference's values for the constants that the candidate holds in another type.
+
+        With them, float64 is as sharp for a float16 file as for any other.
+        """
+        theirs = _named_constants(self.reference, twin.nodes).values()
+        for name, own in _named_constants(self.candidate, twin.own_nodes).items():
+            others = (a for a in theirs if a.dtype != own.dtype and is_rounded(a, own))
+            if (found := next(others, None)) is not None:
+                yield name, found.reshape(own.shape)
+
+    def _rule(self, twin: Twin, exact: Wide, wide: Wide, restored: Arrays) -> Twin:
         theirs, own = twin.sample.reference, twin.sample.candidate
         if theirs.shape != own.shape or not same_kind(theirs, own):
             return replace(twin, ruling=Ruling(Outcome.PLAIN))
@@ -123,21 +190,28 @@ class GraphTrial:
             # An operator of the runtime's own has no float64, so only the real run can be judged.
             sample = sample.without_float64()
         their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
-        their_constants, own_constants = (_constants(ran, nodes) for ran, nodes, _ in sides)
+        their_constants = _constants(self.reference, twin.nodes, {})
+        own_constants = _constants(self.candidate, twin.own_nodes, restored)
+        held = [array for node in twin.own_nodes for array in node.held]
+        has_bodies = any(self.reference.graph.bodies(n, self.reference.tensors) for n in twin.nodes)
         # Over several nodes, other constants may be one factor that has moved.
-        is_reset = bool(twin.settings) and len(twin.nodes) == 1
+        is_alone = len(twin.nodes) == 1 and not has_bodies
+        is_reset = bool(twin.settings) and is_alone
         context = Context(
-            precision=precision(*their_tensors, *own_tensors),
-            narrowed=precision(*own_tensors) > precision(theirs),
+            precision=precision(*their_tensors, *own_tensors, *held),
+            narrowed=precision(*own_tensors, *held) > precision(theirs),
             terms=max(
                 (ran.graph.terms(node, ran.tensors) for ran, nodes, _ in sides for node in nodes),
                 default=1,
             ),
-            floors=limits.OPAQUE_FLOORS if len(twin.nodes) > 1 else limits.KERNEL_FLOORS,
+            floors=limits.KERNEL_FLOORS if is_alone else limits.OPAQUE_FLOORS,
             rounded_constants=their_constants != own_constants and not is_reset,
             scale=lambda: _scale(their_tensors),
         )
-        return replace(twin, sample=sample, ruling=judge(sample, context))
+        ruling = judge(sample, context)
+        if twin.reset and ruling.outcome not in GUILTY:
+            ruling = replace(ruling, outcome=Outcome.PLAIN)
+        return replace(twin, sample=sample, ruling=ruling)
 
 
 def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:
@@ -145,10 +219,15 @@ def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:
     return [ran.tensors[name] for name in names if name in ran.tensors]
 
 
-def _constants(ran: Ran, nodes: list[Node]) -> set[bytes]:
+def _named_constants(ran: Ran, nodes: list[Node]) -> Arrays:
+    constants = ran.graph.constants
+    return {name: constants[name] for node in nodes for name in node.inputs if name in constants}
+
+
+def _constants(ran: Ran, nodes: list[Node], restored: Arrays) -> set[bytes]:
     """The values of a segment's float constants, in whatever order or shape they are held."""
-    constants: Arrays = ran.graph.constants
-    arrays = [constants[name] for node in nodes for name in node.inputs if name in constants]
+    arrays = [restored.get(name, own) for name, own in _named_constants(ran, nodes).items()]
+    arrays += [array for node in nodes for array in node.held]
     arrays += [
         np.array(v, np.float32) for n in nodes for v in n.settings.values() if isinstance(v, float)
     ]

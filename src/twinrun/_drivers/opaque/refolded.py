@@ -4,9 +4,11 @@ Each keeps its own weights, and only their outputs are judged (rule 6, for the w
 """
 
 from twinrun._drivers.opaque.outer import OUTER, Means, Outer, settle
+from twinrun._drivers.opaque.scores import scores_behind
 from twinrun._drivers.sides import Stop, TwoSides
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.faults import gather
+from twinrun._drivers.tapped.trial import Tensor
 from twinrun._graph import Float64
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._trace.store import Store
@@ -30,9 +32,17 @@ class Refolded(TwoSides):
         outer = Outer(stage, recording, keep)
         if outer.trial.run.failure:
             raise Stop("the candidate fails")
+        self._tally.add_step(Result(outer.trial, self._judge(outer)))
+        scores = scores_behind(outer.trial)
+        if scores.unseen:
+            self._miss(scores.unseen)
+        if scores.stage:
+            self._judge(Outer(scores.stage, scores.stage.record(OUTER)))
+        self._advance(outer.trial)
+
+    def _judge(self, outer: Outer) -> list[Tensor]:
         judged = settle(outer, Means(Float64.ROUNDED, has_own_weights=True), self._options.ignore)
         wrong = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
         if gather(outer.trial, wrong):
             raise Stop("the outputs differ")
-        self._tally.add_step(Result(outer.trial, judged))
-        self._advance(outer.trial)
+        return judged

@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, inliner
 
 from twinrun._errors import UsageError
+from twinrun._frameworks.onnx.protos import nodes_in
 
 # Protocol buffers hold no more, and the graph is rewritten in memory.
 LARGEST = 2**31 - 2**20
@@ -30,7 +31,25 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"{path} is not an ONNX model, or is damaged or cut short. Export or copy it again."
         )
     _read_external_data(path, model)
-    return inliner.inline_local_functions(model) if model.functions else model
+    return inlined(model)
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its functions written out, as the runtime runs them.
+
+    ONNX's inliner forgets a function's default attributes, and skips one of another opset.
+    """
+    if not model.functions:
+        return model
+    versions = {own.domain: own.version for own in model.opset_import}
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for own in (own for function in model.functions for own in function.opset_import):
+        own.version = versions.get(own.domain, own.version)
+    for node in (node for graph in (model.graph, *model.functions) for node in nodes_in(graph)):
+        given = {attribute.name for attribute in node.attribute}
+        known = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in known if attribute.name not in given)
+    return inliner.inline_local_functions(model)
 
 
 def _check_size(path: Path, size: int) -> None:

@@ -2,7 +2,8 @@
 
 import ast
 import math
-from collections.abc import Collection
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -11,10 +12,25 @@ import onnx
 from onnx import helper, numpy_helper
 
 from twinrun._frameworks.onnx import wide
-from twinrun._frameworks.onnx.protos import cast, in_order, model_like, reads, value_info
+from twinrun._frameworks.onnx.bodies import Reach, is_taken, laid_out, only_moves
+from twinrun._frameworks.onnx.flow import FLOWS
+from twinrun._frameworks.onnx.listing import fill
+from twinrun._frameworks.onnx.protos import (
+    cast,
+    constants_of,
+    graphs_in,
+    held_by,
+    in_order,
+    model_like,
+    outline,
+    reads,
+    value_info,
+)
 from twinrun._frameworks.onnx.runtime import Runtime, Session
-from twinrun._graph import Arrays, Node, Wide
+from twinrun._graph import Arrays, Body, Node, Wide
+from twinrun._listing import Listing
 from twinrun._side import Array
+from twinrun._trace.store import digest_of_bytes
 
 _MADE = "/made by this graph"
 _REDUCES = ("Reduce", "GlobalAveragePool", "AveragePool", "GlobalLpPool")
@@ -39,12 +55,7 @@ class OnnxGraph:
 
     @cached_property
     def constants(self) -> dict[str, Array]:
-        graph = self.model.graph
-        found = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-        for node in graph.node:
-            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
-                found[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
-        return found
+        return constants_of(self.model.graph)
 
     def _describe(self, name: str, proto: onnx.NodeProto) -> Node:
         settings = {}
@@ -52,7 +63,8 @@ class OnnxGraph:
             if (value := _plain(helper.get_attribute_value(attribute))) is not None:
                 settings[attribute.name] = value
         outputs = tuple(filter(None, proto.output))
-        return Node(name, proto.op_type, tuple(reads(proto)), outputs, settings, _module(proto))
+        inputs, held = tuple(reads(proto)), tuple(held_by(proto))
+        return Node(name, proto.op_type, inputs, outputs, settings, _module(proto), held)
 
     def _defaults(self, proto: onnx.NodeProto) -> list[onnx.AttributeProto]:
         version = next((o.version for o in self.model.opset_import if o.domain == proto.domain), 1)
@@ -71,7 +83,8 @@ class OnnxGraph:
         if key not in self._sessions:
             self._sessions = {k: session for k, session in self._sessions.items() if not k}
             self._sessions[key] = self._runtime.session(self._exposed(made, cut))
-        found = self._sessions[key].run(given)
+        ends = {name + _MADE if name in cut else name for name in self.outputs}
+        found = self._sessions[key].run(given, ends)
         return {name.removesuffix(_MADE): array for name, array in found.items()}
 
     def _exposed(self, made: list[str], cut: Arrays) -> onnx.ModelProto:
@@ -92,6 +105,38 @@ class OnnxGraph:
         names = {node.name for node in nodes}
         protos = {name: proto for name, proto in self.protos.items() if name in names}
         return wide.evaluate(self.model, protos, self.constants, given, real)
+
+    def listing(self, tensors: Arrays) -> Listing:
+        fill(found := Listing(), self, tensors)
+        return found
+
+    def bodies(self, node: Node, tensors: Arrays) -> list[Body]:
+        proto, found = self.protos[node.name], []
+        for attribute, body in graphs_in(proto).items() if node.kind in FLOWS else ():
+            known = ChainMap(dict(tensors), self.constants)
+            taken = is_taken(proto, attribute, known)
+            reachable = taken or self._reach.may_run(proto, body)
+            found.append(Body(node, attribute, taken, reachable, not only_moves(body)))
+        return found
+
+    @cached_property
+    def _reach(self) -> Reach:
+        return Reach(self.model, self.constants)
+
+    def opened(
+        self, body: Body, nodes: Collection[Node], tensors: Arrays, outputs: Sequence[str] = ()
+    ) -> "OnnxGraph":
+        proto = self.protos[body.node.name]
+        flat = laid_out(proto, graphs_in(proto)[body.attribute], f"{body.name}/")
+        for node in (node for node in nodes if node.name != body.node.name):
+            flat.node.append(self.protos[node.name])
+            flat.node[-1].name = node.name
+        outputs = outputs or [value.name for value in flat.output]
+        return OnnxGraph(self._closed(flat, tensors, outputs), self._runtime)
+
+    def outline(self, names: Mapping[str, str]) -> bytes:
+        known = {name: names.get(name, name) for name in self.inputs}
+        return digest_of_bytes(repr(outline(self.model.graph, known)).encode())
 
     def terms(self, node: Node, tensors: Arrays) -> int:
         shapes: list[tuple[int, ...]] = [
@@ -118,14 +163,23 @@ class OnnxGraph:
 
     def part(self, nodes: Collection[Node], tensors: Arrays, output: str) -> onnx.ModelProto:
         """A model of just these nodes, which takes whatever they read from the others."""
-        made = {name for node in nodes for name in node.outputs}
-        needed = dict.fromkeys(n for node in nodes for n in node.inputs if n not in made)
+        protos = [self.protos[node.name] for node in nodes]
+        return self._closed(helper.make_graph(protos, "part", [], []), tensors, [output])
+
+    def _closed(
+        self, graph: onnx.GraphProto, tensors: Arrays, outputs: Sequence[str]
+    ) -> onnx.ModelProto:
+        """A model of some of this graph's nodes, with the inputs and constants that they read."""
+        made = {name for node in graph.node for name in node.output}
+        made.update(tensor.name for tensor in graph.initializer)
+        needed = dict.fromkeys(n for node in graph.node for n in reads(node) if n not in made)
+        own = [name for name in needed if name in self.constants]
         graph = helper.make_graph(
-            [self.protos[node.name] for node in nodes],
+            in_order(graph.node),
             "part",
             [value_info(name, tensors[name]) for name in needed if name not in self.constants],
-            [onnx.ValueInfoProto(name=output)],
-            [numpy_helper.from_array(self.constants[n], n) for n in needed if n in self.constants],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [*graph.initializer, *(numpy_helper.from_array(self.constants[n], n) for n in own)],
         )
         return model_like(self.model, graph)
 

@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from twinrun._drivers.sizes import derived
 from twinrun._errors import UsageError
 from twinrun._frameworks.onnx.graph import OnnxGraph
+from twinrun._frameworks.onnx.protos import axes_of
 from twinrun._frameworks.shared.inputs import LARGEST_DRAWN, Slot
 from twinrun._graph import Arrays
 from twinrun._judge.distance import is_float
@@ -20,7 +22,7 @@ _KEEPS_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose
 
 def signature(model: onnx.ModelProto, file: str) -> list[Slot]:
     constants = {tensor.name for tensor in model.graph.initializer}
-    slots = []
+    slots, axes = [], axes_of(model)
     for value in (v for v in model.graph.input if v.name not in constants):
         kind = value.type.tensor_type
         if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
@@ -28,25 +30,31 @@ def signature(model: onnx.ModelProto, file: str) -> list[Slot]:
                 f"{file}: its input {value.name!r} is no tensor of numbers, which is all that "
                 "twinrun can feed. Check the part after it, cut out with onnx.utils.extract_model."
             )
-        axes = tuple(d.dim_value if d.dim_value > 0 else d.dim_param for d in kind.shape.dim)
         dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        slots.append(Slot(value.name, dtype, axes if kind.HasField("shape") else None))
+        slots.append(Slot(value.name, dtype, axes.get(value.name)))
     return slots
 
 
+def _lengths(slots: list[Slot]) -> dict[str, int]:
+    lengths: dict[str, int] = {}
+    for shape in (slot.shape or () for slot in slots):
+        for number, axis in enumerate(shape):
+            is_picture = len(shape) == 4 and number > 1 and shape[1] in (1, 3, 4)
+            if isinstance(axis, str):
+                lengths.setdefault(
+                    axis, _BATCH if number == 0 else _SIDE if is_picture else _LENGTH
+                )
+    return {axis: max(derived(axis, lengths) or length, 0) for axis, length in lengths.items()}
+
+
 def draw(graph: OnnxGraph, slots: list[Slot], seed: int, step: int) -> Arrays:
-    random, sizes = np.random.default_rng([seed, step]), dict[str, int]()
+    """One batch. Each free axis of `slots` must have a name."""
+    random, lengths = np.random.default_rng([seed, step]), _lengths(slots)
     batch = {}
     for slot in slots:
         if slot.shape is None:
             raise UsageError(f"The input {slot.name!r} has no shape. Pass it with --inputs.")
-        shape = []
-        for number, axis in enumerate(slot.shape):
-            is_picture = len(slot.shape) == 4 and number > 1 and slot.shape[1] in (1, 3, 4)
-            free = _BATCH if number == 0 else _SIDE if is_picture else _LENGTH
-            shape.append(
-                axis if isinstance(axis, int) else sizes.setdefault(axis, free) if axis else free
-            )
+        shape = [axis if isinstance(axis, int) else lengths[axis] for axis in slot.shape]
         if np.prod(shape, dtype=float) > LARGEST_DRAWN:
             raise UsageError(
                 f"The input {slot.name!r} has shape {shape}, and twinrun draws at most "

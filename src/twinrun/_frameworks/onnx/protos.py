@@ -1,18 +1,40 @@
 """Small things to do with ONNX's protocol buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from twinrun._graph import Arrays
+from twinrun._graph import Arrays, Axes
 from twinrun._side import Array
+from twinrun._trace.store import digest
+
+_LITERALS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
 
 
 def value_info(name: str, array: Array) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(
         name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
     )
+
+
+def length_of(axis: onnx.TensorShapeProto.Dimension) -> int | str:
+    """A fixed axis's length, which may be 0, or a free one's name. Some write -1 for free."""
+    is_fixed = axis.HasField("dim_value") and axis.dim_value >= 0
+    return int(axis.dim_value) if is_fixed else str(axis.dim_param)
+
+
+def axes_of(model: onnx.ModelProto) -> Axes:
+    """Those of its inputs that declare a shape."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    kinds = ((v.name, v.type.tensor_type) for v in model.graph.input if v.name not in weights)
+    return {n: tuple(map(length_of, kind.shape.dim)) for n, kind in kinds if kind.HasField("shape")}
 
 
 def cast(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
@@ -22,13 +44,62 @@ def cast(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
     return {name: array.astype(types[name], copy=False) for name, array in inputs.items()}
 
 
+def graphs_in(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    """Its branches or its loop body, by attribute."""
+    return {a.name: a.g for a in node.attribute if a.HasField("g")}
+
+
+def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Its nodes, and those of their bodies."""
+    for node in graph.node:
+        yield node
+        for body in graphs_in(node).values():
+            yield from nodes_in(body)
+
+
+def constants_of(graph: onnx.GraphProto) -> dict[str, Array]:
+    found = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in (n for n in graph.node if n.op_type == "Constant" and n.attribute):
+        attribute = node.attribute[0]
+        if attribute.HasField("t"):
+            found[node.output[0]] = numpy_helper.to_array(attribute.t)
+        elif attribute.name in _LITERALS:
+            value = helper.get_attribute_value(attribute)
+            found[node.output[0]] = np.array(value, _LITERALS[attribute.name])
+    return found
+
+
+def held_by(node: onnx.NodeProto) -> Iterator[Array]:
+    """The constants in its attributes and its bodies."""
+    yield from (numpy_helper.to_array(a.t) for a in node.attribute if a.HasField("t"))
+    for body in graphs_in(node).values():
+        yield from map(numpy_helper.to_array, body.initializer)
+        yield from (array for inner in body.node for array in held_by(inner))
+
+
+def outline(graph: onnx.GraphProto, names: Mapping[str, object]) -> list[object]:
+    """What a graph computes, without its own names. `names` stand for those from outside."""
+    known = {**names, **{n: digest(array) for n, array in constants_of(graph).items()}}
+    known |= {v.name: (len(names), n) for n, v in enumerate(graph.input) if v.name not in known}
+    found: list[object] = []
+    for node in (n for n in in_order(graph.node) if not known.keys() >= {*n.output}):
+        attributes = [
+            (a.name, outline(a.g, known) if a.HasField("g") else a.SerializeToString())
+            for a in sorted(node.attribute, key=lambda a: a.name)
+        ]
+        found.append((node.domain, node.op_type, [known.get(n) for n in node.input], attributes))
+        known |= {n: (len(names), len(found), place) for place, n in enumerate(node.output) if n}
+    return [*found, [known.get(value.name) for value in graph.output]]
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and the names that its branches and loop bodies take from outside."""
     yield from filter(None, node.input)
-    for body in (a.g for a in node.attribute if a.HasField("g")):
+    for body in graphs_in(node).values():
         own = {v.name for v in (*body.input, *body.initializer)}
         own.update(name for inner in body.node for name in inner.output)
         yield from (name for inner in body.node for name in reads(inner) if name not in own)
+        yield from (value.name for value in body.output if value.name not in own)
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

@@ -1,5 +1,6 @@
 """Sessions of ONNX Runtime, and its optimizers, which only its log names."""
 
+import ctypes
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnx import helper, numpy_helper
 
 from twinrun._errors import Unavailable
 from twinrun._frameworks.onnx.settings import RuntimeSettings
@@ -41,7 +43,7 @@ RULES = {
     "Level2_RuleBasedTransformer": ("ClipQuantRewrite", "ReluQuantRewrite"),
 }
 _LOGGED = re.compile(rb"GraphTransformer (\S+) modified: (\d)")
-_FOREIGN = re.compile(r"bfloat16|float[48]|int[24]\b")  # types that it cannot hand to NumPy
+_FOREIGN = re.compile(r"^tensor.*(bfloat16|float[48]|int[24]\b)")  # it gives no array of these
 _INFO, _FATAL = 1, 4
 
 
@@ -101,11 +103,16 @@ class Session:
     def __init__(self, session: Any) -> None:
         self._session = session
         self.inputs: list[str] = [value.name for value in session.get_inputs()]
+        ends = (*session.get_inputs(), *session.get_outputs())
+        self._foreign = {value.name for value in ends if _FOREIGN.search(value.type)}
 
-    def run(self, inputs: Arrays) -> Arrays:
-        """Its outputs that are tensors of numbers."""
-        outputs = self._session.get_outputs()
-        found = self._run([v.name for v in outputs if not _FOREIGN.search(v.type)], inputs)
+    def run(self, inputs: Arrays, ends: Collection[str] = ()) -> Arrays:
+        """Its outputs that are tensors of numbers, in NumPy's own types unless among `ends`.
+
+        The runtime has hardly a kernel for the others, so inside a graph they are a stray cast.
+        """
+        names = [v.name for v in self._session.get_outputs()]
+        found = self._run([n for n in names if n in ends or n not in self._foreign], inputs)
         return {n: a for n, a in found.items() if isinstance(a, np.ndarray) and a.dtype != object}
 
     def results(self, inputs: Arrays) -> Arrays:
@@ -114,9 +121,31 @@ class Session:
         return dict(pair for name, value in found.items() for pair in _as_arrays(name, value))
 
     def _run(self, names: list[str], inputs: Arrays) -> dict[str, Any]:
-        given = {name: inputs[name] for name in self.inputs}
+        foreign = [name for name in names if name in self._foreign]
+        plain = [name for name in names if name not in self._foreign]
         with _as_failure(loading=False):
-            return dict(zip(names, self._session.run(names, given) if names else (), strict=True))
+            given = {
+                n: _as_value(inputs[n]) if n in self._foreign else inputs[n] for n in self.inputs
+            }
+            found = dict(zip(plain, self._session.run(plain, given) if plain else (), strict=True))
+            if foreign:
+                given = {name: _as_value(inputs[name]) for name in self.inputs}
+                values = self._session.run_with_ort_values(foreign, given)
+                found.update(zip(foreign, map(_from_value, values), strict=True))
+        return {name: found[name] for name in names}
+
+
+def _as_value(array: Array) -> Any:
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.array(array, order="C"), kind)
+
+
+def _from_value(value: Any) -> Array:
+    """A tensor of a type that NumPy lacks, from its bytes. Outputs are in the host's memory."""
+    size = value.tensor_size_in_bytes()
+    content = ctypes.string_at(value.data_ptr(), size) if size else b""
+    tensor = onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=content)
+    return numpy_helper.to_array(tensor)
 
 
 def _as_arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:

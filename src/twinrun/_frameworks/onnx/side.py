@@ -8,6 +8,7 @@ import onnx
 
 from twinrun._errors import Unavailable, UsageError, user_traceback
 from twinrun._frameworks.onnx import scripts
+from twinrun._frameworks.onnx.files import inlined
 from twinrun._frameworks.onnx.graph import OnnxGraph
 from twinrun._frameworks.onnx.runtime import CPU, LAYOUT_PASSES, Runtime, Session
 from twinrun._frameworks.user_passes import UserPasses
@@ -62,7 +63,7 @@ class OnnxSide:
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
         try:
-            return self._own.apply(copy, off | self.runtime.off)
+            return inlined(self._own.apply(copy, off | self.runtime.off))
         except UsageError:
             raise
         except Exception as error:

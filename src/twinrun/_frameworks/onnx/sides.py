@@ -1,22 +1,26 @@
 """The two sides of a comparison of model files, and their batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from twinrun._drivers.graphs.names import pair_names
+from twinrun._drivers.sizes import shared_axes
 from twinrun._errors import UsageError
 from twinrun._frameworks.onnx import inputs
 from twinrun._frameworks.onnx.files import read_model
 from twinrun._frameworks.onnx.graph import OnnxGraph
+from twinrun._frameworks.onnx.protos import axes_of
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.settings import RuntimeSettings
 from twinrun._frameworks.onnx.side import OnnxSide, onnx_passes
 from twinrun._frameworks.shared.inputs import describe, fit, read
 from twinrun._frameworks.user_passes import PassesSettings, check_known
-from twinrun._graph import Arrays, switches
+from twinrun._graph import Arrays, Axes, switches
 from twinrun._side import Failed
 from twinrun._spec import Spec
 
@@ -28,6 +32,7 @@ class Opened:
     reference: OnnxSide
     candidate: OnnxSide
     batches: Iterator[Arrays]
+    axes: Axes  # that fit both
     note: str
 
 
@@ -53,8 +58,10 @@ def open_files(
             )
     reference = _side(case, model, specs[0], False) if specs[0] else plain
     candidate = _side(other or case, twin, specs[1], other is None and not specs[0])
+    graph = OnnxGraph(model, Runtime())
+    axes = _shared_axes(graph, twin, candidate)
+    slots = [replace(slot, shape=axes.get(slot.name)) for slot in slots]
     if given is None:
-        graph = OnnxGraph(model, Runtime())
         batches = (inputs.draw(graph, slots, seed, step) for step in range(steps))
         first, source = inputs.draw(graph, slots, seed, 0), "inputs drawn from its signature"
         fix = "Pass real ones with --inputs."
@@ -67,7 +74,14 @@ def open_files(
         plain.run(first)
     except Failed as error:
         raise UsageError(f"{case} does not run on {source}. {fix}\n{error}") from None
-    return Opened(reference, candidate, batches, note if slots else "")
+    return Opened(reference, candidate, batches, axes, note if slots else "")
+
+
+def _shared_axes(reference: OnnxGraph, model: onnx.ModelProto, candidate: OnnxSide) -> Axes:
+    with suppress(Failed):  # a pass that raises is a finding, which the driver makes
+        model = candidate.model()
+    own, names = axes_of(model), pair_names(OnnxGraph(model, Runtime()).inputs, reference.inputs)
+    return shared_axes(axes_of(reference.model), {names[n]: own[n] for n in names if n in own})
 
 
 def _loadable(path: Path, model: onnx.ModelProto) -> OnnxSide:

@@ -3,7 +3,8 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,15 @@ import onnx
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
-from twinrun._frameworks.onnx.protos import model_like, reads, value_info
+from twinrun._frameworks.onnx.flow import FLOWS
+from twinrun._frameworks.onnx.protos import (
+    constants_of,
+    graphs_in,
+    in_order,
+    model_like,
+    reads,
+    value_info,
+)
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._graph import Arrays, Wide
 from twinrun._judge import limits
@@ -53,7 +62,7 @@ def evaluate(
             # The evaluator has gaps and faults, and a floor that came from one would excuse
             # anything.
             types = {
-                n: next((s[n].dtype for s in (real, given, constants) if n in s), None)
+                n: next((s[n].dtype for s in (real, constants, given) if n in s), None)
                 for n in inputs
             }
             narrow = _by_runtime(model, node, inputs, types) or {
@@ -104,13 +113,16 @@ def _by_reference(
 ) -> dict[str, Any] | None:
     settings = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
-    if node.domain not in ("", "ai.onnx") or any(a.HasField("g") for a in node.attribute):
+    if node.domain not in ("", "ai.onnx") or (graphs_in(node) and node.op_type not in FLOWS):
         return None
     names = [name for name in node.output if name]
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             arguments = [inputs[name] if name else None for name in node.input]
+            if flow := FLOWS.get(node.op_type):
+                results = flow(partial(_run_body, model, inputs), *arguments, **settings)
+                return {name: v for name, v in zip(node.output, results, strict=True) if name}
             own = _OWN.get(node.op_type) if len(names) == 1 else None
             if own and (result := own(*arguments, **settings)) is not None:
                 return {names[0]: widen(result)}
@@ -120,6 +132,19 @@ def _by_reference(
     except Exception:  # it refuses what it lacks with errors of every class
         return None
     return dict(zip(names, map(widen, values), strict=True))
+
+
+def _run_body(
+    model: onnx.ModelProto, outer: Mapping[str, Any], body: onnx.GraphProto, given: Sequence[Any]
+) -> list[Any]:
+    """Raises if one of its nodes has no float64."""
+    known = {**outer, **{name: widen(array) for name, array in constants_of(body).items()}}
+    known.update(zip((value.name for value in body.input), map(widen, given), strict=True))
+    for node in (node for node in in_order(body.node) if node.op_type != "Constant"):
+        if (made := _by_reference(model, node, {n: known[n] for n in reads(node)})) is None:
+            raise NotImplementedError(node.op_type)
+        known.update(made)
+    return [known[value.name] for value in body.output]
 
 
 def _error_function(x: Array) -> Array:

@@ -21,6 +21,8 @@ class PaddleEngine:
     shares_draws = True  # a program draws from Paddle's generator as the dynamic graph does
     has_own_weights = False
     parts: Sequence[str] = ()
+    free_axes: Sequence[Any] = ()
+    notes: Sequence[str] = ()
     covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str] = frozenset()) -> None:

@@ -11,12 +11,15 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from twinrun._drivers import paths
+from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.engines import scripts
 from twinrun._frameworks.torch.engines.pieces import Around, Owner, Piece, stretches
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
+from twinrun._listing import Listing
+from twinrun._side import Array
 from twinrun._trace.store import digest
 
 
@@ -47,6 +50,9 @@ class TorchEngine:
         self.aim = Aim()
         self.parts: list[str] = []
         self.widen: Widen | None = None
+        self.listing: Listing | None = None
+        self.free_axes: list[tuple[Array, tuple[int | str, ...]]] = []
+        self.notes: list[str] = []
         self._cache: dict[object, Any] = {}
         self._drawn: tuple[list[Node], list[Node]] = [], []
         self._calls: list[scripts.Recorded] = []
@@ -81,6 +87,12 @@ class TorchEngine:
         """Surround one run of a step."""
         self.widen, self.parts = widen, []
         yield
+
+    @contextmanager
+    def listed(self, listing: Listing) -> Iterator[None]:
+        """Surround a run whose operators are listed."""
+        with patched(self, "listing", listing):
+            yield
 
     def is_meant(self, path: str) -> bool:
         return True

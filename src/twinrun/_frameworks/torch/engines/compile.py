@@ -1,10 +1,8 @@
 """The engine behind `compile`, and behind a case that calls torch.compile itself."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,12 +10,16 @@ from torch import fx, nn
 
 from twinrun._drivers import paths
 from twinrun._errors import Unavailable, UsageError, suggest
+from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.engines import inductor
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
+from twinrun._frameworks.torch.engines.listing import PICKS, running_module
 from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes, stretches
+from twinrun._frameworks.torch.engines.printed import add_printed
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim, Drawing, Float64, Pass
+from twinrun._listing import Listing
 from twinrun._report import count, some
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -89,16 +91,30 @@ class Compile(TorchEngine):
             scalar = {"cpp.simdlen": 1} if widen else {}
             options = {**compiler.options, **scalar}
             stack.enter_context(inductor.configured(compiler.mode, options, draws))
-            if self.off or self.aim.watch:
-                stack.enter_context(self._switches.applied(self.off))
+            if (off := self.off | self._shown) or self.aim.watch:
+                stack.enter_context(self._switches.applied(off))
             yield
+
+    @contextmanager
+    def listed(self, listing: Listing) -> Iterator[None]:
+        def show(text: str) -> None:
+            if not private.in_backward():
+                add_printed(listing, text)
+
+        with super().listed(listing), inductor.showing_graphs(show):
+            yield
+
+    @property
+    def _shown(self) -> frozenset[str]:
+        """Inductor's code keeps its tensors to itself, unless an operator is left to ATen."""
+        shows = self.listing and self.listing.keeps_values and self._compiler.backend == "inductor"
+        return inductor.fallbacks(PICKS if shows else ())
 
     def call(self, invocation: Invocation) -> Any:
         module, self._called = invocation.module, invocation.path
-        if self.aim.parts is None:
-            compiled = self._cached(id(module), lambda: self._compile(module, self._lowering()))
-        elif (compiled := self._captured.get(id(module))) is None:
-            compiled = self._captured[id(module)] = self._compile(module, self._capture)
+        if self.aim.parts is not None and id(module) not in self._captured:
+            self._captured[id(module)] = self._compile(module, self._capture)
+        compiled = self._lowered(module) if self.aim.parts is None else self._captured[id(module)]
         with torch.compiler.set_stance("default"):
             return compiled(*invocation.args, **invocation.kwargs)
 
@@ -106,7 +122,14 @@ class Compile(TorchEngine):
         return torch.compile(function, backend=backend, dynamic=self._compiler.dynamic)
 
     def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
-        return self._cached(id(piece), lambda: self._compile(piece, self._lowering()))(*inputs)
+        return self._lowered(piece)(*inputs)
+
+    def _lowered(self, module: nn.Module) -> Callable[..., Any]:
+        key = id(module), self._shown
+        made: Callable[..., Any] = self._cached(
+            key, lambda: self._compile(module, self._lowering())
+        )
+        return made
 
     def update(self, step: Callable[..., Any]) -> Callable[..., Any]:
         if not self._compiler.optimizer or self.widen or self.aim.parts is not None:
@@ -165,15 +188,8 @@ class Compile(TorchEngine):
 
     def _running_module(self) -> str:
         """After a graph break, a module's forward is compiled by itself."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not Compile.call.__code__:
-            if (
-                frame.f_code.co_name == "_call_impl"
-                and id(frame.f_locals.get("self")) in self._paths
-            ):
-                return self._paths[id(frame.f_locals["self"])]
-            frame = frame.f_back
-        return self._called
+        path = running_module(self._paths, stop=Compile.call.__code__)
+        return self._called if path is None else path
 
     def _owner(self, outer: str) -> Owner:
         """Dynamo names the modules around a node by their identities."""
@@ -288,8 +304,8 @@ class AsWritten(Compile):
         backend: Backend | None = None
         if self.aim.parts is not None:
             backend = self._capture
-        elif self.widen or self.off or self.aim.watch:
-            backend = self._cached("backend", self._lowering)
+        elif self.widen or self.off or self._shown or self.aim.watch:
+            backend = self._cached(("backend", self._shown), self._lowering)
         with torch.compiler.set_stance("default", force_backend=backend):
             output = invocation.plainly()
         self._graphs += inductor.graphs_captured() - before if backend is None else 0

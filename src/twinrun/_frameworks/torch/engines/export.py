@@ -4,8 +4,9 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor, fx, nn
 
 from twinrun._drivers import paths
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.torch import private, trees
+from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine, signature
 from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
 from twinrun._frameworks.user_passes import UserPasses
+from twinrun._graph import Aim
 from twinrun._report import count
 
 _REASON_LINES = 4
@@ -106,6 +108,26 @@ def unwrapped(path: str, inner: str, wrapper: str) -> str:
     return paths.join(path, inner.partition(".")[2] if wrapper else inner)
 
 
+@dataclass(frozen=True)
+class _Program:
+    graph: fx.GraphModule
+    flat: Flat
+    guards: Callable[..., object] | None
+
+    @property
+    def axes(self) -> list[tuple[int | str, ...]]:
+        examples = (node.meta["val"] for node in self.graph.graph.find_nodes(op="placeholder"))
+        return [tuple(n if isinstance(n, int) else str(n) for n in t.shape) for t in examples]
+
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        try:
+            if self.guards:
+                self.guards(*inputs)
+        except AssertionError:
+            return False
+        return True
+
+
 class Export(TorchEngine):
     tool = "torch.export"
 
@@ -114,18 +136,26 @@ class Export(TorchEngine):
         self._dynamic = dynamic
         self._operators = 0
 
-    def _export(self, invocation: Invocation) -> tuple[fx.GraphModule, Flat]:
+    def _export(self, invocation: Invocation) -> _Program:
         flat, inputs = Flat(invocation), inputs_of(invocation)
         with capturing("torch.export"):
             axes = free_axes(inputs) if self._dynamic else None
             program = torch.export.export(flat, inputs, dynamic_shapes=axes)
-            return program.module(check_guards=False), flat
+            # The guards are a module of their own, which the user's passes should not meet.
+            guards = getattr(program.module(), "_guards_fn", None) if self._dynamic else None
+            return _Program(program.module(check_guards=False), flat, guards)
 
     def call(self, invocation: Invocation) -> Any:
         key = signature(invocation, shapes=not self._dynamic)
-        graph, flat = self._cached(key, lambda: self._export(invocation))
+        program, inputs = self._cached(key, lambda: self._export(invocation)), inputs_of(invocation)
+        if self._dynamic and self.aim == Aim() and not self.widen:
+            with private.unobserved():
+                given = [arrays.to_array(t).copy() for t in inputs if arrays.is_plain(t)]
+            self.free_axes = list(zip(given, program.axes, strict=False))
+        if not program.takes(inputs):  # export itself says that it holds only for other shapes
+            program = self._cached(signature(invocation), lambda: self._export(invocation))
         owner = owner_in(invocation.path, "model")
-        return flat.output(self._run(graph, owner, inputs_of(invocation)))
+        return program.flat.output(self._run(program.graph, owner, inputs))
 
     def _run(self, graph: fx.GraphModule, owner: Owner, inputs: Sequence[Any]) -> Any:
         if self.aim.parts is not None:

@@ -1,7 +1,7 @@
 """The private parts of torch.compile: its settings, and switches for the passes behind it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -54,6 +54,26 @@ def configured(mode: str | None, options: Mapping[str, Any], draws: bool) -> Ite
     # Random operators are then left to ATen, where both sides get the same numbers.
     settings.update({"fallback_random": True} if draws else {})
     with torch._inductor.config.patch(settings), torch._dynamo.config.patch(_ROOM):
+        yield
+
+
+def fallbacks(operators: Iterable[str]) -> frozenset[str]:
+    """The switches that leave these operators to their own kernels."""
+    return frozenset(f"{_LOWERING}{space}.{n}" for n in operators for space in ("aten", "prims"))
+
+
+@contextmanager
+def showing_graphs(show: Callable[[str], None]) -> Iterator[None]:
+    """Show the text of each compiled graph that runs, as its passes have left it."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    plain = CompiledFxGraph.__call__
+
+    def call(graph: CompiledFxGraph, inputs: Sequence[Any]) -> Any:
+        show(getattr(graph, "inductor_post_grad_graph_str", ""))
+        return plain(graph, inputs)
+
+    with patched(CompiledFxGraph, "__call__", call):
         yield
 
 

@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor, fx
 
+from twinrun._drivers import paths
+from twinrun._drivers.graphs.names import output_notes, pair_outputs
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.onnx import scripts as onnx_scripts
 from twinrun._frameworks.onnx import wide
 from twinrun._frameworks.onnx.files import read_model
 from twinrun._frameworks.onnx.graph import OnnxGraph
-from twinrun._frameworks.onnx.protos import cast
+from twinrun._frameworks.onnx.listing import fill
+from twinrun._frameworks.onnx.protos import axes_of, cast
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.side import OnnxSide
 from twinrun._frameworks.torch import arrays, private, trees
@@ -31,11 +33,13 @@ from twinrun._frameworks.torch.engines.export import (
     unwrapped,
 )
 from twinrun._frameworks.user_passes import UserPasses
-from twinrun._graph import Arrays, Float64, Node, Pass
+from twinrun._graph import Aim, Arrays, Float64, Node, Pass
+from twinrun._listing import Listing
 from twinrun._report import count
 from twinrun._side import Failed
 
 FOLDING, KERNELS = "exporter-optimizer", "runtime-kernels"
+_NARROW = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 _SCRIPT = """
 import onnxruntime
 
@@ -87,16 +91,24 @@ class OnnxExport(Export):
 
     def _whole(self, invocation: Invocation) -> Any:
         with private.no_modes():
-            # The weights are part of the file. Only the first export and the latest are kept.
-            known = self._cached(("onnx", signature(invocation, not self._dynamic)), dict)
-            if (weights := weights_digest(invocation.module, torch.float32)) not in known:
-                for later in list(known)[1:]:
-                    del known[later]
-                known[weights] = self._to_onnx(invocation)
-            side, inputs = known[weights].side, inputs_of(invocation)
-            names = [value.name for value in side.model().graph.input]
-            outputs = self._outputs(side, dict(zip(names, inputs, strict=True)), invocation.path)
-            return known[weights].flat.output(outputs)
+            exported, inputs = self._exported(invocation, not self._dynamic), inputs_of(invocation)
+            declared = zip(axes_of(exported.side.model()).values(), inputs, strict=False)
+            lengths = (pair for axes, t in declared for pair in zip(axes, t.shape, strict=False))
+            if any(isinstance(axis, int) and axis != length for axis, length in lengths):
+                exported = self._exported(invocation, shapes=True)  # it could not free that axis
+            names = [value.name for value in exported.side.model().graph.input]
+            given = dict(zip(names, inputs, strict=True))
+            outputs = self._outputs(exported.side, given, invocation.path)
+            return exported.flat.output(list(outputs.values()))
+
+    def _exported(self, invocation: Invocation, shapes: bool) -> _Exported:
+        """The weights are part of the file. Only the first export and the latest are kept."""
+        known: dict[object, _Exported] = self._cached(("onnx", signature(invocation, shapes)), dict)
+        if (weights := weights_digest(invocation.module, torch.float32)) not in known:
+            for later in list(known)[1:]:
+                del known[later]
+            known[weights] = self._to_onnx(invocation)
+        return known[weights]
 
     def _to_onnx(self, invocation: Invocation) -> _Exported:
         flat, inputs = Flat(invocation), inputs_of(invocation)
@@ -121,7 +133,7 @@ class OnnxExport(Export):
             ) from None
         return OnnxSide(model, self._runtime.without(self.off), self._own)
 
-    def _outputs(self, side: OnnxSide, inputs: dict[str, Tensor], path: str) -> list[Tensor]:
+    def _outputs(self, side: OnnxSide, inputs: dict[str, Tensor], path: str) -> dict[str, Tensor]:
         self._side = side
         device = next((tensor.device for tensor in inputs.values()), None)
         given = {name: arrays.to_array(tensor) for name, tensor in inputs.items()}
@@ -129,10 +141,20 @@ class OnnxExport(Export):
             made = self._by_reference(side, given)
         else:
             made = side.run(cast(side.model(), given))
+            if self.listing:
+                self._list(self.listing, side, cast(side.model(), given))
+        if self.aim == Aim() and not self.widen:
+            axes = axes_of(side.model())
+            self.free_axes = [(given[name].copy(), axes[name]) for name in given if name in axes]
         if self.aim.watch:
             before, after = OnnxGraph(side.model(), Runtime()).nodes, side.graph().nodes
             self._drawn = self._named(before, before, path), self._named(after, before, path)
-        return [torch.from_numpy(np.array(array)).to(device) for array in made.values()]
+        return {name: arrays.new_tensor(array).to(device) for name, array in made.items()}
+
+    def _list(self, listing: Listing, side: OnnxSide, given: Arrays) -> None:
+        """List the graph that really runs, which is the optimized one."""
+        graph = side.graph()
+        fill(listing, graph, {**given, **graph.run(given)})
 
     def _by_reference(self, side: OnnxSide, given: Arrays) -> Arrays:
         graph = OnnxGraph(side.model(), Runtime())
@@ -142,6 +164,8 @@ class OnnxExport(Export):
             graph.model, graph.protos, graph.constants, given, real, doubt=KERNELS not in self.off
         )
         made, self.widened_all = run.tensors, not run.not_widened
+        if self.listing:
+            fill(self.listing, graph, {**real, **made} if self.widen else real, not self.widen)
         found = {name: made.get(name, wide.widen(real[name])) for name in graph.outputs}
         return found if self.widen else {n: a.astype(real[n].dtype) for n, a in found.items()}
 
@@ -200,7 +224,7 @@ class OnnxExport(Export):
 
 
 class OnnxFile(OnnxExport):
-    """A file that was exported elsewhere. Inputs go by name or in order, and outputs in order."""
+    """A file that was exported elsewhere. Inputs and outputs go by name, or else in order."""
 
     has_own_weights = True
 
@@ -208,8 +232,11 @@ class OnnxFile(OnnxExport):
         super().__init__(runtime, own, dynamic=False)
         self._path, self._model = path, read_model(path)
         self._graph = OnnxGraph(self._model, Runtime())
-        if any(array.dtype == np.float16 for array in self._graph.constants.values()):
-            self.precision = "float16"
+        held = (array for node in self._graph.nodes for array in node.held)
+        types = {array.dtype.name for array in (*self._graph.constants.values(), *held)}
+        ends = (*self._model.graph.input, *self._model.graph.output)
+        types |= {_NARROW.get(value.type.tensor_type.elem_type, "") for value in ends}
+        self.precision = next((name for name in _NARROW.values() if name in types), None)
 
     def call(self, invocation: Invocation) -> Any:
         side: OnnxSide = self._cached("file", lambda: self._open(self._model))
@@ -230,19 +257,33 @@ class OnnxFile(OnnxExport):
                 if "INVALID_ARGUMENT" not in str(error):
                     raise
                 raise UsageError(f"The case's batch does not fit {self._path}.\n{error}") from None
-        template = invocation.plainly()
-        own = distinct_tensors(template)
+            return self._as_returned(invocation.plainly(), outputs)
+
+    def _as_returned(self, template: Any, outputs: dict[str, Tensor]) -> Any:
+        """The file's outputs in the places of the model's."""
+        names = output_names(template)
+        theirs = {names[id(t)][0]: t for t in distinct_tensors(template)}
+        paired = pair_outputs(outputs, theirs, lambda slot: names[id(theirs[slot])])
+        self.notes = output_notes(list(outputs), list(theirs), paired)
+        given = {slot: outputs[name] for name, slot in paired.items()}
         # An output that the file lacks is left empty, and so is found, or ignored by its name.
-        outputs += [tensor.new_empty(0) for tensor in own[len(outputs) :]]
-        return rebuilt(template, outputs[: len(own)])
+        return rebuilt(template, [given.get(slot, t.new_empty(0)) for slot, t in theirs.items()])
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
-        return (
-            super().advice(passes)
-            if passes
-            else [
-                f"the graph or the weights in {self._path} differ from the model's; to place a "
-                "fault of "
-                "the exporter, check against onnxruntime"
-            ]
-        )
+        if passes:
+            return super().advice(passes)
+        return [
+            f"the graph or the weights in {self._path} differ from the model's; to place a fault "
+            "of the exporter, check against onnxruntime"
+        ]
+
+
+def output_names(output: Any) -> dict[int, list[str]]:
+    """What a file may call each tensor of a model's output, by identity. Its slot comes first."""
+    names: dict[int, list[str]] = {}
+    fields = dict(enumerate(getattr(output, "_fields", ())))  # a named tuple's
+    for slot, tensor, _ in trees.leaves(output, everything=True):
+        first, dot, rest = slot.partition(".")
+        field = fields.get(int(first), first) if first.isdigit() else first
+        names.setdefault(id(tensor), []).extend([slot, field + dot + rest, paths.last(slot)])
+    return names
