@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrun._graph import Engine
+from twinrun._listing import Listing
 from twinrun._report import Phase
 
 Array = NDArray[Any]
@@ -283,6 +284,7 @@ class Plan:
     transcribed: bool = False  # the run's `transcript` is wanted
     needed: frozenset[Site] | None = None  # elsewhere the tap takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
+    listing: Listing | None = None  # to be filled with the forward pass's operators
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.engines.base import TorchEngine
+from twinrun._frameworks.torch.engines.listing import listed
 from twinrun._frameworks.torch.frugal import halving_what_is_saved
 from twinrun._frameworks.torch.functions import inputs
 from twinrun._frameworks.torch.functions.declared import Declared
@@ -177,7 +178,10 @@ class TorchSide:
             if arrays.is_plain(own):
                 dtype = widen.wider(own.dtype, always=True) if widen else None
                 make = inputs.laid_out if function else arrays.made_like
-                own = make(batch.arrays[Entry(slot)].load(), own, dtype)
+                array = batch.arrays[Entry(slot)].load()
+                if (shape := array.shape[: own.ndim]) != own.shape:  # a free axis at another size
+                    own = own.new_empty(shape)
+                own = make(array, own, dtype)
             track = inputs.writable if function else Tensor.requires_grad_
             made[id(tensor)] = track(own, tensor.requires_grad)
         return trees.copied(batch.private, made)
@@ -260,6 +264,8 @@ class TorchSide:
                     stack.enter_context(halving_what_is_saved(job, watch))
                 stack.enter_context(Boundaries(job, watch).tapped())
                 stack.enter_context(training.tapped())
+                if plan.listing:
+                    stack.enter_context(listed(plan.listing, job.model, self.engine))
                 if self.engine:
                     stack.enter_context(self.engine.running(widen, self._loaded.draws))
                     widen = widen if self.engine.float64 is Float64.EXACT else None
