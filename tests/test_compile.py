@@ -1,10 +1,10 @@
 """torch.compile. Planted faults use a backend of their own, which needs no C++ compiler."""
 
-import itertools
 import math
 from dataclasses import replace
 
 import engines
+import graphing
 import pytest
 import torch
 from helpers import (
@@ -27,8 +27,6 @@ from torch.nn import functional as F
 
 import twinrun
 
-NUMBERS = itertools.count()
-
 
 def backend(edit):
     """A variant whose backend calls `edit(node, graph)` on each node."""
@@ -39,9 +37,7 @@ def backend(edit):
         graph.recompile()
         return graph
 
-    name = f"test_{next(NUMBERS)}"
-    torch._dynamo.register_backend(lower, name)
-    return f"compile:{name}"
+    return graphing.backend(lower)
 
 
 def swapping(old, new):

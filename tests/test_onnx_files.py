@@ -7,9 +7,9 @@ import onnx
 import pytest
 import torch
 import zoo
+from graphing import half, small
 from helpers import finds, quiet, undecided
-from onnx import helper, numpy_helper, parser
-from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnx import helper
 from safetensors.numpy import save_file
 
 import twinrun
@@ -54,16 +54,6 @@ def rename_all(model):
     for value in (*model.graph.initializer, *model.graph.output):
         value.name = f"_{value.name}"
     model.graph.ClearField("value_info")
-
-
-def small(path, body, inputs="float[N, 4] x", outputs="float[N, 4] y", **weights):
-    model = parser.parse_model(
-        f'<ir_version: 9, opset_import: ["": 20]> g ({inputs}) => ({outputs}) {{ {body} }}'
-    )
-    arrays = (numpy_helper.from_array(np.float32(value), name) for name, value in weights.items())
-    model.graph.initializer.extend(arrays)
-    onnx.save(model, path)
-    return str(path)
 
 
 W = np.random.default_rng(0).standard_normal((4, 4))
@@ -290,14 +280,11 @@ def test_names_stay_text_in_a_drawing_and_a_script(cli, write):
 
 @pytest.mark.parametrize("float32_ends", [True, False])
 def test_a_float16_file_is_judged_by_its_rounding(tmp_path, float32_ends):
-    def half(path):
-        onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=float32_ends), path)
-        return path
-
     body = "a = MatMul(x, w)  y = {}(a)"
     before = small(tmp_path / "a.onnx", body.format("Tanh"), w=W)
-    quiet(before, half(small(tmp_path / "b.onnx", body.format("Tanh"), w=W)))
-    finds(before, half(small(tmp_path / "c.onnx", body.format("Erf"), w=W)), ("forward", "y"))
+    quiet(before, half(small(tmp_path / "b.onnx", body.format("Tanh"), w=W), float32_ends))
+    wrong = half(small(tmp_path / "c.onnx", body.format("Erf"), w=W), float32_ends)
+    finds(before, wrong, ("forward", "y"))
 
 
 def test_rescaled_weights_are_harmless(tmp_path):

@@ -137,6 +137,10 @@ class Engine(Passes, Protocol):
         """The inputs of its latest run, each with the axes that its graph declares."""
 
     @property
+    def lacking(self) -> Mapping[str, Sequence[str]]:
+        """The slots of the model's outputs that its graph lacks, each with its names."""
+
+    @property
     def notes(self) -> Sequence[str]: ...
     @property
     def covered(self) -> Collection[str] | None:

@@ -13,7 +13,7 @@ from twinrun._detail import IGNORED, UNDECIDED, Module
 from twinrun._drivers import search, sizes
 from twinrun._drivers.graphs.bodies import Branches
 from twinrun._drivers.graphs.explain import node_finding
-from twinrun._drivers.graphs.matching import Ran
+from twinrun._drivers.graphs.matching import Ran, is_close
 from twinrun._drivers.graphs.names import lacks_output, output_notes, pair_names, pair_outputs
 from twinrun._drivers.graphs.outputs import has_flip, is_bad, wrong_outputs
 from twinrun._drivers.graphs.trial import GraphTrial, Twin, in_lockstep, precision
@@ -287,22 +287,39 @@ class Graphs:
             if all(finding.where != twin.culprit.name for finding in result.findings):
                 remarks = [_FORCED] if any(twin is other for other in forced) else []
                 result.findings.append(node_finding(step, twin, remarks))
-        # The graph that was looked into stands for the candidate only if it gives the same bits.
-        faithful = _same_bits(untouched, ran.tensors, {n: n for n in untouched if n in ran.tensors})
-        # No error can clear a constant, nor can the outputs of a batch that ran another branch.
-        is_certain = batch.forces or any(t.is_guilty and t.reset for t in result.judged)
-        if not (ignored or is_certain or (faithful and (result.findings or has_flip(trial)))):
-            floors = limits.UNTAPPED_FLOORS if faithful else limits.OPAQUE_FLOORS
-            results = {name: (batch.outputs[name], untouched[own]) for own, name in ends.items()}
-            results = {name: both for name, both in results.items() if not self._is_named(name)}
-            outer = next(wrong_outputs(step, trial, results, floors), None)
-            result.findings = (result.findings or [outer]) if outer else []
+        if not (ignored or batch.forces):
+            self._confirm(batch, trial, ends, untouched, result)
         self._compare_names(batch, untouched, ends, result)
         if healed := sorted(trial.healed.intersection(reference.tensors)):
             result.notes.append(
                 f"some tensors differ in a way that is made up for later: {some(healed)}"
             )
         return result
+
+    def _confirm(
+        self,
+        batch: _Batch,
+        trial: GraphTrial,
+        ends: Mapping[str, str],
+        untouched: Arrays,
+        result: _Result,
+    ) -> None:
+        """Judge the untouched outputs, unless what lockstep has shown stands without them."""
+        exposed = {n: trial.candidate.tensors[n] for n in untouched if n in trial.candidate.tensors}
+        # For its kernels, the graph that was looked into stands for the candidate only if it gives
+        # the same bits. A float16 one seldom does, since the runtime skips roundings between nodes.
+        faithful = _same_bits(untouched, exposed, {name: name for name in exposed})
+        is_alike = all(is_close(array, untouched[name]) for name, array in exposed.items())
+        guilty = (twin for twin in result.judged if twin.is_guilty)
+        if is_alike and any(t.reset or t.ruling.outcome is Outcome.FORMULA for t in guilty):
+            return
+        if faithful and (result.findings or has_flip(trial)):
+            return
+        floors = limits.UNTAPPED_FLOORS if faithful else limits.OPAQUE_FLOORS
+        wanted = {own: name for own, name in ends.items() if not self._is_named(name)}
+        results = {name: (batch.outputs[name], untouched[own]) for own, name in wanted.items()}
+        outer = next(wrong_outputs(batch.step, trial, results, floors), None)
+        result.findings = (result.findings or [outer]) if outer else []
 
     def _compare_names(
         self, batch: _Batch, own: Arrays, ends: Mapping[str, str], result: _Result

@@ -50,7 +50,9 @@ def _fit(a: Array | None, b: Array | None) -> bool:
     return a is not None and b is not None and a.shape == b.shape and same_kind(a, b)
 
 
-def _is_close(own: Array, theirs: Array, share: float = limits.SAME_MEANING) -> bool:
+def is_close(own: Array, theirs: Array, share: float = limits.SAME_MEANING) -> bool:
+    if own.shape != theirs.shape:
+        return False
     if not is_float(theirs.dtype):
         return bool((own == theirs).all())
     found = distance(own, theirs)
@@ -64,7 +66,7 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
     # Two exports both number their tensors, and then a name means nothing.
     borne_out = [
         (name in reference.makers and reference.makers[name].kind == candidate.makers[name].kind)
-        or _is_close(candidate.tensors[name], reference.tensors[name])
+        or is_close(candidate.tensors[name], reference.tensors[name])
         for name in named
     ]
     trusted = 2 * sum(borne_out) >= len(named) > len(named.keys() & ends.keys())
@@ -80,7 +82,7 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
             if name in paired or (value := candidate.tensors.get(name)) is None:
                 continue
             options = [name] if name in named and name not in taken else []
-            if not (options and (trusted or _is_close(value, reference.tensors[name]))):
+            if not (options and (trusted or is_close(value, reference.tensors[name]))):
                 rivals = [n for n in alike[node.kind, place] if n not in taken]
                 rivals = [n for n in rivals if _fit(value, reference.tensors.get(n))]
                 # A namesake of the same kind has the better claim, unless the values say otherwise.
@@ -90,7 +92,7 @@ def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, 
                     if n == name
                     or n not in named
                     or candidate.makers[n].kind != node.kind
-                    or _is_close(value, reference.tensors[n])
+                    or is_close(value, reference.tensors[n])
                 ]
                 options = _by_structure(node, rivals, reference, candidate, paired) or [
                     n
@@ -108,17 +110,20 @@ def _with_scores(
     reference: Ran, candidate: Ran, paired: dict[str, str], ends: Mapping[str, str]
 ) -> dict[str, str]:
     """Equal integers clear nothing, so the floats that they were picked from are paired too."""
+
+    def values(own: str, theirs: str) -> tuple[Array, Array]:
+        return candidate.tensors[own], reference.tensors[theirs]
+
     for name, twin in list(paired.items()):
         mine, others = candidate.scores(name), reference.scores(twin)
-        if any(paired.get(own) in others for own in mine):
+        pairs = ((own, paired[own]) for own in mine if paired.get(own) in others)
+        if any(is_close(*values(*pair)) for pair in pairs):
             continue
         apart = {
-            (own, theirs): distance(candidate.tensors[own], reference.tensors[theirs]).relative
+            (own, theirs): distance(*values(own, theirs)).relative
             for own in mine
             for theirs in others
-            if _fit(candidate.tensors[own], reference.tensors[theirs])
-            and own not in ends
-            and theirs not in ends.values()
+            if _fit(*values(own, theirs)) and own not in ends and theirs not in ends.values()
         }
         if apart:
             own, theirs = min(apart, key=apart.__getitem__)
@@ -159,7 +164,7 @@ def changed_meaning(
         name
         for name in made
         if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
-        or (theirs is not None and not _is_close(own, theirs, share))
+        or (theirs is not None and not is_close(own, theirs, share))
     }
 
     def leading_to(names: Iterable[str]) -> set[str]:

@@ -22,7 +22,7 @@ from twinrun._drivers.sides import (
 )
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import explain
-from twinrun._drivers.tapped.faults import Fault, gather, ignorable_names, is_ignored, tensor_name
+from twinrun._drivers.tapped.faults import Fault, gather, is_ignored, tensor_name
 from twinrun._drivers.tapped.finite import first_not_finite
 from twinrun._drivers.tapped.repeat import is_unsteady
 from twinrun._drivers.tapped.stage import Recording, Stage
@@ -117,13 +117,14 @@ class Opaque(TwoSides):
 
     def _drop_ignored_misfits(self, result: Result) -> None:
         """An output that the candidate lacks, or gives in another shape, can be ignored too."""
-        misfits, compared = result.trial.follower.misfits, result.trial.follower.comparisons
+        follower = result.trial.follower
         if self._engine.has_own_weights:
-            self._tally.use_globs(c.key.slot for c in (*misfits, *compared))
-        for tensor in [Tensor(misfit, Phase.FORWARD, None) for misfit in misfits]:
-            if is_ignored(tensor, self._options.ignore):
-                misfits.remove(tensor.comparison)
-                self._tally.use_globs(ignorable_names(tensor))
+            self._tally.use_globs(c.key.slot for c in (*follower.comparisons, *follower.misfits))
+        for tensor in [Tensor(misfit, Phase.FORWARD, None) for misfit in follower.misfits]:
+            names = [tensor_name(tensor), *self._engine.lacking.get(tensor.key.slot, ())]
+            if any(paths.matches(name, self._options.ignore) for name in names):
+                follower.misfits.remove(tensor.comparison)
+                self._tally.use_globs(names)
                 result.ignored.append(tensor)
 
     def _convict(self, outer: Outer, result: Result, remarks: Sequence[str] = ()) -> None:
@@ -285,10 +286,8 @@ class Opaque(TwoSides):
 
 
 def _explain(fault: Fault, engine: Engine) -> Finding:
-    first = fault.tensors[0].comparison
-    if engine.has_own_weights and first.candidate and first.candidate.shape == (0,):
-        name = tensor_name(fault.tensors[0])
-        return replace(explain(fault), details=(lacks_output(name),), pattern=None)
+    if names := engine.lacking.get(fault.tensors[0].key.slot):
+        return replace(explain(fault), details=(lacks_output(names[0]),), pattern=None)
     if any(t.ruling.outcome is Outcome.PLAIN and t.ruling.floors for t in fault.tensors):
         fault = fault.remark("it stays when the values are nudged, so it is no flipped ReLU or tie")
     return explain(fault)

@@ -3,12 +3,17 @@
 An argmax comes out the same for most errors in its input, so equal integers clear nothing.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from twinrun._drivers.opaque.listed import listing_of
-from twinrun._drivers.tapped.stage import Runner, Stage
+from twinrun._drivers.state import Given
+from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.taps import Listener
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
@@ -24,18 +29,21 @@ from twinrun._side import (
     Role,
     Run,
     Seen,
+    Shape,
     Side,
     Site,
     Snapshot,
     Tap,
+    Work,
 )
 from twinrun._trace.store import digest
 
-SLOT = "scores"
+_SLOT = "scores"
 _UNSEEN = Unseen(
-    f"output.{SLOT}",
+    f"output.{_SLOT}",
     "the candidate does not show the floats behind its integer outputs. Return those too",
 )
+_SAMPLED = 1024  # elements by which a score is recognised
 
 
 @dataclass(frozen=True)
@@ -47,47 +55,33 @@ class Scores:
 
 
 def scores_behind(trial: Trial) -> Scores:
-    """Find what hides behind a trial's integer outputs, if they are equal."""
-    stage, outputs = trial.stage, [t.comparison for t in trial.tensors if _is_result(t.key.site)]
-    outputs = [c for c in outputs if c.reference and not c.key.slot.endswith(AFTERWARDS)]
-    integers = [c for c in outputs if c.reference and not is_float(c.reference.dtype)]
-    # After a flip, the two sides go on from other tokens.
-    if not integers or not all(_are_equal(c.reference, c.candidate) for c in integers):
+    """Find what hides behind a trial's integer outputs."""
+    stage, results = trial.stage, (t.comparison for t in trial.tensors)
+    outputs = [
+        (c.reference, c.candidate)
+        for c in results
+        if c.reference and c.key.site.role is Role.OUTPUT and not c.key.slot.endswith(AFTERWARDS)
+    ]
+    integers = [Given("", *both) for both in outputs if not is_float(both[0].dtype)]
+    if not integers or not (listing := listing_of(stage, stage.reference, keeps_values=True)):
         return Scores()
-    shown = {c.reference.digest for c in outputs if c.reference}
-    listing = listing_of(stage, stage.reference, keeps_values=True)
-    if not listing or not (hidden := _hidden(listing, shown, len(integers) == len(outputs))):
+    hidden = _hidden(listing, {both[0].digest for both in outputs}, len(integers) == len(outputs))
+    # After a flip, the two sides go on from other tokens.
+    if not (hidden := hidden if all(given.agrees() for given in integers) else hidden[:1]):
         return Scores()
     own = listing_of(stage, stage.candidate, keeps_values=True) or Listing()
-    every, wanted = _scores(listing), {}
     # A score that is far off is another tensor, unless the candidate picks as often.
-    limit = float("inf") if len(_scores(own)) == len(every) else limits.LARGEST_EXCUSE
-    for score in hidden:
-        options = [
-            (found[0], depth, term.values)
-            for depth, term in enumerate(score.origins())
-            if term.values is not None and (found := _nearest(own, term.values))
-        ]
-        close = [option for option in options if option[0] <= limits.SAME_MEANING]
-        best = close[0] if close else min(options, key=lambda option: option[0], default=None)
-        if best and best[0] <= limit:
-            wanted[every.index(score), best[1]] = best[2]
+    limit = math.inf if len(_scores(own)) == len(_scores(listing)) else limits.LARGEST_EXCUSE
+    pool = _Pool(own)
+    wanted = [found for score in hidden if (found := _shared(score, pool, limit)) is not None]
     unseen = _UNSEEN if len(wanted) < len(hidden) else None
     if not wanted:
         return Scores(None, unseen)
     reference, candidate = (
-        Runner(cast(Side, _Scored(r.side, wanted, r is stage.reference, trial)), r.state, r.batch)
-        for r in (stage.reference, stage.candidate)
+        replace(runner, side=cast(Side, _Scored(runner.side, wanted, trial.recording.run.work)))
+        for runner in (stage.reference, stage.candidate)
     )
     return Scores(replace(stage, reference=reference, candidate=candidate), unseen)
-
-
-def _is_result(site: Site) -> bool:
-    return site.role is Role.OUTPUT
-
-
-def _are_equal(theirs: Any, own: Any) -> bool:
-    return bool(own and own.shape == theirs.shape and (own.load() == theirs.load()).all())
 
 
 def _scores(listing: Listing) -> list[Term]:
@@ -107,28 +101,44 @@ def _hidden(listing: Listing, outputs: set[bytes], only_integers: bool) -> list[
     return [s for s in _scores(listing) if s in behind and not any(map(is_output, s.origins()))]
 
 
-def _nearest(listing: Listing, wanted: Array) -> tuple[float, Array] | None:
-    """The score of this shape that is least far from it, and how far."""
-    found = [
-        (distance(term.values, wanted).relative, term.values)
-        for score in _scores(listing)
-        for term in score.origins()
-        if term.values is not None and term.values.shape == wanted.shape
-    ]
-    return min(found, key=lambda pair: pair[0], default=None)
+def _shared(score: Term, pool: "_Pool", limit: float) -> Array | None:
+    """The last form of a score that the candidate has too. It may leave out a softmax."""
+    forms = [term.values for term in score.origins() if term.values is not None]
+    twins = [(form, twin) for form in forms if (twin := pool.nearest(form)) is not None]
+    apart = [max(distance(twin, form).relative, limits.SAME_MEANING) for form, twin in twins]
+    return twins[apart.index(min(apart))][0] if twins and min(apart) <= limit else None
+
+
+class _Pool:
+    """The scores of one run, in all their forms, to be found by their values."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._arrays: dict[Shape, list[Array]] = defaultdict(list)
+        for term in dict.fromkeys(t for score in _scores(listing) for t in score.origins()):
+            if term.values is not None:
+                self._arrays[term.values.shape].append(term.values)
+        self._samples = {s: np.stack([*map(_sample, own)]) for s, own in self._arrays.items()}
+
+    def nearest(self, wanted: Array) -> Array | None:
+        if wanted.shape not in self._samples:
+            return None
+        errors = np.abs(self._samples[wanted.shape] - _sample(wanted)).sum(1)
+        return self._arrays[wanted.shape][int(errors.argmin())]
+
+
+def _sample(array: Array) -> Array:
+    part = array.reshape(-1)[:: array.size // _SAMPLED + 1].astype(np.float64)
+    return np.nan_to_num(part).clip(-limits.MASK_VALUE, limits.LARGEST_VALUE)
 
 
 class _Scored:
-    """A side whose only outputs are its scores.
-
-    The reference's are known by their number and depth. The candidate's are found by their values.
-    """
+    """A side whose only outputs are its scores nearest to those that are `wanted`."""
 
     def __init__(
-        self, side: Side, wanted: Mapping[tuple[int, int], Array], is_reference: bool, main: Trial
+        self, side: Side, wanted: Sequence[Array], work: Mapping[str | None, Work]
     ) -> None:
-        self._side, self._wanted, self._is_reference = side, wanted, is_reference
-        self._work = main.recording.run.work  # an untouched run notes none of its own
+        """`work` is that of the step's main run, since an untouched run notes none."""
+        self._side, self._wanted, self._work = side, wanted, work
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._side, name)
@@ -136,30 +146,19 @@ class _Scored:
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run:
         listing = Listing(keeps_values=True)
         plan = replace(plan, update=False, backward=False, listing=listing)
-        run = self._side.run(step, state, batch, plan, _Draws(tap))
+        run = self._side.run(step, state, batch, plan, _Drawing(tap))
         arrays = {
-            f"{SLOT}.{number}" if len(self._wanted) > 1 else SLOT: array
-            for number, array in enumerate(self._pick(listing))
+            f"{_SLOT}.{number}" if len(self._wanted) > 1 else _SLOT: array
+            for number, array in enumerate(map(_Pool(listing).nearest, self._wanted))
             if array is not None
         }
         tap.see(Site(Role.INPUT), Seen({}))
         tap.see(Site(Role.OUTPUT), Seen(arrays, fixed=frozenset(arrays)))
         return run if plan.widen else replace(run, work=self._work)
 
-    def _pick(self, listing: Listing) -> Sequence[Array | None]:
-        if not self._is_reference:
-            nearest = (_nearest(listing, wanted) for wanted in self._wanted.values())
-            return [found[1] if found else None for found in nearest]
-        values = {
-            (number, depth): term.values
-            for number, score in enumerate(_scores(listing))
-            for depth, term in enumerate(score.origins())
-        }
-        return [values.get(place) for place in self._wanted]
 
-
-class _Draws(Listener):
-    """Shows a tap nothing, and takes its random numbers."""
+class _Drawing(Listener):
+    """Takes its random numbers from another tap, and shows it nothing."""
 
     def __init__(self, tap: Tap) -> None:
         super().__init__()

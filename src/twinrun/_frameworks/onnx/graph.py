@@ -52,6 +52,7 @@ class OnnxGraph:
                 self.protos[name] = proto
         self.nodes = [self._describe(name, proto) for name, proto in self.protos.items()]
         self._sessions: dict[object, Session] = {}
+        self._has_bodies = any(map(graphs_in, self.protos.values()))
 
     @cached_property
     def constants(self) -> dict[str, Array]:
@@ -94,12 +95,19 @@ class OnnxGraph:
         graph = model.graph
         for node in graph.node:
             node.output[:] = [name + _MADE if name in cut else name for name in node.output]
-        graph.input.extend(value_info(name, array) for name, array in cut.items())
+        graph.input.extend(self._input(name, array) for name, array in cut.items())
         graph.ClearField("value_info")
         graph.ClearField("output")
         names = dict.fromkeys([*made, *self.outputs])
         graph.output.extend(onnx.ValueInfoProto(name=n + _MADE if n in cut else n) for n in names)
         return model
+
+    def _input(self, name: str, array: Array) -> onnx.ValueInfoProto:
+        """The runtime infers the shapes in every branch, also one that cannot take this tensor."""
+        value = value_info(name, array)
+        if self._has_bodies:
+            value.type.tensor_type.ClearField("shape")
+        return value
 
     def run_wide(self, given: Arrays, nodes: Collection[Node], real: Arrays) -> Wide:
         names = {node.name for node in nodes}
@@ -177,7 +185,7 @@ class OnnxGraph:
         graph = helper.make_graph(
             in_order(graph.node),
             "part",
-            [value_info(name, tensors[name]) for name in needed if name not in self.constants],
+            [self._input(name, tensors[name]) for name in needed if name not in self.constants],
             [onnx.ValueInfoProto(name=name) for name in outputs],
             [*graph.initializer, *(numpy_helper.from_array(self.constants[n], n) for n in own)],
         )

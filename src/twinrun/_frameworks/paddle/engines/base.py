@@ -31,6 +31,7 @@ class PaddleEngine:
         self.known: list[Pass] = []
         self.graphs: tuple[Sequence[Node], Sequence[Node]] = (), ()
         self.log = ""
+        self.lacking: dict[str, Sequence[str]] = {}
 
     def attach(self, job: Job) -> None:
         self.job = job

@@ -52,6 +52,7 @@ class TorchEngine:
         self.widen: Widen | None = None
         self.listing: Listing | None = None
         self.free_axes: list[tuple[Array, tuple[int | str, ...]]] = []
+        self.lacking: dict[str, list[str]] = {}
         self.notes: list[str] = []
         self._cache: dict[object, Any] = {}
         self._drawn: tuple[list[Node], list[Node]] = [], []

@@ -131,6 +131,8 @@ class _Lister(private.TorchDispatchMode):
         place: str | None,
     ) -> None:
         listing, tensors = self._listing, [v for v in values if isinstance(v, Tensor)]
+        if not known.written and any(made is tensor for tensor in tensors):
+            return  # a cast to the type that it has
         if made.is_floating_point():
             term = add_operator(listing, name, given, alpha, place)
             listing.types |= {_TYPES[made.dtype]} if made.dtype in _TYPES else set()

@@ -261,11 +261,17 @@ class OnnxFile(OnnxExport):
 
     def _as_returned(self, template: Any, outputs: dict[str, Tensor]) -> Any:
         """The file's outputs in the places of the model's."""
-        names = output_names(template)
-        theirs = {names[id(t)][0]: t for t in distinct_tensors(template)}
-        paired = pair_outputs(outputs, theirs, lambda slot: names[id(theirs[slot])])
+        leaves = [x for x in trees.leaves(template, everything=True) if isinstance(x.value, Tensor)]
+        slots = {id(tensor): slot for slot, tensor, _ in reversed(leaves)}  # one may come twice
+        theirs = {slots[id(tensor)]: tensor for tensor in distinct_tensors(template)}
+        names = {
+            first: [n for s, t, _ in leaves if t is tensor for n in _names_of(s, template)]
+            for first, tensor in theirs.items()
+        }
+        paired = pair_outputs(outputs, theirs, names.__getitem__)
         self.notes = output_notes(list(outputs), list(theirs), paired)
         given = {slot: outputs[name] for name, slot in paired.items()}
+        self.lacking = {s: names[slots[id(t)]] for s, t, _ in leaves if slots[id(t)] not in given}
         # An output that the file lacks is left empty, and so is found, or ignored by its name.
         return rebuilt(template, [given.get(slot, t.new_empty(0)) for slot, t in theirs.items()])
 
@@ -278,12 +284,8 @@ class OnnxFile(OnnxExport):
         ]
 
 
-def output_names(output: Any) -> dict[int, list[str]]:
-    """What a file may call each tensor of a model's output, by identity. Its slot comes first."""
-    names: dict[int, list[str]] = {}
-    fields = dict(enumerate(getattr(output, "_fields", ())))  # a named tuple's
-    for slot, tensor, _ in trees.leaves(output, everything=True):
-        first, dot, rest = slot.partition(".")
-        field = fields.get(int(first), first) if first.isdigit() else first
-        names.setdefault(id(tensor), []).extend([slot, field + dot + rest, paths.last(slot)])
-    return names
+def _names_of(slot: str, output: Any) -> list[str]:
+    """What a file may call the tensor in a slot of a model's output, the fullest name first."""
+    fields = {str(number): name for number, name in enumerate(getattr(output, "_fields", ()))}
+    first, dot, rest = slot.partition(".")
+    return [fields.get(first, first) + dot + rest, paths.last(slot)]
