@@ -1,5 +1,6 @@
 """An eps or a form of GELU that differs in a graph, by less than rounding shows."""
 
+import math
 import warnings
 
 import numpy as np
@@ -204,6 +205,25 @@ def test_two_norms_that_trade_their_eps(tmp_path):
 
     file = exported(model(1e-6, 1e-5), loud(0)[0], tmp_path / "a.onnx")
     finds(inference(model=lambda: model(1e-5, 1e-6), batch=loud), file, ("forward", "a"))
+
+
+def test_a_factor_that_is_a_little_off_and_one_that_is_merged(tmp_path):
+    def model(*factors):
+        return seq(scale=fn(lambda x: math.prod(factors, start=x)), flat=fn(lambda x: x + LOUD))
+
+    base, x = inference(model=lambda: model(0.125, 0.99)), torch.randn(6, 8)
+    quiet(base, exported(model(0.125 * 0.99), x, tmp_path / "a.onnx"))
+    wrong = exported(model(0.124), x, tmp_path / "b.onnx")
+    assert settings(finds(base, wrong, ("forward", "scale"))) == ["factor 0.12375 -> 0.124"]
+
+
+def test_float16_rounding_that_a_mean_or_the_optimizer_magnifies(tmp_path):
+    body = """r = Gather(w, i)  n = LayerNormalization(x, g)  a = Constant<value_ints=[1]>()
+        m = ReduceMean(n, a)  y = Add(m, r)"""
+    given = {"inputs": "float[N, 4] x, int64[N] i", "w": np.arange(40).reshape(10, 4) / 7}
+    good, narrow = (small(tmp_path / f"{n}.onnx", body, g=np.ones(4), **given) for n in "ab")
+    quiet(good, half(narrow))
+    quiet(good, f"{narrow}+onnxruntime")
 
 
 def test_a_slope_that_no_value_of_the_batch_meets(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
+from numpy import dtype
 from numpy.typing import NDArray
 
 from twinrun._listing import Listing
@@ -174,6 +175,9 @@ class Graph(Protocol):
     def outputs(self) -> Sequence[str]: ...
     @property
     def constants(self) -> Arrays: ...
+    @property
+    def stored_type(self) -> dtype[Any] | None:
+        """The 16-bit type of the file that it was optimized from. Optimizers upcast constants."""
 
     def cast(self, inputs: Arrays) -> Arrays:
         """The inputs in the types that it takes."""

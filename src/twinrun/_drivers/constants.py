@@ -1,4 +1,4 @@
-"""The constants of two listings: each eps and each form of GELU, and where they differ.
+"""The constants of two listings: each eps, form of GELU and factor, and where they differ.
 
 Such a difference may be far below rounding on one batch, and still be another function.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from twinrun._judge import limits
+from twinrun._judge.distance import unit
 from twinrun._judge.rounded import is_same_number
 from twinrun._listing import Gelu, Listing, Op, Term
 
@@ -25,19 +26,20 @@ _GATES = {
     Op.SIGMOID: [(2 * _CUBIC, Gelu.TANH), (Polynomial([0, 1.702]), Gelu.SIGMOID)],
 }
 _ARITHMETIC = (Op.SAME, Op.ADD, Op.MUL, Op.DIV, Op.POW)
+_FACTOR = (Op.MUL,)
 _DEEPEST = 12  # operators between x and its gate, casts included
 _GUARDED = {Op.ROOT: 0, Op.LOG: 0, Op.DIV: 1}  # the operand that must not be zero
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """One eps or GELU, and the size of the tensor that it acts on, by which it is recognised."""
+    """One eps, GELU or factor, and the size of the tensor that it acts on, by which it is recognised."""
 
     kind: tuple[Op, ...]
     value: float | Gelu
     place: str | None
     size: float | None
-    needs_size: bool = False  # it is only the lack of an eps, which most divisions have
+    needs_size: bool = False  # its like is too common to be paired by its kind alone
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Change:
         old, new = self.reference.value, self.candidate.value
         if isinstance(old, Gelu) and isinstance(new, Gelu):
             return f"GELU {old.value} -> {new.value}"
-        return f"eps {old:.7g} -> {new:.7g}"
+        return f"{'factor' if self.reference.kind == _FACTOR else 'eps'} {old:.7g} -> {new:.7g}"
 
 
 def changed_constants(reference: Listing, candidate: Listing) -> list[Change]:
@@ -59,10 +61,15 @@ def changed_constants(reference: Listing, candidate: Listing) -> list[Change]:
     that act on tensors of different sizes, as when a sum takes the place of a mean.
     """
     types = {np.dtype(np.float32), *reference.types, *candidate.types}
+    leeway = max(
+        limits.START_UNITS * limits.FLOAT32, limits.CONSTANT_FLOORS * max(map(unit, types))
+    )
 
     def is_same(a: Constant, b: Constant) -> bool:
         if isinstance(a.value, Gelu) or isinstance(b.value, Gelu):
             return a.value is b.value
+        if a.kind == _FACTOR:  # it may have been inverted or folded after it was rounded
+            return math.isclose(a.value, b.value, rel_tol=leeway)
         return is_same_number(a.value, b.value, types)
 
     kinds: dict[tuple[Op, ...], tuple[list[Constant], list[Constant]]] = defaultdict(
@@ -105,6 +112,9 @@ def _gap(a: Constant, b: Constant) -> float | None:
 
 
 def _is_sure(a: Constant, b: Constant) -> bool:
+    if a.kind == _FACTOR and isinstance(a.value, float) and isinstance(b.value, float):
+        is_near = math.isclose(a.value, b.value, rel_tol=limits.NEAR_FACTOR)
+        return is_near and None not in (a.size, b.size)
     return not (a.needs_size or b.needs_size) or None not in (a.size, b.size)
 
 
@@ -120,6 +130,25 @@ def _read(listing: Listing) -> Iterator[Constant]:
             if (key := (term.op, _source(operand))) not in seen and operand.number is None:
                 seen.add(key)
                 yield from _eps(term, operand)
+    yield from _factors(listing)
+
+
+def _factors(listing: Listing) -> Iterator[Constant]:
+    """Each number that a tensor is multiplied by. Several in a row are one, their product."""
+    found: dict[Term, Constant] = {}
+    merged: set[Term] = set()
+    for term in (t for t in listing.terms if t.op in (Op.MUL, Op.DIV) and t.is_float):
+        tensor, number = term.operands
+        if term.op is Op.MUL and tensor.number is not None:
+            tensor, number = number, tensor
+        if not number.number or tensor.number is not None:
+            continue
+        factor, size = number.number if term.op is Op.MUL else 1 / number.number, tensor.size
+        if (earlier := found.get(_source(tensor))) and isinstance(earlier.value, float):
+            merged.add(_source(tensor))
+            factor, size = factor * earlier.value, earlier.size
+        found[term] = Constant(_FACTOR, factor, term.place, size)
+    yield from (constant for term, constant in found.items() if term not in merged)
 
 
 def _source(term: Term) -> Term:

@@ -116,6 +116,10 @@ LARGEST_EPS = 0.1
 # of a variance by about 1e-2, and a sum in place of a mean at least doubles it.
 SAME_SIZE = 0.05
 
+# Two factors on one tensor that are nearer than this share are one factor, and wrong. Healthy
+# rewrites move, split and merge factors, which changes them by far more.
+NEAR_FACTOR = 0.02
+
 # A GELU that is written out is known by coefficients this near to its form's. bfloat16 rounds each
 # by up to 4e-3, and one is a product of two.
 SAME_GATE = 1e-2

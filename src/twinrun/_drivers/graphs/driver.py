@@ -304,22 +304,25 @@ class Graphs:
         untouched: Arrays,
         result: _Result,
     ) -> None:
-        """Judge the untouched outputs, unless what lockstep has shown stands without them."""
+        """Judge the untouched outputs. If they agree, only what needs no real run stands."""
         exposed = {n: trial.candidate.tensors[n] for n in untouched if n in trial.candidate.tensors}
         # For its kernels, the graph that was looked into stands for the candidate only if it gives
         # the same bits. A float16 one seldom does, since the runtime skips roundings between nodes.
         faithful = _same_bits(untouched, exposed, {name: name for name in exposed})
         is_alike = all(is_close(array, untouched[name]) for name, array in exposed.items())
-        guilty = (twin for twin in result.judged if twin.is_guilty)
-        if is_alike and any(t.reset or t.ruling.outcome is Outcome.FORMULA for t in guilty):
-            return
+        proven = (t for t in result.judged if t.reset or t.ruling.outcome is Outcome.FORMULA)
+        places = {twin.culprit.name for twin in proven} if is_alike else set()
         if faithful and (result.findings or has_flip(trial)):
             return
         floors = limits.UNTAPPED_FLOORS if faithful else limits.OPAQUE_FLOORS
         wanted = {own: name for own, name in ends.items() if not self._is_named(name)}
         results = {name: (batch.outputs[name], untouched[own]) for own, name in wanted.items()}
         outer = next(wrong_outputs(batch.step, trial, results, floors), None)
-        result.findings = (result.findings or [outer]) if outer else []
+        result.findings = (
+            (result.findings or [outer])
+            if outer
+            else [f for f in result.findings if f.where in places]
+        )
 
     def _compare_names(
         self, batch: _Batch, own: Arrays, ends: Mapping[str, str], result: _Result

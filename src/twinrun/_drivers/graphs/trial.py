@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from twinrun._drivers.constants import changed_constants
@@ -50,7 +52,7 @@ class Twin:
 
     @property
     def culprit(self) -> Node:
-        return self.reset if self.reset and self.ruling.outcome is Outcome.PLAIN else self.nodes[-1]
+        return self.reset or self.nodes[-1]
 
     @cached_property
     def identical(self) -> bool:
@@ -162,7 +164,38 @@ class GraphTrial:
         nodes = [node for twin in twins for node in twin.own_nodes]
         restored = {name: array for twin in twins for name, array in self._unrounded(twin)}
         wide = candidate.graph.run_wide({**restored, **self._given}, nodes, self._made)
+        modelled = self._modelled(twins, given)
+        twins = [replace(t, sample=replace(t.sample, modelled=modelled.get(t.name))) for t in twins]
         return [self._rule(twin, exact, wide, restored) for twin in twins]
+
+    def _narrow_type(self, twin: Twin) -> np.dtype[Any] | None:
+        """The type in which the candidate makes a tensor, if it is coarser than the reference's."""
+        held = (array for node in twin.own_nodes for array in node.held)
+        types = [a.dtype for a in (*_touched(self.candidate, twin.own_nodes), *held)]
+        types += [a.dtype for a in _named_constants(self.candidate, twin.own_nodes).values()]
+        types += [own for own in [self.candidate.graph.stored_type] if own is not None]
+        coarsest = max(filter(is_float, types), key=unit, default=None)
+        is_coarser = coarsest is not None and unit(coarsest) > precision(twin.sample.reference)
+        return coarsest if is_coarser else None
+
+    def _modelled(self, twins: list[Twin], given: Arrays) -> Arrays:
+        """The reference's tensors from inputs that are rounded as a narrower candidate's are.
+
+        A mean that is nearly zero loses far more by that than one rounding unit.
+        """
+        found: dict[str, Array] = {}
+        types = {twin.name: self._narrow_type(twin) for twin in twins}
+        for narrow in {own for own in types.values() if own is not None}:
+            chosen = [twin for twin in twins if types[twin.name] is narrow]
+            nodes = [node for twin in chosen for node in twin.nodes]
+            read = {name: given[name] for node in nodes for name in node.inputs if name in given}
+            read |= _named_constants(self.reference, nodes)
+            rounded = {name: _rounded(array, narrow) for name, array in read.items()}
+            made = self.reference.graph.run_wide(rounded, nodes, self.reference.tensors).tensors
+            for twin in (twin for twin in chosen if is_float(twin.sample.reference.dtype)):
+                if twin.name in made and made[twin.name].shape == twin.sample.reference.shape:
+                    found[twin.name] = made[twin.name]
+        return found
 
     def _unrounded(self, twin: Twin) -> Iterator[tuple[str, Array]]:
         """The reference's values for the constants that the candidate holds in another type.
@@ -171,6 +204,13 @@ class GraphTrial:
         """
         theirs = _named_constants(self.reference, twin.nodes).values()
         for name, own in _named_constants(self.candidate, twin.own_nodes).items():
+            stored = self.candidate.graph.stored_type
+            if (
+                stored is not None
+                and is_float(own.dtype)
+                and np.array_equal(own, _rounded(own, stored))
+            ):
+                own = _rounded(own, stored)
             others = (a for a in theirs if a.dtype != own.dtype and is_rounded(a, own))
             if (found := next(others, None)) is not None:
                 yield name, found.reshape(own.shape)
@@ -192,14 +232,16 @@ class GraphTrial:
         their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
         their_constants = _constants(self.reference, twin.nodes, {})
         own_constants = _constants(self.candidate, twin.own_nodes, restored)
-        held = [array for node in twin.own_nodes for array in node.held]
+        narrow = self._narrow_type(twin)
         has_bodies = any(self.reference.graph.bodies(n, self.reference.tensors) for n in twin.nodes)
         # Over several nodes, other constants may be one factor that has moved.
         is_alone = len(twin.nodes) == 1 and not has_bodies
         is_reset = bool(twin.settings) and is_alone
         context = Context(
-            precision=precision(*their_tensors, *own_tensors, *held),
-            narrowed=precision(*own_tensors, *held) > precision(theirs),
+            precision=max(
+                precision(*their_tensors, *own_tensors), 0 if narrow is None else unit(narrow)
+            ),
+            narrowed=narrow is not None,
             terms=max(
                 (ran.graph.terms(node, ran.tensors) for ran, nodes, _ in sides for node in nodes),
                 default=1,
@@ -217,6 +259,15 @@ class GraphTrial:
 def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:
     names = (name for node in nodes for name in (*node.inputs, *node.outputs))
     return [ran.tensors[name] for name in names if name in ran.tensors]
+
+
+def _rounded(array: Array, narrow: np.dtype[Any]) -> Array:
+    """A float array in a narrower type. A mask stays finite, as converters keep it."""
+    if not is_float(array.dtype):
+        return array
+    largest = float(ml_dtypes.finfo(narrow).max)
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(array), array.clip(-largest, largest), array).astype(narrow)
 
 
 def _named_constants(ran: Ran, nodes: list[Node]) -> Arrays:

@@ -48,7 +48,9 @@ class Opaque(TwoSides):
         super().__init__(reference, candidate, replace(options, ignore=(*options.ignore, *bare)))
         self._tally.use_globs(bare)
         self._engine, self._first_state = engine, self._states[0]
-        self._means = Means(engine.float64, engine.has_own_weights, lambda: engine.widened_all)
+        self._means = Means(
+            engine.float64, engine.has_own_weights, widened_all=lambda: engine.widened_all
+        )
         self._history: list[tuple[Stage, Recording]] = []
         self._earlier: History = []
         self._found: tuple[Search | None, Blame, Finding] | None = None
@@ -172,7 +174,10 @@ class Opaque(TwoSides):
         def runs(arrays: Arrays) -> bool:
             return self._try(others.with_batch(stage, arrays), sizes.only_at(arrays, batch))
 
+        # Another size brings no other formula, and a length that is baked in is no faint error.
+        means, self._means = self._means, replace(self._means, only_in_doubt=True)
         self._notes += sizes.try_each(batch, others.free_axes(stage, self._engine), runs)
+        self._means = means
         for arrays in sizes.other_values(batch) if self._branches else ():
             if self._takes_new_branch(other := others.with_batch(stage, arrays)):
                 self._try(other, sizes.OTHER_BRANCH)

@@ -68,6 +68,7 @@ class Means:
 
     float64: Float64
     has_own_weights: bool  # so only the inputs can be nudged
+    only_in_doubt: bool = False  # float64 is run only for what the real run does not clear
     widened_all: Callable[[], bool] = lambda: True  # every operator, in its latest float64 run
 
 
@@ -87,6 +88,7 @@ def settle(outer: Outer, means: Means, ignore: tuple[str, ...]) -> list[Tensor]:
     convicted = any(map(is_guilty, doubtful))
     # In a 16-bit type most bugs are under two floors, and only float64 can show them.
     always = means.float64 is Float64.EXACT or outer.trial.precision > limits.FLOAT32
+    always &= not means.only_in_doubt
     for key, tensor in () if convicted else tensors.items():
         both = tensor.comparison.reference and tensor.comparison.candidate
         if both and tensor.phase is not Phase.UPDATE and (always or doubtful):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -37,7 +38,10 @@ _REDUCES = ("Reduce", "GlobalAveragePool", "AveragePool", "GlobalLpPool")
 
 
 class OnnxGraph:
-    def __init__(self, model: onnx.ModelProto, runtime: Runtime) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, runtime: Runtime, stored_type: np.dtype[Any] | None = None
+    ) -> None:
+        self.stored_type = stored_type
         self.model, self._runtime = model, Runtime(provider=runtime.provider)
         self.outputs = [value.name for value in model.graph.output]
         self.inputs = [
@@ -140,7 +144,7 @@ class OnnxGraph:
             flat.node.append(self.protos[node.name])
             flat.node[-1].name = node.name
         outputs = outputs or [value.name for value in flat.output]
-        return OnnxGraph(self._closed(flat, tensors, outputs), self._runtime)
+        return OnnxGraph(self._closed(flat, tensors, outputs), self._runtime, self.stored_type)
 
     def outline(self, names: Mapping[str, str]) -> bytes:
         known = {name: names.get(name, name) for name in self.inputs}

@@ -1,6 +1,7 @@
 """Small things to do with ONNX's protocol buffers."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,6 +36,17 @@ def axes_of(model: onnx.ModelProto) -> Axes:
     weights = {tensor.name for tensor in model.graph.initializer}
     kinds = ((v.name, v.type.tensor_type) for v in model.graph.input if v.name not in weights)
     return {n: tuple(map(length_of, kind.shape.dim)) for n, kind in kinds if kind.HasField("shape")}
+
+
+def narrow_type(model: onnx.ModelProto) -> np.dtype[Any] | None:
+    """The 16-bit float type of some of its weights, constants, inputs or outputs, if any."""
+    nodes, ends = list(nodes_in(model.graph)), (*model.graph.input, *model.graph.output)
+    graphs = (model.graph, *(body for node in nodes for body in graphs_in(node).values()))
+    kinds = {tensor.data_type for graph in graphs for tensor in graph.initializer}
+    kinds |= {attribute.t.data_type for node in nodes for attribute in node.attribute}
+    kinds |= {value.type.tensor_type.elem_type for value in ends}
+    narrow = (k for k in (onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT16) if k in kinds)
+    return next(map(helper.tensor_dtype_to_np_dtype, narrow), None)
 
 
 def cast(model: onnx.ModelProto, inputs: Arrays) -> Arrays:

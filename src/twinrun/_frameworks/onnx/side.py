@@ -10,6 +10,7 @@ from twinrun._errors import Unavailable, UsageError, user_traceback
 from twinrun._frameworks.onnx import scripts
 from twinrun._frameworks.onnx.files import inlined
 from twinrun._frameworks.onnx.graph import OnnxGraph
+from twinrun._frameworks.onnx.protos import narrow_type
 from twinrun._frameworks.onnx.runtime import CPU, LAYOUT_PASSES, Runtime, Session
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Arrays, Cut, Files, GraphSide, Pass
@@ -80,9 +81,9 @@ class OnnxSide:
     def graph(self, off: frozenset[str] = _NONE) -> OnnxGraph:
         def make() -> OnnxGraph:
             model, runtime = self.model(off), self.runtime.without(off)
-            if runtime.level != "disable":
-                model = runtime.optimize(model, self._passes)
-            return OnnxGraph(model, runtime)
+            if runtime.level == "disable":
+                return OnnxGraph(model, runtime)
+            return OnnxGraph(runtime.optimize(model, self._passes), runtime, narrow_type(model))
 
         graph: OnnxGraph = self._cached("graph", off, make)
         return graph

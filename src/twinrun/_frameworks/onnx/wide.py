@@ -65,10 +65,14 @@ def evaluate(
                 n: next((s[n].dtype for s in (real, constants, given) if n in s), None)
                 for n in inputs
             }
-            narrow = _by_runtime(model, node, inputs, types) or {
-                n: real[n] for n in node.output if n in real
-            }
-            if outputs is None or not _resemble(outputs, narrow):
+            rounded = _narrowed(inputs, types)
+            narrow = _by_runtime(model, node, rounded) if rounded is not None else None
+            # A result that cancels may owe its whole difference to the rounding of its inputs.
+            again = outputs
+            if outputs is not None and narrow and rounded:
+                again = _by_reference(model, node, {n: widen(a) for n, a in rounded.items()})
+            narrow = narrow or {n: real[n] for n in node.output if n in real}
+            if outputs is None or again is None or not _resemble(again, narrow):
                 outputs = {n: widen(array) for n, array in narrow.items()}
                 stuck.append(name)
         made.update(outputs)
@@ -88,16 +92,14 @@ def _resemble(wide: Mapping[str, Any], real: Arrays) -> bool:
     return True
 
 
-def _by_runtime(
-    model: onnx.ModelProto,
-    node: onnx.NodeProto,
-    inputs: Mapping[str, Any],
-    types: Mapping[str, Any],
-) -> Arrays | None:
+def _narrowed(inputs: Mapping[str, Any], types: Mapping[str, Any]) -> Arrays | None:
     if not all(isinstance(array, np.ndarray) for array in inputs.values()):
         return None
     with np.errstate(all="ignore"):
-        narrow = {name: np.array(a, types[name], order="C") for name, a in inputs.items()}
+        return {name: np.array(a, types[name], order="C") for name, a in inputs.items()}
+
+
+def _by_runtime(model: onnx.ModelProto, node: onnx.NodeProto, narrow: Arrays) -> Arrays | None:
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     graph = helper.make_graph(
         [node], "node", [value_info(*pair) for pair in narrow.items()], outputs

@@ -17,7 +17,7 @@ from twinrun._frameworks.onnx import wide
 from twinrun._frameworks.onnx.files import read_model
 from twinrun._frameworks.onnx.graph import OnnxGraph
 from twinrun._frameworks.onnx.listing import fill
-from twinrun._frameworks.onnx.protos import axes_of, cast
+from twinrun._frameworks.onnx.protos import axes_of, cast, narrow_type
 from twinrun._frameworks.onnx.runtime import Runtime
 from twinrun._frameworks.onnx.side import OnnxSide
 from twinrun._frameworks.torch import arrays, private, trees
@@ -39,7 +39,6 @@ from twinrun._report import count
 from twinrun._side import Failed
 
 FOLDING, KERNELS = "exporter-optimizer", "runtime-kernels"
-_NARROW = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
 _SCRIPT = """
 import onnxruntime
 
@@ -232,11 +231,8 @@ class OnnxFile(OnnxExport):
         super().__init__(runtime, own, dynamic=False)
         self._path, self._model = path, read_model(path)
         self._graph = OnnxGraph(self._model, Runtime())
-        held = (array for node in self._graph.nodes for array in node.held)
-        types = {array.dtype.name for array in (*self._graph.constants.values(), *held)}
-        ends = (*self._model.graph.input, *self._model.graph.output)
-        types |= {_NARROW.get(value.type.tensor_type.elem_type, "") for value in ends}
-        self.precision = next((name for name in _NARROW.values() if name in types), None)
+        narrow = narrow_type(self._model)
+        self.precision = None if narrow is None else narrow.name
 
     def call(self, invocation: Invocation) -> Any:
         side: OnnxSide = self._cached("file", lambda: self._open(self._model))
