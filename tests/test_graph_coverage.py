@@ -1,7 +1,7 @@
 """What one batch's outputs do not show of a graph: bodies, other sizes, names and scores."""
 
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -172,7 +172,7 @@ def test_a_size_that_the_reference_refuses_is_no_finding(tmp_path):
     model = Apply(lambda self, x: x + self.table, table=nn.Parameter(torch.randn(6, 8)))
     model.register_forward_pre_hook(lambda _, given: given[0].view(6, 8))
     file = exported(model, torch.randn(6, 8), tmp_path / "a.onnx", dynamic_axes={"x": {0: "n"}})
-    assert "no other size of n" in str(quiet(inference(model=lambda: model), file))
+    assert "no other size could be run for n" in str(quiet(inference(model=lambda: model), file))
 
 
 def test_a_pass_that_bakes_a_length_into_an_export():
@@ -183,8 +183,10 @@ def test_a_pass_that_bakes_a_length_into_an_export():
     base = inference(model=lambda: seq(fc=nn.Linear(8, 4), pool=fn(lambda x: x.mean(0))))
     report = finds(base, ["export,dynamic=true", bake], ("forward", "pool"), steps=1)
     assert report.findings[0].passes == ("bake",)
-    branching = inference(model=lambda: fn(lambda x: x * 2 if len(x) > 4 else x))
-    quiet(branching, "export,dynamic=true", steps=1)
+    branching = inference(model=lambda: fn(lambda x: x * 2 if x.shape[0] > 4 else x))
+    assert "axis 0 of inputs = 11;" in str(quiet(branching, "export,dynamic=true", steps=1))
+    shrinking = replace(branching, batch=lambda step: (torch.randn(6 - 3 * step, 8), None))
+    quiet(shrinking, "export,dynamic=true")
 
 
 def test_an_axis_that_is_fixed_at_zero(tmp_path):
@@ -267,6 +269,11 @@ def test_equal_integers_do_not_clear_a_backend(last):
     quiet(base, "compile:aot_eager", steps=1)
     report = finds(base, scaling_silu(1.0001), ("forward", "act"), steps=1)
     assert "integer outputs are equal" in str(report)
+
+
+def test_inductor_is_made_to_show_its_scores():
+    base = inference(model=lambda: seq(fc=nn.Linear(8, 4), pick=fn(lambda x: x.argmax(-1))))
+    assert not quiet(base, "compile", steps=1).coverage.unseen
 
 
 def test_a_backend_that_shows_no_scores_is_not_vouched_for():

@@ -147,6 +147,9 @@ class Engine(Passes, Protocol):
     def covered(self) -> Collection[str] | None:
         """The modules that have run in it, if it can leave some out."""
 
+    def holds_for(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        """Whether its graph was captured to take inputs of these shapes, as in `free_axes`."""
+
     def is_meant(self, path: str) -> bool:
         """Whether it was asked to run this module."""
 

@@ -33,7 +33,7 @@ _GUARDED = {Op.ROOT: 0, Op.LOG: 0, Op.DIV: 1}  # the operand that must not be ze
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """One eps, GELU or factor, and the size of the tensor that it acts on, by which it is recognised."""
+    """One eps, GELU or factor. It is recognised by the size of the tensor that it acts on."""
 
     kind: tuple[Op, ...]
     value: float | Gelu

@@ -22,6 +22,7 @@ _ARITHMETIC = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
+_NAMELESS = re.compile(r"|s\d+|unk__\d+|.*:\d+")  # what exporters, and twinrun, make up
 _LONGEST_FORMULA = 200  # characters
 _LONGEST_GROWN = 256  # memory may go with the square of a length
 _JITTER = 0.25  # a repeated float shrinks by up to this share, or it would tie with its source
@@ -48,11 +49,16 @@ def try_each(batch: Arrays, axes: Axes, runs: Callable[[Arrays], bool]) -> list[
         if other := next(filter(runs, trial), None):
             for (name, number), found in lengths.items():
                 found |= {other[name].shape[number]} - {batch[name].shape[number]}
-    names = {(name, n): axes[name][n] or f"{name}:{n}" for name, n in lengths}
+    names = {
+        (name, n): f"axis {n} of {name}"
+        if _NAMELESS.fullmatch(str(axes[name][n]))
+        else axes[name][n]
+        for name, n in lengths
+    }
     tried = [f"{names[p]} = {', '.join(map(str, sorted(n)))}" for p, n in lengths.items() if n]
     stuck = [str(names[place]) for place, found in lengths.items() if not found]
     notes = [f"free axes were also tried at {'; '.join(dict.fromkeys(tried))}"] if tried else []
-    return notes + [f"the reference runs at no other size of {some(stuck)}"] * bool(stuck)
+    return notes + [f"no other size could be run for {some(stuck)}"] * bool(stuck)
 
 
 def shared_axes(reference: Axes, candidate: Axes) -> Axes:

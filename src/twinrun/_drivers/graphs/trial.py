@@ -215,6 +215,15 @@ class GraphTrial:
             if (found := next(others, None)) is not None:
                 yield name, found.reshape(own.shape)
 
+    def _starts_apart(self, twin: Twin) -> bool:
+        """Whether one side is given a float that the other computes, and so only one rounds."""
+        theirs = {n for node in twin.nodes for n in node.inputs if n in self._their_edge}
+        own = {self.edge[n] for node in twin.own_nodes for n in node.inputs if n in self._given}
+        return any(
+            name in self.reference.makers and is_float(self.reference.tensors[name].dtype)
+            for name in theirs ^ own
+        )
+
     def _rule(self, twin: Twin, exact: Wide, wide: Wide, restored: Arrays) -> Twin:
         theirs, own = twin.sample.reference, twin.sample.candidate
         if theirs.shape != own.shape or not same_kind(theirs, own):
@@ -247,7 +256,8 @@ class GraphTrial:
                 default=1,
             ),
             floors=limits.KERNEL_FLOORS if is_alone else limits.OPAQUE_FLOORS,
-            rounded_constants=their_constants != own_constants and not is_reset,
+            rounded_constants=(their_constants != own_constants or self._starts_apart(twin))
+            and not is_reset,
             scale=lambda: _scale(their_tensors),
         )
         ruling = judge(sample, context)

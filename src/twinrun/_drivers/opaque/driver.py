@@ -169,14 +169,16 @@ class Opaque(TwoSides):
 
     def _try_other_inputs(self) -> None:
         stage = self._history[-1][0]
-        batch = others.arrays_of(stage)
+        batch, free = others.arrays_of(stage), others.FreeAxes(stage, self._engine)
+        self._earlier = self._history  # the graph was captured at one of those
 
         def runs(arrays: Arrays) -> bool:
-            return self._try(others.with_batch(stage, arrays), sizes.only_at(arrays, batch))
+            remark = sizes.only_at(arrays, batch)
+            return free.allow(arrays) and self._try(others.with_batch(stage, arrays), remark)
 
         # Another size brings no other formula, and a length that is baked in is no faint error.
         means, self._means = self._means, replace(self._means, only_in_doubt=True)
-        self._notes += sizes.try_each(batch, others.free_axes(stage, self._engine), runs)
+        self._notes += sizes.try_each(batch, free.axes, runs)
         self._means = means
         for arrays in sizes.other_values(batch) if self._branches else ():
             if self._takes_new_branch(other := others.with_batch(stage, arrays)):

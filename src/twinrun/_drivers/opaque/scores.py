@@ -71,7 +71,7 @@ def scores_behind(trial: Trial) -> Scores:
         return Scores()
     own = listing_of(stage, stage.candidate, keeps_values=True) or Listing()
     # A score that is far off is another tensor, unless the candidate picks as often.
-    limit = math.inf if len(_scores(own)) == len(_scores(listing)) else limits.LARGEST_EXCUSE
+    limit = math.inf if len(_picked(own)) == len(_picked(listing)) else limits.LARGEST_EXCUSE
     pool = _Pool(own)
     wanted = [found for score in hidden if (found := _shared(score, pool, limit)) is not None]
     unseen = _UNSEEN if len(wanted) < len(hidden) else None
@@ -84,8 +84,10 @@ def scores_behind(trial: Trial) -> Scores:
     return Scores(replace(stage, reference=reference, candidate=candidate), unseen)
 
 
-def _scores(listing: Listing) -> list[Term]:
-    return list(dict.fromkeys(score for term in listing.terms for score in term.scores))
+def _picked(listing: Listing) -> list[Term]:
+    """Every float that is picked from. Generated code does not show how it came by one."""
+    operands = (x for term in listing.terms if term.op is Op.PICK for x in term.operands)
+    return list(dict.fromkeys(x for x in operands if x.is_float and x.values is not None))
 
 
 def _hidden(listing: Listing, outputs: set[bytes], only_integers: bool) -> list[Term]:
@@ -98,7 +100,7 @@ def _hidden(listing: Listing, outputs: set[bytes], only_integers: bool) -> list[
     if only_integers and not picks:  # the way may lead through Python's numbers
         picks = {term for term in listing.terms if term.op is Op.PICK}
     behind = {score for pick in picks for score in pick.scores}
-    return [s for s in _scores(listing) if s in behind and not any(map(is_output, s.origins()))]
+    return [s for s in _picked(listing) if s in behind and not any(map(is_output, s.origins()))]
 
 
 def _shared(score: Term, pool: "_Pool", limit: float) -> Array | None:
@@ -114,7 +116,7 @@ class _Pool:
 
     def __init__(self, listing: Listing) -> None:
         self._arrays: dict[Shape, list[Array]] = defaultdict(list)
-        for term in dict.fromkeys(t for score in _scores(listing) for t in score.origins()):
+        for term in dict.fromkeys(t for score in _picked(listing) for t in score.origins()):
             if term.values is not None:
                 self._arrays[term.values.shape].append(term.values)
         self._samples = {s: np.stack([*map(_sample, own)]) for s, own in self._arrays.items()}

@@ -97,6 +97,9 @@ class PaddleEngine:
     def evidence(self) -> str:
         raise NotImplementedError
 
+    def holds_for(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        return True
+
     def is_meant(self, path: str) -> bool:
         return True
 

@@ -19,7 +19,7 @@ from twinrun._frameworks.torch.widen import Widen
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
 from twinrun._listing import Listing
-from twinrun._side import Array
+from twinrun._side import Array, Shape
 from twinrun._trace.store import digest
 
 
@@ -94,6 +94,9 @@ class TorchEngine:
         """Surround a run whose operators are listed."""
         with patched(self, "listing", listing):
             yield
+
+    def holds_for(self, shapes: Sequence[Shape]) -> bool:
+        return True
 
     def is_meant(self, path: str) -> bool:
         return True

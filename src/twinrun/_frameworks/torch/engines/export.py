@@ -4,7 +4,7 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim
 from twinrun._report import count
+from twinrun._side import Shape
 
 _REASON_LINES = 4
 
@@ -108,24 +109,33 @@ def unwrapped(path: str, inner: str, wrapper: str) -> str:
     return paths.join(path, inner.partition(".")[2] if wrapper else inner)
 
 
+class _Guards:
+    """The shapes for which `torch.export` says that a program with free axes holds."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self._check = getattr(program.module(), "_guards_fn", None)
+        names = program.graph_signature.user_inputs
+        nodes = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
+        self.axes = [
+            tuple(int(n) if str(n).isdigit() else str(n) for n in node.meta["val"].shape)
+            for node in nodes
+        ]
+
+    def allow(self, shapes: Sequence[Sequence[int]]) -> bool:
+        try:
+            with private.no_modes():
+                if self._check:
+                    self._check(*(torch.empty(shape, device="meta") for shape in shapes))
+        except AssertionError:
+            return False
+        return True
+
+
 @dataclass(frozen=True)
 class _Program:
     graph: fx.GraphModule
     flat: Flat
-    guards: Callable[..., object] | None
-
-    @property
-    def axes(self) -> list[tuple[int | str, ...]]:
-        examples = (node.meta["val"] for node in self.graph.graph.find_nodes(op="placeholder"))
-        return [tuple(n if isinstance(n, int) else str(n) for n in t.shape) for t in examples]
-
-    def takes(self, inputs: Sequence[Tensor]) -> bool:
-        try:
-            if self.guards:
-                self.guards(*inputs)
-        except AssertionError:
-            return False
-        return True
+    guards: _Guards | None
 
 
 class Export(TorchEngine):
@@ -135,27 +145,40 @@ class Export(TorchEngine):
         super().__init__(off, own)
         self._dynamic = dynamic
         self._operators = 0
+        self._guards: _Guards | None = None  # of its latest run with free axes
 
     def _export(self, invocation: Invocation) -> _Program:
         flat, inputs = Flat(invocation), inputs_of(invocation)
         with capturing("torch.export"):
             axes = free_axes(inputs) if self._dynamic else None
             program = torch.export.export(flat, inputs, dynamic_shapes=axes)
-            # The guards are a module of their own, which the user's passes should not meet.
-            guards = getattr(program.module(), "_guards_fn", None) if self._dynamic else None
+            guards = _Guards(program) if self._dynamic else None
             return _Program(program.module(check_guards=False), flat, guards)
 
     def call(self, invocation: Invocation) -> Any:
         key = signature(invocation, shapes=not self._dynamic)
         program, inputs = self._cached(key, lambda: self._export(invocation)), inputs_of(invocation)
-        if self._dynamic and self.aim == Aim() and not self.widen:
-            with private.unobserved():
-                given = [arrays.to_array(t).copy() for t in inputs if arrays.is_plain(t)]
-            self.free_axes = list(zip(given, program.axes, strict=False))
-        if not program.takes(inputs):  # export itself says that it holds only for other shapes
+        if program.guards and not self._is_within(program.guards, inputs):
             program = self._cached(signature(invocation), lambda: self._export(invocation))
         owner = owner_in(invocation.path, "model")
         return program.flat.output(self._run(program.graph, owner, inputs))
+
+    def _is_within(self, guards: _Guards, inputs: Sequence[Tensor]) -> bool:
+        """Whether a graph with free axes takes these inputs. If not, they need one of their own."""
+        if not guards.allow([tensor.shape for tensor in inputs]):
+            return False
+        self._guards = guards
+        self._note_axes(inputs, guards.axes)
+        return True
+
+    def _note_axes(self, inputs: Sequence[Tensor], axes: Iterable[tuple[int | str, ...]]) -> None:
+        if self.aim == Aim() and not self.widen and all(map(arrays.is_plain, inputs)):
+            with private.unobserved():
+                given = [arrays.to_array(tensor).copy() for tensor in inputs]
+            self.free_axes = list(zip(given, axes, strict=False))
+
+    def holds_for(self, shapes: Sequence[Shape]) -> bool:
+        return self._guards is None or self._guards.allow(shapes)
 
     def _run(self, graph: fx.GraphModule, owner: Owner, inputs: Sequence[Any]) -> Any:
         if self.aim.parts is not None:

@@ -15,6 +15,7 @@ from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
 from twinrun._listing import KEEPS_ORDER, SIZED, Gelu, Listing, Op, Term, size_of, variance
 from twinrun._side import Array
+from twinrun._trace.store import digest
 
 if TYPE_CHECKING:
     from twinrun._frameworks.torch.engines.base import TorchEngine
@@ -98,6 +99,8 @@ class _Lister(private.TorchDispatchMode):
             # It may work in place, so its arguments are read first.
             is_sized = _OPS.get(name.rstrip("_")) in SIZED
             values = [*args, *(v for v in kwargs.values() if isinstance(v, Tensor))]
+            for value in values if name in PICKS else ():
+                self._forget_if_changed(value)
             given = [self._term(value, is_sized) for value in values]
             lists = (v for v in values if isinstance(v, list | tuple))
             given += [self._term(t) for items in lists for t in items if isinstance(t, Tensor)]
@@ -119,6 +122,13 @@ class _Lister(private.TorchDispatchMode):
         if sized and term.is_float and term.size is None:
             term.size = size_of(_array(value))
         return term
+
+    def _forget_if_changed(self, value: Any) -> None:
+        """Generated code writes into one buffer again and again, out of sight."""
+        known = self._known.get(value) if isinstance(value, Tensor) else None
+        kept = known.term.values if known else None
+        if kept is not None and (now := _array(value)) is not None and digest(now) != digest(kept):
+            del self._known[value]
 
     def _note(
         self,

@@ -33,7 +33,7 @@ from twinrun._frameworks.torch.engines.export import (
     unwrapped,
 )
 from twinrun._frameworks.user_passes import UserPasses
-from twinrun._graph import Aim, Arrays, Float64, Node, Pass
+from twinrun._graph import Arrays, Float64, Node, Pass
 from twinrun._listing import Listing
 from twinrun._report import count
 from twinrun._side import Failed
@@ -91,10 +91,14 @@ class OnnxExport(Export):
     def _whole(self, invocation: Invocation) -> Any:
         with private.no_modes():
             exported, inputs = self._exported(invocation, not self._dynamic), inputs_of(invocation)
-            declared = zip(axes_of(exported.side.model()).values(), inputs, strict=False)
-            lengths = (pair for axes, t in declared for pair in zip(axes, t.shape, strict=False))
-            if any(isinstance(axis, int) and axis != length for axis, length in lengths):
-                exported = self._exported(invocation, shapes=True)  # it could not free that axis
+            axes = list(axes_of(exported.side.model()).values())
+            lengths = (
+                zip(own, t.shape, strict=False) for own, t in zip(axes, inputs, strict=False)
+            )
+            if all(isinstance(axis, str) or axis == n for both in lengths for axis, n in both):
+                self._note_axes(inputs, axes)
+            else:  # the exporter could not free that axis, and says so
+                exported = self._exported(invocation, shapes=True)
             names = [value.name for value in exported.side.model().graph.input]
             given = dict(zip(names, inputs, strict=True))
             outputs = self._outputs(exported.side, given, invocation.path)
@@ -142,9 +146,6 @@ class OnnxExport(Export):
             made = side.run(cast(side.model(), given))
             if self.listing:
                 self._list(self.listing, side, cast(side.model(), given))
-        if self.aim == Aim() and not self.widen:
-            axes = axes_of(side.model())
-            self.free_axes = [(given[name].copy(), axes[name]) for name in given if name in axes]
         if self.aim.watch:
             before, after = OnnxGraph(side.model(), Runtime()).nodes, side.graph().nodes
             self._drawn = self._named(before, before, path), self._named(after, before, path)
@@ -246,6 +247,8 @@ class OnnxFile(OnnxExport):
                 f"{self._path} takes {', '.join(names)}, and the batch holds "
                 f"{count(len(tensors), 'tensor')}. Give the inputs as a dict with those names."
             )
+        axes = axes_of(side.model())
+        self._note_axes(tensors, (axes.get(name, ()) for name in names))
         with private.no_modes():
             try:
                 outputs = self._outputs(side, dict(zip(names, tensors, strict=True)), "")
