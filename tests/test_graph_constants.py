@@ -1,7 +1,6 @@
 """An eps or a form of GELU that differs in a graph, by less than rounding shows."""
 
 import math
-import warnings
 
 import numpy as np
 import onnx
@@ -166,8 +165,7 @@ def test_the_runtimes_fused_operators(tmp_path):
         layers = {"up": nn.Linear(8, 8), "act": nn.GELU(approximate), "norm": nn.LayerNorm(8, eps)}
         model = Apply(lambda s, x: s.norm(x.tanh() * LOUD + s.act(s.up(x))), **layers)
         plain = exported(model, loud(0)[0], tmp_path / f"plain-{name}", opset_version=14)
-        with warnings.catch_warnings(action="ignore"):
-            optimize_model(plain, opt_level=0).save_model_to_file(str(tmp_path / name))
+        optimize_model(plain, opt_level=0).save_model_to_file(str(tmp_path / name))
         return model, plain, str(tmp_path / name)
 
     model, plain, good = fused("a.onnx", 1e-12, "none")

@@ -120,6 +120,17 @@ def test_the_body_of_a_loop(tmp_path, kind):
     finds(file("e", NORM.format(1e-12)), file("f", NORM.format(2e-12)), ("forward", "y/body/m"))
 
 
+def test_a_branch_that_only_a_later_round_takes(tmp_path):
+    def model(x):
+        return x.tanh().sin().sin()
+
+    body = """one = Constant<value_int=1>()  first = Less(i, one)
+        m = If(first) <then_branch = t () => (float[N,4] p) { p = Tanh(h) },
+                       else_branch = e () => (float[N,4] r) { r = Sin(h) }>"""
+    file = small(tmp_path / "a.onnx", LOOPS["Loop"].format(body), w=W)
+    quiet(inference(model=lambda: fn(model), batch=lambda step: (torch.randn(3, 4), None)), file)
+
+
 @pytest.mark.parametrize("opset", [17, 20])
 def test_a_functions_default_attribute(tmp_path, opset):
     def file(eps):
@@ -147,6 +158,17 @@ def test_a_length_that_is_baked_in(tmp_path, baked, fine):
     for reference, inputs in ((base, None), (good, None), (good, {"x": x.numpy()})):
         report = twinrun.compare(reference, bad, inputs=inputs)
         assert report.verdict == "diverged" and "and not with" in str(report)
+
+
+def test_a_table_that_is_cut_to_one_length_and_an_axis_that_is_ignored(tmp_path):
+    body = """s = Shape<end=1>(x)  n = Squeeze(s)  zero = Constant<value_int=0>()
+        one = Constant<value_int=1>()  i = Range(zero, n, one)  y = Gather(w, i)"""
+    file = small(tmp_path / "a.onnx", body, w=np.ones((3, 4)))
+    base = inference(
+        model=lambda: fn(torch.ones_like), batch=lambda step: (torch.randn(3, 4), None)
+    )
+    assert "it shows with inputs [5, 4]" in str(finds(base, file, ("forward", None)))
+    assert "nothing matches" not in str(quiet(base, file, ignore=["N"]))
 
 
 def test_axes_that_must_move_together(tmp_path):

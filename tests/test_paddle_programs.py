@@ -7,6 +7,7 @@ from paddle import nn
 from paddle.nn import functional as F
 from paddling import EXAMPLES, case, fn
 
+import twinrun
 from twinrun._frameworks.paddle.engines import program
 
 MLP = str(EXAMPLES / "paddle/mlp.py")
@@ -69,6 +70,14 @@ class Differs(nn.Layer):
 def test_a_fault_of_the_capture_is_placed(variant):
     assert quiet(case(), variant).coverage.evidence
     finds(case({"act": Differs}), variant, ("forward", "act"))
+
+
+def test_integer_outputs_alone_do_not_clear_a_program():
+    def model():
+        return nn.Sequential(nn.Linear(8, 4), fn(lambda x: x.argmax(-1)))
+
+    base = twinrun.Case(model=model, batch=lambda step: (paddle.randn([6, 8]), None))
+    undecided(base, "to-static", "output.scores was not compared")
 
 
 def test_the_cases_own_to_static_is_checked_as_written():

@@ -32,8 +32,6 @@ class Op(Enum):
     PICK = auto()  # it makes integers or booleans of floats: an argmax, a comparison, a cast
 
 
-# The operands of these need a size.
-SIZED = frozenset({Op.ADD, Op.MAX, Op.MUL, Op.DIV, Op.POW, Op.ROOT, Op.LOG})
 # What these make stands for their first operand, where only an index or a sign is taken from it.
 KEEPS_ORDER = frozenset({Op.SAME, Op.ORDER, Op.SIGMOID})
 
@@ -119,17 +117,33 @@ class Listing:
         self.add(Op.GELU, [Term(size=size_of(given))], place).form = form
 
 
+def needs_sizes(op: Op | None, operands: Sequence[Term]) -> bool:
+    """Whether a constant may be recognised by the size of one of an operator's operands."""
+    if op in (Op.ADD, Op.MAX, Op.MUL, Op.POW):
+        return any(t.number is not None for t in operands) or len(set(operands)) < len(operands)
+    return op in (Op.DIV, Op.LOG, Op.ROOT)
+
+
 def size_of(array: NDArray[Any] | None) -> float | None:
     if array is None or not array.size:
         return None
     with np.errstate(all="ignore"):
-        return float(np.sqrt(np.square(array.astype(np.float64)).mean()))
+        return float(np.sqrt(_mean_squares(array.reshape(1, -1))[0]))
 
 
 def variance(array: NDArray[Any], length: int, centred: bool = True) -> NDArray[Any] | None:
     """The variance, or else the mean square, of each run of `length` elements."""
     if not array.size or length < 1 or array.size % length:
         return None
-    rows = array.astype(np.float64).reshape(-1, length)
+    rows = _at_least_float32(array).reshape(-1, length)
     with np.errstate(all="ignore"):
-        return np.asarray(rows.var(1) if centred else np.square(rows).mean(1))
+        return _mean_squares(rows - rows.mean(1, keepdims=True) if centred else rows)
+
+
+def _at_least_float32(array: NDArray[Any]) -> NDArray[Any]:
+    return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
+
+
+def _mean_squares(rows: NDArray[Any]) -> NDArray[Any]:
+    rows = _at_least_float32(rows)
+    return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64) / rows.shape[1])

@@ -4,7 +4,8 @@ import ast
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -37,11 +38,20 @@ def only_at(batch: Arrays, usual: Arrays) -> str:
     return f"it shows with {new}, and not with {old}: look for a length that is baked in"
 
 
-def try_each(batch: Arrays, axes: Axes, runs: Callable[[Arrays], bool]) -> list[str]:
+def try_each(
+    batch: Arrays, axes: Axes, runs: Callable[[Arrays], bool], ignore: Sequence[str]
+) -> list[str]:
     """Call `runs` on the batch at other sizes, and give notes on what was tried.
 
-    It answers whether the reference could run them.
+    It answers whether the reference could run them. An axis that `ignore` names keeps its length.
     """
+    axes = {
+        name: tuple(
+            length if any(fnmatchcase(str(axis), glob) for glob in ignore) else axis
+            for axis, length in zip(shape, batch[name].shape, strict=True)
+        )
+        for name, shape in axes.items()
+    }
     lengths: dict[_Place, set[int]] = {}
     for name, shape in axes.items():
         lengths |= {(name, n): set() for n, axis in enumerate(shape) if isinstance(axis, str)}
@@ -200,6 +210,7 @@ def _resized(array: Array, axis: int, length: int) -> Array:
 def _keeps_rows(made: Array, array: Array) -> bool:
     """Whether no row of a mask has become empty, on which sound kernels differ."""
     is_mask = array.ndim > 1 and bool(((array == 0) | (array == 1)).all())
+    is_mask = is_mask and int(np.diff(array != 0).sum(-1).max(initial=0)) <= 2  # a run of ones
     return not is_mask or bool(made.any(-1).all()) or not array.any(-1).all()
 
 

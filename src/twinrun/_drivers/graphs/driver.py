@@ -2,10 +2,9 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from twinrun._errors import Unavailable
 from twinrun._graph import Arrays, Axes, Cut, Drawing, Files, GraphSide
 from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
-from twinrun._judge.distance import is_float, is_near, unit
+from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
 from twinrun._report import IGNORED as ON_REQUEST
@@ -104,7 +103,6 @@ class Graphs:
                 fault="the check stops at the first batch with a fault" if findings else None,
                 doubts=self._doubts,
                 unseen=unseen,
-                empty=None if self._coverage.tensors else "the two graphs share no computed tensor",
                 bits_differ=self._bits_differ,
                 in_float64=self._in_float64 and bool(self._rulings),
             )
@@ -124,7 +122,7 @@ class Graphs:
         coverage = replace(
             report.coverage,
             evidence=tuple(self._candidate.evidence()),
-            formula_sensitivity=_typical(ruling.formula_line for ruling in self._rulings),
+            formula_sensitivity=_typical(r.formula_line for r in self._rulings if self._in_float64),
             kernel_sensitivity=_typical(ruling.kernel_line for ruling in self._rulings),
         )
         return replace(report, coverage=coverage)
@@ -204,29 +202,37 @@ class Graphs:
             raise Stop
 
     def _try_other_sizes(self, step: int, inputs: Arrays) -> None:
+        """A size at which the outputs are about as near as at the usual one needs no more."""
+        usual = cache(lambda: self._output_errors(inputs))
+
         def runs(other: Arrays) -> bool:
-            return self._is_plainly_equal(other) or self._try(
-                step, other, sizes.only_at(other, inputs)
-            )
+            is_open = self._branches.unseen() or self._branches.forced()
+            errors = None if is_open else self._output_errors(other)
+            if errors and (lines := usual()) and errors.keys() == lines.keys():
+                least = limits.KERNEL_FLOORS * limits.FLOAT32 * self._bits_differ
+                growth = limits.INHERITED_GROWTH
+                if all(errors[name] <= max(growth * lines[name], least) for name in lines):
+                    return True
+            return self._try(step, other, sizes.only_at(other, inputs))
 
-        self._notes += sizes.try_each(inputs, self._axes, runs)
+        self._notes += sizes.try_each(inputs, self._axes, runs, self._options.ignore)
 
-    def _is_plainly_equal(self, inputs: Arrays) -> bool:
-        """Whether the untouched outputs alone clear a batch. Only float32 or finer ones can."""
-        if self._branches.unseen() or self._branches.forced():
-            return False
-        with suppress(Failed):
+    def _output_errors(self, inputs: Arrays) -> dict[str, float] | None:
+        """The untouched outputs' errors, if both sides run and give finite floats of one shape."""
+        try:
             theirs, graph = self._reference.run(inputs), self._candidate.graph()
             names = pair_names(graph.inputs, self._reference.graph().inputs)
             own = self._candidate.run(graph.cast({a: inputs[b] for a, b in names.items()}))
-            units = limits.UNTAPPED_FLOORS if self._bits_differ else 0
-            return all(
-                is_float(own[a].dtype)
-                and unit(own[a].dtype) <= limits.FLOAT32
-                and is_near(own[a], theirs[b], units)
-                for a, b in pair_outputs(own, theirs).items()
-            )
-        return False
+        except Failed:
+            return None
+        errors = {}
+        for mine, name in pair_outputs(own, theirs, is_ignored=self._is_named).items():
+            a, b = own[mine], theirs[name]
+            if a.shape != b.shape or not is_float(b.dtype) or is_bad(a) or is_bad(b):
+                return None
+            found = distance(a, b)
+            errors[name] = np.inf if found.misplaced else found.error.times(found.size)
+        return errors
 
     def _try(self, step: int, inputs: Arrays, remark: str, for_branches: bool = False) -> bool:
         """Look for a fault on inputs that twinrun made up. False if the reference refuses them."""

@@ -178,7 +178,8 @@ class Opaque(TwoSides):
 
         # Another size brings no other formula, and a length that is baked in is no faint error.
         means, self._means = self._means, replace(self._means, only_in_doubt=True)
-        self._notes += sizes.try_each(batch, free.axes, runs)
+        self._notes += sizes.try_each(batch, free.axes, runs, self._options.ignore)
+        self._tally.use_globs(a for axes in free.axes.values() for a in axes if isinstance(a, str))
         self._means = means
         for arrays in sizes.other_values(batch) if self._branches else ():
             if self._takes_new_branch(other := others.with_batch(stage, arrays)):

@@ -65,6 +65,9 @@ def scores_behind(trial: Trial) -> Scores:
     integers = [Given("", *both) for both in outputs if not is_float(both[0].dtype)]
     if not integers or not (listing := listing_of(stage, stage.reference, keeps_values=True)):
         return Scores()
+    if not listing.terms and len(integers) == len(outputs) and stage.reference.side.layout.tensors:
+        # A model with weights has computed, so its framework lists nothing.
+        return Scores(None, _UNSEEN)
     hidden = _hidden(listing, {both[0].digest for both in outputs}, len(integers) == len(outputs))
     # After a flip, the two sides go on from other tokens.
     if not (hidden := hidden if all(given.agrees() for given in integers) else hidden[:1]):

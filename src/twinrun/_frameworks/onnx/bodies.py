@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from twinrun._frameworks.onnx.protos import graphs_in, length_of, nodes_in, reads
+from twinrun._frameworks.onnx.protos import graphs_in, length_of, name_of, nodes_in, reads
 from twinrun._graph import Arrays
 
 # Operators that only move elements about. Exporters guard a Squeeze with an If of nothing else.
@@ -93,7 +93,7 @@ def laid_out(node: onnx.NodeProto, body: onnx.GraphProto, prefix: str) -> onnx.G
     ends = list(node.output) if node.op_type == "If" else [prefix + name for name in results]
     names |= {name: end for name, end in zip(results, ends, strict=True) if name in made and end}
     for inner in flat.node:
-        inner.name = prefix + (inner.name or next(filter(None, inner.output), inner.op_type))
+        inner.name = prefix + name_of(inner)
     _rename(flat, names)
     for tensor in flat.initializer:
         tensor.name = names[tensor.name]

@@ -23,6 +23,7 @@ from twinrun._frameworks.onnx.protos import (
     held_by,
     in_order,
     model_like,
+    name_of,
     outline,
     reads,
     value_info,
@@ -50,7 +51,7 @@ class OnnxGraph:
         self.protos: dict[str, onnx.NodeProto] = {}
         for proto in in_order(model.graph.node):
             if not self.constants.keys() & {*proto.output} or {*proto.output} & {*self.outputs}:
-                name = proto.name or next(filter(None, proto.output), proto.op_type)
+                name = name_of(proto)
                 while name in self.protos:
                     name += "'"
                 self.protos[name] = proto

@@ -10,7 +10,7 @@ import numpy as np
 
 from twinrun._graph import Arrays, Body, Node, makers, segment
 from twinrun._judge.distance import is_float
-from twinrun._listing import SIZED, Gelu, Listing, Op, Term, size_of, variance
+from twinrun._listing import Gelu, Listing, Op, Term, needs_sizes, size_of, variance
 from twinrun._side import Array, Failed
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class _Lister:
         array, op = self._tensors.get(name), _OPS.get(node.kind, Op.OTHER)
         operands = [self._term(source) for source in node.inputs]
         for source, term in zip(node.inputs, operands, strict=True):
-            if op in SIZED and term.size is None and term.is_float:
+            if term.size is None and term.is_float and needs_sizes(op, operands):
                 term.size = size_of(self._tensors.get(source))
         floats = array is None or is_float(array.dtype)
         if not floats and any(term.is_float for term in operands):
@@ -110,6 +110,7 @@ class _Lister:
             least = node.settings.get("min")  # an attribute before opset 11
             bound = Term(number=least) if isinstance(least, float) else Term()
             operands = [operands[0], self._term(low[0]) if any(low) else bound]
+            operands[0].size = size_of(self._tensors.get(node.inputs[0]))
         elif op is Op.ADD and len(operands) != 2:
             op = Op.OTHER
         term = self._listing.add(op, operands[:1] if op is Op.SAME else operands, place)

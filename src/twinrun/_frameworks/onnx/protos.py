@@ -56,6 +56,10 @@ def cast(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
     return {name: array.astype(types[name], copy=False) for name, array in inputs.items()}
 
 
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
 def graphs_in(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     """Its branches or its loop body, by attribute."""
     return {a.name: a.g for a in node.attribute if a.HasField("g")}

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,6 +18,7 @@ from twinrun._frameworks.onnx.protos import (
     graphs_in,
     in_order,
     model_like,
+    name_of,
     reads,
     value_info,
 )
@@ -79,6 +80,18 @@ def evaluate(
     return Wide({n: a for n, a in made.items() if isinstance(a, np.ndarray)}, stuck)
 
 
+def bodies_run(model: onnx.ModelProto, name: str, node: onnx.NodeProto, given: Arrays) -> set[str]:
+    """The names of the bodies that run inside a node, as far as it can be evaluated."""
+    trail = _Trail(name, set())
+    _by_reference(model, node, {n: widen(given.get(n)) for n in reads(node)}, trail)
+    return trail.ran
+
+
+class _Trail(NamedTuple):
+    node: str  # its name, after those of the bodies around it
+    ran: set[str]
+
+
 def _resemble(wide: Mapping[str, Any], real: Arrays) -> bool:
     for name in wide.keys() & real.keys():
         own, theirs = wide[name], real[name]
@@ -111,7 +124,10 @@ def _by_runtime(model: onnx.ModelProto, node: onnx.NodeProto, narrow: Arrays) ->
 
 
 def _by_reference(
-    model: onnx.ModelProto, node: onnx.NodeProto, inputs: Mapping[str, Any]
+    model: onnx.ModelProto,
+    node: onnx.NodeProto,
+    inputs: Mapping[str, Any],
+    trail: _Trail | None = None,
 ) -> dict[str, Any] | None:
     settings = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
@@ -123,7 +139,8 @@ def _by_reference(
             warnings.simplefilter("ignore")
             arguments = [inputs[name] if name else None for name in node.input]
             if flow := FLOWS.get(node.op_type):
-                results = flow(partial(_run_body, model, inputs), *arguments, **settings)
+                run = partial(_run_body, model, inputs, settings, trail or _Trail("", set()))
+                results = flow(run, *arguments, **settings)
                 return {name: v for name, v in zip(node.output, results, strict=True) if name}
             own = _OWN.get(node.op_type) if len(names) == 1 else None
             if own and (result := own(*arguments, **settings)) is not None:
@@ -137,13 +154,21 @@ def _by_reference(
 
 
 def _run_body(
-    model: onnx.ModelProto, outer: Mapping[str, Any], body: onnx.GraphProto, given: Sequence[Any]
+    model: onnx.ModelProto,
+    outer: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    trail: _Trail,
+    body: onnx.GraphProto,
+    given: Sequence[Any],
 ) -> list[Any]:
     """Raises if one of its nodes has no float64."""
+    path = f"{trail.node}/{next(name for name, own in settings.items() if own is body)}"
+    trail.ran.add(path)
     known = {**outer, **{name: widen(array) for name, array in constants_of(body).items()}}
     known.update(zip((value.name for value in body.input), map(widen, given), strict=True))
     for node in (node for node in in_order(body.node) if node.op_type != "Constant"):
-        if (made := _by_reference(model, node, {n: known[n] for n in reads(node)})) is None:
+        inner = _Trail(f"{path}/{name_of(node)}", trail.ran)
+        if (made := _by_reference(model, node, {n: known[n] for n in reads(node)}, inner)) is None:
             raise NotImplementedError(node.op_type)
         known.update(made)
     return [known[value.name] for value in body.output]

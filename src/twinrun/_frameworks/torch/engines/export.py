@@ -185,7 +185,7 @@ class Export(TorchEngine):
             return self._in_pieces(graph, owner, inputs)
         changed = self._transformed(graph)
         self._drawn = as_nodes(graph, owner), as_nodes(changed, owner)
-        self._operators = len(self._drawn[1])
+        self._operators = len(self._drawn[1]) or self._operators
         return changed(*inputs)
 
     def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from twinrun._frameworks.torch import arrays, private, trees
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
-from twinrun._listing import KEEPS_ORDER, SIZED, Gelu, Listing, Op, Term, size_of, variance
+from twinrun._listing import KEEPS_ORDER, Gelu, Listing, Op, Term, needs_sizes, size_of, variance
 from twinrun._side import Array
 from twinrun._trace.store import digest
 
@@ -97,11 +97,14 @@ class _Lister(private.TorchDispatchMode):
         name = known.name.rpartition("::")[2]
         with private.unobserved():
             # It may work in place, so its arguments are read first.
-            is_sized = _OPS.get(name.rstrip("_")) in SIZED
             values = [*args, *(v for v in kwargs.values() if isinstance(v, Tensor))]
             for value in values if name in PICKS else ():
                 self._forget_if_changed(value)
-            given = [self._term(value, is_sized) for value in values]
+            given = [self._term(value) for value in values]
+            is_sized = needs_sizes(_OPS.get(name.rstrip("_")), given)
+            for value, term in zip(values, given, strict=True) if is_sized else ():
+                if term.is_float and term.size is None:
+                    term.size = size_of(_array(value))
             lists = (v for v in values if isinstance(v, list | tuple))
             given += [self._term(t) for items in lists for t in items if isinstance(t, Tensor)]
             self._add_fused(name, known.named(args, kwargs), place)
@@ -111,7 +114,7 @@ class _Lister(private.TorchDispatchMode):
                 self._note(leaf.value, name, known, values, given, kwargs.get("alpha", 1), place)
         return result
 
-    def _term(self, value: Any, sized: bool = False) -> Term:
+    def _term(self, value: Any) -> Term:
         if not isinstance(value, Tensor):
             is_number = isinstance(value, int | float)
             return Term(number=float(value) if is_number else None, is_float=False)
@@ -119,8 +122,6 @@ class _Lister(private.TorchDispatchMode):
             given = Term(is_float=value.is_floating_point(), number=_number(value))
             self._known[value] = _Known(given)
         term: Term = self._known[value].term
-        if sized and term.is_float and term.size is None:
-            term.size = size_of(_array(value))
         return term
 
     def _forget_if_changed(self, value: Any) -> None:

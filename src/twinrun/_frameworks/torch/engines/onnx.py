@@ -153,8 +153,17 @@ class OnnxExport(Export):
 
     def _list(self, listing: Listing, side: OnnxSide, given: Arrays) -> None:
         """List the graph that really runs, which is the optimized one."""
-        graph = side.graph()
-        fill(listing, graph, {**given, **graph.run(given)})
+        try:
+            made = (graph := side.graph()).run(given)
+        except Failed:  # a provider that compiles its nodes cannot save them
+            made = (graph := OnnxGraph(side.model(), Runtime())).run(given)
+        fill(listing, graph, tensors := {**given, **made})
+        # A listing has only a loop's first round, and a later one may take another branch.
+        left = [name for name, is_taken in listing.branches.items() if not is_taken]
+        for name, node in graph.protos.items():
+            if node.op_type != "If" and any(own.startswith(f"{name}/body/") for own in left):
+                ran = wide.bodies_run(graph.model, name, node, {**graph.constants, **tensors})
+                listing.branches |= dict.fromkeys(ran.intersection(left), True)
 
     def _by_reference(self, side: OnnxSide, given: Arrays) -> Arrays:
         graph = OnnxGraph(side.model(), Runtime())
@@ -253,7 +262,8 @@ class OnnxFile(OnnxExport):
             try:
                 outputs = self._outputs(side, dict(zip(names, tensors, strict=True)), "")
             except Failed as error:
-                if "INVALID_ARGUMENT" not in str(error):
+                # The runtime uses that code also for a node that refuses its tensors.
+                if "INVALID_ARGUMENT" not in str(error) or "while running" in str(error):
                     raise
                 raise UsageError(f"The case's batch does not fit {self._path}.\n{error}") from None
             return self._as_returned(invocation.plainly(), outputs)
