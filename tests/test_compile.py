@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import engines
 import graphing
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -240,6 +241,13 @@ def test_every_kind_of_draw_is_shared():
         return F.gumbel_softmax(y) + F.rrelu(y, training=True) + torch.empty(4).uniform_(1, 2)
 
     quiet(case(model=lambda: Apply(forward, fc=nn.Linear(8, 4))), "compile:aot_eager")
+
+
+def test_numpys_draws_are_shared():
+    def forward(self, x):
+        return self.fc(x) + torch.from_numpy(np.random.rand(4)).float()
+
+    quiet(case(model=lambda: Apply(forward, fc=nn.Linear(8, 4))), "compile:eager")
 
 
 def test_a_lost_write_to_an_input_is_found():

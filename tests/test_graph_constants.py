@@ -128,7 +128,7 @@ def test_a_file_with_another_eps(tmp_path, kind, opset):
     assert finding.where.startswith("/norm/")
 
 
-@pytest.mark.parametrize("opset", [14, 20])
+@pytest.mark.parametrize("opset", [14, pytest.param(20, marks=pytest.mark.slow)])
 def test_float16_files(tmp_path, opset):
     def save(name, **changes):
         model = normed(**{"eps": 1e-12, "act": nn.GELU} | changes)

@@ -45,6 +45,12 @@ def test_both_branches_of_an_if_are_compared(tmp_path, role, branch):
     assert report.findings[0].settings == ("epsilon 1e-12 -> 1.1e-12",)
 
 
+def test_a_reproducer_and_a_drawing_of_a_fault_in_a_branch(cli, write, tmp_path):
+    files = branching("a.onnx"), branching("b.onnx", taken=WRONG)
+    done = cli("check", files[0], "--against", files[1], "--dot", "g.dot", "--repro", "out")
+    assert "was run and fails" in done.stdout and "CULPRIT\\nIf" in (tmp_path / "g.dot").read_text()
+
+
 def test_a_pass_that_spoils_the_other_branch_is_named(tmp_path):
     def spoil(model):
         model.graph.node[-1].attribute[1].g.node[0].op_type = "Erf"
@@ -270,7 +276,7 @@ def classifier(factor=1, last=lambda scores: scores.softmax(-1).argmax(-1)):
 def scaling_silu(factor):
     def lower(graph, inputs):
         for node in graph.graph.find_nodes(op="call_function", target=F.silu):
-            node.target = lambda x, inplace: F.silu(x) * factor
+            node.target = lambda x, inplace=False: F.silu(x) * factor
         graph.recompile()
         return graph
 
@@ -293,6 +299,7 @@ def test_equal_integers_do_not_clear_a_backend(last):
     assert "integer outputs are equal" in str(report)
 
 
+@pytest.mark.slow
 def test_inductor_is_made_to_show_its_scores():
     base = inference(model=lambda: seq(fc=nn.Linear(8, 4), pick=fn(lambda x: x.argmax(-1))))
     assert not quiet(base, "compile", steps=1).coverage.unseen
@@ -311,7 +318,7 @@ def test_a_backend_that_shows_no_scores_is_not_vouched_for():
     quiet(base, backend(lower), ignore=["output.scores"])
 
 
-@pytest.mark.parametrize("factor", [1.001, 1.5])
+@pytest.mark.parametrize("factor", [1.001, pytest.param(1.5, marks=pytest.mark.slow)])
 def test_equal_integers_do_not_clear_a_file(tmp_path, factor):
     def file(name, *given):
         return exported(classifier(*given), torch.randn(6, 8), tmp_path / f"{name}.onnx")

@@ -59,8 +59,9 @@ def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
     return all(a in own and digest(own[a]) == digest(theirs[b]) for a, b in names.items())
 
 
-def _ends(name: str) -> list[int]:
-    return [at for at, letter in enumerate(f"{name}/") if letter == "/"]
+def _holders(name: str) -> list[str]:
+    """The names of the nodes in whose bodies a node may lie, and last its own."""
+    return [name[:at] for at, letter in enumerate(f"{name}/") if letter == "/"]
 
 
 def _typical(lines: Iterable[float | None]) -> float | None:
@@ -387,7 +388,7 @@ class Graphs:
         before = {node.name for twin in culprits for node in twin.nodes}
         after = {node.name for twin in culprits for node in twin.own_nodes}
         # A node in a body is drawn as the node that holds it.
-        marked = [{n[:at] for n in names for at in _ends(n)} for names in (before, after)]
+        marked = [{own for n in names for own in _holders(n)} for names in (before, after)]
         nodes = trial.reference.graph.nodes, trial.candidate.graph.nodes
         return Drawing(*nodes, (marked[0], marked[1]))
 
@@ -395,10 +396,15 @@ class Graphs:
         if (trial := self._last.trial) is None or not self._last.findings:
             return
         finding = self._last.findings[0]
-        if finding.tensor is None or finding.tensor not in trial.reference.tensors:
+        nodes = trial.reference.graph.nodes
+        holder = next((n for n in nodes if n.name in _holders(finding.where or "")[:-1]), None)
+        tensor = finding.tensor
+        if tensor not in trial.reference.tensors and holder:  # it lies in a body
+            tensor = holder.outputs[0]
+        if tensor is None or tensor not in trial.reference.tensors:
             return
-        noise = limits.UNTAPPED_FLOORS * precision(trial.reference.tensors[finding.tensor])
+        noise = limits.UNTAPPED_FLOORS * precision(trial.reference.tensors[tensor])
         limit = min(noise, (finding.error or np.inf) * limits.FLIP_SHRINKS_TO)
         summary = "\n".join([headline(finding), *finding.details])
-        cut = Cut(finding.tensor, trial.reference.tensors, trial.edge)
+        cut = Cut(tensor, trial.reference.tensors, trial.edge)
         yield from self._candidate.reproducers(self._reference, cut, limit, summary)

@@ -107,7 +107,8 @@ class Compile(TorchEngine):
     @property
     def _shown(self) -> frozenset[str]:
         """Inductor's code keeps its tensors to itself, unless an operator is left to ATen."""
-        shows = self.listing and self.listing.keeps_values and self._compiler.backend == "inductor"
+        may_generate = self._compiler.backend not in ("eager", "aot_eager")
+        shows = self.listing and self.listing.keeps_values and may_generate
         return inductor.fallbacks(PICKS if shows else ())
 
     def call(self, invocation: Invocation) -> Any:

@@ -18,6 +18,8 @@ CACHE, PARTITIONER, INDUCTOR, AOT = "cache", "partitioner", "inductor", "aot_aut
 _LOWERING, _DECOMPOSITION = "lowerings.", "decompositions."
 # Each run beside the first may add a graph, and past the limit a function silently runs uncompiled.
 _ROOM = {"recompile_limit": 1 << 10, "accumulated_recompile_limit": 1 << 14}
+# Dynamo would make PyTorch's draws of NumPy's, and the two sides would get other numbers.
+_NUMPY = {"use_numpy_random_stream": True}
 
 CompilerError = torch._dynamo.exc.TorchDynamoException
 reset = torch._dynamo.reset
@@ -53,7 +55,7 @@ def configured(mode: str | None, options: Mapping[str, Any], draws: bool) -> Ite
     settings.update({name.replace("-", "_"): value for name, value in options.items()})
     # Random operators are then left to ATen, where both sides get the same numbers.
     settings.update({"fallback_random": True} if draws else {})
-    with torch._inductor.config.patch(settings), torch._dynamo.config.patch(_ROOM):
+    with torch._inductor.config.patch(settings), torch._dynamo.config.patch(_ROOM | _NUMPY):
         yield
 
 
