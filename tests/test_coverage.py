@@ -257,3 +257,11 @@ def test_a_full_folder_for_temporary_files(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **how: open("/dev/full", "r+b"))  # noqa: SIM115
     wide = inference(model=lambda: nn.Linear(8, 1 << 20))
     undecided(wide, "float64", "Set TMPDIR")
+
+
+def test_schedules_that_part_after_the_last_step_do_not_agree():
+    def of(size):
+        return case(scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, size))
+
+    undecided(of(100), of(1000), "step_size 100 -> 1000")
+    quiet(of(100), of(1000), ignore=["scheduler"])

@@ -341,3 +341,61 @@ def test_a_fake_kernel_that_fails_or_declares_other_strides_is_a_finding(x):
 
 def test_a_zero_that_a_narrow_kernel_misses_by_its_own_rounding_is_no_fault():
     quiet(of(lambda x: F.layer_norm(x, (1,)), torch.tensor([1.541])), "bfloat16")
+
+
+def product(factor):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            return gradient @ weight, factor * torch.einsum("bo,bi->oi", gradient, x)
+
+    return Product.apply
+
+
+def test_the_gradients_of_weights_that_a_function_closes_over_are_compared():
+    layer, x = nn.Linear(8, 4, bias=False), torch.randn(6, 8)
+    own, right, wrong = layer.weight.detach().clone().requires_grad_(), product(1), product(1.001)
+    plain = of(lambda x: layer(x), x)
+    for weight in (layer.weight, own):
+        quiet(plain, lambda x, w=weight: right(x, w))
+        report = finds(plain, lambda x, w=weight: wrong(x, w), BACKWARD)
+        assert "layer_weight" in str(report)
+    finds(of(lambda x: wrong(x, own), x), "finite-differences", BACKWARD)
+    for variant in (
+        "finite-differences",
+        "bfloat16",
+        "float64",
+        "compile:aot_eager",
+        "onnxruntime",
+    ):
+        quiet(plain, variant, steps=1)
+    quiet(plain, "bfloat16+compile:aot_eager", steps=1)
+    quiet(of(lambda x: right(x, own), x), "compile:aot_eager", steps=1)
+    assert layer.weight.grad is None and layer.weight.dtype == torch.float32
+
+    turned = own.detach().T.contiguous()
+    quiet(plain, lambda x: x @ turned)
+    turned.requires_grad_()
+    undecided(plain, lambda x: x @ turned, "closes over weights")
+    quiet(plain, lambda x: x @ turned, ignore=["closure-gradients"])
+
+
+def test_a_backward_pass_must_not_overwrite_its_incoming_gradient(x):
+    twice = with_backward(lambda x: 2 * x, lambda right, x, gradient: gradient.mul_(2))
+    report = finds(of(lambda x: 2 * x, x), twice, BACKWARD)
+    assert "overwrites the gradient of its output" in str(report)
+
+
+def test_a_kernel_must_not_write_into_the_gaps_of_an_input():
+    def careless(x):
+        x.detach().as_strided((1,), (1,), 1).data.fill_(1)
+        return x.sin()
+
+    report = finds(of(torch.sin, torch.randn(16)[::2]), careless, ("forward", ""))
+    assert "writes outside input 0" in str(report)

@@ -352,3 +352,38 @@ def test_equal_integers_do_not_clear_a_folded_model():
 
     quiet(inference(model=model), inference(model=lambda: model(1e-5)))
     assert twinrun.compare(inference(model=model), inference(model=lambda: model(1e-2))).findings
+
+
+def test_what_a_compiled_model_keeps_in_an_attribute_is_compared():
+    class Routed(nn.Linear):
+        def forward(self, x):
+            self.kept = {"load": x.cos().mean(0)}
+            return super().forward(x)
+
+    def mistaken(graph, inputs):
+        for node in graph.graph.find_nodes(op="call_method", target="cos"):
+            node.target = "sin"
+        graph.recompile()
+        return graph
+
+    routed = inference(model=lambda: seq(router=Routed(8, 4)))
+    quiet(routed, "compile:aot_eager")
+    report = finds(routed, backend(mistaken), ("forward", "router"))
+    assert "attribute router.kept.load" in str(report)
+
+
+def test_what_quantization_loses_is_no_finding_and_hides_no_other(tmp_path):
+    rounded = "q = QuantizeLinear(a, s)  b = DequantizeLinear(q, s)"
+
+    def file(name, middle, last="Tanh"):
+        body = f"a = Sigmoid(x)  {middle}  c = Sin(b)  y = {last}(c)"
+        return small(tmp_path / f"{name}.onnx", body, s=1 / 255)
+
+    plain, lossy = file("a", "b = Identity(a)"), file("b", rounded)
+    undecided(plain, lossy, "only one side is quantized")
+    finds(plain, file("c", rounded, "Softsign"), ("forward", "y"))
+    model = inference(
+        model=lambda: fn(lambda x: x.sigmoid().sin().tanh()),
+        batch=lambda _: (torch.randn(5, 4), None),
+    )
+    undecided(model, lossy, "only one side is quantized")

@@ -182,7 +182,8 @@ def _by_the_data(plain, x):
 def test_a_formula_that_changes_at_a_later_step_is_found_there(runs, late):
     report = twinrun.compare(*pair(wrap("embed", late)), steps=3)
     assert (report.findings[0].step, report.findings[0].where) == (2, "embed")
-    assert 1 not in widened(runs)
+    # A number that only one side adds may be an eps, so that sets no precedent.
+    assert (1 in widened(runs)) == (late in (_by_a_number, _by_a_made_tensor))
 
 
 def test_a_threshold_that_only_a_later_step_reaches_is_found():
@@ -194,6 +195,17 @@ def test_a_threshold_that_only_a_later_step_reaches_is_found():
 
     plain, cut = of(lambda x: F.softplus(x) * (1 / 3)), of(lambda x: F.softplus(x, 1, 12) / 3)
     assert finds(plain, cut, ("forward", "act"), steps=3).findings[0].step == 2
+
+
+@pytest.mark.parametrize("eps", [lambda: 1e-12, lambda: torch.tensor(1e-12)])
+def test_an_eps_that_matters_only_at_a_later_step_is_found(eps):
+    def of(norm):
+        batch = lambda step: (torch.randn(64, 8) * (1.5e-3 if step == 2 else 1), None)  # noqa: E731
+        return twinrun.Case(model=lambda: seq(norm=fn(norm)), batch=batch)
+
+    plain = of(lambda x: x / x.square().mean(-1, True).sqrt())
+    guarded = of(lambda x: x * (x.square().mean(-1, True) + eps()).rsqrt())
+    assert finds(plain, guarded, ("forward", "norm"), steps=3).findings[0].step == 2
 
 
 def test_a_constant_that_drifts_in_a_tensor_is_found():

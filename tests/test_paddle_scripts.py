@@ -184,3 +184,22 @@ def test_the_example_in_a_real_process_loses_its_optimizer(cli, write):
     assert cli("record", "-o", "trace", *command).returncode == 0
     done = cli("replay", "trace", *command, "--resume")
     assert done.returncode == 1 and "step 3" in done.stdout and "moments were reset" in done.stdout
+
+
+AVERAGE = """
+    import copy
+    average = copy.deepcopy(model)
+    average = KEPT
+    def train(step, x, y, plain=train):
+        plain(step, x, y)
+        owns = average if isinstance(average, list) else average.parameters()
+        for own, weight in zip(owns, model.parameters()):
+            own.set_value(own * DECAY + weight * (1 - DECAY))
+"""
+
+
+@pytest.mark.parametrize("kept", ["average", "[w.detach().clone() for w in model.parameters()]"])
+def test_an_average_of_the_weights_is_compared(scripts, kept):
+    right, wrong = (AVERAGE.replace("KEPT", kept).replace("DECAY", d) for d in ("0.9", "0.5"))
+    scripts.against(right).is_("identical")
+    scripts.replay(wrong).is_("diverged", "average of the weights")

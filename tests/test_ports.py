@@ -239,3 +239,15 @@ def test_a_variant_of_the_port_is_checked_after_the_port():
 def test_only_one_side_trains():
     theirs, own = pair(lambda: torch.nn.Linear(8, 8), lambda: paddle.nn.Linear(8, 8))
     undecided(theirs, twinrun.Case(model=own.model, batch=own.batch), "only one of the two")
+
+
+def test_a_mask_that_is_made_another_way_is_no_finding():
+    def masked(scale):
+        return nets(
+            lambda nn: {},
+            lambda net, x, F: x * (torch.rand(x.shape) < 0.8) / 0.8,
+            own_forward=lambda net, x, F: x * (paddle.rand(x.shape) + 0.8).floor() / scale,
+        )
+
+    undecided(*masked(0.8), "makes another mask", steps=1)
+    finds(*masked(1.0), ("forward", ""), steps=1)

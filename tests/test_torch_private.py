@@ -257,3 +257,22 @@ def test_switches_can_be_set_after_pytorchs_test_utilities_have_frozen_them():
         with flags.using({"mkldnn.enabled": False}):
             assert not torch.backends.mkldnn.enabled
     assert torch.backends.mkldnn.enabled and not torch.backends.flags_frozen()
+
+
+def test_the_arguments_of_an_autograd_function_can_be_swapped():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    twice = Twice.apply
+    with private.function_arguments_mapped(lambda args: (args[0] + 1,)):
+        assert twice(torch.ones(())) == 4
+    assert twice(torch.ones(())) == 2
+
+
+def test_nnpack_and_the_global_hooks_can_be_read():
+    with torch.backends.nnpack.flags(enabled=False):
+        assert not private.nnpack_enabled()
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(print in hooks.values() for hooks in private.global_hooks().values())

@@ -1,5 +1,6 @@
 """The seam for candidates that are graphs: compiled, exported, or read from a model file."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -41,6 +42,10 @@ class Node:
     settings: Mapping[str, object] = field(default_factory=dict)
     module: str | None = None  # the path of the module that it came from
     held: tuple[NDArray[Any], ...] = ()  # the constants in its attributes and its bodies
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(re.search(r"[qQ]uantize|^Q[A-Z]|Integer|NBits|Bnb4", self.kind))
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,8 @@ class Engine(Passes, Protocol):
     def shares_draws(self) -> bool: ...
     @property
     def has_own_weights(self) -> bool: ...
+    @property
+    def quantized(self) -> bool: ...
     @property
     def parts(self) -> Sequence[str]:
         """After a run aimed at parts: the module behind each stretch of the graph, in order."""

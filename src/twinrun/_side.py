@@ -46,6 +46,7 @@ class Digested(np.ndarray[Any, Any]):
 
 
 AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
+ATTRIBUTE = "attribute "  # begins such a slot if it is of a tensor that the model keeps
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 # Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.
@@ -265,6 +266,8 @@ class Traits:
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
     variables: Variables = field(default_factory=Variables, compare=False)
+    # The content of each part that it cannot show, by its name and the reason.
+    not_shown: Mapping[tuple[str, str], bytes] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -331,7 +334,7 @@ class Transcript(NamedTuple):
     """Digests of the operators that a run called and of their constants, its update aside."""
 
     operators: bytes
-    piecewise: bytes  # those that may have kinks or thresholds, in no order
+    piecewise: bytes  # those that may have a kink, a threshold or an eps, in no order
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,14 @@ def test_the_two_formats_hold_the_same(tmp_path):
     assert "not runtime" in str(report)
 
 
+def test_a_network_that_differs_and_is_not_run_is_named(tmp_path):
+    first, second = saved(tmp_path / "a.nntxt"), saved(tmp_path / "b.nntxt")
+    second.write_text(second.read_text().replace('type: "ReLU"', 'type: "Tanh"'))
+    report = compare(first, second)
+    assert (report.verdict, report.coverage.unseen) == ("inconclusive", ("network:runtime",))
+    assert compare(first, second, ignore=["network:runtime"]).verdict == "identical"
+
+
 def test_a_files_faults_are_placed(tmp_path):
     first, second = saved(tmp_path / "a.nnp"), saved(tmp_path / "b.nnp", slope=0.2, rate=0.02)
     assert places(compare(first, second)) == [

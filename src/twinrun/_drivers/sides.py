@@ -1,6 +1,6 @@
 """What every comparison of two sides does: the start, each batch, the verdict and the report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -127,7 +127,10 @@ class TwoSides:
             None, [self._candidate.traits.blind_spot, self._reference.traits.blind_spot]
         )
         sides = self._reference, self._candidate
-        for unseen in without_effect(*(side.traits.variables for side in sides)):
+        for unseen in (
+            *without_effect(*(side.traits.variables for side in sides)),
+            *self._not_run(),
+        ):
             self._miss(unseen)
         # It is taken over all steps, so a later one may withdraw it.
         lost = self._tally.lost_updates.finding()
@@ -137,8 +140,6 @@ class TwoSides:
         unseen_names = tuple(dict.fromkeys(own.name for own in self._unseen_so_far()))
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
-        if schedule := changed_settings(sides[0].layout.schedule, sides[1].layout.schedule):
-            notes.append(f"the schedulers differ, which more steps may show: {', '.join(schedule)}")
         modules = (Module(p, own.kind, own.source) for p, own in sides[0].layout.modules.items())
         detail = self._tally.sheet.detail(modules, findings)
         if self._options.swapped and findings:
@@ -162,6 +163,19 @@ class TwoSides:
             detail=detail,
         )
 
+    def _not_run(self) -> Iterator[Unseen]:
+        """What is known to differ, and that the steps have not brought into play."""
+        theirs, own = self._reference.traits.not_shown, self._candidate.traits.not_shown
+        yield from (Unseen(*part) for part in theirs if own.get(part, theirs[part]) != theirs[part])
+        schedules = self._reference.layout.schedule, self._candidate.layout.schedule
+        if changed := ", ".join(changed_settings(*schedules)):
+            why = f"the schedulers differ, which more steps may show: {changed}"
+            # Schedulers of two classes may give one name two meanings.
+            if schedules[0].keys() == schedules[1].keys() and not self._findings:
+                yield Unseen("scheduler", why)
+            else:
+                self._notes.append(why)
+
     def _verdict(self, has_findings: bool) -> tuple[Verdict, str]:
         tally = self._tally
         others = "some others are undecided" if self._doubts else "all the others agree"
@@ -174,7 +188,7 @@ class TwoSides:
             unseen=self._unseen_so_far(),
             empty=None if tally.computed else empty,
             bits_differ=tally.bits_differ,
-            in_float64=tally.in_float64,
+            in_float64=tally.in_float64 and tally.rulings > 0,
         )
         return decide(evidence)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from twinrun._judge import limits
 from twinrun._side import Array
 
 _SAMPLE = 1 << 16
@@ -13,4 +14,4 @@ def resembles(first: Array, second: Array) -> bool:
     a, b = (np.nan_to_num(own.flat[:size].astype(np.float64)) for own in (first, second))
     if size < 2 or not (a.std() and b.std()):
         return bool(np.array_equal(a, b)) or size < 2
-    return bool(abs(np.corrcoef(a, b)[0, 1]) > 0.5)
+    return bool(abs(np.corrcoef(a, b)[0, 1]) > limits.RESEMBLANCE)

@@ -77,6 +77,27 @@ LARGEST_EXCUSE = 0.5
 # An error that a narrower type explains gets a note from this share of the tensor on.
 NOTABLE_LOSS = 0.1
 
+# Rounding to nearest is off by this many units, as a root mean square.
+MEAN_ROUNDING = 0.42
+
+# In a narrow type, a module may lose this many times what rounding its inputs, weights and outputs
+# does. Healthy modules of 14 architectures reach 2.7, and rotary angles in bfloat16 begin at 10.
+NARROW_FLOORS = 8
+
+# That error must also show in all but the worst elements, of which a flipped top-k moves a few.
+BULK = 0.9
+
+# So many 16-bit additions in a chain are a running sum, and get a lower line. No healthy module
+# that was measured has one.
+RUNNING_SUM = 32
+RUNNING_SUM_FLOORS = 3
+
+# An update is lost if rounding the weights takes more than this share of it, over the whole model.
+LOST_UPDATE = 0.5
+
+# A tensor follows another, as an average does its weight, if their correlation is above this.
+RESEMBLANCE = 0.5
+
 # An error is cancellation only if float64 shrinks it as it shrinks rounding, within this factor.
 CANCELLATION_SPREAD = 64
 

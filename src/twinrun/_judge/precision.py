@@ -5,15 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from twinrun._judge import limits
 from twinrun._judge.distance import blocks, distance, ratio
 from twinrun._side import Array
 
 _SAMPLE = 1 << 18
-MEAN_ROUNDING = 0.42
-NARROW_FLOORS = 8
-BULK = 0.9
-RUNNING_SUM = 32
-RUNNING_SUM_FLOORS = 3
 
 
 def _bulk(first: Array, second: Array) -> float:
@@ -22,7 +18,7 @@ def _bulk(first: Array, second: Array) -> float:
     a, b = (own.reshape(-1)[picked if first.size > _SAMPLE else ...] for own in (first, second))
     with np.errstate(all="ignore"):
         errors = np.abs(np.subtract(a, b, dtype=np.float64))
-    return float(np.quantile(np.nan_to_num(errors, nan=0, posinf=0), BULK))
+    return float(np.quantile(np.nan_to_num(errors, nan=0, posinf=0), limits.BULK))
 
 
 def times_the_least_loss(
@@ -38,6 +34,8 @@ def times_the_least_loss(
         allowed: Up to this many times, the answer need not be exact.
     """
     found = distance(*sides)
+    if np.abs(exact).max(initial=0) <= limits.FLOAT32 * found.error.rms:
+        return 0.0  # it cancels to zero, so it has no size of which to lose a share
     rounding = share * found.size.rms
     floor = max([rounding, *(distance(own, exact).error.rms for own in moved)])
     if (times := ratio(found.error.rms, floor)) <= allowed:

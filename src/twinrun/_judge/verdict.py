@@ -57,6 +57,15 @@ def decide(evidence: Evidence) -> tuple[Verdict, str]:
     return Verdict.ROUNDING, SAME_MATHEMATICS if evidence.in_float64 else ONLY_ROUNDING
 
 
+def quantized(name: str, error: float) -> str:
+    """The doubt about a tensor that only one side quantizes."""
+    return (
+        f"the deciding test was not possible: {name} is off by {error:.1e} of its size, and only "
+        "one side is quantized\ntwinrun cannot tell that loss from a fault. Judge it by the "
+        "model's own metric."
+    )
+
+
 def not_compared(unseen: Sequence[Unseen]) -> str:
     """One line that names what was left out. Beside findings it serves as a note."""
     first, others = unseen[0], [own.name for own in unseen if own.name != unseen[0].name]

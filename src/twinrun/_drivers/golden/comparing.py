@@ -4,12 +4,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from twinrun._drivers import paths
 from twinrun._judge import limits
 from twinrun._judge.distance import ratio
-from twinrun._judge.verdict import ALL_BITS, SAME_MATHEMATICS
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict, count
+from twinrun._judge.verdict import Evidence, decide
+from twinrun._report import Coverage, Finding, Phase, Report, count
 from twinrun._side import Layout
 from twinrun._trace.golden import Golden, Row
 
@@ -74,12 +75,16 @@ def compare(
         tensors=len(pairs),
         identical_tensors=len(same),
     )
-    report = Report(candidate="", verdict=Verdict.INCONCLUSIVE, reason="", coverage=coverage)
+
+    def report(evidence: Evidence, **more: Any) -> Report:
+        verdict, reason = decide(evidence)
+        return Report(candidate="", verdict=verdict, reason=reason, coverage=coverage, **more)
+
     if (old.seed, len(old.givens)) != (new.seed, len(new.givens)):
         made = f"{count(len(old.givens), 'step')} from seed {old.seed}"
-        return replace(report, reason=f"nothing was compared: the golden trace has {made}")
+        return report(Evidence(empty=f"the golden trace has {made}"))
     if not any(pair.row.decides and pair.row.phase not in _GIVEN for pair in pairs):
-        return replace(report, reason="nothing was compared: every output is ignored")
+        return report(Evidence(empty="every output is ignored"))
 
     exact = old.givens == new.givens
     line = limits.GOLDEN_SHARE if exact else limits.UNTAPPED_FLOORS * limits.FLOAT32
@@ -90,23 +95,16 @@ def compare(
         first = _first_cause(end, wrong)
         if not (exact or _is_gross(first)):
             reason = f"the deciding test was not possible: {_text(first)}, but {_ROUNDED}"
-            return replace(report, reason=reason)
+            return report(Evidence(doubts=[reason]))
         found = [_finding(first, wrong)]
     if found:
-        reason = "the check stops at its first fault"
         described = tuple(_described(finding, layout) for finding in found[:1])
-        return replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=described)
+        return report(Evidence(fault="the check stops at its first fault"), findings=described)
     if len(same) == len(pairs):
-        return replace(report, verdict=Verdict.IDENTICAL, reason=ALL_BITS)
+        return report(Evidence())
     coverage = replace(coverage, formula_sensitivity=line, kernel_sensitivity=limits.ACCURATE_SHARE)
     notes = () if exact else (_ROUNDED,)
-    return Report(
-        candidate="",
-        verdict=Verdict.ROUNDING,
-        reason=SAME_MATHEMATICS,
-        coverage=coverage,
-        notes=notes,
-    )
+    return report(Evidence(bits_differ=True, in_float64=True), notes=notes)
 
 
 def _narrowed(old: Golden, new: Golden) -> list[Finding]:

@@ -24,7 +24,7 @@ from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
+from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared, quantized
 from twinrun._report import IGNORED as ON_REQUEST
 from twinrun._report import Coverage, Finding, Phase, Report, agrees, count, headline, some
 from twinrun._side import Failed
@@ -53,6 +53,7 @@ class _Result:
     judged: list[Twin] = field(default_factory=list)
     bits_differ: bool = False
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
@@ -189,6 +190,7 @@ class Graphs:
     def _take(self, batch: _Batch, result: _Result, remark: str | None = None) -> None:
         """Keep what a batch showed. Raises `Stop` at a fault, once it is explained."""
         self._notes += result.notes
+        self._doubts += result.doubts
         self._bits_differ |= result.bits_differ
         if self._suspect is None and self._is_suspect():
             self._suspect = batch
@@ -290,11 +292,14 @@ class Graphs:
         result.bits_differ = bool(result.judged) or not _same_bits(untouched, batch.outputs, ends)
         ignored = [twin for twin in result.judged if twin.is_guilty and self._is_ignored(twin)]
         result.notes += [f"differences {ON_REQUEST}: {twin.name}" for twin in ignored]
-        for twin in (t for t in result.judged if t.is_guilty and not self._is_ignored(t)):
+        guilty = [twin for twin in result.judged if twin.is_guilty and not self._is_ignored(twin)]
+        if lossy := [(twin.ruling.error or 0, twin.name) for twin in guilty if twin.is_quantized]:
+            result.doubts.append(quantized(max(lossy)[1], max(lossy)[0]))
+        for twin in (twin for twin in guilty if not twin.is_quantized):
             if all(finding.where != twin.culprit.name for finding in result.findings):
                 remarks = [_FORCED] if any(twin is other for other in forced) else []
                 result.findings.append(node_finding(step, twin, remarks))
-        if not (ignored or batch.forces):
+        if not (ignored or lossy or batch.forces):
             self._confirm(batch, trial, ends, untouched, result)
         self._compare_names(batch, untouched, ends, result)
         if healed := sorted(trial.healed.intersection(reference.tensors)):

@@ -51,6 +51,12 @@ class Twin:
         return self.ruling.outcome in GUILTY
 
     @property
+    def is_quantized(self) -> bool:
+        """On one side only, and with an error that this may have made."""
+        theirs, own = (any(n.quantizes for n in nodes) for nodes in (self.nodes, self.own_nodes))
+        return theirs != own and self.reset is None and 0 < (self.ruling.error or 0) < np.inf
+
+    @property
     def culprit(self) -> Node:
         return self.reset or self.nodes[-1]
 

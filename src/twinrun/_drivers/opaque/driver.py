@@ -1,5 +1,6 @@
 """Run a case plainly and through an engine, from the same state at each step, and report."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,7 +32,7 @@ from twinrun._errors import Unavailable
 from twinrun._graph import Aim, Arrays, Drawing, Engine, Files, Pass
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._judge.verdict import Unseen
+from twinrun._judge.verdict import Unseen, quantized
 from twinrun._report import IGNORED, Finding, Phase, Report, headline, some
 from twinrun._side import Side
 from twinrun._trace.store import Store
@@ -131,6 +132,12 @@ class Opaque(TwoSides):
 
     def _convict(self, outer: Outer, result: Result, remarks: Sequence[str] = ()) -> None:
         for fault in result.faults:
+            if (
+                self._engine.quantized
+                and (error := fault.tensors[0].ruling.error)
+                and math.isfinite(error)
+            ):
+                raise Stop(quantized(tensor_name(fault.tensors[0]), error))
             self._place(outer, fault, _explain(fault, self._engine), remarks)
 
     def _examine_scores(self, outer: Outer, remarks: Sequence[str] = ()) -> Result | None:

@@ -13,8 +13,12 @@ from twinrun._drivers.ports.matching import pair_across
 from twinrun._drivers.sides import Options
 from twinrun._drivers.tapped import given
 from twinrun._drivers.tapped.driver import Lockstep
+from twinrun._drivers.tapped.examine import Result
+from twinrun._drivers.tapped.faults import Fault
+from twinrun._judge import limits
+from twinrun._judge.distance import is_near
 from twinrun._opening import Portable
-from twinrun._report import Phase, Report, count, some
+from twinrun._report import Phase, Report, count, module_name, some
 from twinrun._side import Entry, Shape, Snapshot
 
 # The starting state of the reference and of the port, when they are built from another seed.
@@ -41,6 +45,17 @@ class Ported(Lockstep):
         report = super().conclusion(name)
         notes = (note for note in report.notes if "random numbers in another order" not in note)
         return replace(report, notes=tuple(notes))
+
+    def _weigh(self, result: Result) -> None:
+        """`rand < p` and `floor(rand + 1 - p)` drop other elements, given the same numbers."""
+        owners = [fault.owner for fault in result.faults if _is_another_mask(fault)]
+        result.faults = [fault for fault in result.faults if fault.owner not in owners]
+        self._doubts += [
+            f"the deciding test was not possible: {module_name(owner or '')} makes another mask of "
+            "the same random numbers\nCompare the two with that noise switched off."
+            for owner in owners
+        ]
+        super()._weigh(result)
 
     def _compare_start(self) -> None:
         """Copying would hide a mistake in the user's own conversion, so that is compared."""
@@ -111,3 +126,16 @@ def _has_same_values(tensor: state.Given) -> bool | None:
     if not is_distinctive(theirs):
         return None
     return np.array_equal(np.sort(theirs, axis=None), np.sort(own, axis=None))
+
+
+def _is_another_mask(fault: Fault) -> bool:
+    """Whether both sides drew, and the outputs differ only where one of them is zero."""
+    trial, comparison = fault.trial, fault.tensors[0].comparison
+    theirs, own = comparison.reference, comparison.candidate
+    drew = fault.phase is Phase.FORWARD and all(work[fault.owner].drew for work in trial.work)
+    if not (drew and theirs and own and theirs.shape == own.shape):
+        return False
+    a, b = theirs.load(), own.load()
+    kept = (a != 0) & (b != 0)
+    agree = is_near(b[kept], a[kept], limits.KERNEL_FLOORS)
+    return agree and ((a == 0) != (b == 0)).any() and not trial.module_settings(fault.owner)

@@ -10,6 +10,7 @@ from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
+from twinrun._judge.distance import is_float
 from twinrun._report import Finding, Phase
 from twinrun._side import Role, Snapshot
 
@@ -43,7 +44,8 @@ def outputs_agree(stage: Stage, own: Snapshot) -> bool:
     stage = replace(stage, candidate=replace(stage.candidate, state=own))
     trial = Trial(stage, _FORWARD, stage.record(_FORWARD))
     outputs = [t.comparison for t in trial.tensors if t.key.site.role is Role.OUTPUT]
-    if trial.run.failure or trial.follower.misfits or not outputs:
+    has_floats = any(c.reference and is_float(c.reference.dtype) for c in outputs)
+    if trial.run.failure or trial.follower.misfits or not has_floats:
         return False
     allowed = max(limits.ACCURATE_SHARE, limits.KERNEL_FLOORS * trial.precision)
     apart = (distance_between(c.reference, c.candidate) for c in outputs if not c.identical)

@@ -33,7 +33,7 @@ class SplitReference(Exception):
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _skims = True
-    converted = False  # the weights differ, and with its own the candidate gives the same outputs
+    converted = False  # the weights differ, and may be meant to
     _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
 
     @cached_property
@@ -100,6 +100,7 @@ class Lockstep(TwoSides):
         """After the first step. `own` is the state with which the candidate came."""
         wrong, lone = self._starts_apart, self._unpaired.weights()
         suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
+        self.converted = suspect
         if not (self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, own)):
             return
         if not wrong and any(place[0] is not Phase.STATE for place in self._findings):

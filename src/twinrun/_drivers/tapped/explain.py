@@ -11,7 +11,17 @@ from twinrun._judge import patterns
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.wording import how_far, why_not_rounding
 from twinrun._report import Finding, Phase, count, module_name
-from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Key, Role, Site, within_rank
+from twinrun._side import (
+    AFTERWARDS,
+    ATTRIBUTE,
+    GRADIENT_OF,
+    VALUE_OF,
+    Array,
+    Key,
+    Role,
+    Site,
+    within_rank,
+)
 
 
 def explain(fault: Fault) -> Finding:
@@ -54,7 +64,7 @@ def subject(tensor: Tensor) -> str:
         return f"the optimizer's {slot} for {path}" if slot else f"the change to {path}"
     side = "input" if VALUE_OF.get(role, role) is Role.INPUT else "output"
     if slot.endswith(AFTERWARDS):
-        return f"the model's input {slot}"
+        return f"the model's {slot if slot.startswith(ATTRIBUTE) else f'input {slot}'}"
     named = side if slot in ("", "input", "x") else _with_slot(side, slot)
     text = f"its {named}" if path == tensor.owner else f"the {named} of {module_name(path)}"
     text += f" (call {within_rank(number) + 1})" if within_rank(number) else ""

@@ -14,7 +14,7 @@ from twinrun._drivers.state import distance_between
 from twinrun._drivers.tapped.faults import Fault, gather
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.widening import run_in_float64
-from twinrun._judge import limits, precision
+from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.precision import Updates, times_the_least_loss
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling, Sample, judge
@@ -75,16 +75,16 @@ def _in_the_reference(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
 def _move(share: float, attempt: int, number: int, values: Array) -> Array:
     """As rounding does. The first attempt moves all one way, as rounding a sum of them does."""
     noise = np.random.default_rng([attempt, number]).standard_normal(values.shape) if attempt else 1
-    is_exact = (values == np.round(values)) & (np.abs(values) * share < precision.MEAN_ROUNDING)
+    is_exact = (values == np.round(values)) & (np.abs(values) * share < limits.MEAN_ROUNDING)
     return np.where(is_exact, values, values * (1 + share * noise))
 
 
 def _allowed(trial: Trial, tensor: Tensor) -> float:
-    if max(side[tensor.owner].running_sum for side in trial.work) >= precision.RUNNING_SUM:
-        return precision.RUNNING_SUM_FLOORS
+    if max(side[tensor.owner].running_sum for side in trial.work) >= limits.RUNNING_SUM:
+        return limits.RUNNING_SUM_FLOORS
     # PyTorch's own kernels reduce a loss in the narrow type.
     is_number = tensor.comparison.reference and not tensor.comparison.reference.shape
-    return math.inf if is_number else precision.NARROW_FLOORS
+    return math.inf if is_number else limits.NARROW_FLOORS
 
 
 def _in_narrow_runs(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
@@ -95,7 +95,7 @@ def _in_narrow_runs(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
         if not times:
             break
         keys = {key for tensor in times for key in tensor.comparison.source.keys}
-        move = partial(_move, precision.MEAN_ROUNDING * trial.precision, attempt)
+        move = partial(_move, limits.MEAN_ROUNDING * trial.precision, attempt)
         trace = run_in_float64(trial, keys, move).trace
         found = ((t, t.comparison.source.read(trace), t.comparison.reference) for t in times)
         moved = {t: [*moved[t], a.load()] for t, a, b in found if a and b and a.shape == b.shape}
@@ -109,7 +109,7 @@ def _beyond(trial: Trial, moved: Mapping[Tensor, Sequence[Array]]) -> dict[Tenso
     found: dict[Tensor, float] = {}
     for tensor, others in moved.items():
         allowed, exact = _allowed(trial, tensor), tensor.wide[0]
-        least = precision.MEAN_ROUNDING * trial.precision
+        least = limits.MEAN_ROUNDING * trial.precision
         if exact and allowed < math.inf:
             sample = _sample(tensor)
             sides = sample.candidate, sample.reference
@@ -169,7 +169,7 @@ class LostUpdates:
         return f"{self._updates.lost:.0%} of the update is lost in the rounding of {self._what}"
 
     def finding(self) -> Finding | None:
-        if not self._is_plain or self._updates.lost <= 0.5:
+        if not self._is_plain or self._updates.lost <= limits.LOST_UPDATE:
             return None
         advice = "keep float32 weights, as autocast does, or round them stochastically"
         details, lost = (self._text(), advice), self._updates.lost

@@ -28,6 +28,7 @@ class Tally:
         self.steps = self.tensors = self.identical = self.skipped = 0
         self.computed = 0  # tensors that a model made, and that were not ignored
         self.bits_differ = False
+        self.rulings = 0
         self.in_float64 = True  # both sides ran so, on every float tensor that differs
         self._phases: set[Phase] = set()
         self.modules: set[str] = set()
@@ -132,6 +133,7 @@ class Tally:
 
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
+        self.rulings += 1
         self.in_float64 &= ruling.carried or not ruling.error or ruling.formula_error is not None
         kept = self._carried_lines if ruling.carried else self._lines[0], self._lines[1]
         for lines, line in zip(kept, (ruling.formula_line, ruling.kernel_line), strict=True):

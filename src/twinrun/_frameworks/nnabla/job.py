@@ -71,6 +71,7 @@ class Extras:
     drawn: dict[str, str] = field(default_factory=dict)  # by NNabla's name of a parameter
     schedule: dict[str, object] = field(default_factory=dict)
     signs: set[str] = field(default_factory=set)
+    not_run: dict[str, bytes] = field(default_factory=dict)  # a digest of each such part
 
 
 def call(phase: Phase, function: Callable[..., T], *args: Any) -> T:

@@ -31,6 +31,8 @@ from twinrun._side import Failure, Keep, Layout, Plan, Run, Snapshot, Tap, Trait
 
 _ONLY_FLOAT32 = Failure(Phase.FORWARD, None, "NNabla runs in float32 only", unsupported=True)
 
+_NOT_RUN = "the two files differ in it, and the check does not run it"
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -63,6 +65,7 @@ class NNablaSide:
             widens=False,
             rounds_settings=True,
             variables=loaded.globals.surroundings.variables,
+            not_shown={(name, _NOT_RUN): own for name, own in loaded.extras.not_run.items()},
         )
 
     def _build(self) -> tuple[Job, Layout]:

@@ -1,14 +1,15 @@
 """Which attributes of a module or a scheduler are its settings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from twinrun._secrets import is_secret_name, masked
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_TEXT = 60
+T = TypeVar("T")
 
 
 def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
@@ -35,3 +36,13 @@ def is_setting(name: str, value: Any) -> bool:
 @lru_cache(1 << 10)
 def _is_public(text: str) -> bool:
     return masked(text) == text
+
+
+def by_class(roots: Iterable[T], prefix: str = "") -> dict[str, T]:
+    """Name models by their classes."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for root in roots:
+        seen[kind := prefix + type(root).__name__] += 1
+        found[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
+    return found

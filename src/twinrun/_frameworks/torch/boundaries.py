@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, on_device, private, trees
+from twinrun._frameworks.torch.attributes import Attributes
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.relaid import Relaid
@@ -124,6 +125,7 @@ class Boundaries:
         inputs = self._tap(Site(Role.INPUT, *call), leaves, values, again)
         versions = {key: private.version(tensor) for key, tensor in inputs.items()}
         before = [private.version(leaf.value) for leaf in leaves if watch.plan.inputs_after]
+        kept = Attributes(module) if self._job.shows_attributes and not path else None
         undo: trees.Undo = []
         watch.calls.append(call)
         try:
@@ -145,7 +147,7 @@ class Boundaries:
                 after = self._inputs_after(leaves, before) if watch.plan.inputs_after else []
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
-                leaves = [*results, *after]
+                leaves = [*results, *after, *(kept.changed() if kept else ())]
                 values = self._read(Site(Role.OUTPUT, *call), leaves)
             outputs = self._tap(Site(Role.OUTPUT, *call), leaves, values, again)
             output = trees.swap(output, outputs) if outputs else output
@@ -188,7 +190,10 @@ class Boundaries:
         self._watch.results = {arrays.place(leaf.value) for leaf in results if leaf.replaceable}
         given = [(leaf.slot, tapped.get(id(leaf.value), leaf.value)) for leaf in leaves]
         given = [(slot, tensor) for slot, tensor in given if arrays.is_plain(tensor)]
-        self._watch.spared = [(slot, tensor, private.version(tensor)) for slot, tensor in given]
+        self._watch.spared = [(f"input {slot}", t, private.version(t)) for slot, t in given]
+        for _, result, _ in results:
+            if arrays.is_plain(result) and result.grad_fn and self._watch.plan.keep:
+                result.register_hook(self._watch.spare_gradient)
         shows_all = self._job.function and self._job.function.shows_inputs
         return [
             trees.Leaf(slot + AFTERWARDS, tensor, False)

@@ -149,7 +149,11 @@ class Loaded:
             lines = describe.sources(model, births)
             if self.function and isinstance(model, Wrapper):
                 lines[""] = describe.line_of(self.function.calling.code)
-            copied = self._copy(model) if self._shares_model else None
+            # A variant may convert the weights that a function closes over, which are the caller's.
+            closes_over = bool(variants and self.function and self.function.calling.weights)
+            copied = self._copy(model) if self._shares_model or closes_over else None
+            if copied and closes_over:
+                copied.tensors_are_named = True
             model = copied.model if copied else model
         self.compiles |= any(map(private.is_compiled, model.modules()))
         with self.active(copied):

@@ -11,7 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from twinrun._frameworks.torch import trees
+from twinrun._frameworks.torch import private, trees
+
+
+def _swapped(value: Any, copies: dict[int, Tensor]) -> Any:
+    """Plain enough for Dynamo to trace."""
+    if type(value) in (list, tuple):
+        return type(value)([_swapped(item, copies) for item in value])
+    return copies.get(id(value), value) if isinstance(value, Tensor) else value
 
 
 class _Redirected(TorchFunctionMode):
@@ -20,8 +27,8 @@ class _Redirected(TorchFunctionMode):
         self._copies = copies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = trees.swap((args, kwargs or {}), self._copies)
-        return func(*args, **kwargs)
+        named = {name: _swapped(value, self._copies) for name, value in (kwargs or {}).items()}
+        return func(*_swapped(args, self._copies), **named)
 
 
 class Copied:
@@ -46,6 +53,12 @@ class Copied:
                 object.__setattr__(original, "__dict__", vars(copy))
             yield
 
-    def redirecting(self) -> TorchFunctionMode:
+    @contextmanager
+    def redirecting(self) -> Iterator[None]:
         """An operation on an original weight or buffer works on its copy."""
-        return _Redirected(dict(zip(map(id, self._tensors[0]), self._tensors[1], strict=True)))
+        copies = dict(zip(map(id, self._tensors[0]), self._tensors[1], strict=True))
+        with (
+            _Redirected(copies),
+            private.function_arguments_mapped(lambda a: _swapped(a, copies)),
+        ):
+            yield

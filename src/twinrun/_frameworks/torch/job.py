@@ -1,6 +1,5 @@
 """A case, built: its model and optimizers, and how the variants want them run."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
+from twinrun._frameworks.shared.describing import by_class
 from twinrun._side import BESIDE, OUTSIDE
 
 if TYPE_CHECKING:
@@ -22,16 +22,6 @@ def held_by(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, Tensor]:
     """Their weights, by identity."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return {id(weight): weight for group in groups for weight in group["params"]}
-
-
-def by_class(roots: Iterable[nn.Module], prefix: str = "") -> dict[str, nn.Module]:
-    """Name models by their classes."""
-    seen: Counter[str] = Counter()
-    found = {}
-    for root in roots:
-        seen[kind := prefix + type(root).__name__] += 1
-        found[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = root
-    return found
 
 
 def tensors_of(roots: Mapping[str, nn.Module]) -> dict[str, Tensor]:
@@ -68,6 +58,7 @@ class Job:
     widened: bool = False  # every run widens the model's requests for float32
     pruned: bool = False  # backward and update are left out
     infers: bool = False  # both sides are pruned so, and their buffers can still be compared
+    shows_attributes: bool = False  # what the model keeps in plain attributes counts as output
     autocast: torch.dtype | None = None
     precision: str | None = None  # where the weights' type does not tell
     engine: "TorchEngine | None" = None

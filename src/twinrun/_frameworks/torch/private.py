@@ -51,6 +51,16 @@ def switches_thawed() -> AbstractContextManager[Any]:
     return guard
 
 
+def function_arguments_mapped(change: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """No torch function mode sees what the `apply` of an autograd.Function is given."""
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, cls).apply(*change(args), **kwargs)
+
+    return patched(base, "apply", classmethod(apply))
+
+
 def nnpack_enabled() -> bool:
     return bool(torch._C._get_nnpack_enabled())
 

@@ -49,6 +49,10 @@ _COMPILED = (
     "the case compiles a function that runs outside its model, such as its loss or its step, and "
     "that ran uncompiled\nAll else agrees. Compile only the model, or parts of it."
 )
+_CLOSED_OVER = (
+    "closure-gradients",
+    "each function closes over weights that the other does not hold. Pass them in",
+)
 
 
 class TorchSide:
@@ -60,6 +64,7 @@ class TorchSide:
         exact: bool = False,
         engine: TorchEngine | None = None,
         taps_beside: bool = False,
+        shows_attributes: bool = False,
     ) -> None:
         """`helpers` adapt this side to the other's variants, and need no evidence."""
         self._loaded, self._exact = loaded, exact
@@ -67,6 +72,7 @@ class TorchSide:
         self.engine = engine
         self._all_variants = (*variants, *helpers)
         self._job, lines = loaded.build(self._all_variants)
+        self._job.shows_attributes = shows_attributes
         self.layout = describe.layout(self._job.model, lines, self._job.schedulers)
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
@@ -86,7 +92,8 @@ class TorchSide:
 
     @property
     def traits(self) -> Traits:
-        job = self._job
+        job, function = self._job, self._loaded.function
+        lone = function.lone_weights if function and function.backward else b""
         return Traits(
             backward=has_backward(job.case) and not job.pruned,
             own_step=job.case.step is not None,
@@ -101,6 +108,7 @@ class TorchSide:
             shares_draws=self._loaded.draws,
             batch_changes_state=bool(self._changes),
             variables=self._loaded.surroundings.variables,
+            not_shown={_CLOSED_OVER: lone} if lone else {},
         )
 
     @property
@@ -208,6 +216,7 @@ class TorchSide:
                 memory.restore(self._changes.over(state.arrays))
             self._changes.redo()
             fresh = self._fresh_batch(batch, widen)
+            gaps = inputs.Gaps(fresh[0] if declared else ())
             failure = self._step(step, fresh, watch, memory, widen, declared)
             if not job.case.step or plan.keep is None:
                 for weight in job.weights().values():
@@ -228,7 +237,7 @@ class TorchSide:
             and _NESTED not in job.notes
         ):
             job.notes.append(_NESTED)
-        flaws = (*declared.flaws(), *watch.spoiled()) if declared else ()
+        flaws = (*declared.flaws(), *watch.spoiled(), *gaps.flaws()) if declared else ()
         if declared and (names := some(declared.undeclared)):
             job.notes.append(f"no fake kernel declares the shapes and types of {names}")
         precision = with_beside(job, watch.work, self._precision(watch, batch))

@@ -137,5 +137,8 @@ def open_engine(
             for variant in made:
                 variant.check_machine()
             helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
-            sides.append(_opened(stack, True, loaded, made, helpers, engine=own))
+            shown = engine.sets_attributes
+            sides.append(
+                _opened(stack, True, loaded, made, helpers, engine=own, shows_attributes=shown)
+            )
         yield sides[0], sides[1]

@@ -15,21 +15,29 @@ from twinrun._side import Transcript
 from twinrun._trace.store import digest, digest_of_bytes
 
 _IN_SIGHT = ("aten", "prims", "profiler")
+_SETTING = int, float, str
 _LITERAL = int, float, complex, str, Enum, torch.dtype, torch.device, torch.memory_format
-# Two smooth functions that agree at a random point agree everywhere. Any operator that is not
-# listed may have a piece that a step did not reach.
-_SMOOTH = re.compile(
-    r"(add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|exp|expm1|log|log1p|sin|cos|tanh|sigmoid|erfc?"
-    r"|gelu|silu|lerp|addc(mul|div)|sum|mean|(var|std)(_mean)?|cumsum|logsumexp|(add|b|baddb)?mm"
-    r"|mv|dot|(mkldnn_)?linear|convolution|native_(batch|layer|group)_norm|_(log_)?softmax"
+# Sums, products and powers that agree at one random point agree at any scale. An operator that is
+# not listed may have a threshold, an eps or a range that a step's values did not reach.
+_SCALE_FREE = re.compile(
+    r"(add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|lerp|addc(mul|div)|sum|mean|(var|std)(_mean)?"
+    r"|cumsum|logsumexp|(add|b|baddb)?mm|mv|dot|(mkldnn_)?linear|convolution|_(log_)?softmax"
     r"|_scaled_dot_product_.*|(_adaptive_)?avg_pool\dd|cat|stack|slice|select|repeat|flip|roll"
     r"|as_strided|constant_pad_nd|embedding(_dense)?|index_select|gather|nll_loss(_forward)?)"
     r"(_backward(_data)?)?_?"
 )
+_ADDS = re.compile(r"(add|r?sub)_?")
+
+
+def _adds_a_number(known: Facts, args: Arguments) -> bool:
+    sizes = [own.numel() if isinstance(own, Tensor) else 1 for own in args[:2]]
+    return bool(_ADDS.fullmatch(known.name)) and min(sizes) == 1 < max(sizes)
 
 
 def _may_have_pieces(known: Facts, args: Arguments) -> bool:
-    if not known.computes or _SMOOTH.fullmatch(known.name):
+    if not known.computes or (
+        _SCALE_FREE.fullmatch(known.name) and not _adds_a_number(known, args)
+    ):
         return False
     floats = [own for own in args if isinstance(own, Tensor) and own.is_floating_point()]
     # To choose between two numbers is only to write a mask down.
@@ -57,11 +65,13 @@ class Scribe:
         outline = operator.name(), _outline(args), _outline([*kwargs.items()])
         self._hashed.update(repr(outline).encode())
         if _may_have_pieces(known, args):
-            numbers = [own for own in (*args, *kwargs.values()) if isinstance(own, int | float)]
+            numbers = [own for own in (*args, *kwargs.values()) if isinstance(own, _SETTING)]
             self._piecewise[repr((known.name.rstrip("_"), numbers))] += 1
         # A tensor that is made of Python's or NumPy's numbers is a constant like any other.
         if known.name.startswith("lift_fresh") and arrays.is_plain(args[0]):
-            self._hashed.update(digest(arrays.to_array(args[0])))
+            self._hashed.update(made := digest(arrays.to_array(args[0])))
+            if args[0].is_floating_point() and args[0].numel() == 1:
+                self._piecewise[made.hex()] += 1
 
     def transcript(self) -> Transcript | None:
         """None if a custom operator ran, whose insides may change unseen."""

@@ -60,11 +60,15 @@ class Watch:
         except Exception as error:
             raise Escape from error
 
+    def spare_gradient(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.spared.append(("the gradient of its output", gradient, private.version(gradient)))
+
     def spoiled(self) -> list[Failure]:
-        """The inputs of a function that were written to after its forward pass."""
+        """What a function was given, and wrote to after its forward pass."""
         return [
-            Failure(Phase.BACKWARD, "", f"it overwrites input {slot}, which its caller may need")
-            for slot, tensor, version in self.spared
+            Failure(Phase.BACKWARD, "", f"it overwrites {what}, which its caller may need")
+            for what, tensor, version in self.spared
             if private.version(tensor) != version
         ]
 

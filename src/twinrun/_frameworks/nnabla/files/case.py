@@ -20,6 +20,7 @@ from twinrun._frameworks.shared.inputs import describe
 from twinrun._opening import Opening
 from twinrun._report import Phase, count, some
 from twinrun._side import Array
+from twinrun._trace.store import digest, digest_of_bytes
 
 _BATCH = 4  # for a free first axis, so that files saved at two batch sizes get the same inputs
 
@@ -56,9 +57,26 @@ class _File:
             )
         if sum(own.network_name == name for own in proto.optimizer) > 1:
             self._notes.append("only the network's first optimizer was checked")
-        if self._trains and contents.has_solver_state:
+        if self._trains and contents.solver_state:
             self._notes.append(f"the solver's state in {path} was left out: its steps start afresh")
         loops.check(self._network)
+
+    def _not_run(self) -> dict[str, bytes]:
+        contents, proto = self._contents, self._contents.proto
+        others = [own for own in proto.optimizer if own != self._user]
+        found = {
+            f"optimizer:{own.name}": own.SerializeToString(deterministic=True) for own in others
+        }
+        used = {variable.name for variable in self._network.variable}
+        for network in (own for own in proto.network if own.name != self._network.name):
+            names = (
+                v.name for v in network.variable if v.name in contents.parameters.keys() - used
+            )
+            values = b"".join(digest(contents.parameters[name].values) for name in names)
+            functions = (own.SerializeToString(deterministic=True) for own in network.function)
+            found[f"network:{network.name}"] = b"".join(functions) + values
+        found["solver-state"] = contents.solver_state
+        return {name: digest_of_bytes(content) for name, content in found.items()}
 
     def _results(self) -> list[str]:
         network, field = self._network, "loss_variable" if self._trains else "output_variable"
@@ -136,6 +154,7 @@ class _File:
                 f"{self._path} has no values for {some(extras.drawn)}; they were drawn"
             )
         extras.signs.add(f"{NETWORK}{network.name}")
+        extras.not_run = self._not_run()
         if expands and (looped := sum(bool(entry.repeat_id) for entry in network.function)):
             steps = call(Phase.STATE, loops.expanded, network, results)
             model, its = replace(model, steps=steps), count(len(network.repeat_info), "loop")

@@ -34,7 +34,7 @@ class Saved:
 class Contents:
     proto: Any
     parameters: dict[str, Saved]
-    has_solver_state: bool
+    solver_state: bytes  # empty if it has none; otherwise what tells one from another
 
 
 class Flaw(Exception):
@@ -42,14 +42,15 @@ class Flaw(Exception):
 
 
 def read(path: Path) -> Contents:
-    proto, parameters, names = nnabla_pb2.NNablaProtoBuf(), {}, []
+    proto, parameters, states = nnabla_pb2.NNablaProtoBuf(), {}, []
     try:
         if path.suffix.lower() == ".nntxt":
             _limit("its text", path.stat().st_size, _LARGEST_TEXT)
             _merge_text(path.read_bytes(), proto)
         else:
             with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
+                saved = (m for m in archive.infolist() if m.filename.endswith(".optimizer"))
+                states = [member.CRC.to_bytes(4, "little") for member in saved]
                 parameters = _merge_archive(archive, proto)
         for entry in proto.parameter:
             values = np.array(entry.data, np.float32).reshape(entry.shape.dim)
@@ -68,8 +69,10 @@ def read(path: Path) -> Contents:
         ValueError,
     ) as error:
         raise Flaw(f"it is damaged ({str(error)[:_SHOWN]}). Save or copy it again.") from None
-    has_state = any(name.endswith(".optimizer") for name in names)
-    return Contents(proto, parameters, has_state or any(o.solver.states for o in proto.optimizer))
+    states += [
+        o.solver.SerializeToString(deterministic=True) for o in proto.optimizer if o.solver.states
+    ]
+    return Contents(proto, parameters, b"".join(states))
 
 
 def _limit(what: str, size: int, most: int) -> None:

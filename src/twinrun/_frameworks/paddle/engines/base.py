@@ -19,7 +19,7 @@ class PaddleEngine:
     float64 = Float64.COSTLY
     widened_all = True
     shares_draws = True  # a program draws from Paddle's generator as the dynamic graph does
-    has_own_weights = False
+    has_own_weights = quantized = False
     parts: Sequence[str] = ()
     free_axes: Sequence[Any] = ()
     notes: Sequence[str] = ()

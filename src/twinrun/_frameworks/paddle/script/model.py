@@ -4,7 +4,6 @@ import os
 import platform
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,11 +14,12 @@ from paddle import nn
 from twinrun._errors import UsageError
 from twinrun._frameworks.paddle import arrays, describe, optimizers, private
 from twinrun._frameworks.paddle.arrays import Tensor
-from twinrun._frameworks.paddle.job import Job, Layer, layers_of
+from twinrun._frameworks.paddle.job import Job, Layer, layers_of, named_tensors
 from twinrun._frameworks.paddle.script import player
-from twinrun._report import some
+from twinrun._frameworks.shared.copies import containers, like_the_weights
+from twinrun._frameworks.shared.describing import by_class
 from twinrun._script import Program, Settings
-from twinrun._side import Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
+from twinrun._side import BESIDE, Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
 
 _LIBRARIES = ("paddle", "numpy", "paddlenlp")
 
@@ -69,10 +69,8 @@ class _Several(nn.Layer):  # type: ignore[misc]
 
     def __init__(self, roots: list[Layer]) -> None:
         super().__init__()
-        seen: Counter[str] = Counter()
-        for root in roots:
-            seen[kind := type(root).__name__] += 1
-            self.add_sublayer(kind if seen[kind] == 1 else f"{kind}_{seen[kind]}", root)
+        for name, root in by_class(roots).items():
+            self.add_sublayer(name, root)
         self.training = any(root.training for root in roots)
 
 
@@ -103,7 +101,7 @@ def find(census: Census, gradients_on: bool) -> "Found | None":
     held = {id(w): one for one in census.optimizers() for w in optimizers.weights_of(one)}
     trained = [root for root in roots if not held.keys().isdisjoint(map(id, root.parameters()))]
     chosen = (trained if gradients_on else []) or roots
-    others = [type(root).__name__ for root in roots if not any(root is own for own in chosen)]
+    others = [root for root in roots if not any(root is own for own in chosen)]
     own = {id(weight) for root in trained for weight in root.parameters()} if gradients_on else ()
     workers = [
         o for o in census.optimizers() if any(id(w) in own for w in optimizers.weights_of(o))
@@ -111,19 +109,22 @@ def find(census: Census, gradients_on: bool) -> "Found | None":
     return Found(census, chosen, workers, others) if chosen else None
 
 
+def _address(tensor: Any) -> int | None:
+    return tensor.data_ptr() if arrays.is_float(tensor) else None
+
+
 class Found:
     team = Alone()
 
     def __init__(
-        self, census: Census, roots: list[Layer], workers: list[Any], others: list[str]
+        self, census: Census, roots: list[Layer], workers: list[Any], others: list[Layer]
     ) -> None:
         with private.naming(private.new_names()):
             model = roots[0] if len(roots) == 1 else _Several(roots)
         self._census, self.trains = census, bool(workers)
         self.job = Job(model, {str(number): one for number, one in enumerate(workers)})
         self.layers = {id(layer) for layer in layers_of(model).values()}
-        text = f"no optimizer holds these, so they were not compared: {some(others)}"
-        self.notes = (text,) if others else ()
+        self._others, self.notes = by_class(others, BESIDE), ()
 
     @cached_property
     def layout(self) -> Layout:
@@ -145,14 +146,28 @@ class Found:
                 found |= {Entry(name, slot): tensor for slot, tensor in state.items()}
         return found
 
+    def _with_others(self) -> dict[Entry, Tensor]:
+        """Also those of the models that no optimizer holds, and of lists like the weights."""
+        found = self.tensors()
+        shapes = [tuple(tensor.shape) for entry, tensor in found.items() if not entry.slot]
+        for prefix, root in self._others.items():
+            found |= {Entry(f"{prefix}.{name}"): own for name, own, _ in named_tensors(root)}
+        if self.trains:
+            gradients = map(private.dense_gradient, self.job.weights().values())
+            known = [*found.values(), *gradients]
+            found |= like_the_weights(
+                containers(paddle.Tensor, shapes, -1), shapes, known, _address
+            )
+        return found
+
     def state(self, keep: Keep) -> Snapshot:
-        return Snapshot({entry: keep(arrays.to_array(t)) for entry, t in self.tensors().items()})
+        return Snapshot({e: keep(arrays.to_array(t)) for e, t in self._with_others().items()})
 
     def helpers(self) -> Mapping[str, Settings]:
         return optimizers.helpers([*self.job.optimizers.values()])
 
     def adopt(self, values: Mapping[Entry, Stored]) -> None:
-        tensors, weights = self.tensors(), self.job.weights()
+        tensors, weights = self._with_others(), self.job.weights()
         workers = self.job.optimizers.values()
         holders = {id(w): one for one in workers for w in optimizers.weights_of(one)}
         for entry, stored in values.items():

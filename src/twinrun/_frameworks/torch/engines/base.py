@@ -42,6 +42,8 @@ class TorchEngine:
     shares_draws = True
     has_own_weights = False
     for_inference = False
+    sets_attributes = False  # as the model's own Python does; an exported graph cannot
+    quantized = False
     precision: str | None = None  # if it is narrower than the model's
     covered: Collection[str] | None = None
 

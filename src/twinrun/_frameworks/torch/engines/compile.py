@@ -37,6 +37,7 @@ class Compiler:
 
 
 class Compile(TorchEngine):
+    sets_attributes = True
     float64 = Float64.COSTLY
 
     def __init__(

@@ -241,6 +241,7 @@ class OnnxFile(OnnxExport):
         super().__init__(runtime, own, dynamic=False)
         self._path, self._model = path, read_model(path)
         self._graph = OnnxGraph(self._model, Runtime())
+        self.quantized = any(node.quantizes for node in self._graph.nodes)
         narrow = narrow_type(self._model)
         self.precision = None if narrow is None else narrow.name
 

@@ -26,6 +26,7 @@ class Calling:
     foreign: Foreign | None = None
     written: tuple[int, ...] = ()  # the tensors that stand for the result, if it returns none
     densify: bool = False
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # that the function closes over
     shows_inputs: bool = False  # its reference works in place, so it must change no other input
     watch: Watch | None = field(default=None, repr=False)  # of the run in progress
 
@@ -72,11 +73,16 @@ class Calling:
         name = getattr(inner, "__name__", None) or getattr(inner, "_name", type(inner).__name__)
         kind = type(f"{str(name).strip('<>')}()", (Wrapper,), {"forward": forward})
         module: nn.Module = kind()
+        vars(module)["_parameters"].update(self.weights)
         return module
 
     @property
+    def innermost(self) -> Any:
+        return _innermost(self.function)
+
+    @property
     def code(self) -> Any:
-        return getattr(_innermost(self.function), "__code__", None)
+        return getattr(self.innermost, "__code__", None)
 
 
 class Wrapper(nn.Module):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from twinrun._errors import UsageError
 from twinrun._frameworks.torch import arrays, private, trees
-from twinrun._side import Array
+from twinrun._report import Phase
+from twinrun._side import Array, Failure
 
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
@@ -119,10 +120,15 @@ class Inputs:
         return values
 
 
+def _each_element_once(tensor: Tensor) -> tuple[slice, ...] | None:
+    """An index that leaves out what strides of zero repeat. None if it has no such layout."""
+    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    return None if not tensor.numel() or arrays.overlaps(tensor[once]) else once
+
+
 def laid_out(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A kernel may mistake a stride of zero, a gap or an offset, so each stays as it was."""
-    once = tuple(slice(None) if stride else slice(1) for stride in like.stride())
-    if not like.numel() or arrays.overlaps(like[once]):
+    if (once := _each_element_once(like)) is None:
         return arrays.made_like(array, like, dtype)
     offset = int(like.storage_offset())
     last = offset + sum((n - 1) * s for n, s in zip(like.shape, like.stride(), strict=True))
@@ -130,6 +136,28 @@ def laid_out(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> Te
     made = memory.as_strided(like.shape, like.stride(), offset).data
     arrays.write(np.asarray(array[once]), made[once])
     return made
+
+
+class Gaps:
+    """The memory around inputs that `laid_out` made, which holds zeros. Made before the call."""
+
+    def __init__(self, inputs: Any) -> None:
+        plain = ((slot, t.detach()) for slot, t, _ in trees.leaves(inputs) if arrays.is_plain(t))
+        self._views = {
+            slot: (view[once], view.as_strided((length,), (1,), 0))
+            for slot, view in plain
+            if (once := _each_element_once(view)) is not None
+            and (length := view.untyped_storage().nbytes() // view.itemsize) > view[once].numel()
+        }
+
+    def flaws(self) -> list[Failure]:
+        return [
+            Failure(
+                Phase.FORWARD, "", f"it writes outside input {slot}, into the tensor that holds it"
+            )
+            for slot, (view, memory) in self._views.items()
+            if (memory != 0).sum() > (view != 0).sum()
+        ]
 
 
 class _Computed(torch.autograd.Function):

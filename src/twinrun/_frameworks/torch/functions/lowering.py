@@ -3,9 +3,9 @@
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from twinrun._errors import NothingCompared, UsageError
 from twinrun._frameworks.shared.cases import describe
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, trees
-from twinrun._frameworks.torch.functions.calling import Calling, is_sparse
+from twinrun._frameworks.torch.functions import closed
+from twinrun._frameworks.torch.functions.calling import Calling, Wrapper, is_sparse
 from twinrun._frameworks.torch.functions.cotangent import pulled
 from twinrun._frameworks.torch.functions.foreign import Foreign, is_meant_for_arrays
 from twinrun._frameworks.torch.functions.inputs import Inputs, is_array, mapped
@@ -71,6 +72,7 @@ class _Outcome:
     written: tuple[int, ...] = ()
     returned: tuple[int, ...] = ()
     constants: tuple[Tensor, ...] = ()
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def lacks_derivative(self) -> bool:
@@ -96,9 +98,21 @@ class Lowered:
         self.results: int | None = None  # how many tensors it gives; None if it fails
         self.constants: frozenset[str] = frozenset()
         self.in_place = False
+        self.lone_weights = b""  # tells apart those that it closes over, and the other does not
         outcome = self._find_way()
         if not outcome.error:
             self._shape_results(outcome, like)
+        self._closed = self.calling.weights = outcome.weights
+        if like:
+            names = closed.twins(like._closed, self._closed)
+            like._keep_weights({name: name for name in names})
+            self._keep_weights(names)
+
+    def _keep_weights(self, names: Mapping[str, str]) -> None:
+        """`names` gives its own name for each of the reference's."""
+        self.calling.weights = {theirs: self._closed[own] for theirs, own in names.items()}
+        lone = {name: own for name, own in self._closed.items() if name not in names.values()}
+        self.lone_weights = b"".join(closed.contents(lone).values())
 
     def _find_way(self) -> _Outcome:
         may_be_foreign = not isinstance(self._given.function, nn.Module)
@@ -145,6 +159,7 @@ class Lowered:
         args, module, spy = self._inputs.fresh(), self.calling.module(), _Spy()
         given = [leaf.value for leaf in trees.leaves(self.calling.arguments(args))]
         before = [_content(tensor) for tensor in given]
+        ends = [tensor.grad_fn for tensor in trees.tensors(args)]
         try:
             with self._undone(module), torch.set_grad_enabled(self.backward):
                 with spy.watching():
@@ -159,7 +174,9 @@ class Lowered:
         places = {arrays.place(leaf.value) for leaf in trees.leaves(output) if leaf.replaceable}
         returned = tuple(n for n in written if arrays.place(given[n]) in places)
         used_numpy = spy.used_numpy or _holds_arrays(output)
-        return _Outcome(output, None, used_numpy, written, returned, tuple(spy.constants))
+        is_bare = isinstance(module, Wrapper)
+        weights = closed.closed_over(self.calling.innermost, output, ends) if is_bare else {}
+        return _Outcome(output, None, used_numpy, written, returned, tuple(spy.constants), weights)
 
     @contextmanager
     def _undone(self, module: nn.Module) -> Iterator[None]:
@@ -213,7 +230,8 @@ class Lowered:
 
     def case(self) -> Case:
         function = self._given.function
-        weights = function.parameters() if isinstance(function, nn.Module) else ()
+        held = self.calling.weights.values()
+        weights = function.parameters() if isinstance(function, nn.Module) else held
         self.backward &= bool(self.tracked) or any(weight.requires_grad for weight in weights)
         self._inputs.track(self.tracked if self.backward else _NONE)
         return replace(self._case(), loss=pulled if self.backward else None)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import Case
-from twinrun._frameworks.shared.describing import schedule
+from twinrun._frameworks.shared.describing import by_class, schedule
 from twinrun._frameworks.torch import arrays, describe, flags, sharding
-from twinrun._frameworks.torch.job import Job, by_class, held_by, tensors_of
+from twinrun._frameworks.torch.job import Job, held_by, tensors_of
 from twinrun._frameworks.torch.script import copies, together
 from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
 from twinrun._frameworks.torch.script.team import Team

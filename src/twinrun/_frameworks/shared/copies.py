@@ -1,0 +1,57 @@
+"""Tensors like the weights that a script keeps outside any module, such as their average."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from twinrun._side import BESIDE, Entry, Shape, mirrors
+
+Held = tuple[str, dict[Any, Any]]  # the kind of a container, and its tensors by their keys
+
+
+def are_all(kind: type, values: Iterable[Any]) -> bool:
+    return all(issubclass(type(value), kind) for value in values)
+
+
+def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
+    """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
+    most = 2 * len(shapes)
+    for own in gc.get_objects():
+        kind = type(own)
+        if kind is tensor:
+            yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
+        elif issubclass(kind, dict):
+            if 0 < dict.__len__(own) <= most:
+                items = dict(dict.items(own))
+                yield from [("dict", items)] if are_all(tensor, items.values()) else []
+        elif (kind is list or kind is tuple) and 0 < len(own) <= most and are_all(tensor, own):
+            yield "list", dict(enumerate(own))
+
+
+def like_the_weights(
+    held: Iterable[Held],
+    shapes: Sequence[Shape],
+    known: Collection[Any],
+    address: Callable[[Any], int | None],
+) -> dict[Entry, Any]:
+    """Name the tensors of the containers that mirror a model.
+
+    Args:
+        held: The containers to choose from.
+        shapes: Those of the model's weights and buffers.
+        known: The tensors of all models and optimizers, and the gradients.
+        address: Of a tensor's memory, or None unless it holds plain floats.
+    """
+    taken, found, counts = {None, *map(address, known)}, {}, Counter[str]()
+    for kind, items in [*held]:
+        # A copy of a state dict may share the tensors that do not learn.
+        own = {key: tensor for key, tensor in items.items() if address(tensor) not in taken}
+        if own and (kind == "vector" or mirrors([tuple(t.shape) for t in own.values()], shapes)):
+            taken.update(map(address, own.values()))
+            counts[kind] += 1
+            name = f"{BESIDE}{kind}" + f"_{counts[kind]}" * (counts[kind] > 1)
+            for number, (key, tensor) in enumerate(own.items()):
+                is_name = isinstance(key, str) and "[" not in key
+                found[Entry(f"{name}[{key if is_name else number}]")] = tensor
+    return found
