@@ -24,7 +24,9 @@ def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Hel
         elif issubclass(kind, dict):
             if 0 < dict.__len__(own) <= most:
                 items = dict(dict.items(own))
-                yield from [("dict", items)] if are_all(tensor, items.values()) else []
+                is_ours = isinstance(next(iter(items)), Entry)
+                if not is_ours and are_all(tensor, items.values()):
+                    yield "dict", items
         elif (kind is list or kind is tuple) and 0 < len(own) <= most and are_all(tensor, own):
             yield "list", dict(enumerate(own))
 
