@@ -62,7 +62,7 @@ def test_workers_start_once():
     before = {child.pid for child in psutil.Process().children()}
     quiet(case(), "fsdp:2", steps=1)
     assert {child.pid for child in psutil.Process().children()} == before
-    assert sum(map(workers.is_worker, before)) >= 2
+    assert len(before & {worker.pid for worker in workers._workers}) >= 2
 
 
 @pytest.mark.parametrize(("before", "after"), [("fsdp:2", "fsdp:1+"), ("zero:2", "")])

@@ -132,6 +132,11 @@ def current() -> Flags:
 _AT_FIRST = current()
 
 
+def for_another_process() -> Flags:
+    """All but the global hooks, which would replace those by which that process is watched."""
+    return {name: own for name, own in current().items() if name not in _HOOKS}
+
+
 def worth_listing() -> Flags:
     """The usual switches, and those of the rare ones that have been changed."""
     changed = {name for name, own in current().items() if name in _RARE and own != _AT_FIRST[name]}

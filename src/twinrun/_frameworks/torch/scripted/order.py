@@ -34,7 +34,7 @@ class Order:
 
 
 def write(order: Order, path: Path) -> None:
-    path.write_bytes(pickle.dumps((sys.path, dict(flags.current()), pickled(order))))
+    path.write_bytes(pickle.dumps((sys.path, flags.for_another_process(), pickled(order))))
 
 
 def read(path: Path) -> tuple[Order, flags.Flags]:
