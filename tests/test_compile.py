@@ -230,9 +230,11 @@ def test_a_misspelt_option(variant, words):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["cuda+compile", "cuda+compile,mode=reduce-overhead"])
-def test_on_a_gpu(variant):
-    quiet(case(model=noisy), variant)
+@pytest.mark.parametrize("how", [":aot_eager", "", ",mode=reduce-overhead"])
+def test_on_a_gpu(how):
+    if how != ":aot_eager":
+        pytest.importorskip("triton")
+    quiet(case(model=noisy), f"cuda+compile{how}")
 
 
 def test_every_kind_of_draw_is_shared():

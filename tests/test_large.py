@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import twinrun
-from twinrun._frameworks.torch import frugal, on_device
+from twinrun._frameworks.torch import frugal
 from twinrun._judge import limits
 
 FAINT = 2e-8  # another formula, which drowns in the rounding of float32
@@ -292,41 +292,3 @@ def test_torch_func_runs_in_float64():
 
     base = edited(case(), wrap("a.act", slope))
     quiet(base, edited(base, split_matmuls), steps=1)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    """Without a GPU, the CPU's tensors are digested as a GPU's are."""
-    monkeypatch.setattr(on_device, "_is_far", lambda tensor: tensor.device.type == request.param)
-    return request.param
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
-def test_a_digest_on_the_device_sees_bits_and_order_and_no_layout(device, dtype, monkeypatch):
-    monkeypatch.setattr(on_device, "_CHUNK", 50_000)
-    monkeypatch.setattr(on_device, "_factors", on_device._factors.__wrapped__)
-    plain = torch.randn(300, 300, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    changed = plain.clone()
-    changed.view(torch.uint8)[-1, -plain.element_size()] ^= 1
-    others = changed, -plain, plain.flip(0), plain.T, plain.view(100, 900)
-    assert len({on_device.digested(own).digest for own in (plain, *others)}) == 6
-    assert on_device.digested(plain.T.contiguous().T).digest == on_device.digested(plain).digest
-    assert on_device.digested(plain / 0) is None
-
-
-def test_a_skimmed_step_leaves_large_tensors_on_their_device(device, monkeypatch):
-    def model():
-        return seq(a=nn.Linear(256, 256), act=nn.Tanh(), b=nn.Linear(256, 4)).to(device)
-
-    def batch(step):
-        return torch.randn(256, 256).to(device), torch.randint(4, (256,)).to(device)
-
-    stayed, plain = [], on_device.digested
-    monkeypatch.setattr(on_device, "digested", lambda own: stayed.append(plain(own)) or stayed[-1])
-    base = case(model=model, batch=batch)
-    assert quiet(base, base, steps=1).verdict == "identical"
-    assert sum(own is not None for own in stayed) == 24
-    wrong = wrap("act", lambda plain, x: plain(scale_gradient(x, 1.001)))
-    finds(base, edited(base, wrong), ("backward", "act"), steps=1)
-    broken = edited(base, wrap("act", lambda plain, x: x / 0))
-    undecided(broken, broken, "not finite", steps=1)

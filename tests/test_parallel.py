@@ -221,6 +221,7 @@ def test_a_rank_that_fails_ends_the_check(action, words):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not distributed.is_nccl_available(), reason="needs NCCL")
 @pytest.mark.parametrize("variant", ["ddp", "zero", "fsdp"])
 def test_on_gpus(variant):
     quiet(with_dropout(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}")

@@ -1,7 +1,6 @@
 """Two scripts, through record and replay."""
 
 import pytest
-import torch
 
 SPLIT_MATMUL = """
     def forward(self, x):
@@ -280,15 +279,6 @@ def test_a_reference_that_is_not_finite_is_inconclusive(scripts):
 def test_the_environment_is_listed(scripts):
     answer = scripts.against("", "torch.backends.mkldnn.enabled = False")
     assert "the environment differs: mkldnn.enabled True -> False" in answer.text
-
-
-@pytest.mark.gpu
-def test_a_script_on_the_gpu_against_a_trace_from_the_cpu(cli, write):
-    from scripting import Scripts
-
-    on_gpu = "model.cuda(); plain = batch; batch = lambda step: [t.cuda() for t in plain(step)]"
-    assert torch.cuda.is_available()
-    Scripts(cli).against("", on_gpu).is_("rounding", "device cpu -> cuda")
 
 
 @pytest.mark.parametrize("arguments", ["x", "x, y"])

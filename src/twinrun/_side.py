@@ -33,18 +33,6 @@ class Stored(Protocol):
     def load(self) -> Array: ...
 
 
-class Digested(np.ndarray[Any, Any]):
-    """In a passive run, a finite tensor that stays on its device. Its elements mean nothing."""
-
-    digest: bytes
-
-    @classmethod
-    def of(cls, digest: bytes, shape: Shape, dtype: np.dtype[Any]) -> "Digested":
-        made = np.broadcast_to(np.zeros((), dtype), shape).view(cls)
-        made.digest = digest
-        return made
-
-
 AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
 ATTRIBUTE = "attribute "  # begins such a slot if it is of a tensor that the model keeps
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
@@ -278,6 +266,7 @@ class Plan:
     update: bool = True
     backward: bool = True  # False lets a side leave its backward passes out
     widen: frozenset[str] = frozenset()  # run these types in float64
+    tf32: bool = True  # False switches TF32 off, whatever the case has chosen
     round_to: str | None = None  # round every operation to this type
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs

@@ -11,6 +11,7 @@ import numpy as np
 
 from twinrun._judge import limits
 from twinrun._judge.spreading import BLOCK, loops_for, spread
+from twinrun._on_device import OnDevice
 from twinrun._side import Array
 
 _UNDERFLOWS = 1e-140  # below this, squares begin to lose digits
@@ -89,15 +90,19 @@ def distance(candidate: Array, reference: Array, measured: Sequence[Array] = ())
     `measured` is what the compiled loop gave for each piece, if it has run already.
     """
     sums = _Sums(candidate.dtype, reference)
+    if not measured and isinstance(candidate, OnDevice):
+        there = candidate.norms(reference, BLOCK)
+        measured = () if there is None else [there]
     if not measured and (fused := loops_for(reference.size)):
         measured = spread(lambda *both: fused.norms(*both, BLOCK), candidate, reference)
     if measured:
-        own, theirs, found = candidate.reshape(-1), reference.reshape(-1), np.concatenate(measured)
+        found = np.concatenate(measured)
         squares, peaks = found[:, :2], found[:, 2:]
         plain = ((peaks < limits.MASK_VALUE) & ((peaks > _UNDERFLOWS) | (peaks == 0))).all(1)
         sums.add_plain(squares[plain].sum(0), peaks[plain].max(0, initial=0))
         starts = np.flatnonzero(~plain) * BLOCK
-        rest = (b for at in starts for b in blocks(own[at : at + BLOCK], theirs[at : at + BLOCK]))
+        parts = ([a.reshape(-1)[at : at + BLOCK] for a in (candidate, reference)] for at in starts)
+        rest = (both for part in parts for both in blocks(*part))
     else:
         rest = (both for both in blocks(candidate, reference))
     with np.errstate(all="ignore"):

@@ -94,7 +94,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
 
     grain = _grain(sample, context)
     floor = noise_floor(sample, context)
-    allowed = _allowed_floors(grain, context)
+    allowed = _allowed_floors(grain, floor, real.size, context)
     ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor), allowed=allowed)
     ruling = replace(ruling, misplaced=bool(real.misplaced))
 
@@ -200,7 +200,9 @@ def _hides_an_error(sample: Sample, grain: float) -> bool:
     return False
 
 
-def _allowed_floors(grain: float, context: Context) -> float:
+def _allowed_floors(grain: float, floor: Norms, size: Norms, context: Context) -> float:
+    # A float32 tensor has the floor of a narrower type if TF32 or autocast has made it.
+    grain = max(grain, min(context.precision, ratio(floor.rms, size.rms) / limits.KERNEL_FLOORS))
     # All further room is for sums. Kernels for 16-bit types add in float32, and earn none of it.
     room = max(context.floors, limits.long_sum_floors(context.terms))
     return max(limits.KERNEL_FLOORS, room * min(1.0, limits.FLOAT32 / grain))
@@ -210,7 +212,7 @@ def judge_kernel(
     real: Distance, floor: Norms, gap: Distance | None, grain: float, context: Context
 ) -> tuple[Outcome, float]:
     """The outcome in the real run, and the number of floors that it was allowed."""
-    allowed, floors = _allowed_floors(grain, context), real.error.times(floor)
+    allowed, floors = _allowed_floors(grain, floor, real.size, context), real.error.times(floor)
     if real.misplaced:
         return Outcome.KERNEL, allowed
     if grain == limits.FLOAT64 and gap is not None:

@@ -1,6 +1,6 @@
 """Arrays kept once for each content: in memory at first, then in a temporary file."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -8,11 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from twinrun._side import Array, Digested, Shape, Stored
+from twinrun._on_device import OnDevice
+from twinrun._side import Array, Shape, Stored
 from twinrun._trace.spill import Spill
 
 _MEMORY = 32 << 20
 _ALWAYS_IN_MEMORY = 4096
+
+# Set while tensors stay on a GPU, whose digest an equal array on the host must have too.
+digest_as_on_device: Callable[[Array], bytes | None] | None = None
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -25,8 +29,10 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 
 def digest(array: Array) -> bytes:
-    if isinstance(array, Digested):
-        return array.digest
+    if isinstance(array, OnDevice):
+        return array.digest()
+    if digest_as_on_device and (found := digest_as_on_device(array)):
+        return found
     hashed = xxhash.xxh3_128(f"{_name_of(array.dtype)}{array.shape}".encode())
     hashed.update(raw_bytes(array))
     return hashed.digest()
@@ -75,7 +81,8 @@ class Store:
     def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
         name = known_digest or digest(array)
         if name not in self._kept:
-            self._kept[name] = _Kept(name, array.shape, array.dtype, self._place(array))
+            there = array.kept(name) if isinstance(array, OnDevice) else None
+            self._kept[name] = there or _Kept(name, array.shape, array.dtype, self._place(array))
             self.size += array.nbytes
         return self._kept[name]
 
@@ -85,8 +92,6 @@ class Store:
             self._kept.setdefault(stored.digest, stored)
 
     def _place(self, array: Array) -> Array | tuple[Spill, int]:
-        if isinstance(array, Digested):
-            raise NotKept
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes
             return np.array(array, order="C")

@@ -186,7 +186,7 @@ class _Observer:
         if isinstance(error, OSError):
             error = UsageError(f"a file cannot be written: {error.strerror}. Make room for it")
         self._close_trace()
-        known = isinstance(error, UsageError)
+        known = isinstance(error, UsageError | Unavailable)
         text = str(error).rstrip(".") if known else "".join(traceback.format_exception(error))
         with suppress(OSError):
             self._mailbox.put("refusal" if known else "fault", text)

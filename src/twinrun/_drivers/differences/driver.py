@@ -14,6 +14,7 @@ from twinrun._drivers.differences.moves import Runs
 from twinrun._drivers.differences.survey import Survey
 from twinrun._drivers.sheet import Entry, Name
 from twinrun._drivers.sides import Options, Stop, TwoSides, reference_fails
+from twinrun._drivers.tapped import tf32
 from twinrun._drivers.tapped.accuracy import Accuracy
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import subject
@@ -52,7 +53,10 @@ class Differences(TwoSides):
         self._sensitivity = limits.SLOPE_UNITS * limits.FLOAT32
 
     def _step(self, step: int) -> None:
-        trial = self._real_run(self._stage(step))
+        trial = real = self._real_run(self._stage(step))
+        if real.uses_tf32:
+            trial = self._real_run(tf32.switched_off(real.stage))
+            self._notes.append("TF32 was switched off, since its rounding would hide a fault")
         precision, ignore = trial.recording.run.precision, self._options.ignore
         accuracy = Accuracy(trial, trial.tensors)
         unsound = [] if accuracy.failed else accuracy.unsound()
@@ -68,7 +72,7 @@ class Differences(TwoSides):
             for finding in accuracy.findings(wrong, remark):
                 self._add(finding)
         self._tally.count_step(Result(trial, bits_differ=True))
-        self._advance(trial)
+        self._advance(real)
 
     def _real_run(self, stage: Stage) -> Trial:
         """Taps hide from autograd that a saved tensor was overwritten, so it first runs without."""

@@ -21,6 +21,7 @@ from twinrun._drivers.sides import (
     failure_finding,
     reference_fails,
 )
+from twinrun._drivers.tapped import tf32
 from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.explain import explain
 from twinrun._drivers.tapped.faults import Fault, gather, is_ignored, tensor_name
@@ -74,6 +75,8 @@ class Opaque(TwoSides):
         self._count(result)
         self._convict(outer, result)
         self._note_doubts(result)
+        if tf32.may_hide_a_fault(outer.trial, result.judged):
+            self._examine_without_tf32(tf32.switched_off(stage))
         if step == 0:
             self._engine.evidence()
         shapes = tuple(stored.shape for stored in stage.reference.batch.arrays.values())
@@ -84,6 +87,12 @@ class Opaque(TwoSides):
             self._count(behind)
             self._note_doubts(behind)
         self._advance(outer.trial)
+
+    def _examine_without_tf32(self, stage: Stage) -> None:
+        outer = Outer(stage, stage.record(OUTER))
+        result = self._examine(outer, [tf32.REMARK])
+        self._convict(outer, result, [tf32.REMARK])
+        self._note_doubts(result)
 
     def _count(self, result: Result) -> None:
         self._tally.bits_differ |= result.bits_differ

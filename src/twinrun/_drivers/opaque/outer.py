@@ -87,13 +87,18 @@ def settle(outer: Outer, means: Means, ignore: tuple[str, ...]) -> list[Tensor]:
         rulings[key] = replace(rulings[key], outcome=Outcome.PLAIN)
     convicted = any(map(is_guilty, doubtful))
     # In a 16-bit type most bugs are under two floors, and only float64 can show them.
-    always = means.float64 is Float64.EXACT or outer.trial.precision > limits.FLOAT32
+    always = means.float64 is Float64.EXACT or _is_coarse(outer)
     always &= not means.only_in_doubt
     for key, tensor in () if convicted else tensors.items():
         both = tensor.comparison.reference and tensor.comparison.candidate
         if both and tensor.phase is not Phase.UPDATE and (always or doubtful):
             rulings[key] = _in_float64(outer, means, tensor, rulings[key], key in doubtful)
     return [replace(tensor, ruling=rulings[key]) for key, tensor in tensors.items()]
+
+
+def _is_coarse(outer: Outer) -> bool:
+    """TF32 does not count, since such a step is examined again without it."""
+    return outer.trial.precision > limits.FLOAT32 and not outer.trial.uses_tf32
 
 
 def _nudge(
@@ -136,8 +141,11 @@ def _in_float64(
     if sample.wide_reference is None or sample.wide_candidate is None:
         outer.trial.wide_failure = outer.wide.failure
         unexplained = doubtful and (ruling.floors or math.inf) > limits.UNTAPPED_FLOORS
-        coarse = context.precision > limits.FLOAT32
-        return replace(ruling, outcome=Outcome.UNDECIDED) if unexplained or coarse else ruling
+        return (
+            replace(ruling, outcome=Outcome.UNDECIDED)
+            if unexplained or _is_coarse(outer)
+            else ruling
+        )
     if means.float64 is not Float64.EXACT:
         rough = judge_rough_float64(ruling, sample, context, means.float64 is Float64.ROUNDED)
         if means.widened_all():

@@ -30,8 +30,8 @@ class Accuracy:
         made = (t for t in tensors if t.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD))
         self._tensors = [t for t in made if (own := t.comparison.reference) and is_float(own.dtype)]
         self._unit = limits.UNITS[trial.recording.run.precision]
-        self.failed = False
-        self._exact = self._run({tensor.key for tensor in self._tensors})
+        self.failed = not trial.stage.widens
+        self._exact = Trace() if self.failed else self._run({t.key for t in self._tensors})
 
     def _run(self, wanted: Collection[Key], round_to: str | None = None, shake: int = 0) -> Trace:
         share = limits.OPAQUE_FLOORS * self._unit

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._drivers.tapped import scores
+from twinrun._drivers.tapped import scores, tf32
 from twinrun._drivers.tapped.echo import (
     floors_are_rounding,
     taps_change_nothing,
@@ -89,9 +89,19 @@ class Examination:
                 sorted([*faults, *self._lossy(faults)], key=lambda f: f.order)
             )
         result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
-        if precedents and not carried:
+        if not result.failure and tf32.may_hide_a_fault(trial, result.judged):
+            self._add_faults_without_tf32()
+        elif precedents and not carried:
             precedents.learn(trial, result.judged, result.echoed)
         return result
+
+    def _add_faults_without_tf32(self) -> None:
+        result, places = self._result, {fault.place for fault in self._result.faults}
+        plain = Examination(tf32.switched_off(self._stage), self._ignore, self._known).run()
+        hidden = [fault.remark(tf32.REMARK) for fault in plain.faults if fault.place not in places]
+        result.faults = sorted([*result.faults, *hidden], key=lambda fault: fault.order)
+        result.undecided += plain.undecided
+        result.unsteady += plain.unsteady
 
     def _lossy(self, faults: list[Fault]) -> list[Fault]:
         result, places = self._result, {fault.place for fault in faults}

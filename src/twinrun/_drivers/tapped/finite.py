@@ -3,8 +3,9 @@
 import numpy as np
 
 from twinrun._judge.distance import is_float
+from twinrun._on_device import OnDevice
 from twinrun._report import module_name
-from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Digested, Role, Site
+from twinrun._side import AFTERWARDS, GRADIENT_OF, VALUE_OF, Array, Role, Site
 from twinrun._trace.trace import Trace
 
 _DECIDING = (Role.LOSS, Role.APPLIED_GRADIENT, Role.AFTER_UPDATE)
@@ -47,7 +48,9 @@ def _has_bad(trace: Trace, site: Site) -> bool:
 
 
 def is_bad(site: Site, values: Array) -> bool:
-    if not is_float(values.dtype) or not values.size or isinstance(values, Digested):
+    if not is_float(values.dtype) or not values.size:
+        return False
+    if isinstance(values, OnDevice) and values.is_finite():
         return False
     with np.errstate(all="ignore"):
         if np.isfinite(values.max()) and np.isfinite(values.min()):

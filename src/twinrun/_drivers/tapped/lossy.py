@@ -26,6 +26,8 @@ _Found = Iterator[tuple[Tensor, str]]
 
 def precision_faults(trial: Trial, judged: Sequence[Tensor]) -> list[Fault]:
     """Among the forward tensors that their noise floors have excused."""
+    if trial.uses_tf32:
+        return []  # the step is examined again without it
     guilty = {tensor.owner for tensor in judged if tensor.ruling.outcome in GUILTY}
     excused = [
         tensor

@@ -85,7 +85,7 @@ class Trial:
     @cached_property
     def narrowed(self) -> bool:
         """Whether the candidate as a whole runs in a type that loses what the reference keeps."""
-        return _is_narrower(self.run.precision, self.recording.run.precision)
+        return _is_narrower(self.run.precision, self.recording.run.precision) or self._adds_tf32
 
     def precision_at(self, owner: str | None) -> tuple[float, bool]:
         """`precision` and `narrowed` for one module, whose model may be wider than another."""
@@ -93,7 +93,16 @@ class Trial:
         theirs, own = (
             w[owner].precision or r.precision for w, r in zip(self.work, runs, strict=True)
         )
-        return max(limits.UNITS[theirs], limits.UNITS[own]), _is_narrower(own, theirs)
+        narrowed = _is_narrower(own, theirs) or self._adds_tf32
+        return max(limits.UNITS[theirs], limits.UNITS[own]), narrowed
+
+    @cached_property
+    def _adds_tf32(self) -> bool:
+        """Whether the candidate may use TF32 in a module where the reference does not."""
+        if not self.uses_tf32 or self.run.precision != "tf32":
+            return False
+        theirs, own = ({o for o, w in side.items() if "tf32" in w.types} for side in self.work)
+        return self.scope.untouched or not own <= theirs
 
     @cached_property
     def _is_exact(self) -> bool:
@@ -106,6 +115,12 @@ class Trial:
     @cached_property
     def precision(self) -> float:
         return max(limits.UNITS[run.precision] for run in (self.run, self.recording.run))
+
+    @cached_property
+    def uses_tf32(self) -> bool:
+        """Whether TF32 is the narrowest type of either side."""
+        names = {run.precision for run in (self.run, self.recording.run)}
+        return "tf32" in names and names <= {"tf32", "float32", "float64"}
 
     @cached_property
     def work(self) -> tuple[dict[str | None, Work], dict[str | None, Work]]:
@@ -208,7 +223,8 @@ class Trial:
         if given and not self.stage.candidate.side.traits.exact and Given("", theirs, own).agrees():
             return tensor
         exact, twin = wide.reference(comparison), wide.candidate(comparison)
-        modelled = wide.modelled(comparison, self.precision_at(tensor.owner)[1])
+        narrowed = self.precision_at(tensor.owner)[1]
+        modelled = wide.modelled(comparison, narrowed)
         self.stage.progress("judging")
         tensor = replace(tensor, wide=(exact, twin))
         if self.has_other_settings(tensor):
@@ -222,6 +238,9 @@ class Trial:
             gap=twin.gap if isinstance(twin, Alike) else None,
         )
         context = self._context(tensor, wide, floors)
+        if exact and not self.stage.taped and self.drew_unshared(tensor):
+            # With other random numbers the float64 run is another function, and gives no floor.
+            sample = Sample(sample.reference, sample.candidate, sample.reference).without_float64()
         updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
         before = self.before_update(comparison) if updated else None
         if self.stage.taped:
@@ -231,6 +250,8 @@ class Trial:
         ruling = judge_update(sample, before, context) if updated else judge(sample, context)
         if self.stage.taped and any(self.work[1][o].compiled for o in self._makers(tensor, wide)):
             ruling = judge_compiled(sample, tensor.phase, context, ruling)
+        if narrowed and wide.failure and not modelled and ruling.outcome is Outcome.KERNEL:
+            ruling = replace(ruling, outcome=Outcome.UNDECIDED)  # its floor knows no narrow type
         if self._is_exact and not comparison.identical:
             ruling = replace(ruling, outcome=Outcome.PLAIN)
         return replace(tensor, ruling=ruling)

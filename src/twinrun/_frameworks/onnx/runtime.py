@@ -23,6 +23,8 @@ from twinrun._report import Phase
 from twinrun._side import Array, Failed, Failure
 
 CPU = "CPUExecutionProvider"
+# TF32 is on by default there, which is a change of precision that no tensor's type shows.
+_PROVIDER_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}
 LEVELS = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -75,7 +77,7 @@ class Runtime:
             made = ort.InferenceSession(
                 model.SerializeToString(),
                 options,
-                providers=[self.provider],
+                providers=[(self.provider, _PROVIDER_OPTIONS.get(self.provider, {}))],
                 disabled_optimizers=set(self.off),
                 enable_fallback=False,
             )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from twinrun._frameworks.torch import on_device
 from twinrun._side import Array
 from twinrun._trace import heap
 
@@ -78,6 +79,12 @@ def to_array(tensor: Tensor, any_layout: bool = False) -> Array:
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
+    if on_device.stays(tensor):
+        return cast(Array, on_device.TensorOnDevice(tensor, _to_host))
+    return _to_host(tensor, any_layout)
+
+
+def _to_host(tensor: Tensor, any_layout: bool = False) -> Array:
     tensor = tensor.cpu() if any_layout else tensor.cpu().contiguous()
     array_type, bits = _FOREIGN.get(tensor.dtype, (None, None))
     return np.asarray(_shared(tensor.view(bits)).view(array_type) if bits else _shared(tensor))
@@ -91,7 +98,9 @@ def _shared(tensor: Tensor) -> Array:
 
 
 def _from_array(array: Array, like: Tensor) -> Tensor:
-    if array.dtype in _FOREIGN_ARRAYS:
+    if isinstance(array, on_device.TensorOnDevice):
+        values = array.tensor.contiguous() if like.is_complex() else array.tensor
+    elif array.dtype in _FOREIGN_ARRAYS:
         own, bits = _FOREIGN_ARRAYS[array.dtype]
         values = torch.from_numpy(array.view(type_name(bits))).view(own)
     else:
@@ -119,10 +128,14 @@ _finfo = torch.finfo
 
 def made_like(array: Array, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A new tensor with the strides of `like`: a clone would make a sliced tensor contiguous."""
-    dtype = dtype or like.dtype
+    return write(array, laid_out_like(like, dtype or like.dtype))
+
+
+def laid_out_like(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """An empty tensor that can be written to, with the strides of `like` unless they overlap."""
     if overlaps(like):
-        return write(array, torch.empty_like(like, dtype=dtype, requires_grad=False))
-    return write(array, empty_like(like, dtype))
+        return torch.empty_like(like, dtype=dtype, requires_grad=False)
+    return empty_like(like, dtype)
 
 
 def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:

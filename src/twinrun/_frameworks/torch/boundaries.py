@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import arrays, on_device, private, trees
+from twinrun._frameworks.torch import arrays, devices, private, trees
 from twinrun._frameworks.torch.attributes import Attributes
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
@@ -113,7 +113,8 @@ class Boundaries:
         too_deep = watch.plan.depth is not None and self._depth > watch.plan.depth + 1
         if again:
             self._job.signs.add("recomputed")
-        if (watch.plan.passive if again else too_deep) or private.in_function_transform():
+        is_unreadable = private.in_function_transform() or devices.is_capturing()
+        if (watch.plan.passive if again else too_deep) or is_unreadable:
             return run(*args, **kwargs)
         with watch.aside():
             leaves = trees.of_call(module, args, kwargs)
@@ -159,14 +160,9 @@ class Boundaries:
     def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
         if not self._watch.needs(site):
             return trees.view_all(leaves)
-        quick = ((leaf, self._read_quickly(leaf.value)) for leaf in leaves)
+        quick = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)
         values = ((leaf.slot, trees.read(leaf) if own is None else own) for leaf, own in quick)
         return {slot: array for slot, array in values if array is not None}
-
-    def _read_quickly(self, value: Any) -> Array | None:
-        """None where there is no quicker way than the usual one."""
-        digested = on_device.digested(value) if self._watch.plan.passive else None
-        return self._relaid.read(value) if digested is None else digested
 
     def _holds(self, tensor: Tensor, array: Array) -> bool:
         """Whether it is the tensor that was last made of this very array, and has not changed."""
@@ -301,7 +297,7 @@ class Boundaries:
         watch = self._watch
         with watch.aside():
             needed = watch.needs(site)
-            values = self._read_quickly(gradient) if needed and watch.loss_scale == 1 else None
+            values = self._relaid.read(gradient) if needed and watch.loss_scale == 1 else None
             if values is None:
                 values = watch.read(gradient, watch.loss_scale, needed)
             answer = watch.tap.see(site, Seen({slot: values}))

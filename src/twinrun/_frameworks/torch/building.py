@@ -84,6 +84,12 @@ class Loaded:
         with self.surroundings.active(), copied.standing_in() if copied else nullcontext():
             yield
 
+    def check_machine(self, variants: Sequence[Variant]) -> None:
+        """Asking for a GPU starts CUDA, which reads CUDA_VISIBLE_DEVICES only then."""
+        with self.surroundings.active():
+            for variant in variants:
+                variant.check_machine()
+
     def without_backward(self) -> None:
         assert self.function
         self.function.backward, self._batch = False, None
@@ -163,6 +169,9 @@ class Loaded:
                 trees.tensors(self.batch(0))
             )
             job = Job(self.case, self.name, model, own_type or torch.float32, copied=copied)
+            if next(model.parameters(), None) is None:
+                places = (tensor.device for tensor in trees.tensors(self.batch(0)))
+                job.batch_device = next((d for d in places if d.type != "cpu"), job.batch_device)
             job.function = self.function.calling if self.function else None
             for variant in variants:
                 variant.prepare(job)

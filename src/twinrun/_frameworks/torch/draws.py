@@ -1,18 +1,21 @@
 """Random numbers that do not depend on the device, the layout, the type or the split of a batch.
 
 Each random operator takes one seed from the generator that it would have used, and draws from that
-seed on the CPU, in float32. Code that saves, restores or reseeds a generator so behaves as ever.
+seed on the CPU, in float32. Code that saves, restores or reseeds a generator so behaves as ever,
+and has to restore that of the right device.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch import attention, private
 from twinrun._frameworks.torch.operators import (
     Arguments,
     Facts,
@@ -50,13 +53,59 @@ def _next_seed(generator: torch.Generator) -> int:
     return int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
 
 
+@contextmanager
+def _kept(generator: torch.Generator) -> Iterator[Tensor]:
+    state = generator.get_state()
+    try:
+        yield state
+    finally:
+        generator.set_state(state)
+
+
+def device_of(named: Keywords) -> torch.device:
+    """Where an operator with these arguments draws."""
+    tensors = (own.device for own in named.values() if isinstance(own, Tensor))
+    device: torch.device = named.get("device") or next(tensors, torch.device("cpu"))
+    return device
+
+
+class _Seeds:
+    """Each draw's seed: the one that it would get on the CPU, whichever generator it uses."""
+
+    def __init__(self, of_step: int) -> None:
+        self._of_step = of_step
+        self._on_cpu: dict[int, torch.Generator] = {}  # by the seed that a generator was given
+        self._given: dict[tuple[torch.device, int], int] = {}  # by the generator's own number
+        self._left: dict[tuple[torch.device, int], Tensor] = {}  # its state, if it is still in step
+
+    def take(self, generator: torch.Generator, device: torch.device) -> tuple[int, bool]:
+        """The seed, and whether it is the next in the step's stream, with no reseeding."""
+        first = generator.initial_seed()
+        fresh = first == self._of_step
+        follows = fresh or self._follows_its_seed(generator, device)
+        name = device, (own := _next_seed(generator))
+        if name in self._given or not follows:
+            return self._given.get(name, own), False
+        if first not in self._on_cpu:
+            self._on_cpu[first] = torch.Generator().manual_seed(first)
+        self._given[name] = _next_seed(self._on_cpu[first])
+        if not fresh:
+            self._left[device, first] = generator.get_state()
+        return self._given[name], fresh
+
+    def _follows_its_seed(self, generator: torch.Generator, device: torch.device) -> bool:
+        """Whether every draw since the case seeded it has come through here."""
+        first = generator.initial_seed()
+        with _kept(generator) as state:
+            left = self._left.get((device, first))
+            return state.equal(generator.manual_seed(first).get_state() if left is None else left)
+
+
 class Draws:
     """`choose(own, fresh)` gives the numbers to use in place of this side's own."""
 
     def __init__(self, seed: int, choose: Callable[[Draw, bool], Draw]) -> None:
-        self._choose = choose
-        self._stream = torch.Generator().manual_seed(seed)
-        self._expected = _next_seed(self._stream)
+        self._choose, self._seeds, self._masks = choose, _Seeds(seed), attention.Masks()
 
     def __call__(
         self,
@@ -67,25 +116,34 @@ class Draws:
         work: Work,
     ) -> Any:
         named = known.named(args, kwargs)
-        if known.name not in _SHARED or named.get("train", named.get("training")) is False:
+        drops = attention.drops(known, named)
+        if drops and known.name in attention.BACKWARDS:
+            work.drew_unshared |= self._masks.imposed(named) is None
+            return self._masks.backward(operator, known, named)
+        is_shared = drops or known.name in _SHARED
+        if not is_shared or named.get("train", named.get("training")) is False:
             rate = named.get("dropout_p") or (named.get("train") and named.get("dropout"))
             work.drew_unshared |= bool(rate)
             return operator(*args, **kwargs)
-        work.drew = True
-        generator = named.get("generator") or torch.default_generator
-        seed = _next_seed(generator)
-        fresh = seed == self._expected
-        if fresh:
-            self._expected = _next_seed(self._stream)
+        work.drew, device = True, device_of(named)
+        generator = named.get("generator") or private.default_generator(device)
+        seed, fresh = self._seeds.take(generator or torch.default_generator, device)
         fresh &= not private.in_backward()
-        after = generator.get_state()
-        try:
-            if known.name in _WHOLE:
-                generator.manual_seed(self._choose(Draw(seed, ()), fresh).seed)
-                return _on_cpu(operator, known, args, kwargs, generator)
-            return self._elementwise(operator, known, args, kwargs, seed, fresh)
-        finally:
-            generator.set_state(after)
+        if known.name in _WHOLE:
+            seed = self._choose(Draw(seed, ()), fresh).seed
+            return _on_cpu(operator, known, args, kwargs, seed)
+        with _kept(generator or torch.default_generator) as state:
+            if not (drops and generator):
+                return self._elementwise(operator, known, args, kwargs, seed, fresh)
+            results = operator(*args, **kwargs)
+            drawn = attention.drawn_mask(operator, named, generator, state)
+            wanted = self._numbers(seed, fresh, drawn, "uniform_") < 1 - named["dropout_p"]
+            self._masks.impose(known, named, results, drawn, wanted)
+            return results
+
+    def _numbers(self, seed: int, fresh: bool, like: Tensor, fill: str, *parameters: Any) -> Tensor:
+        own = Draw(seed, tuple(like.shape))
+        return _fill(self._choose(own, fresh), own, fill, parameters).to(like.device)
 
     def _elementwise(
         self,
@@ -97,11 +155,7 @@ class Draws:
         fresh: bool,
     ) -> Any:
         name, named = known.name, known.named(args, kwargs)
-
-        def numbers(like: Tensor, fill: str, *parameters: Any) -> Tensor:
-            own = Draw(seed, tuple(like.shape))
-            return _fill(self._choose(own, fresh), own, fill, parameters).to(like.device)
-
+        numbers = partial(self._numbers, seed, fresh)
         if name == "native_dropout":
             keep = 1 - named["p"]
             mask = numbers(args[0], "uniform_") < keep
@@ -144,26 +198,30 @@ def _fill(draw: Draw, own: Draw, fill: str, parameters: tuple[Any, ...]) -> Tens
 
 
 def _on_cpu(
-    operator: private.Operator,
-    known: Facts,
-    args: Arguments,
-    kwargs: Keywords,
-    generator: torch.Generator,
+    operator: private.Operator, known: Facts, args: Arguments, kwargs: Keywords, seed: int
 ) -> Any:
-    if known.written or generator.device.type != "cpu":
-        return operator(*args, **kwargs)
+    """Run an operator whose numbers cannot be told from its result, with the CPU's generator."""
     like = next((a for a in args if isinstance(a, Tensor)), None)
     device = kwargs.get("device") or (like.device if like is not None else None)
+    written: list[tuple[Tensor, Tensor]] = []
 
     def move(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if not isinstance(value, Tensor):
+            return {"device": torch.device("cpu"), "generator": None}.get(name, value)
+        if not known.written:
             return value.cpu().float() if value.is_floating_point() else value.cpu()
-        return torch.device("cpu") if name == "device" else value
+        moved = value.cpu()
+        written.extend([(value, moved)] if name in known.written else [])
+        return moved
 
     def move_back(tensor: Tensor) -> Tensor:
         floats = like is not None and like.is_floating_point() and tensor.is_floating_point()
         dtype = like.dtype if like is not None and floats and not kwargs.get("dtype") else None
-        return tensor.to(device=device, dtype=dtype)
+        return originals[id(tensor)] if id(tensor) in originals else tensor.to(device, dtype)
 
     args, kwargs = map_arguments(known, args, kwargs, move)
-    return map_results(operator(*args, **kwargs), move_back)
+    with _kept(torch.default_generator):
+        torch.default_generator.manual_seed(seed)
+        result = operator(*args, **kwargs)
+    originals = {id(moved): own if own is moved else own.copy_(moved) for own, moved in written}
+    return map_results(result, move_back)

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ import torch
 
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.saved import refill
-from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch import private, versions
 
 Flags = Mapping[str, Any]
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
-def _backend(path: str) -> _Switch:
-    *holders, name = path.split(".")
-    holder = reduce(getattr, holders, torch.backends)
-    return partial(getattr, holder, name), partial(setattr, holder, name)
+def _backends(*paths: str) -> dict[str, _Switch]:
+    """Those of these attributes of torch.backends that this version has."""
+    places = {path: path.rpartition(".")[::2] for path in paths if versions.has_switch(path)}
+    holders = {path: (versions.backend(holder), name) for path, (holder, name) in places.items()}
+    return {path: (partial(getattr, *at), partial(setattr, *at)) for path, at in holders.items()}
 
 
 def _set_deterministic(value: tuple[bool, bool]) -> None:
@@ -71,24 +72,21 @@ _USUAL: dict[str, _Switch] = {
     "efficient_sdp": (_CUDA.mem_efficient_sdp_enabled, _CUDA.enable_mem_efficient_sdp),
     "cudnn_sdp": (_CUDA.cudnn_sdp_enabled, _CUDA.enable_cudnn_sdp),
     "fastpath": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    **{
-        path: _backend(path)
-        for path in (
-            "mkldnn.enabled",
-            "mkldnn.deterministic",
-            "cudnn.enabled",
-            "cudnn.benchmark",
-            "cudnn.deterministic",
-            "cudnn.allow_tf32",
-            "fp32_precision",
-            "cuda.matmul.fp32_precision",
-            "cudnn.conv.fp32_precision",
-            "cudnn.rnn.fp32_precision",
-            "mkldnn.matmul.fp32_precision",
-            "mkldnn.conv.fp32_precision",
-            "mkldnn.rnn.fp32_precision",
-        )
-    },
+    **_backends(
+        "mkldnn.enabled",
+        "mkldnn.deterministic",
+        "cudnn.enabled",
+        "cudnn.benchmark",
+        "cudnn.deterministic",
+        "cudnn.allow_tf32",
+        "fp32_precision",
+        "cuda.matmul.fp32_precision",
+        "cudnn.conv.fp32_precision",
+        "cudnn.rnn.fp32_precision",
+        "mkldnn.matmul.fp32_precision",
+        "mkldnn.conv.fp32_precision",
+        "mkldnn.rnn.fp32_precision",
+    ),
 }
 _RARE: dict[str, _Switch] = {
     "default_device": (torch.get_default_device, _set_default_device),
@@ -100,24 +98,21 @@ _RARE: dict[str, _Switch] = {
     "nnpack": (private.nnpack_enabled, torch.backends.nnpack.set_flags),
     **_autocast("cpu"),
     **_autocast("cuda"),
-    **{
-        path: _backend(path)
-        for path in (
-            "cudnn.fp32_precision",
-            "mkldnn.fp32_precision",
-            "cuda.matmul.allow_fp16_accumulation",
-            "cuda.matmul.allow_fp16_reduced_precision_reduction",
-            "cuda.matmul.allow_bf16_reduced_precision_reduction",
-            "opt_einsum.enabled",
-            "opt_einsum.strategy",
-            "quantized.engine",
-        )
-    },
+    **_backends(
+        "cudnn.fp32_precision",
+        "mkldnn.fp32_precision",
+        "cuda.matmul.allow_fp16_accumulation",
+        "cuda.matmul.allow_fp16_reduced_precision_reduction",
+        "cuda.matmul.allow_bf16_reduced_precision_reduction",
+        "opt_einsum.enabled",
+        "opt_einsum.strategy",
+        "quantized.engine",
+    ),
 }
 _HOOKS = {name: _hooks(hooks) for name, hooks in private.global_hooks().items()}
 _NUMPY: dict[str, _Switch] = {"numpy": (np.geterr, lambda errors: np.seterr(**errors))}
 # A backend's precision also sets its operators'.
-_SWITCHES = {"fp32_precision": _USUAL["fp32_precision"]} | _RARE | _USUAL | _HOOKS | _NUMPY
+_SWITCHES = _backends("fp32_precision") | _RARE | _USUAL | _HOOKS | _NUMPY
 
 
 def current() -> Flags:
@@ -167,7 +162,7 @@ def using(flags: Flags) -> Iterator[None]:
 
 def seed_all(seed: int) -> None:
     cases.seed_python(seed)
-    if torch.accelerator.device_count():
+    if versions.is_built_for_a_device():
         torch.manual_seed(seed)
     else:
         # torch.manual_seed formats the whole call stack for each kind of device that is not in use.
@@ -188,6 +183,19 @@ def set_generator_states(states: tuple[Any, ...]) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    devices = range(torch.accelerator.device_count())
-    with cases.python_generators_kept(), torch.random.fork_rng(devices=devices):
-        yield
+    """A device that has not started yet is left with the seed that it would have had."""
+    seed, state = torch.initial_seed(), torch.get_rng_state()
+    started = [module for module in (torch.cuda, torch.xpu) if module.is_initialized()]
+    states = [module.get_rng_state_all() for module in started]
+    of_mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    try:
+        with cases.python_generators_kept():
+            yield
+    finally:
+        if versions.is_built_for_a_device():
+            torch.manual_seed(seed)
+        torch.set_rng_state(state)
+        for module, own in zip(started, states, strict=True):
+            module.set_rng_state_all(own)
+        if of_mps is not None:
+            torch.mps.set_rng_state(of_mps)

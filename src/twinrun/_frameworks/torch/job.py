@@ -60,6 +60,8 @@ class Job:
     infers: bool = False  # both sides are pruned so, and their buffers can still be compared
     shows_attributes: bool = False  # what the model keeps in plain attributes counts as output
     autocast: torch.dtype | None = None
+    asks_for_tf32: bool = False
+    batch_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str | None = None  # where the weights' type does not tell
     engine: "TorchEngine | None" = None
     function: "Calling | None" = None  # if the case is one operator, whose loss is only a device
@@ -72,7 +74,7 @@ class Job:
     @property
     def device(self) -> torch.device:
         tensors = (*self.model.parameters(), *self.model.buffers())
-        return tensors[0].device if tensors else torch.device("cpu")
+        return tensors[0].device if tensors else self.batch_device
 
     def named_modules(self) -> dict[str, nn.Module]:
         """Those of the model, and of the models beside it."""

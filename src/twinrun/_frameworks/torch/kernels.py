@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch import arrays, devices, private
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts, first_tensor
+from twinrun._frameworks.torch.precision import TF32
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._judge import limits
@@ -50,6 +51,9 @@ class Kernels(private.TorchDispatchMode):
     ) -> Any:
         watch = self._watch
         known, work, kwargs = facts(func), watch.current_work(), kwargs or {}
+        if devices.is_capturing():
+            work.drew_unshared |= known.seeded
+            return func(*args, **kwargs)
         if watch.plan.transcribed and watch.phase is not Phase.UPDATE:
             with watch.aside():
                 watch.scribe.add(func, known, args, kwargs)
@@ -93,6 +97,9 @@ class Notes:
             self._extend_sum(args, made, work)
         real = made.dtype.to_real() if made.is_complex() else made.dtype
         signs.update((f"device:{made.device}", f"type:{arrays.type_name(real)}"))
+        if devices.uses_tf32(known, made):
+            signs.add(TF32)
+            work.types.add(TF32)
         backend = private.convolution_backend(args) if known.name == "convolution" else ""
         terms = 1
         if known.terms and not any(

@@ -25,13 +25,17 @@ class Narrow:
     def _round(self, tensor: Tensor) -> Tensor:
         if not (arrays.is_plain(tensor) and tensor.is_floating_point()):
             return tensor
+        # Attention insists on the padded strides of its mask, which may also be broadcast.
+        whole, tensor = tensor, tensor[tuple(slice(None if s else 1) for s in tensor.stride())]
         if self._dtype is None:
             fraction, exponent = torch.frexp(tensor)
             rounded = torch.ldexp((fraction * _TF32_STEPS).round() / _TF32_STEPS, exponent)
         else:
             rounded = tensor.to(self._dtype).to(tensor.dtype)
+        into = arrays.laid_out_like(tensor, tensor.dtype)
         # Overflow is no rounding, and is left for the judge to find in the candidate.
-        return torch.where(rounded.isfinite(), rounded, tensor, out=torch.empty_like(tensor))
+        torch.where(rounded.isfinite(), rounded, tensor, out=into)
+        return into if into.shape == whole.shape else into.expand(whole.shape)
 
     def __call__(
         self, run: Callable[..., Any], known: Facts, args: Arguments, kwargs: Keywords

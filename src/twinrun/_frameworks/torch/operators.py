@@ -47,7 +47,9 @@ def facts(operator: private.Operator) -> Facts:
         positional=private.positional(operator),
         written=frozenset(argument for argument, written in arguments if written),
         computes=not operator.is_view and not _MOVES.match(name),
-        seeded=torch.Tag.nondeterministic_seeded in operator.tags,
+        # Flash attention's backward pass lacks the tag, and draws its mask again all the same.
+        seeded=torch.Tag.nondeterministic_seeded in operator.tags
+        or name == "_scaled_dot_product_flash_attention_backward",
         terms=next((terms for pattern, terms in _TERMS if re.search(pattern, name)), None),
     )
 

@@ -7,6 +7,12 @@ from twinrun._frameworks.torch.job import Job
 from twinrun._judge import limits
 from twinrun._side import BESIDE, Work
 
+TF32 = "tf32"  # as a precision, and as the sign of a run in which an operator was allowed it
+
+
+def with_tf32(precision: str, used: bool) -> str:
+    return TF32 if used and precision == "float32" else precision
+
 
 def with_beside(job: Job, work: Mapping[str | None, Work], precision: str) -> str:
     """The narrowest type of the model and of those beside it that were called.

@@ -61,6 +61,22 @@ def function_arguments_mapped(change: Callable[[Any], Any]) -> AbstractContextMa
     return patched(base, "apply", classmethod(apply))
 
 
+def math_attention_kept_on() -> AbstractContextManager[None]:
+    """A GPU's fused attention has no float64, so `sdpa_kernel` must leave the plain kernel on."""
+    switch = torch._C._set_sdp_use_math
+    return patched(torch._C, "_set_sdp_use_math", lambda enabled: switch(True))
+
+
+def lengths_kept_on_cpu() -> AbstractContextManager[None]:
+    """`pack_padded_sequence` refuses lengths that have gone to a device with their batch."""
+    pack = torch._VF._pack_padded_sequence
+
+    def packed(input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+        return pack(input, lengths.cpu(), batch_first)
+
+    return patched(torch._VF, "_pack_padded_sequence", packed)
+
+
 def nnpack_enabled() -> bool:
     return bool(torch._C._get_nnpack_enabled())
 
@@ -157,7 +173,13 @@ def default_generator(device: torch.device) -> torch.Generator | None:
     if device.type == "cpu":
         return torch.default_generator
     generators = getattr(torch.get_device_module(device), "default_generators", ())
-    return generators[device.index or 0] if generators else None
+    if not generators:
+        return None
+    index = (
+        torch.get_device_module(device).current_device() if device.index is None else device.index
+    )
+    found: torch.Generator = generators[index]
+    return found
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -54,7 +54,7 @@ class Relaid:
 
     def made_like(self, array: Array, like: Tensor) -> Tensor:
         made = arrays.made_like(array, like)
-        memory = _as_it_lies(made) if array.flags.c_contiguous else None
+        memory = _as_it_lies(made) if made.is_cpu and array.flags.c_contiguous else None
         if memory is not None and (memory.dtype, made.shape) == (array.dtype, array.shape):
             self._known.append(((made.stride(), digest(memory)), array))
         return made

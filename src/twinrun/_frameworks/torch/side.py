@@ -14,7 +14,7 @@ from twinrun._errors import Unavailable, UsageError, is_out_of_room, user_traceb
 from twinrun._frameworks.shared.cases import STEP_STREAM, quietly, seed_for
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.undo import Changes
-from twinrun._frameworks.torch import arrays, describe, flags, private, trees
+from twinrun._frameworks.torch import arrays, describe, devices, flags, private, trees, versions
 from twinrun._frameworks.torch.boundaries import Boundaries
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.draws import Draws
@@ -26,7 +26,7 @@ from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.kernels import Kernels
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._frameworks.torch.narrow import Narrow
-from twinrun._frameworks.torch.precision import with_beside
+from twinrun._frameworks.torch.precision import TF32, with_beside, with_tf32
 from twinrun._frameworks.torch.stepping import take_step
 from twinrun._frameworks.torch.training import Training
 from twinrun._frameworks.torch.variants.base import Variant
@@ -76,7 +76,7 @@ class TorchSide:
         self.layout = describe.layout(self._job.model, lines, self._job.schedulers)
         self._first: Snapshot | None = None
         self._latest: Snapshot | None = None
-        self._blind = False
+        self._blind = self._uses_tf32 = False
         self._cast: torch.dtype | None = None
         if engine:
             self._job.engine = engine
@@ -103,6 +103,7 @@ class TorchSide:
             blind_spot=_COMPILED if self._blind else None,
             function=job.function is not None,
             foreign=bool(job.function and job.function.foreign),
+            widens=devices.has_float64(job.device),
             skims=job.function is None,
             skims_at_once=all(variant.is_evident for variant in self._all_variants),
             shares_draws=self._loaded.draws,
@@ -110,6 +111,10 @@ class TorchSide:
             variables=self._loaded.surroundings.variables,
             not_shown={_CLOSED_OVER: lone} if lone else {},
         )
+
+    @property
+    def device(self) -> torch.device:
+        return self._job.device
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -264,6 +269,8 @@ class TorchSide:
             with ExitStack() as stack:
                 for variant in self._all_variants:
                     stack.enter_context(variant.running(job, wide=widen is not None))
+                if not plan.tf32:
+                    stack.enter_context(flags.using(versions.tf32_switches(False)))
                 stack.enter_context(self._loaded.noting_compile())
                 if self._loaded.compiles:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -323,4 +330,6 @@ class TorchSide:
         self._cast = watch.cast if watch.plan.depth is None and watch.plan.keep else self._cast
         if (cast := watch.autocast or self._cast) and own != torch.float64:
             return arrays.type_name(cast)
-        return (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)
+        name = (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)
+        self._uses_tf32 |= TF32 in job.signs  # an untouched run shows no operators
+        return with_tf32(name, self._uses_tf32 and watch.plan.tf32)

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinrun._case import Case, has_backward
 from twinrun._errors import NothingCompared, UsageError
-from twinrun._frameworks.torch import flags, variants
+from twinrun._frameworks.torch import flags, on_device, variants
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.engines import choice
 from twinrun._frameworks.torch.side import TorchSide
@@ -44,13 +44,13 @@ def open_sides(
     exact = other is None and others == {"repeat"}
     with ExitStack() as stack:
         stack.enter_context(flags.generators_kept())
+        until_closed = stack.enter_context(ExitStack())
         helpers = [
             helper for variant in own if variant.text in others for helper in variant.helpers()
         ]
         kept = None if helpers else kept
         loaded = (kept and kept.loaded) or Loaded(case, "the case", seed)
-        for variant in (*theirs, *own):
-            variant.check_machine()
+        loaded.check_machine([*theirs, *own])
         twin = _function_beside(loaded, other) if loaded.function and other else None
         if kept and not loaded.function:
             reference = kept.side or _built(True, loaded, theirs, taps_beside=True)
@@ -71,7 +71,9 @@ def open_sides(
             )
         for variant in own:
             variant.sweeping = sweeping
-        yield reference, _opened(stack, False, twin, own, exact=exact, taps_beside=True)
+        candidate = _opened(stack, False, twin, own, exact=exact, taps_beside=True)
+        until_closed.enter_context(on_device.staying(reference.device))
+        yield reference, candidate
 
 
 def _built(is_reference: bool, *args: Any, **kwargs: Any) -> TorchSide:
@@ -100,8 +102,7 @@ def open_side(case: Case | Path, specs: Sequence[Spec], seed: int) -> Iterator[L
     with ExitStack() as stack:
         stack.enter_context(flags.generators_kept())
         loaded, made = Loaded(case, "the case", seed), [variants.make(spec) for spec in specs]
-        for variant in made:
-            variant.check_machine()
+        loaded.check_machine(made)
         yield _opened(stack, True, loaded, made)
 
 
@@ -111,8 +112,7 @@ def open_one(opening: Opening) -> Iterator[TorchSide]:
     with flags.generators_kept():
         loaded = Loaded(opening.source, opening.role, opening.seed)
         made = [variants.make(spec) for spec in opening.specs]
-        for variant in made:
-            variant.check_machine()
+        loaded.check_machine(made)
         shared = (spec for spec in opening.beside if spec.name in variants.BY_NAME)
         helpers = [helper for spec in shared for helper in variants.make(spec).helpers()]
         with closing(TorchSide(loaded, made, helpers, opening.exact)) as side:
@@ -134,8 +134,7 @@ def open_engine(
         engine, sides = choice.make(engine_specs, loaded, file), []
         for own in (None, engine):
             made = [variants.make(spec) for spec in specs]
-            for variant in made:
-                variant.check_machine()
+            loaded.check_machine(made)
             helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
             shown = engine.sets_attributes
             sides.append(

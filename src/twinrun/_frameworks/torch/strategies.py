@@ -13,6 +13,7 @@ from torch import Tensor
 from twinrun._errors import Unavailable
 from twinrun._frameworks.onnx.settings import missing
 from twinrun._frameworks.torch import variants as known
+from twinrun._frameworks.torch import versions
 from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import parse
 
@@ -193,10 +194,8 @@ def _check(what: str, given: Sequence[str], choices: Sequence[str]) -> None:
 
 
 def _accelerators() -> list[str]:
-    present = torch.accelerator.current_accelerator(check_available=True)
-    return (
-        [f"{present.type}:{n}" for n in range(torch.accelerator.device_count())] if present else []
-    )
+    kind = versions.accelerator()
+    return [f"{kind}:{n}" for n in range(torch.accelerator.device_count())] if kind else []
 
 
 def _why_not(name: str) -> str | None:

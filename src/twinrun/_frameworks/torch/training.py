@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import arrays, on_device, private, sharding
+from twinrun._frameworks.torch import arrays, private, sharding
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.watch import Watch
 from twinrun._report import Phase
@@ -146,11 +146,7 @@ class Training:
         weight = self._weights[site.path]
         with self._watch.aside():
             own = sharding.local(weight.grad)
-            stays = (
-                self._watch.plan.passive and scale == 1 and site.role is not Role.CARRIED_GRADIENT
-            )
-            values: Array | None = on_device.digested(own) if stays else None
-            values = self._watch.read(own, scale) if values is None else values
+            values = self._watch.read(own, scale)
             if site.role is Role.CARRIED_GRADIENT and values is not None and not values.any():
                 values = None  # backward adds to zeros as it does to nothing
             answer = self._watch.tap.see(site, Seen({"": values}))

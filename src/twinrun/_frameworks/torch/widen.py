@@ -60,7 +60,8 @@ class Widen:
             return rms_norm(input, normalized_shape, weight, default_eps if eps is None else eps)
 
         with (
-            flags.using({"default_dtype": torch.float64}),
+            flags.using({"default_dtype": torch.float64, "math_sdp": True}),
+            private.math_attention_kept_on(),
             patched(torch, "finfo", own_finfo),
             patched(torch, "rms_norm", own_rms_norm),
         ):

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private
-from twinrun._frameworks.torch.operators import Facts, Keywords
+from twinrun._frameworks.torch import arrays, attention, private
+from twinrun._frameworks.torch.draws import device_of
+from twinrun._frameworks.torch.operators import Facts, Keywords, facts
 from twinrun._frameworks.torch.script import stand_ins
 from twinrun._frameworks.torch.script.tape import Tape
 from twinrun._frameworks.torch.watch import Watch
@@ -41,6 +42,7 @@ _FUSED = ("attention", "rnn", "rrelu", "dropout")
 class Result:
     result: Any
     fused: bool  # the numbers went into a computation, and cannot be told from its result
+    kept: Tensor | None = None  # the dropout mask of fused attention
 
 
 class Draws:
@@ -48,22 +50,30 @@ class Draws:
         """`earlier` has the seeds of the script's earlier draws, and gains this step's."""
         self._watch, self._tape, self._steering, self._earlier = watch, tape, steering, earlier
         self.redrawn: set[int] = set()
+        self.masks = attention.Masks()
 
-    def state(self, named: Keywords, inputs: list[Tensor]) -> tuple[torch.Generator, int] | None:
-        device = named.get("device") or (inputs[0].device if inputs else torch.device("cpu"))
-        generator = named.get("generator") or private.default_generator(device)
-        return None if generator is None else (generator, _seed(generator))
+    def state(self, named: Keywords) -> tuple[torch.Generator, Tensor] | None:
+        generator = named.get("generator") or private.default_generator(device_of(named))
+        return None if generator is None else (generator, generator.get_state())
 
     def share(
-        self, before: tuple[torch.Generator, int], known: Facts, named: Keywords, result: Any
+        self,
+        before: tuple[torch.Generator, Tensor],
+        operator: private.Operator,
+        named: Keywords,
+        result: Any,
     ) -> Result | None:
         """None if the operator drew nothing, as attention without dropout."""
-        generator, seed = before
-        if _seed(generator) == seed:
+        known, seed = facts(operator), _seed(before[1])
+        if _seed(before[0].get_state()) == seed:
             return None
         watch, work = self._watch, self._watch.current_work()
         work.drew = True
         kind, parameters, numbers = _describe(known, named, result)
+        drawn = None
+        if attention.drops(known, named):
+            drawn = attention.drawn_mask(operator, named, *before)
+            kind, parameters, numbers = _MASK, (1 - named["dropout_p"],), drawn.clone()
         values = None if numbers is None else arrays.to_array(numbers)
         values = values != 0 if values is not None and kind == _MASK else values
         own = Draw(seed, () if numbers is None else tuple(numbers.shape))
@@ -81,14 +91,17 @@ class Draws:
                 arrays.write(values := handed, numbers)
                 if known.name == "native_dropout":
                     result[0].copy_(stand_ins.masked(**named, mask=numbers))
+        if drawn is not None and numbers is not None:
+            self.masks.impose(known, named, result, drawn, numbers)
         stored = None if values is None else self._steering.keep(values)
         self._tape.draws.setdefault(seed, Drawn(kind, parameters, stored))
-        return Result(result, numbers is None and any(word in known.name for word in _FUSED))
+        is_fused = numbers is None and any(word in known.name for word in _FUSED)
+        return Result(result, is_fused, None if drawn is None else numbers)
 
 
-def _seed(generator: torch.Generator) -> int:
+def _seed(state: Tensor) -> int:
     # Six bytes are a whole number that every reader of JSON holds exactly.
-    return int.from_bytes(digest(generator.get_state().numpy())[:6], "little")
+    return int.from_bytes(digest(state.numpy())[:6], "little")
 
 
 def _describe(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private
+from twinrun._frameworks.torch import arrays, devices, private, versions
 from twinrun._frameworks.torch.narrow import Narrow
 from twinrun._frameworks.torch.operators import facts
 from twinrun._frameworks.torch.script import stand_ins
@@ -44,9 +44,10 @@ def _operator(name: str) -> private.Operator:
 
 @cache
 def device_for(name: str) -> torch.device:
-    device, here = torch.device(name), torch.accelerator.current_accelerator(check_available=True)
-    usable = here and here.type == device.type == "cuda"
+    device = torch.device(name)
+    usable = device.type == "cuda" == versions.accelerator()
     usable = usable and (device.index or 0) < torch.accelerator.device_count()
+    usable = usable and devices.has_float64(device)
     return device if usable else torch.device("cpu")
 
 
@@ -253,7 +254,7 @@ class Player:
         if name == stand_ins.MASKED:
             return stand_ins.masked(**{key: self._decode(a) for key, a in arguments.items()})
         known = facts(operator := _operator(name))
-        stand_in = stand_ins.BY_NAME.get(known.name) if self._widen else None
+        stand_in = stand_ins.find(known) if self._widen or stand_ins.KEPT in arguments else None
         overwrites = known.name in (*OVERWRITES, *_FILL_BY_INDEX)
         named = {
             key: self._decode(value, key in known.written and (key != "self" or overwrites))
@@ -261,7 +262,9 @@ class Player:
             if not (stand_in and key in stand_ins.WORKSPACES)
         }
         if stand_in:
-            return [*stand_in(**named)]
+            return [
+                *(self._narrow(stand_in, known, (), named) if self._narrow else stand_in(**named))
+            ]
         args = tuple(named.pop(key) for key in known.names[: known.positional] if key in named)
         # Some kernels keep what backward needs only while gradients are on.
         run = torch.enable_grad()(operator) if "rnn" in known.name else operator

@@ -21,8 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from twinrun._errors import Unavailable
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import private, sharding
+from twinrun._frameworks.torch import devices, private, sharding
 from twinrun._frameworks.torch.job import held_by
 from twinrun._frameworks.torch.script import collectives
 from twinrun._frameworks.torch.script.census import Census
@@ -37,6 +38,10 @@ from twinrun._script import Enough, Observer
 
 # A frozen model that is called more often before the trained one is preparing a data set.
 _MOST_EARLY_CALLS = 16
+_CAPTURED = (
+    "the script captures its model or optimizer in a CUDA graph, whose replays cannot be watched. "
+    "Run it with the capture switched off"
+)
 
 
 class Session:
@@ -133,12 +138,17 @@ class Session:
         if nn.Module.__call__.__module__ == __name__:
             nn.Module.__call__ = self._plain  # type: ignore[method-assign]
 
+    def _stop_if_captured(self) -> None:
+        if not self._over and devices.is_capturing():
+            self._fail(Unavailable(_CAPTURED))
+
     def _is_elsewhere(self) -> bool:
         return self._owner != (os.getpid(), threading.get_ident()) and not private.in_backward()
 
     def _call(self, module: nn.Module, given: Arguments) -> Any:
         run: Callable[..., Any] = functools.partial(self._plain, module)
         self.calls += 1
+        self._stop_if_captured()
         outermost = not (self._over or self._paced or self._depth or private.in_backward())
         if outermost and not self._began and is_lazy(module):
             with self._inside():
@@ -311,6 +321,7 @@ class Session:
             self._observer.end(found, taken, prints)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        self._stop_if_captured()
         # An optimizer that wraps another, or calls its base class, comes here twice.
         self._stepping += 1
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)

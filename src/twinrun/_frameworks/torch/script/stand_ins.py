@@ -3,7 +3,6 @@
 Each takes the operator's arguments by name, and gives None for a result that is only a workspace.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from twinrun._frameworks.torch import attention
+from twinrun._frameworks.torch.operators import Facts
+
 MASKED = "twinrun.dropout_with_mask"
+KEPT = "kept"  # on a tape, a further argument of fused attention: its dropout mask
 
 Results = Sequence[Tensor | None]
 
@@ -37,24 +40,11 @@ def _gradients(
     return [by_name.get(name) for name in names]
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, **named: Any) -> Results:
-    if named.get("dropout_p"):
-        raise TypeError("the kernel kept its dropout mask")
-    key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    scale = named.get("scale")
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if (bias := named.get("attn_bias")) is not None:
-        scores = scores + bias
-    if named.get("is_causal"):
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)
-    return [scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ value]
-
-
-def _attention_backward(**named: Any) -> Results:
-    gradient = named["grad_out"] if "grad_out" in named else named["grad_out_"]
-    return _gradients(_attention, ("query", "key", "value", "attn_bias"), [gradient], named)
+def _attention(known: Facts, **named: Any) -> Results:
+    if named.get("dropout_p") and KEPT not in named:
+        raise TypeError("the kernel's dropout mask is not known")
+    formula = attention.Formula(known, named, named.get(KEPT))
+    return [formula.output()] if known.name in attention.FORWARDS else formula.gradients()
 
 
 def _lstm(weights: Sequence[str], input: Tensor, hx_: Tensor, **named: Any) -> Results:
@@ -92,10 +82,7 @@ def _batch_norm_backward(grad_output: Tensor, input: Tensor, **named: Any) -> Re
     return found
 
 
-_ATTENTIONS = [f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn")]
-BY_NAME: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ATTENTIONS, _attention),
-    **{f"{name}_backward": _attention_backward for name in _ATTENTIONS},
+_BY_NAME: dict[str, Callable[..., Any]] = {
     "mkldnn_rnn_layer": partial(_lstm, [f"weight{number}" for number in range(4)]),
     "mkldnn_rnn_layer_backward": _lstm_backward,
     "cudnn_batch_norm": _batch_norm,
@@ -106,3 +93,8 @@ WORKSPACES = frozenset(
     {"workspace", "reserveSpace", "logsumexp", "cum_seq_q", "cum_seq_k"}
     | {"philox_seed", "philox_offset"}
 )
+
+
+def find(known: Facts) -> Callable[..., Any] | None:
+    is_attention = known.name in (*attention.FORWARDS, *attention.BACKWARDS)
+    return partial(_attention, known) if is_attention else _BY_NAME.get(known.name)

@@ -9,7 +9,7 @@ from torch import nn
 
 from twinrun._errors import UsageError, user_traceback
 from twinrun._frameworks.torch import arrays, private, trees
-from twinrun._frameworks.torch.precision import with_beside
+from twinrun._frameworks.torch.precision import TF32, with_beside, with_tf32
 from twinrun._frameworks.torch.script.draws import Draws
 from twinrun._frameworks.torch.script.marks import Gaps, MarkedBoundaries, MarkedTraining
 from twinrun._frameworks.torch.script.model import Found
@@ -138,9 +138,7 @@ class Watched(Unwatched):
         self.leave()
         own = arrays.main_type(job.model.parameters()) or job.own_type
         precision = own if own == torch.float64 else self._boundaries.cast or own
-        name = arrays.type_name(precision)
-        if name == "float32" and job.device.type == "cuda" and _uses_tf32(job.signs):
-            name = "tf32"
+        name = with_tf32(arrays.type_name(precision), TF32 in job.signs)
         name = with_beside(job, watch.work, name)
         taken = Taken(
             Run(name, dict(watch.work), frozenset(job.signs)),
@@ -171,9 +169,3 @@ class Watched(Unwatched):
         self._stack.close()
         self._gaps.forget()
         self._boundaries.forget()
-
-
-def _uses_tf32(signs: set[str]) -> bool:
-    backends: Any = torch.backends
-    convolves = "convolution" in signs and backends.cudnn.conv.fp32_precision == "tf32"
-    return bool(convolves or backends.cuda.matmul.fp32_precision == "tf32")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, private, sharding
+from twinrun._frameworks.torch import arrays, attention, devices, private, sharding
 from twinrun._frameworks.torch.kernels import Notes
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
 from twinrun._frameworks.torch.script import collectives, stand_ins
@@ -42,7 +42,11 @@ class Taping(private.TorchDispatchMode):
         known, inputs = facts(func), [*tensors_in([args, [*kwargs.values()]])]
         if types and any(map(sharding.unwraps, inputs)):
             return NotImplemented
-        if sharding.is_faking() or self._collectives.delivers(known, args):
+        if (
+            sharding.is_faking()
+            or devices.is_capturing()
+            or self._collectives.delivers(known, args)
+        ):
             return func(*args, **kwargs)
         if func.namespace in collectives.NAMESPACES:
             return self._collectives.run(func, known, args, kwargs)
@@ -75,10 +79,15 @@ class Taping(private.TorchDispatchMode):
             tape.for_the_loss = not inside
             arguments = tape.arguments(known, args, kwargs)
             tape.for_the_loss = False
-        before = self._draws.state(named, inputs) if known.seeded else None
-        result = self._sums.run(func, args, kwargs)
+        before = self._draws.state(named) if known.seeded else None
+        masks, drawn = self._draws.masks, None
+        if known.name in attention.BACKWARDS and attention.drops(known, named):
+            result, kept = masks.backward(func, known, named), masks.imposed(named)
+            drawn = None if kept is None else Result(result, False, kept)
+        else:
+            result = self._sums.run(func, args, kwargs)
         try:
-            drawn = before and self._draws.share(before, known, named, result)
+            drawn = drawn or (before and self._draws.share(before, func, named, result))
             result = drawn.result if drawn else result
             self._write(func, known, arguments, [*tensors_in(result)], inputs, changed, drawn)
             self._note(known, args, result)
@@ -104,6 +113,9 @@ class Taping(private.TorchDispatchMode):
             tape.fill(made[1], tape.constant(results[1]))
             masked = arguments | {"mask": {"view": made[1]}}
             tape.operator(stand_ins.MASKED, place, masked, made[:1], [])
+        elif drawn and drawn.kept is not None:
+            kept = {stand_ins.KEPT: {"view": tape.view(drawn.kept)}}
+            tape.operator(func, place, arguments | kept, made, written)
         elif drawn:
             for view, tensor in zip([*written, *made], [*changed, *results], strict=True):
                 known_here = view is not None and not drawn.fused

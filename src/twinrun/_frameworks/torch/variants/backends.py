@@ -1,5 +1,7 @@
 """Variants that choose a device, a layout or a library of kernels."""
 
+import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,14 +15,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import arrays, flags, private
+from twinrun._frameworks.torch import arrays, devices, flags, private, versions
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.variants.base import Signs, Variant
-from twinrun._frameworks.torch.variants.precision import cuda_float32
 from twinrun._report import count
 from twinrun._spec import Spec
 
 _MOST_THREADS = 1024
+_ABOUT_DEVICES = re.compile(r"\b(devices?|cpu|gpu|cuda|mps|xpu|cudnn)\b|_cuda\b", re.IGNORECASE)
+_KERNEL_FAULT = re.compile(r"device-side assert|illegal|misaligned|launch fail")
 _TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -40,26 +43,30 @@ class Device(Variant):
             ) from None
 
     def check_machine(self) -> None:
-        kind, present = (
-            self.device.type,
-            torch.accelerator.current_accelerator(check_available=True),
-        )
-        if kind != "cpu" and (present is None or present.type != kind):
+        kind = self.device.type
+        if kind not in ("cpu", versions.accelerator()):
             raise Unavailable(f"it cannot run here: PyTorch finds no {kind} device")
         if kind != "cpu" and (self.device.index or 0) >= torch.accelerator.device_count():
             raise Unavailable(f"it cannot run here: PyTorch finds no device {self.device}")
 
     def prepare(self, job: Job) -> None:
+        if job.own_type == torch.float64 and not devices.has_float64(self.device):
+            raise Unavailable(f"it cannot run here: {self.device} has no float64")
         job.model.to(self.device)
         job.conversions.append(lambda tensor: tensor.to(self.device))
+        job.batch_device = self.device
 
-    def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def running(self, job: Job, wide: bool) -> Iterator[None]:
         # cuDNN's convolutions use TF32 unless told not to, which is a change of precision.
-        is_plain_cuda = self.device.type == "cuda" and job.precision != "tf32"
-        return flags.using(cuda_float32("ieee") if is_plain_cuda else {})
+        is_plain_cuda = self.device.type == "cuda" and not job.asks_for_tf32
+        switches = versions.tf32_switches(False) if is_plain_cuda else {}
+        with flags.using(switches), private.lengths_kept_on_cpu():
+            yield
 
     def explains(self, error: BaseException) -> bool:
-        return "same device" in str(error) or "device type tensor to numpy" in str(error)
+        """The case was written for another device, so a complaint about one is no fault of its."""
+        return bool(_ABOUT_DEVICES.search(str(error))) and not _KERNEL_FAULT.search(str(error))
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         theirs = {sign for sign in other if sign.startswith("device:")}
@@ -227,6 +234,11 @@ class Attention(Variant):
                 f"it cannot run here: {self._backend} is for Hugging Face models; see "
                 "attention:math"
             )
+        # The choice is kept in a config, from which the case may have built the other side too.
+        copies: dict[int, Any] = {}
+        for module in job.model.modules():
+            if hasattr(vars(module).get("config"), "_attn_implementation"):
+                module.config = copy.deepcopy(module.config, copies)
         try:
             for model in models:
                 model.set_attn_implementation(self._backend)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from twinrun._errors import Unavailable
-from twinrun._frameworks.torch import arrays, flags
+from twinrun._frameworks.torch import arrays, devices, flags, precision, versions
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.variants.base import Signs, Variant
 from twinrun._spec import Spec
@@ -19,17 +19,6 @@ _TYPE_CLASH = re.compile(
     r"|does not match|expected .*(dtype|type)",
     re.IGNORECASE,
 )
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "convolution", "_cudnn_rnn"})
-
-
-def cuda_float32(precision: str) -> flags.Flags:
-    """The switches that decide whether CUDA's float32 products use TF32."""
-    names = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
-    older = {
-        "matmul_precision": "high" if precision == "tf32" else "highest",
-        "cudnn.allow_tf32": precision == "tf32",
-    }
-    return older | {f"{name}.fp32_precision": precision for name in names}
 
 
 class _Retyped(Variant):
@@ -63,6 +52,8 @@ class Float64(_Cast):
     dtype = torch.float64
 
     def prepare(self, job: Job) -> None:
+        if not devices.has_float64(job.device):
+            raise Unavailable(f"it cannot run here: {job.device} has no float64")
         super().prepare(job)
         job.widened = True
 
@@ -117,7 +108,7 @@ class TF32(Variant):
     sweep = "cuda+tf32"
 
     def check_machine(self) -> None:
-        if not torch.cuda.is_available() or not torch.cuda.is_tf32_supported():
+        if not (torch.cuda.is_available() and devices.has_tf32(torch.device("cuda"))):
             raise Unavailable("it cannot run here: TF32 needs a CUDA device, Ampere or newer")
 
     def prepare_optimizers(self, job: Job) -> None:
@@ -127,12 +118,14 @@ class TF32(Variant):
             )
         if arrays.main_type(job.model.parameters()) != torch.float32:
             raise Unavailable("it had no effect: the model is not in float32")
-        job.precision = "tf32"
+        job.asks_for_tf32 = True
 
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
-        return flags.using(cuda_float32("tf32"))
+        return flags.using(versions.tf32_switches(True))
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
-        if not own & _PRODUCTS:
+        if precision.TF32 not in own:
             raise Unavailable("the model has no matrix product or convolution")
+        if precision.TF32 in other and not bits_differ:
+            raise Unavailable("the other side uses TF32 too, as cuDNN does by default")
         return "matrix products ran on CUDA with TF32 allowed"
