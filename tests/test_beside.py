@@ -9,6 +9,8 @@ from test_replay import SPLIT_MATMUL
 from torch import nn
 from torch.nn import functional as F
 
+import twinrun
+
 AFTER_EACH = "plain = train; train = lambda *args: [plain(*args), update()]"
 AVERAGES = {
     "module": """
@@ -26,6 +28,16 @@ AVERAGES = {
             global average
             now = model.state_dict()
             average = {name: DECAY * own + (1 - DECAY) * now[name] for name, own in average.items()}
+    """,
+    "in NumPy": """
+        average = {name: own.numpy().copy() for name, own in model.state_dict().items()}
+        def update():
+            for name, own in model.state_dict().items():
+                average[name] = DECAY * average[name] + (1 - DECAY) * own.numpy()
+    """,
+    "of one weight": """
+        average = [model[0].weight.detach().clone()]
+        update = lambda: average[0].lerp_(model[0].weight.detach(), 1 - DECAY)
     """,
     "vector": """
         flat = lambda: nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -194,3 +206,19 @@ def test_an_average_that_a_case_keeps(as_module):
     quiet(base, edited(base, split_matmuls))
     quiet(base, "bfloat16")
     finds(base, averaging(0.8, as_module), ("state", None), steps=1)
+
+
+def test_an_average_of_one_weight_that_a_case_keeps_in_numpy():
+    def keeping(decay):
+        def step(model, batch, optimizers):
+            optimizers["optimizer"].zero_grad()
+            nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+            optimizers["optimizer"].step()
+            weight = model.head.weight.detach().numpy()
+            average["head"] = decay * average.get("head", weight) + (1 - decay) * weight
+
+        average = {}
+        return case(step=step, loss=None)
+
+    quiet(keeping(0.9), edited(keeping(0.9), split_matmuls), steps=3)
+    assert twinrun.compare(keeping(0.9), keeping(0.5), steps=3).verdict == "diverged"

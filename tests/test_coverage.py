@@ -38,6 +38,48 @@ def test_what_a_script_does_once_it_has_trained_is_not_held_against_one_that_tra
     scripts.replay("after = lambda: os._exit(0)").is_("inconclusive", "--ignore final-state")
 
 
+def test_an_evaluation_with_gradients_on_hides_no_later_change(scripts):
+    evaluates = "after = lambda: [model(batch(0)[0]), later()]; later = lambda: None"
+    scripts.against(evaluates).is_("identical")
+    answer = scripts.replay(evaluates, "later = model[0].reset_parameters")
+    answer.finds((2, "state", "0"), words="after the last step")
+
+
+def test_a_model_that_is_cast_or_pruned_after_the_last_step(scripts):
+    prunes = """
+        from torch.nn.utils import prune
+        after = lambda: prune.l1_unstructured(model[0], "weight", {})
+    """
+    scripts.against("", "after = model.half").is_("diverged", "after the last step")
+    scripts.replay(prunes.format(0.5)).is_("inconclusive", "0.weight")
+    scripts.record(prunes.format(0.5), trace="pruned")
+    scripts.replay(prunes.format(0.5), trace="pruned").is_("identical")
+    scripts.replay(prunes.format(0.6), trace="pruned").is_("inconclusive", "0.weight_mask")
+
+
+INFERS = """
+    optimizer_of = lambda: None
+    train = torch.no_grad()(lambda step, x, y: model(x))
+"""
+
+
+@pytest.mark.parametrize("kind", ["", INFERS], ids=["training", "inference"])
+def test_a_script_that_goes_on_where_the_recorded_one_ended(scripts, kind):
+    longer = kind, "steps = range(5)"
+    scripts.against(*longer).is_("inconclusive", "this one goes on")
+    scripts.replay(*longer, options=["--ignore", "later-steps"]).is_("identical")
+    scripts.record(kind, trace="three", options=["--steps", "3"])
+    scripts.replay(*longer, trace="three").is_("identical")
+    scripts.record(*longer, trace="five")
+    scripts.answer("diff", "trace", "five").is_("inconclusive", "goes on")
+
+
+def test_a_script_that_fails_after_its_last_step(scripts):
+    scripts.against("", "after = lambda: 1 / 0").is_("inconclusive", "exited with 1")
+    scripts.record("after = lambda: 1 / 0", trace="failed", status=1)
+    scripts.replay("after = lambda: 1 / 0", trace="failed").is_("identical")
+
+
 def test_a_change_after_the_last_step_on_a_rank(ranks):
     halves = "after_update = lambda step: step and rank and model[0].weight.data.mul_(0.5)"
     ranks.against("", halves).blames(1, "state", "0", [1], "after the last step")
@@ -265,3 +307,24 @@ def test_schedules_that_part_after_the_last_step_do_not_agree():
 
     undecided(of(100), of(1000), "step_size 100 -> 1000")
     quiet(of(100), of(1000), ignore=["scheduler"])
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "LambdaLR(optimizer, functools.partial(lambda step, total: step < total, total=TOTAL))",
+        "LambdaLR(optimizer, (lambda total: lambda step: step < total)(TOTAL))",
+        "SequentialLR(optimizer, [LinearLR(optimizer), CosineAnnealingLR(optimizer, TOTAL)], [9])",
+    ],
+)
+def test_settings_inside_a_scripts_schedule(scripts, made):
+    schedule = f"""
+        import functools
+        from torch.optim.lr_scheduler import *
+        def before():
+            global scheduler
+            scheduler = {made}
+        train = lambda *given, plain=train: [plain(*given), scheduler.step()]
+    """
+    scripts.record(schedule, "TOTAL = 100")
+    scripts.replay(schedule, "TOTAL = 200").is_("inconclusive", "100 -> 200")

@@ -224,6 +224,19 @@ def test_float16_rounding_that_a_mean_or_the_optimizer_magnifies(tmp_path):
     quiet(good, f"{narrow}+onnxruntime")
 
 
+def test_a_threshold_that_no_value_of_the_batch_meets(tmp_path):
+    body, outputs = "y = Greater(x, edge)", "bool[N, 4] y"
+    files = (small(tmp_path / f"{k}.onnx", body, outputs=outputs, edge=k) for k in (0.5, 0.50001))
+    finds(*files, ("forward", "y"))
+
+
+def test_a_round_trip_through_float16_in_a_float32_file(tmp_path):
+    trip = "a = Tanh(x)  h = Cast<to=10>(a)  b = Cast<to=1>(h)  y = Sin(b)"
+    files = small(tmp_path / "a.onnx", "a = Tanh(x)  y = Sin(a)"), small(tmp_path / "b.onnx", trip)
+    for pair in (files, files[::-1]):
+        assert "a round trip through" in str(finds(*pair, ("forward", "y")))
+
+
 def test_a_slope_that_no_value_of_the_batch_meets(tmp_path):
     body = "a = Abs(x)  y = LeakyRelu<alpha={}>(a)"
     finds(*(small(tmp_path / f"{k}.onnx", body.format(k)) for k in (0.1, 0.2)), ("forward", "y"))

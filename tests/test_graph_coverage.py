@@ -290,13 +290,19 @@ def into_columns(scores):
 
 
 @pytest.mark.parametrize(
-    "last", [lambda x: x.argmax(-1), lambda x: x.sigmoid() > 0.5, into_columns]
+    "last",
+    [
+        lambda x: x.argmax(-1),
+        lambda x: x.sigmoid() > 0.5,
+        into_columns,
+        lambda x: F.embedding(x.argmax(-1), torch.eye(4)),
+    ],
 )
 def test_equal_integers_do_not_clear_a_backend(last):
     base = inference(model=lambda: classifier(last=last))
     quiet(base, "compile:aot_eager", steps=1)
     report = finds(base, scaling_silu(1.0001), ("forward", "act"), steps=1)
-    assert "integer outputs are equal" in str(report)
+    assert "integers are equal" in str(report)
 
 
 @pytest.mark.slow

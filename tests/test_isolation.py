@@ -6,11 +6,12 @@ import pickle
 import random
 import sys
 import threading
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
-from helpers import case, edited, finds, net, quiet, setting, undecided
+from helpers import case, edited, finds, net, quiet, setting, undecided, wrap
 from torch import nn
 
 import twinrun
@@ -118,6 +119,20 @@ def loss(output, target):
         ("shared.CONFIG['fast'] = True", "shared.CONFIG.get('fast')"),
         ("shared.options.fast = True", "shared.options.fast"),
         ("shared.function = lambda: True", "shared.function()"),
+        (
+            "nn.functional.hardswish = nn.functional.silu",
+            "nn.functional.hardswish is nn.functional.silu",
+        ),
+        ("torch.Tensor.erfc = lambda self: True", "torch.ones(1).erfc() is True"),
+        ("nn.Tanh.extra_repr = lambda self: 'fast'", "nn.Tanh().extra_repr()"),
+        (
+            "from fractions import Fraction; Fraction.conjugate = lambda self: True",
+            "__import__('fractions').Fraction(0).conjugate()",
+        ),
+        (
+            "from copyreg import dispatch_table; dispatch_table[complex] = repr",
+            "__import__('copyreg').dispatch_table[complex] is repr",
+        ),
         ("nn.Tanh.fast = True", "hasattr(nn.Tanh, 'fast')"),
         ("torch.set_flush_denormal(True)", "not sys.float_info.min / 2"),
         (
@@ -183,3 +198,13 @@ def test_checks_in_two_threads_wait_for_each_other():
     assert (
         found == {1e-5: "identical", 1e-6: "diverged"} and (process_state(), sys.stdout) == before
     )
+
+
+def test_a_dict_that_builds_its_values_is_saved_as_it_is():
+    class Builds(OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    kinds = Builds(act=nn.Tanh)
+    base = edited(case(), wrap("a.act", lambda plain, x: kinds["act"](x)))
+    assert quiet(base, "repeat").verdict == "identical"

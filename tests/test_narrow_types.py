@@ -65,6 +65,26 @@ def test_a_round_trip_through_float16_in_the_reference(scripts):
     scripts.replay().finds((0, "forward", "3"), words="the reference that loses precision")
 
 
+def test_a_gradient_that_the_reference_rounds_to_float16():
+    def forward(plain, x):
+        (y := x * 1).register_hook(lambda gradient: gradient.half().to(gradient.dtype))
+        return plain(y)
+
+    finds(edited(case(), wrap("a.act", forward)), case(), ("backward", "a.act"), steps=1)
+
+
+@pytest.mark.parametrize("keep", [setattr, nn.Module.register_buffer])
+def test_a_table_that_the_reference_keeps_in_float16(keep):
+    def with_table(dtype):
+        def change(model):
+            model.a.act = Apply(lambda self, x: x * self.table)
+            keep(model.a.act, "table", torch.linspace(1, 2, 32).to(dtype))
+
+        return edited(case(), change)
+
+    finds(with_table(torch.float16), with_table(torch.float32), ("forward", "a.act"), steps=1)
+
+
 def test_an_autocast_inside_the_model_is_quiet_on_either_side():
     inside = edited(case(), wrap("", lambda plain, x: torch.autocast("cpu")(plain)(x).float()))
     quiet(inside, case())

@@ -38,6 +38,7 @@ EARLIER, FOR_WEIGHTS, BETWEEN_STEPS = "earlier", "for the weights", "between ste
 FRAMEWORKS_GENERATOR = "PyTorch's generator"
 # Among the helpers of the state that follows a trace's last step: the moment at which it was taken.
 TAKEN = "taken"
+WHOLE = "whole"  # beside it: the script ended before all the steps that were asked for
 NEXT_STEP, EXIT, CRASH = "as the next step begins", "as the script ends", "as the script fails"
 
 

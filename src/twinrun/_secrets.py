@@ -10,6 +10,7 @@ MASK = "***"
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _SECRET = re.compile(r"(secret|password|passwd|passphrase|credentials?|apikey|authorization)$")
+_JOINED = re.compile(r"(\w+)(token)|(\w*(?:access|secret|private|auth|wandb|openai))(key)")
 _SHORT_FOR_SECRET = {"pass", "pwd", "pat", "auth"}
 # `key` and `token` are everyday words in this field, so the word before them decides.
 _PLAIN_KEYS = {"sort", "cache", "text", "label", "target", "input", "output", "image", "data"}
@@ -20,15 +21,20 @@ _SHORTEST = 6  # a shorter value is masked beside its name, and is too common to
 
 _VALUE = r"""(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s"',;&(){}]+)"""
 _NAME = r"(?<![\w.-])(?P<name>-{0,2}[A-Za-z_][\w.-]{0,80})"
+_OVERRIDE = r"(?P<name>[A-Z][A-Z0-9]{0,40}[._][A-Z0-9_.]{1,80})"  # as yacs takes them: KEY VALUE
 _NAMED = (
     re.compile(rf"""(?=({_NAME}(?:=|["']\]? ?[:=] ?| = (?=["'])){_VALUE}))"""),
+    re.compile(rf"(?=((?<![\w.-]){_OVERRIDE} +(?=\S*\d|\S{{16}})(?!-){_VALUE}))"),
     re.compile(rf"(?=((?<![\w-])(?P<name>--?[A-Za-z][\w.-]{{0,80}}) +(?!-){_VALUE}))"),
 )
+_TAKES_A_VALUE = re.compile(r"-[^=]*|[A-Z][A-Z0-9_.]*|\w+(\.\w+)+")
 _EVIDENT = (
-    re.compile(r"://[^\s/:@]*:(?P<value>[^\s/]+)@"),
+    re.compile(r"://[^\s/:@]*:(?!\d+/)(?P<value>\S{1,200})@"),
+    re.compile(r"(?:hooks\.slack\.com/\w+|/api/webhooks|/webhookb2)/(?P<value>[\w/@.-]+)"),
     re.compile(r"://(?P<value>[^\s/:@]{20,})@"),
     re.compile(r"(?i)[?&](?:sig|signature|x-amz-signature|key)=(?P<value>[^\s&\"']+)"),
-    re.compile(r"(?i)\b(?:bearer|authorization: *\w+) +(?P<value>[\w.~+/=-]{8,})"),
+    re.compile(r"(?i)\bbearer +(?P<value>[\w.~+/=-]{8,})"),
+    re.compile(r"(?i)\bauthorization: *\w+ +(?P<value>[\w.~+/=-]+)"),
     re.compile(r"(?i)\b[\w-]{0,40}(?:api-key|-token): *(?P<value>[\w.~+/=-]{8,})"),
     re.compile(
         r"\b(?P<value>(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:sk|glpat|xox[abp])-[\w-]{20,}"
@@ -40,6 +46,8 @@ _EVIDENT = (
 def is_secret_name(name: str) -> bool:
     """Whether an option, variable or attribute of this name holds a secret."""
     *_, before, last = ["", "", *map(str.lower, _WORDS.findall(name))]
+    if joined := _JOINED.fullmatch(last):
+        before, last = joined[1] or joined[3], joined[2] or joined[4]
     if last in ("key", "token"):
         is_bare = not before and last == "key" and not name.startswith("-")  # as in attention
         return not is_bare and before not in (_PLAIN_KEYS if last == "key" else _PLAIN_TOKENS)
@@ -57,7 +65,7 @@ def _in_words(words: Iterable[str]) -> Iterator[tuple[int, str]]:
     before = ""
     for number, word in enumerate(words):
         name, equals, value = word.partition("=")
-        if before.startswith("-") and "=" not in before and is_secret_name(before):
+        if _TAKES_A_VALUE.fullmatch(before) and is_secret_name(before):
             yield from [] if word.startswith("--") else [(number, word)]
         elif equals and re.fullmatch(r"[\w.+~-]+", name) and is_secret_name(name):
             yield number, value

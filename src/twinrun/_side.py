@@ -47,9 +47,7 @@ _NUMBERS_OF_A_RANK = 1 << 32
 
 def mirrors(shapes: Sequence[Shape], model: Sequence[Shape]) -> bool:
     """Whether tensors of these shapes could be copies of a model's, or of a part of it."""
-    if not (shapes and {*shapes} <= {*model}) or not min(2, len(model)) <= len(shapes) <= 2 * len(
-        model
-    ):
+    if not (shapes and {*shapes} <= {*model}) or len(shapes) > 2 * len(model):
         return False
     return max(map(len, shapes)) >= min(2, max(map(len, model)))
 

@@ -167,7 +167,7 @@ class TwoSides:
         """What is known to differ, and that the steps have not brought into play."""
         theirs, own = self._reference.traits.not_shown, self._candidate.traits.not_shown
         yield from (Unseen(*part) for part in theirs if own.get(part, theirs[part]) != theirs[part])
-        schedules = self._reference.layout.schedule, self._candidate.layout.schedule
+        schedules = self._schedules()
         if changed := ", ".join(changed_settings(*schedules)):
             why = f"the schedulers differ, which more steps may show: {changed}"
             # Schedulers of two classes may give one name two meanings.
@@ -175,6 +175,9 @@ class TwoSides:
                 yield Unseen("scheduler", why)
             else:
                 self._notes.append(why)
+
+    def _schedules(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
+        return self._reference.layout.schedule, self._candidate.layout.schedule
 
     def _verdict(self, has_findings: bool) -> tuple[Verdict, str]:
         tally = self._tally

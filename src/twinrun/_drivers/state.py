@@ -1,5 +1,7 @@
 """State and batches between steps: compare them, then give the candidate the reference's."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -75,6 +77,19 @@ def distance_between(theirs: Stored | None, own: Stored | None) -> Distance | No
     return distance(own.load(), theirs.load())
 
 
+def _unit_of(stored: Stored) -> float:
+    return unit(stored.dtype) if is_float(stored.dtype) else 0.0
+
+
+def _usual_unit(state: Snapshot, layout: Layout) -> float:
+    """The rounding unit of most of a model's weights. With no weights, any type is usual."""
+    elements: Counter[float] = Counter()
+    for name, info in layout.tensors.items():
+        if info.is_weight and (weight := state.arrays.get(Entry(name))):
+            elements[_unit_of(weight)] += math.prod(weight.shape)
+    return max(elements, key=elements.__getitem__, default=math.inf)
+
+
 def align_state(
     reference: Snapshot, candidate: Snapshot, pairing: Pairing, layout: Layout
 ) -> Snapshot:
@@ -82,7 +97,7 @@ def align_state(
     slots: dict[str, list[str]] = {}
     for entry in reference.arrays:
         slots.setdefault(entry.name, []).append(entry.slot)
-    arrays = dict(candidate.arrays)
+    arrays, usual = dict(candidate.arrays), _usual_unit(reference, layout)
     for entry, own in candidate.arrays.items():
         if (link := pairing.link(entry.name, layout)) is None:
             continue
@@ -94,6 +109,8 @@ def align_state(
             theirs = arranged(parts, link.arrange) if fit or not entry.slot else None
             if theirs is None or theirs.shape != own.shape:
                 continue
+            if not entry.slot and _unit_of(theirs) > max(usual, _unit_of(own), limits.FLOAT32):
+                continue  # what the reference loses by keeping it so narrow has to show
             outright = not entry.slot and entry.name in pairing.tensors
             if (
                 outright

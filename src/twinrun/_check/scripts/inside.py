@@ -122,6 +122,7 @@ class _Observer:
         try:
             return self._inner.begin(script)
         except SystemExit:
+            self._tell("stopped", True)  # a launcher may turn the script's status into its own
             if self._post:
                 self._post.wait_to_stop()
             raise

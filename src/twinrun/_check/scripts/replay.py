@@ -16,13 +16,14 @@ from twinrun._check.scripts import launch, reaper
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._check.scripts.sandbox.folder import Sandbox
 from twinrun._drivers import paths
+from twinrun._drivers.recorded.lineup import ending_of
 from twinrun._drivers.recorded.replaying import STOPPED
 from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import UsageError, short_path
 from twinrun._judge.verdict import Evidence, decide
 from twinrun._render.json import report_from
 from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, agrees, count, some
-from twinrun._script import LATER_STEPS
+from twinrun._script import CRASH, FINAL_STATE, LATER_STEPS, TAKEN
 from twinrun._secrets import masked_words
 from twinrun._trace.folder import Reader
 
@@ -93,7 +94,7 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
         if ranks.exchange and not limit:
             judging = Options(0, request.ignore, request.mapping, request.progress, request.exact)
             mailbox.put("standing", standing_of(ranks, trace, name, judging, request.timeout))
-        status = STOPPED if ranks.stopped else status
+        status = STOPPED if ranks.stopped or mailbox.has("stopped") else status
         limit = limit or (sandbox.hindrance(None) if sandbox and status else None)
         report = _answer(mailbox, trace, name, status, limit)
     return replace(report, notes=(*report.notes, *notes))
@@ -144,7 +145,11 @@ def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int, limit: str 
         if status == STOPPED:
             return _with(report, "twinrun stopped the script, as there was no more to compare")
         if status and agrees(report):
-            return _with(report, f"after the trace's last step, the command exited with {status}")
+            text = f"after the trace's last step, the command exited with {status}"
+            if paths.matches(FINAL_STATE, ignore) or ending_of(trace).get(TAKEN) == CRASH:
+                return _with(report, text)
+            advice = limit or f"See its output, or accept that with --ignore {FINAL_STATE}."
+            return _cut_short(report, f"{text}\n{advice}", unseen=FINAL_STATE)
         return report
     if limit:
         return _cut_short(report, limit)

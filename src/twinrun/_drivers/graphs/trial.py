@@ -20,16 +20,10 @@ from twinrun._judge.update import changed_settings
 from twinrun._side import Array
 from twinrun._trace.store import digest
 
-# Activations whose constants act only on values that a batch may lack.
+# Activations and comparisons whose constants act only on values that a batch may lack.
 _PIECEWISE = (
-    "Celu",
-    "Clip",
-    "Elu",
-    "HardSigmoid",
-    "LeakyRelu",
-    "Selu",
-    "Shrink",
-    "ThresholdedRelu",
+    *("Celu", "Clip", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "Shrink", "ThresholdedRelu"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
 )
 
 
@@ -267,6 +261,12 @@ class GraphTrial:
             scale=lambda: _scale(their_tensors),
         )
         ruling = judge(sample, context)
+        trips = [_round_trip(ran, nodes) for ran, nodes, _ in sides]
+        if trips[0] != trips[1] and (ruling.error or 0) > limits.UNTAPPED_FLOORS * limits.FLOAT32:
+            change = f"a round trip through {trips[0] or 'none'} -> {trips[1] or 'none'}"
+            twin = replace(twin, settings=(*twin.settings, change))
+            if ruling.outcome not in GUILTY:
+                ruling = Ruling(Outcome.PLAIN, ruling.error)
         if twin.reset and ruling.outcome not in GUILTY:
             ruling = replace(ruling, outcome=Outcome.PLAIN)
         return replace(twin, sample=sample, ruling=ruling)
@@ -275,6 +275,17 @@ class GraphTrial:
 def _touched(ran: Ran, nodes: list[Node]) -> list[Array]:
     names = (name for node in nodes for name in (*node.inputs, *node.outputs))
     return [ran.tensors[name] for name in names if name in ran.tensors]
+
+
+def _round_trip(ran: Ran, nodes: list[Node]) -> str | None:
+    """A 16-bit type that these nodes cast to, and in which their graph computes nothing."""
+    casts = [node for node in nodes if node.kind == "Cast"]
+    types = {a.dtype for a in _touched(ran, casts) if is_float(a.dtype) and a.dtype.itemsize == 2}
+    if types:
+        others = _touched(ran, [node for node in ran.graph.nodes if node.kind != "Cast"])
+        ends = (ran.tensors[n] for n in (*ran.graph.inputs, *ran.graph.outputs) if n in ran.tensors)
+        types -= {a.dtype for a in (*others, *ends, *ran.graph.constants.values())}
+    return next((own.name for own in types), None)
 
 
 def _rounded(array: Array, narrow: np.dtype[Any]) -> Array:

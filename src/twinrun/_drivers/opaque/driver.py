@@ -40,7 +40,7 @@ from twinrun._trace.store import Store
 
 # A fault may need what the engine learnt in earlier steps. The first few and the last are kept.
 _STEPS_KEPT = 4
-_BEHIND = "the integer outputs are equal, and these are the floats that they are picked from"
+_BEHIND = "the integers are equal, and these are the floats that they are picked from"
 
 
 class Opaque(TwoSides):

@@ -19,7 +19,7 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
 from twinrun._judge.verdict import Unseen
-from twinrun._listing import Listing, Op, Term, picks_behind
+from twinrun._listing import KEEPS_ORDER, Listing, Op, Term, picks_behind
 from twinrun._side import (
     AFTERWARDS,
     Array,
@@ -63,21 +63,28 @@ def scores_behind(trial: Trial) -> Scores:
         if c.reference and c.key.site.role is Role.OUTPUT and not c.key.slot.endswith(AFTERWARDS)
     ]
     integers = [Given("", *both) for both in outputs if not is_float(both[0].dtype)]
-    if not integers or not (listing := listing_of(stage, stage.reference, keeps_values=True)):
+    if not integers and (stage.step or not _dead_ends(listing_of(stage, stage.reference))):
+        return Scores()
+    if not (listing := listing_of(stage, stage.reference, keeps_values=True)):
         return Scores()
     if not listing.terms and len(integers) == len(outputs) and stage.reference.side.layout.tensors:
         # A model with weights has computed, so its framework lists nothing.
         return Scores(None, _UNSEEN)
     hidden = _hidden(listing, {both[0].digest for both in outputs}, len(integers) == len(outputs))
+    if not integers:
+        ends = _dead_ends(listing)
+        hidden = [score for score in _picked(listing) if score in ends]
     # After a flip, the two sides go on from other tokens.
     if not (hidden := hidden if all(given.agrees() for given in integers) else hidden[:1]):
         return Scores()
     own = listing_of(stage, stage.candidate, keeps_values=True) or Listing()
     # A score that is far off is another tensor, unless the candidate picks as often.
-    limit = math.inf if len(_picked(own)) == len(_picked(listing)) else limits.LARGEST_EXCUSE
+    picks_as_often = integers and len(_picked(own)) == len(_picked(listing))
+    limit = math.inf if picks_as_often else limits.LARGEST_EXCUSE
     pool = _Pool(own)
     wanted = [found for score in hidden if (found := _shared(score, pool, limit)) is not None]
-    unseen = _UNSEEN if len(wanted) < len(hidden) else None
+    # Inside a model, an engine may have folded a pick away, as of a table of positions.
+    unseen = _UNSEEN if integers and len(wanted) < len(hidden) else None
     if not wanted:
         return Scores(None, unseen)
     reference, candidate = (
@@ -91,6 +98,14 @@ def _picked(listing: Listing) -> list[Term]:
     """Every float that is picked from. Generated code does not show how it came by one."""
     operands = (x for term in listing.terms if term.op is Op.PICK for x in term.operands)
     return list(dict.fromkeys(x for x in operands if x.is_float and x.values is not None))
+
+
+def _dead_ends(listing: Listing | None) -> set[Term]:
+    """The scores that reach what follows only as integers, as in looking up a codebook."""
+    terms = listing.terms if listing else []
+    floats = (term for term in terms if term.is_float and term.op not in KEEPS_ORDER)
+    used = {earlier for term in floats for x in term.operands for earlier in x.origins()}
+    return {s for term in terms for s in term.scores if not term.is_float and s not in used}
 
 
 def _hidden(listing: Listing, outputs: set[bytes], only_integers: bool) -> list[Term]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from twinrun._detail import UNDECIDED, Module
 from twinrun._drivers import paths
+from twinrun._drivers.recorded.lineup import ending_of
 from twinrun._drivers.recorded.replaying import changed_environment
 from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._errors import UsageError
@@ -34,6 +35,7 @@ from twinrun._script import (
     FINAL_STATE,
     LATER_STEPS,
     TAKEN,
+    WHOLE,
     Fingerprint,
     print_name,
 )
@@ -243,10 +245,11 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         findings = (replace(final, step=number),)
         report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
     if not report.findings:
-        is_short = left["reference"] and not paths.matches(LATER_STEPS, ignore)
-        unseen = (
-            [Unseen(LATER_STEPS, "the candidate ends before the reference")] if is_short else []
-        )
+        why = "the candidate ends before the reference" if left["reference"] else None
+        if left["candidate"] and ending_of(reference).get(WHOLE):
+            why = "the reference ended by itself, and the candidate goes on"
+        is_accepted = paths.matches(LATER_STEPS, ignore)
+        unseen = [Unseen(LATER_STEPS, why)] if why and not is_accepted else []
         coverage = replace(coverage, unseen=tuple(own.name for own in unseen))
         report = _agreement(report, coverage, [_parsed(text) for text in lone], unseen)
     if reference.header.light:
@@ -273,7 +276,7 @@ def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     if reference.final is None or candidate.final is None or paths.matches(FINAL_STATE, ignore):
         return None
     steps = reference.step(reference.final), candidate.step(candidate.final)
-    if steps[0].helpers.get(TAKEN) != steps[1].helpers.get(TAKEN):
+    if ending_of(reference).get(TAKEN) != ending_of(candidate).get(TAKEN):
         return None
     theirs, own = (
         {e.name: s.digest for e, s in step.state.arrays.items() if not e.slot} for step in steps

@@ -7,6 +7,7 @@ from twinrun._drivers import state
 from twinrun._drivers.pairing import Model, pair
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
+from twinrun._script import TAKEN, Settings
 from twinrun._side import Entry, Layout, Role, Snapshot, Stored
 from twinrun._trace.codec import Step
 from twinrun._trace.folder import Steps
@@ -71,3 +72,8 @@ def _apart(given: state.Given) -> float:
     if not (theirs and own and given.fits and is_float(theirs.dtype)) or given.identical:
         return 0.0
     return min(distance(own.load(), theirs.load()).relative, 1.0)
+
+
+def ending_of(trace: Steps) -> Settings:
+    """When the state after the last step was taken, and whether that was the script's last."""
+    return {} if trace.final is None else trace.step(trace.final).helpers.get(TAKEN, {})

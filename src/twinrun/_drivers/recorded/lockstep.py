@@ -13,7 +13,7 @@ from twinrun._drivers.recorded.played import Both, Played, Tape
 from twinrun._drivers.recorded.start import AT_BEGINNING, Start
 from twinrun._drivers.recorded.unseeded import Unseeded
 from twinrun._drivers.sides import Options, Stop, failure_finding
-from twinrun._drivers.state import Given
+from twinrun._drivers.state import Given, paired_state
 from twinrun._drivers.tapped import repacked
 from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._drivers.tapped.examine import Result
@@ -25,7 +25,17 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.verdict import Unseen
 from twinrun._report import Finding, Phase
-from twinrun._script import CRASH, FINAL_STATE, LATER_STEPS, TAKEN, Script, Steering, Taken
+from twinrun._script import (
+    CRASH,
+    FINAL_STATE,
+    LATER_STEPS,
+    SCHEDULER,
+    TAKEN,
+    Script,
+    Settings,
+    Steering,
+    Taken,
+)
 from twinrun._side import BESIDE, Entry, Failure, Side, Snapshot, Stored
 from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Steps
@@ -61,6 +71,8 @@ class Replayed(Lockstep):
         self._handed: dict[Entry, Stored] = {}  # beside the model
         self._came_with: Snapshot | None = None  # if its first weights are not the trace's
         self._last: int | None = None  # the latest step, unless it ended the comparison
+        self.called_later = False  # the model has run freely since the last step
+        self._scheduled: tuple[Settings, Settings] = {}, {}
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
@@ -79,6 +91,16 @@ class Replayed(Lockstep):
         text = "backward ran, and no optimizer's step followed before the script ended"
         self._add(Finding(step=step, phase=Phase.UPDATE, where=None, details=(text,)))
         self._halt(Stop())
+
+    def takes_more_steps(self) -> None:
+        self._last = None
+        why = (
+            f"the recorded script ended after step {self._trace.numbers[-1]}, and this one goes on"
+        )
+        self._miss(Unseen(LATER_STEPS, why))
+
+    def _schedules(self) -> tuple[Settings, Settings]:
+        return self._scheduled
 
     def crashed(self, step: int, failure: Failure) -> None:
         where = None if failure.path is None else self._pairing.nearest(failure.path)
@@ -139,6 +161,12 @@ class Replayed(Lockstep):
             for given in (start.model(), start.optimizer())
         )
         beside = self._beside_at(start, AT_BEGINNING, resumed)
+        theirs, own = (
+            helpers.get(SCHEDULER, {}) for helpers in (start.step.helpers, start.helpers)
+        )
+        # One that is advanced for each rank or each part of a batch counts in other units.
+        keeps_pace = theirs.get("last_epoch") == own.get("last_epoch")
+        self._scheduled = (theirs, own) if keeps_pace else ({}, {})
         if is_first:
             self._compare_tying(number)
         if is_first and number > self._first:
@@ -215,18 +243,30 @@ class Replayed(Lockstep):
         else:
             step = only_state(number, state_after(last := trace.step(number - 1)), last.helpers)
         start, when = self._start(script, step), "after the last step"
-        given = [
-            g for g in start.model() if g.fits and not paths.matches(g.name, self._options.ignore)
+        given = [g for g in start.model() if not paths.matches(g.name, self._options.ignore)]
+        theirs = step.helpers.get(TAKEN, {}).get(TAKEN)
+        at_first = paired_state(*self._states, self._pairing)
+        one_type = {g.name for g in at_first if _have_one_type(g) and theirs == moment}
+        wrong = [
+            g
+            for g in given
+            if g.fits and not g.identical
+            if self._is_wrong(start, g, resumed=False)
+            or (g.name in one_type and not _have_one_type(g))
         ]
-        wrong = [g for g in given if self._is_wrong(start, g, resumed=False)]
-        findings = start.model_findings(wrong, False, None, when)
+        tensors = self._reference.layout.tensors
+        unsure = [g for g in wrong if self.called_later and not tensors[g.name].is_weight]
+        unsure += start.rebuilt(given) if number == trace.final else []
+        for own in unsure:
+            self._miss(Unseen(own.name, f"{when}, the two scripts do not hold it alike"))
+        findings = start.model_findings([g for g in wrong if g not in unsure], False, None, when)
         if number == trace.final:
             beside = self._beside_at(start, when, resumed=False)
             findings += beside.findings
             for unseen in beside.unseen if step.helpers[TAKEN][TAKEN] == moment else ():
                 self._miss(unseen)
-        theirs = step.helpers.get(TAKEN, {}).get(TAKEN)
-        for finding in findings:
+        found = {finding.tensor for finding in self._findings.values()}
+        for finding in (finding for finding in findings if finding.tensor not in found):
             if theirs == moment != CRASH:
                 self._add_to_place(replace(finding, step=number - 1))
                 continue
@@ -369,3 +409,7 @@ class Replayed(Lockstep):
             )
             self.note("the trace splits its batch, so the findings call it the candidate")
         self._note_doubts(result)
+
+
+def _have_one_type(given: Given) -> bool:
+    return len({own.dtype for own in (given.reference, given.candidate) if own}) == 1

@@ -11,7 +11,18 @@ from twinrun._drivers.recorded.lineup import weights_digest
 from twinrun._drivers.tapped.taps import Listener, Recorder
 from twinrun._errors import UsageError
 from twinrun._report import bytes_text, count
-from twinrun._script import NEXT_STEP, TAKEN, Enough, Fingerprint, Script, Settings, Steering, Taken
+from twinrun._script import (
+    EXIT,
+    NEXT_STEP,
+    TAKEN,
+    WHOLE,
+    Enough,
+    Fingerprint,
+    Script,
+    Settings,
+    Steering,
+    Taken,
+)
 from twinrun._side import Keep, Snapshot
 from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Header, Writer
@@ -81,13 +92,13 @@ class Writing:
         self._room = self.writer.add(step)
         return self._room
 
-    def finish(self, script: Script, number: int, moment: str) -> int:
+    def finish(self, script: Script, number: int, moment: str, whole: bool) -> int:
         """Keep what the script has made of its state since its last step. Gives the bytes."""
-        if self._open:
+        if self._open and moment != EXIT:  # at the exit, an open step was only an evaluation
             (_, state, helpers), moment = self._open, NEXT_STEP
         else:
             state, helpers = script.state(self._keep), script.helpers()
-        step = only_state(number, state, {**helpers, TAKEN: {TAKEN: moment}})
+        step = only_state(number, state, {**helpers, TAKEN: {TAKEN: moment, WHOLE: whole}})
         return self.writer.add(step, final=True)
 
 
@@ -116,7 +127,7 @@ class Recording:
                 Progress(trains=script.trains, ranks=script.team.size),
                 None,
             )
-            self._origin = weights_digest(script.state(glance), script.layout)
+            self._origin, self._latest = weights_digest(script.state(glance), script.layout), None
         if self._progress.seen < self._wanted.first:
             return None
         first, wanted = self._writing is None, self._wanted
@@ -136,14 +147,15 @@ class Recording:
             self._progress = replace(self._progress, kept=before.kept + 1, size=before.size + size)
             if not before.kept and script.trains and not script.team.rank:
                 self._estimate(size * script.team.size)
-            self._latest = script if script.trains else None
+            self._latest = script
         self._tell(self._progress)
 
     def finish(self, moment: str, script: Script | None = None) -> None:
         """No more steps are recorded."""
         latest, self._latest, progress = self._latest, None, self._progress
-        if latest and self._writing:
-            size = self._writing.finish(script or latest, progress.seen, moment)
+        whole = moment == EXIT and progress.seen != self._wanted.end
+        if latest and self._writing and (whole or progress.trains):
+            size = self._writing.finish(script or latest, progress.seen, moment, whole)
             self._tell(replace(progress, size=progress.size + size))
 
     def _estimate(self, size: int) -> None:

@@ -13,7 +13,7 @@ from twinrun._drivers.recorded.lockstep import Replayed
 from twinrun._drivers.recorded.recording import Writing
 from twinrun._drivers.sides import Options, Stop
 from twinrun._report import Report, Verdict
-from twinrun._script import NEXT_STEP, Fingerprint, Script, Steering, Taken
+from twinrun._script import NEXT_STEP, WHOLE, Fingerprint, Script, Steering, Taken
 from twinrun._side import BESIDE, Failure
 from twinrun._trace.folder import Reader
 from twinrun._trace.store import glance
@@ -64,7 +64,7 @@ class Replaying:
         self._driver: Replayed | None = None
         self._view: View | None = None
         self.own_steps: Path | None = None  # where a rank writes its steps, to be judged later
-        self._began = self.is_over = False
+        self._began = self.is_over = self._runs_on = False
         self._latest: Script | None = None  # until the state after the last step has been compared
 
     def wants(self, trains: bool) -> bool:
@@ -83,6 +83,10 @@ class Replaying:
             except Stop as stop:
                 self._driver.stop(stop)
                 self._publish(over=True)
+        if self._driver and self._latest and lineup.ending_of(self._trace).get(WHOLE):
+            # The recorded script ended here. This may be one more step, or only an evaluation.
+            self._runs_on = self._driver.called_later = True
+            return None
         self.finish(NEXT_STEP, script)
         raise SystemExit(STOPPED)
 
@@ -128,6 +132,11 @@ class Replaying:
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         self._next += 1
+        if self._driver and self._runs_on:
+            self._latest = None
+            self._driver.takes_more_steps()
+            self._publish(over=True)
+            return
         if self._driver is None or taken is None:
             self._tell(Standing(None, self._next, over=False))
             return

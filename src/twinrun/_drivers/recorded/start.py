@@ -58,6 +58,19 @@ class Start:
         pairing = replace(self.pairing, tensors=judged)
         return list(state.paired_state(self.step.state, self.own, pairing))
 
+    def rebuilt(self, model: list[Given]) -> list[Given]:
+        """What only one side still has, and what both have gained and differ in, as by pruning."""
+        gained = (
+            Given(entry.name, stored, self.own.arrays[entry])
+            for entry, stored in self.step.state.arrays.items()
+            if not (
+                entry.slot or entry.name in self.layout.tensors or entry.name.startswith(BESIDE)
+            )
+            if entry in self.own.arrays
+        )
+        lost = (g for g in model if (g.reference is None) != (g.candidate is None))
+        return [*lost, *(g for g in gained if not g.agrees())]
+
     def is_far(self) -> bool:
         """Whether the typical weight, or the optimizer's typical tensor, is another altogether."""
         groups = [[*map(_apart, given)] for given in (self.model(), self.optimizer())]
@@ -115,7 +128,7 @@ class Start:
                 clue = f"the {noun} was not restored: it has the value that it had at step 0"
             elif resumed:
                 clue = f"the {noun} was not restored as it was saved, or is from another run"
-            more = [f"so do {some(g.name for g in chosen[1:])}"] if chosen[1:] else []
+            more = [f"the same holds for {some(g.name for g in chosen[1:])}"] if chosen[1:] else []
             where = paths.parent(first.name)
             findings.append(finding_in(first, number, Phase.STATE, where, f" {when}", clue, *more))
         return findings

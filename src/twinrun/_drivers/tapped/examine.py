@@ -109,7 +109,7 @@ class Examination:
             tensor
             for tensor in result.judged
             if not (is_ignored(tensor, self._ignore) or self._is_by_design(tensor, result.trial))
-            if (tensor.phase, tensor.owner) not in self._known
+            if self._known.isdisjoint([(tensor.phase, tensor.owner), (Phase.FORWARD, tensor.owner)])
         ]
         return [f for f in precision_faults(result.trial, tensors) if f.place not in places]
 

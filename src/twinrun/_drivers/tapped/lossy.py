@@ -25,21 +25,25 @@ _Found = Iterator[tuple[Tensor, str]]
 
 
 def precision_faults(trial: Trial, judged: Sequence[Tensor]) -> list[Fault]:
-    """Among the forward tensors that their noise floors have excused."""
+    """Among the tensors that their noise floors have excused."""
     if trial.uses_tf32:
         return []  # the step is examined again without it
     guilty = {tensor.owner for tensor in judged if tensor.ruling.outcome in GUILTY}
     excused = [
         tensor
         for tensor in judged
-        if tensor.phase in (Phase.FORWARD, Phase.LOSS) and tensor.ruling.error and all(tensor.wide)
+        if tensor.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
+        if tensor.ruling.error and all(tensor.wide)
         if tensor.owner not in guilty and not trial.drew_unshared(tensor)
     ]
-    narrow = [t for t in excused if trial.precision_at(t.owner)[0] > limits.FLOAT32]
+    forward = (tensor for tensor in excused if tensor.phase is not Phase.BACKWARD)
+    narrow = [t for t in forward if trial.precision_at(t.owner)[0] > limits.FLOAT32]
     wide = [t for t in excused if trial.precision_at(t.owner)[0] <= limits.FLOAT32]
     remarks = dict((*_in_narrow_runs(trial, narrow), *_in_the_reference(trial, wide)))
     by_key = {tensor.key: text for tensor, text in remarks.items()}
     faults = gather(trial, remarks) if remarks else []
+    early = {fault.owner for fault in faults if fault.phase is not Phase.BACKWARD}
+    faults = [f for f in faults if f.phase is not Phase.BACKWARD or f.owner not in early]
     return [f.remark(by_key[key]) for f in faults if (key := f.tensors[0].key) in by_key]
 
 

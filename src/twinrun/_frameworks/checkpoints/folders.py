@@ -18,7 +18,7 @@ from twinrun._weights import Content, File, Saved, Unsupported, Weights, writabl
 # A folder of checkpoints from a thousand ranks has a tenth of this.
 MOST_FILES = 100_000
 
-_OF_TOOLS = re.compile(r"\.git.*|\.cache|\.ipynb_checkpoints|__pycache__|\.ds_store|\._.*|wandb")
+_OF_TOOLS = re.compile(r"\.git.*|\.cache|\.ipynb_checkpoints|__pycache__|\.ds_store|\._.*")
 _DOCUMENTS = re.compile(
     r"""
       (readme|license|licence|notice|changelog|notes?|stdout|stderr|logs?)(\.txt)?
@@ -87,6 +87,10 @@ def _walk(root: Path) -> Iterator[Path]:
             if (path := folder / name).is_dir():
                 if not any(own.is_relative_to(path.resolve()) for own in outer):
                     waiting.append((path, [*outer, path.resolve()]))
+            elif "wandb" in path.relative_to(root).parts and not _OF_WEIGHTS.fullmatch(
+                name.lower()
+            ):
+                continue  # the tracker's logs
             elif path.is_file() or not path.exists():  # a broken link must not pass in silence
                 yield path
 

@@ -1,10 +1,15 @@
 """Tensors like the weights that a script keeps outside any module, such as their average."""
 
 import gc
-from collections import Counter
+import sys
+import traceback
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from twinrun._frameworks.shared.users import is_users_class, is_users_file
 from twinrun._side import BESIDE, Entry, Shape, mirrors
 
 Held = tuple[str, dict[Any, Any]]  # the kind of a container, and its tensors by their keys
@@ -29,6 +34,21 @@ def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Hel
                     yield "dict", items
         elif (kind is list or kind is tuple) and 0 < len(own) <= most and are_all(tensor, own):
             yield "list", dict(enumerate(own))
+
+
+def of_arrays(most: int) -> Iterator[Held]:
+    """The lists and dicts of NumPy's arrays that the running script's own variables hold.
+
+    The garbage collector does not list a dict that holds only arrays.
+    """
+    frames = [own for own, _ in traceback.walk_stack(None) if is_users_file(own.f_code.co_filename)]
+    scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
+    held = [value for scope in scopes for value in [*scope.values()]]
+    objects = (own for own in held if is_users_class(type(own)))
+    for own in [*held, *(value for o in objects for value in getattr(o, "__dict__", {}).values())]:
+        if type(own) in (dict, OrderedDict, list) and 0 < len(own) <= most:
+            kind, items = ("list", dict(enumerate(own))) if type(own) is list else ("dict", own)
+            yield from [(kind, items)] if are_all(np.ndarray, items.values()) else []
 
 
 def like_the_weights(

@@ -1,8 +1,9 @@
 """Which attributes of a module or a scheduler are its settings."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from twinrun._secrets import is_secret_name, masked
@@ -13,13 +14,31 @@ T = TypeVar("T")
 
 
 def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
+    """The settings of some schedulers, with those of their parts and of their functions."""
     found: dict[str, object] = {}
     for scheduler in schedulers:
-        for name, value in getattr(scheduler, "__dict__", {}).items():
+        own = getattr(scheduler, "__dict__", {})
+        bound = (item for function in own.get("lr_lambdas", ()) for item in _bound(function))
+        for name, value in (*own.items(), *bound):
             plain = tuple(value) if isinstance(value, list | Counter) else value
             if not name.startswith("_") and is_setting(name, plain):
                 found.setdefault(name, plain)
+        for number, part in enumerate(own.get("_schedulers", ())):
+            found |= {f"{number}.{name}": value for name, value in schedule([part]).items()}
     return found
+
+
+def _bound(function: Any) -> Iterable[tuple[str, object]]:
+    """The arguments of a partial, or what a closure holds."""
+    if isinstance(function, partial):
+        numbered = ((f"argument {number}", own) for number, own in enumerate(function.args))
+        return [*numbered, *function.keywords.items()]
+    if not inspect.isfunction(function):
+        return ()
+    try:
+        return inspect.getclosurevars(function).nonlocals.items()
+    except ValueError:  # a variable is not assigned yet
+        return ()
 
 
 def is_setting(name: str, value: Any) -> bool:

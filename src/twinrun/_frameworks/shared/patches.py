@@ -3,15 +3,17 @@
 import builtins
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from twinrun._errors import is_own_code
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.shared.saved import entries
 from twinrun._frameworks.shared.users import file_of, is_users_file, package_of
 
-_CODE = (types.FunctionType, types.BuiltinFunctionType, type)
+_CODE = (types.FunctionType, types.BuiltinFunctionType, type, staticmethod, classmethod)
 _PLAIN = (bool, int, float, str, tuple, type(None))
 _ABSENT: Any = object()
 _MOST_SETTINGS = 4096  # a larger dict is data
@@ -20,14 +22,14 @@ Patch = tuple[Any, Any, Any]  # a holder, a name in it, and its value
 
 
 def _names(holder: Any) -> Mapping[Any, Any]:
-    return holder if type(holder) is dict else vars(holder)
+    return entries(holder) if issubclass(type(holder), dict) else vars(holder)
 
 
 def _put(holder: Any, name: Any, value: Any) -> None:
     if isinstance(holder, type):
         delattr(holder, name) if value is _ABSENT else setattr(holder, name, value)
     else:
-        names: Any = _names(holder)
+        names: Any = holder if issubclass(type(holder), dict) else vars(holder)
         names.pop(name, None) if value is _ABSENT else names.update({name: value})
 
 
@@ -46,8 +48,17 @@ def _settings_in(module: types.ModuleType) -> Iterator[Any]:
             yield value
 
 
+def _imported(name: str, module: Any, wanted: Iterable[str]) -> Iterator[tuple[Any, bool]]:
+    """The classes that an import has brought within reach, and the registries that it names."""
+    names = getattr(module if wanted else sys.modules.get(name), "__dict__", {})
+    values: list[Any] = [names.get(own) for own in wanted] or [*names.values()]
+    registries = (own for own in values if wanted and issubclass(type(own), dict))
+    yield from ((own, False) for own in registries if len(own) <= _MOST_SETTINGS)
+    yield from ((own, False) for own in values if issubclass(type(own), type))
+
+
 class Patches:
-    """`classes` are the bases of a framework's layers and optimizers.
+    """`classes` are the bases of a framework's tensors, layers and optimizers.
 
     `is_own` says whether a file is imported anew for this side, and so needs no care.
     """
@@ -77,18 +88,29 @@ class Patches:
         before: dict[int, tuple[Any, dict[Any, Any], bool]] = {}
         plain, known = builtins.__import__, [0]
 
+        def remember(holders: Iterable[tuple[Any, bool]]) -> None:
+            for holder, is_users in holders:
+                before.setdefault(id(holder), (holder, dict(_names(holder)), is_users))
+
         def look() -> None:
             if known[0] != len(sys.modules):
                 known[0] = len(sys.modules)
-                for holder, is_users in self._holders(before):
-                    before.setdefault(id(holder), (holder, dict(_names(holder)), is_users))
+                remember(self._holders(before))
 
-        def importing(*args: Any, **kwargs: Any) -> Any:
+        def importing(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
             # A module that the case is the first to import is as it should be only at this moment.
-            module = plain(*args, **kwargs)
+            module = plain(name, globals, locals, fromlist, level)
             if self._is_own(sys._getframe(1).f_code.co_filename):
                 look()
+                if not self._is_own(file_of(module) or ""):
+                    remember(_imported(name, module, fromlist or ()))
             return module
+
+        @cache
+        def there_before() -> set[int]:
+            return {id(value) for _, names, _ in before.values() for value in names.values()}
 
         look()
         try:
@@ -98,7 +120,9 @@ class Patches:
             for holder, names, is_users in before.values():
                 for name, new in [*_names(holder).items()]:
                     old = names.get(name, _ABSENT)
-                    if new is not old and self._is_patch((holder, name, new), old, is_users):
+                    if new is not old and self._is_patch(
+                        (holder, name, new), old, is_users, there_before
+                    ):
                         self._patches[id(holder), name] = holder, name, new
                         self._outside.append((holder, name, old))
 
@@ -113,11 +137,20 @@ class Patches:
         kinds = (kind for root in self._classes for kind in _subclasses(root))
         yield from ((kind, False) for kind in kinds if id(kind) not in known)
 
-    def _is_patch(self, patch: Patch, old: Any, is_users: bool) -> bool:
+    def _is_patch(
+        self, patch: Patch, old: Any, is_users: bool, there_before: Callable[[], set[int]]
+    ) -> bool:
         """Libraries change themselves too, as they load and cache, and must stay so."""
         holder, name, new = patch
-        if issubclass(type(old), _CODE) and callable(new):
-            return is_users or package_of(new) not in (self._framework, package_of(holder))
+        is_registry = issubclass(type(holder), dict)
+        bases = holder.__mro__[1:] if isinstance(holder, type) and old is _ABSENT else ()
+        is_replaced = issubclass(type(old), _CODE) or any(name in vars(base) for base in bases)
+        if callable(new) and (is_replaced or (is_registry and old is not _ABSENT)):
+            is_foreign = package_of(new) not in (self._framework, package_of(holder))
+            # A library's own patch is a new function, and a user's may be another of the library's.
+            return is_users or is_registry or is_foreign or id(new) in there_before()
+        if is_registry and not is_users:
+            return False
         if type(new) not in _PLAIN or not (old is _ABSENT or type(old) in _PLAIN):
             return False
         if is_users or isinstance(holder, type):

@@ -10,12 +10,17 @@ Action = Callable[[], object]
 _ABSENT = object()
 
 
+def entries(holder: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy of a dict as it is stored. A subclass may compute what it gives out."""
+    return holder.copy() if type(holder) is dict else {k: dict.get(holder, k) for k in holder}
+
+
 class Contents:
     """Of a dict, list, set or deque."""
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
-        self._old: Any = dict(holder) if isinstance(holder, dict) else list(holder)
+        self._old: Any = entries(holder) if isinstance(holder, dict) else list(holder)
 
     def __call__(self) -> None:
         holder = self.holder
@@ -36,7 +41,7 @@ class Contents:
         if not isinstance(self.holder, dict):
             return partial(refill, self.holder, list(self.holder))
         # Key by key, since the two sides may keep other things under the other keys.
-        now, old = dict.fromkeys(self._old, _ABSENT) | dict(self.holder), self._old
+        now, old = dict.fromkeys(self._old, _ABSENT) | entries(self.holder), self._old
         changed = {key: own for key, own in now.items() if own is not old.get(key, _ABSENT)}
         return partial(_assign, self.holder, changed)
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from twinrun._frameworks.shared.saved import Action, Cell, Contents, Global, Saved, State
+from twinrun._frameworks.shared.saved import Action, Cell, Contents, Global, Saved, State, entries
 from twinrun._frameworks.shared.users import is_users_class, is_users_file
 from twinrun._side import Array, Entry, Stored
 from twinrun._trace.store import Store, digest
@@ -119,7 +119,8 @@ class Undoer:
             if isinstance(value, dict):
                 self._into.append(Contents(value))
                 return [
-                    (k if isinstance(k, str) else i, v) for i, (k, v) in enumerate(value.items())
+                    (k if isinstance(k, str) else i, v)
+                    for i, (k, v) in enumerate(entries(value).items())
                 ]
             if not isinstance(value, tuple):
                 self._into.append(Contents(value))

@@ -108,6 +108,12 @@ def _from_array(array: Array, like: Tensor) -> Tensor:
     return torch.view_as_complex(values) if like.is_complex() else values
 
 
+def sharing(array: Array) -> list[Tensor]:
+    """A tensor in the memory of an array, if that holds plain floats and can be written."""
+    fits = array.dtype in (np.float16, np.float32, np.float64) and array.flags.carray
+    return [torch.from_numpy(array)] if fits else []
+
+
 def new_tensor(array: Array) -> Tensor:
     return _from_array(np.array(array), torch.empty(0))
 

@@ -11,6 +11,7 @@ from functools import partial
 from inspect import getattr_static
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -171,7 +172,10 @@ class Memory(Undoer):
     def _take(self, value: Any, entry: Entry) -> bool:
         if self._copied and self._copied.is_original(value):
             return True
-        if isinstance(value, Tensor):
+        if type(value) is np.ndarray and value.size <= LARGEST_LOOSE and self._first_visit(value):
+            for shared in arrays.sharing(value):
+                self._hold(shared, entry)
+        elif isinstance(value, Tensor):
             if entry.slot or isinstance(value, nn.Parameter) or value.numel() <= LARGEST_LOOSE:
                 self._hold(value, entry)
         elif isinstance(value, nn.Module):

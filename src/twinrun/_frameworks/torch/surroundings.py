@@ -11,10 +11,15 @@ import torch
 from twinrun._frameworks.shared import surroundings
 from twinrun._frameworks.torch import flags, private
 
+_PATCHED = (
+    *(torch.Tensor, torch.nn.Module, torch.autograd.Function, torch.distributions.Distribution),
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
+)
+
 
 class Surroundings(surroundings.Surroundings):
     def __init__(self, folder: Path | None) -> None:
-        super().__init__(folder, "torch", (torch.nn.Module, torch.optim.Optimizer))
+        super().__init__(folder, "torch", _PATCHED)
         self._flags: flags.Flags = {"gradients": True}
         self._compiler: dict[str, dict[str, Any]] = {}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from twinrun._frameworks.shared.copies import Held, are_all, containers, like_the_weights
+from twinrun._frameworks.shared.copies import Held, are_all, containers, like_the_weights, of_arrays
 from twinrun._frameworks.torch import arrays
 from twinrun._side import Entry
 
@@ -15,6 +15,11 @@ def _attributes(weights: Mapping[str, Tensor]) -> Iterator[Held]:
     for name in dict.fromkeys(name for weight in weights.values() for name in vars(weight)):
         found = {key: vars(w)[name] for key, w in weights.items() if name in vars(w)}
         yield from [("attribute", found)] if are_all(Tensor, found.values()) else []
+
+
+def _in_numpy(most: int) -> Iterator[Held]:
+    for kind, items in of_arrays(most):
+        yield kind, {key: own for key, array in items.items() for own in arrays.sharing(array)}
 
 
 def _address(tensor: Any) -> int | None:
@@ -27,5 +32,5 @@ def find(model: nn.Module, known: Collection[Tensor]) -> dict[Entry, Tensor]:
     shapes = [tuple(t.shape) for t in (*weights.values(), *model.buffers()) if arrays.is_plain(t)]
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     flat = sum(weight.numel() for weight in learning) if learning[1:] else -1
-    held = (*containers(Tensor, shapes, flat), *_attributes(weights))
+    held = (*containers(Tensor, shapes, flat), *_attributes(weights), *_in_numpy(2 * len(shapes)))
     return like_the_weights(held, shapes, [*known, *(w.grad for w in weights.values())], _address)

@@ -76,7 +76,6 @@ class Found:
         self.job = Job(_OWN_STEP, "the script", model, own_type, named)
         self._others = by_class(others or (), BESIDE)
         self._copies: dict[Entry, Tensor] | None = {} if others is None or not trains else None
-        self._stale: object = None
         self.unseeded: Unseeded | None = None
         tappable = {
             path: root
@@ -130,10 +129,9 @@ class Found:
             self._copies = copies.find(self.job.model, found.values())
         return found | self._copies
 
-    def look_again(self, at_exit: bool) -> None:
-        """The script may have made its lists anew. At its exit, it has dropped its local ones."""
-        if self._copies:
-            self._stale, self._copies = self._copies if at_exit else None, None
+    def look_again(self) -> None:
+        """The script may have made its lists anew."""
+        self._copies = None if self._copies else self._copies
 
     def state(self, keep: Keep) -> Snapshot:
         return Snapshot({e: keep(arrays.to_array(t)) for e, t in self._with_others().items()})

@@ -294,7 +294,7 @@ class Session:
         self._began, self._waiting = True, Waiting()
         self._early_calls = int(found.is_beside(module))
         if self._latest:
-            self._latest.look_again(at_exit=False)
+            self._latest.look_again()
         found.unseeded = None if self._paced else self._unseeded
         steering = self._observer.begin(found)
         self._found, self._first_called = found, id(module)
@@ -398,6 +398,6 @@ class Session:
             ):
                 self._observer.unfinished(backward=bool(self._step.passes))
         if latest:
-            latest.look_again(at_exit=True)
+            latest.look_again()
         self._stop()
         collectives.let_threads_finish()
