@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+TORCH ?= 2.6
+TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants findings tape replay compile)
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 
@@ -8,7 +10,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla demo test test-nnabla examples lint corpus bench
+.PHONY: setup setup-nnabla demo test test-nnabla test-gpu test-torch gpu examples lint corpus bench
 
 setup: $(READY)
 
@@ -46,6 +48,30 @@ test: $(READY)
 
 test-nnabla: $(NNABLA_READY)
 	$(NNABLA)/bin/pytest -n auto --maxprocesses 4 tests/nnabla
+
+test-gpu: $(READY)
+	tests/standin/run $(BIN)/python -m pytest -n auto --maxprocesses 2 tests/gpu
+
+# On the torch that is installed, and with no download: .venv serves only if $(PYTHON) lacks twinrun.
+gpu:
+	@for python in $(PYTHON) $(BIN)/python; do \
+		if "$$python" -c "import torch, twinrun" 2>/dev/null; then \
+			exec tests/standin/run "$$python" benchmarks/gpu.py; \
+		fi; \
+	done; \
+	echo "Install twinrun beside your torch first: pip install -e '.[torch]' pytest hypothesis" >&2; \
+	exit 2
+
+# Another torch, from conda-forge. twinrun is installed within its own bounds, with no pins.
+.torch-%/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.torch-$*" --channel conda-forge \
+		pip "pytorch=$*=cpu_*"
+	.torch-$*/bin/python -m pip install --quiet --editable ".[torch,onnx]" \
+		hypothesis pytest pytest-xdist
+	touch $@
+
+test-torch: .torch-$(TORCH)/.ready
+	.torch-$(TORCH)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS)
 
 examples: $(READY) $(NNABLA_READY)
 	$(BIN)/python examples/run.py --nnabla $(NNABLA)/bin/python

@@ -39,6 +39,12 @@ def optimizer(params):
 """
 
 
+# Autograd starts a thread for each device at the first backward pass, and then fails in a fork.
+# Fake tensors make it believe in a GPU, so that pass has to come before any test.
+torch.ones((), requires_grad=True).backward()
+CAN_FORK = not torch.accelerator.is_available()
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch, transformers and Paddle
 
@@ -78,6 +84,8 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def forked(monkeypatch, tmp_path):
     """Scripts start as forks of this process, in a new working folder."""
+    if not CAN_FORK:
+        pytest.skip("a process with a GPU cannot fork. Run with CUDA_VISIBLE_DEVICES=")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(launch, "run", forked_run)

@@ -229,14 +229,6 @@ def test_a_misspelt_option(variant, words):
         twinrun.compare(case(), variant)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("how", [":aot_eager", "", ",mode=reduce-overhead"])
-def test_on_a_gpu(how):
-    if how != ":aot_eager":
-        pytest.importorskip("triton")
-    quiet(case(model=noisy), f"cuda+compile{how}")
-
-
 def test_every_kind_of_draw_is_shared():
     def forward(self, x):
         y = torch.distributions.Normal(self.fc(x), 1.0).rsample()

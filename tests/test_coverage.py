@@ -57,21 +57,9 @@ def test_a_model_that_is_cast_or_pruned_after_the_last_step(scripts):
     scripts.replay(prunes.format(0.6), trace="pruned").is_("inconclusive", "0.weight_mask")
 
 
-INFERS = """
-    optimizer_of = lambda: None
-    train = torch.no_grad()(lambda step, x, y: model(x))
-"""
-
-
-@pytest.mark.parametrize("kind", ["", INFERS], ids=["training", "inference"])
-def test_a_script_that_goes_on_where_the_recorded_one_ended(scripts, kind):
-    longer = kind, "steps = range(5)"
-    scripts.against(*longer).is_("inconclusive", "this one goes on")
-    scripts.replay(*longer, options=["--ignore", "later-steps"]).is_("identical")
-    scripts.record(kind, trace="three", options=["--steps", "3"])
-    scripts.replay(*longer, trace="three").is_("identical")
-    scripts.record(*longer, trace="five")
-    scripts.answer("diff", "trace", "five").is_("inconclusive", "goes on")
+def test_a_script_that_trains_on_where_the_recorded_one_ended(scripts):
+    scripts.against("", "steps = range(5)").is_("identical", "this one trains on")
+    scripts.replay("steps = range(5)", HALVES).is_("inconclusive", "0.weight was not compared")
 
 
 def test_a_script_that_fails_after_its_last_step(scripts):

@@ -28,7 +28,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import twinrun
-from twinrun._frameworks.torch import private
+from twinrun._frameworks.torch import versions
 
 FD = "finite-differences"
 of = twinrun.Case.from_function
@@ -384,7 +384,7 @@ def test_it_joins_other_variants():
 @pytest.mark.parametrize("plant", [False, True])
 def test_some_of_pytorchs_own_samples(plant):
     names = {"nn.functional.layer_norm", "linalg.cholesky", "prod", "fft.rfft", "max.binary"}
-    with private.switches_thawed():  # or the import would freeze them for the other tests
+    with versions.switches_thawed():  # or the import would freeze them for the other tests
         chosen = [op for op in operators.operators() if operators.name_of(op) in names]
     assert len(chosen) == len(names)
     for op in chosen:
@@ -451,7 +451,7 @@ def test_a_wide_sweep_of_a_right_operator_is_quiet(function):
 
 
 def test_a_movement_that_the_results_round_away_is_no_fault():
-    with private.switches_thawed():
+    with versions.switches_thawed():
         (op,) = [op for op in operators.operators() if op.name.endswith("dot_product_attention")]
     for _, sample in operators.samples_of(op, 8):
         quiet(operators.as_case(op, sample, False), FD)

@@ -32,7 +32,6 @@ def gelu(x):
     [
         *("repeat", "float64", "bfloat16", "float16", "autocast", "recompute", "forward-only"),
         *("compile:aot_eager", "export", "onnxruntime", "finite-differences"),
-        pytest.param("cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_a_function_agrees_under_each_variant(variant, x):
@@ -205,11 +204,6 @@ def test_a_packed_sequence_is_not_held_to_its_fake_kernel(x):
     base = of(packed, x, torch.arange(8, 0, -1), pinned=1)
     quiet(base, "float64")
     finds(base, lambda a, lengths: packed(a * 1.001, lengths), FORWARD)
-
-
-@pytest.mark.gpu
-def test_a_pinned_input_stays_on_its_device(x):
-    quiet(of(packed, x, torch.arange(8, 0, -1), pinned=1), "cuda")
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")

@@ -220,13 +220,6 @@ def test_a_rank_that_fails_ends_the_check(action, words):
     undecided(on_rank_one(action), "repeat", words, reference="ddp:2,timeout=3")
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not distributed.is_nccl_available(), reason="needs NCCL")
-@pytest.mark.parametrize("variant", ["ddp", "zero", "fsdp"])
-def test_on_gpus(variant):
-    quiet(with_dropout(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}")
-
-
 def test_an_output_with_no_rows_is_not_taken_to_agree():
     pooled = edited(inference(), wrap("", lambda plain, x: plain(x).mean(0)))
     undecided(pooled, "ddp:2", "output was not compared")

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def stand_in(operator, *args, **kwargs):
     """With the operator's own names for its arguments, as the tape has them."""
     known = facts(operator.default)
-    return stand_ins.BY_NAME[known.name](**known.named(args, kwargs))
+    return stand_ins.find(known)(**known.named(args, kwargs))
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from twinrun._frameworks.torch import flags, private, sharding, widen
+from twinrun._frameworks.torch import flags, private, sharding, versions, widen
 
 
 def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
@@ -27,7 +27,7 @@ def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
 
 def test_exports_share_the_table_of_operators():
     def exported():
-        program = torch.onnx.export(model, (torch.ones(2, 3),), verbose=False)
+        program = torch.onnx.export(model, (torch.ones(2, 3),), dynamo=True, verbose=False)
         return [node.op_type for node in program.model_proto.graph.node]
 
     model, tables = nn.Tanh().eval(), {}
@@ -81,6 +81,7 @@ def test_is_compiled():
     assert private.is_compiled(layer)
 
 
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no such operator")
 @pytest.mark.parametrize(
     "shapes", [((16, 8), (2, 8, 8)), ((8, 16), (16, 8)), ((2, 8, 8), (8, 16))], ids=str
 )
@@ -196,6 +197,7 @@ def mesh(tmp_path, monkeypatch):
     distributed.destroy_process_group()
 
 
+@pytest.mark.skipif(not versions.shards_on_cpu(), reason="FSDP2 needs a GPU in this torch")
 def test_what_fsdp_makes_of_a_module(mesh):
     from torch.distributed.fsdp import fully_shard
 
@@ -252,7 +254,7 @@ def test_an_operator_can_be_faked_and_a_compiled_function_is_known():
 
 
 def test_switches_can_be_set_after_pytorchs_test_utilities_have_frozen_them():
-    with private.switches_thawed():
+    with versions.switches_thawed():
         torch.backends.disable_global_flags()
         with flags.using({"mkldnn.enabled": False}):
             assert not torch.backends.mkldnn.enabled

@@ -25,6 +25,8 @@ from helpers import (
 from torch import nn
 from torch.nn import functional as F
 
+from twinrun._frameworks.torch import versions
+
 
 def attend(self, x):
     rows = x.flatten(2).transpose(1, 2)[:, None].contiguous()
@@ -164,8 +166,10 @@ def test_masks_at_the_edge_of_the_type():
     def mask(x):
         return x.masked_fill(torch.arange(8) > 5, torch.finfo(x.dtype).min)
 
+    # In torch 2.6, the default really is another in bfloat16.
+    eps = None if versions.VERSION >= (2, 7) else 1e-7
     base = case(
-        model=lambda: seq(a=nn.Linear(8, 8), mask=fn(mask), s=nn.Softmax(-1), n=nn.RMSNorm(8))
+        model=lambda: seq(a=nn.Linear(8, 8), mask=fn(mask), s=nn.Softmax(-1), n=nn.RMSNorm(8, eps))
     )
     for variant in ("float64", "bfloat16", "autocast:float16"):
         quiet(base, variant)
@@ -278,20 +282,6 @@ def test_a_variant_as_the_reference():
 def test_a_stateful_loader_feeds_both_sides():
     loader = iter([vectors(step) for step in range(2)])
     quiet(case(batch=lambda step: next(loader)), "fused-optimizer")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "variant", ["cuda", "cuda+tf32", "cuda+channels-last", "cuda+autocast", "cuda+fused-optimizer"]
-)
-def test_on_a_gpu(variant):
-    assert "cuda" in str(quiet(MIXED, variant).coverage.evidence)
-
-
-@pytest.mark.gpu
-def test_a_gpu_kernel_fault_is_placed():
-    kernel = wrap("head", lambda old, x: old(x) * (1.001 if x.is_cuda else 1))
-    finds(edited(MIXED, kernel), "cuda", ("forward", "head"))
 
 
 @pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._case import Case
+from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
@@ -62,6 +63,7 @@ class Scripts:
         saving: order.Saving | None = None,
     ) -> None:
         """`span` has the first step that is recorded, and the end."""
+        systems.require_for_variant()
         self._folder, self._seed, self._span, self._options = folder, seed, span, options
         self._most_ranks = max(way.ranks for way in ways)
         self._saving, self._runs = saving, 0

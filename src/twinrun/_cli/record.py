@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from twinrun._check import systems
 from twinrun._cli.shared import CommandArgument, Exit
 from twinrun._errors import UsageError
 from twinrun._render.terminal import Terminal
@@ -35,6 +36,7 @@ def record(
 
     Exits as the command does. If that succeeds and nothing was recorded, it exits 3.
     """
+    systems.require_for_record()
     from twinrun._check.scripts import record as recording
     from twinrun._drivers.recorded.recording import Wanted
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT
 from twinrun._cli.outputs import (
     HtmlOption,
@@ -56,6 +57,7 @@ def replay(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
+    systems.require_for_replay([folder.resolve() for folder in allow_writes or ()])
     from twinrun._check.scripts import launch
     from twinrun._check.scripts import replay as replaying
 

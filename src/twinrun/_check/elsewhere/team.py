@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrun._check import systems
 from twinrun._check.elsewhere import store
 from twinrun._check.elsewhere.process import started
 from twinrun._check.elsewhere.side import FarSide, ask_to_open
@@ -194,6 +195,7 @@ def _joined(parts: Sequence[Snapshot]) -> Snapshot:
 
 @contextmanager
 def open_team(framework: Framework, opening: Opening, size: int) -> Iterator[Any]:
+    systems.require_for_variant()
     variables = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
         port = stack.enter_context(store.served())

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from twinrun._check.ranks.exchange import GRACE, TICK
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.mailbox import Mailbox
-from twinrun._errors import Unavailable
 
 _workers: list["subprocess.Popen[bytes]"] = []
 _one_run = threading.Lock()
@@ -38,8 +37,6 @@ def dismiss() -> None:
 
 
 def _hire(number: int) -> None:
-    if not hasattr(os, "fork"):
-        raise Unavailable("it cannot run here: local ranks need a system that can fork")
     idle = time.monotonic() - _used[0] > _LATEST_USE
     if idle or any(worker.poll() is not None for worker in _workers):
         dismiss()

@@ -135,7 +135,7 @@ def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
     """`trains` is the kind of step that was looked for, if only one would do."""
     if mailbox.has("unattached") and not mailbox.has("claimed"):
         cause = (mailbox.folder / "unattached").read_text("utf-8")
-        return f"{cause}\nInstall twinrun in that environment, with torch 2.13 or newer."
+        return f"{cause}\nInstall twinrun in that environment, with torch 2.6 or newer."
     if not mailbox.has("attached"):
         return (
             "no Python process of the command imported torch or paddle\n"

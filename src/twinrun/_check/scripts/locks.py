@@ -1,6 +1,5 @@
 """One recording at a time in a trace's folder. A lock ends with the processes that hold it."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -20,6 +19,8 @@ _ONE_OF_SEVERAL = re.compile(r"--(nnodes|node.rank|num.machines|machine.rank)\b"
 
 def _lock(path: Path) -> int | None:
     """The open file that holds the lock, or None if another process has it."""
+    import fcntl  # Windows has none, and imports this module for `check`
+
     while True:
         handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -22,15 +22,11 @@ import psutil
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._check.scripts.sandbox import libc
 from twinrun._check.scripts.sandbox.folder import Sandbox
+from twinrun._check.systems import NO_SANDBOX
 
 DONE = b"."  # from twinrun, which will clean up itself
 OF_RANKS = "-ranks"  # ends the name of the folder in which all hosts meet, beside this host's own
 _AFTER_SIGTERM = 1.0  # seconds
-_NO_SANDBOX = (
-    "the script could overwrite real files with steered numbers, and this system cannot prevent "
-    "that: it takes Linux, with user namespaces or Landlock. Copy your checkpoints to a safe "
-    "place, and add `--allow-writes /`"
-)
 
 
 def sandbox_of(mailbox: Mailbox) -> Sandbox | None:
@@ -63,7 +59,7 @@ def _start(
         except OSError as error:
             mailbox.put("refusal", f"{command[0]!r} cannot be run: {error.strerror}.")
             return None
-    mailbox.put("refusal", _NO_SANDBOX)
+    mailbox.put("refusal", NO_SANDBOX)
     return None
 
 

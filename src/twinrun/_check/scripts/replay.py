@@ -15,6 +15,7 @@ from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import launch, reaper
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._check.scripts.sandbox.folder import Sandbox
+from twinrun._check.systems import may_write_anywhere
 from twinrun._drivers import paths
 from twinrun._drivers.recorded.lineup import ending_of
 from twinrun._drivers.recorded.replaying import STOPPED
@@ -116,7 +117,7 @@ def _exchange_in(trace: Reader) -> Iterator[str | None]:
 @contextmanager
 def _sandbox(writable: Sequence[Path], notes: list[str]) -> Iterator[Sandbox | None]:
     """None if the script may write anywhere. Afterwards `notes` tells what it has written."""
-    if any(folder == folder.parent for folder in writable):
+    if may_write_anywhere(writable):
         yield None
         return
     sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="twinrun-replay-")).resolve())

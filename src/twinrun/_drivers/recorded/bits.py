@@ -35,7 +35,6 @@ from twinrun._script import (
     FINAL_STATE,
     LATER_STEPS,
     TAKEN,
-    WHOLE,
     Fingerprint,
     print_name,
 )
@@ -245,11 +244,10 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         findings = (replace(final, step=number),)
         report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
     if not report.findings:
-        why = "the candidate ends before the reference" if left["reference"] else None
-        if left["candidate"] and ending_of(reference).get(WHOLE):
-            why = "the reference ended by itself, and the candidate goes on"
-        is_accepted = paths.matches(LATER_STEPS, ignore)
-        unseen = [Unseen(LATER_STEPS, why)] if why and not is_accepted else []
+        is_short = left["reference"] and not paths.matches(LATER_STEPS, ignore)
+        unseen = (
+            [Unseen(LATER_STEPS, "the candidate ends before the reference")] if is_short else []
+        )
         coverage = replace(coverage, unseen=tuple(own.name for own in unseen))
         report = _agreement(report, coverage, [_parsed(text) for text in lone], unseen)
     if reference.header.light:

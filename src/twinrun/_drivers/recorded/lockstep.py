@@ -29,6 +29,7 @@ from twinrun._script import (
     CRASH,
     FINAL_STATE,
     LATER_STEPS,
+    NEXT_STEP,
     SCHEDULER,
     TAKEN,
     Script,
@@ -71,7 +72,7 @@ class Replayed(Lockstep):
         self._handed: dict[Entry, Stored] = {}  # beside the model
         self._came_with: Snapshot | None = None  # if its first weights are not the trace's
         self._last: int | None = None  # the latest step, unless it ended the comparison
-        self.called_later = False  # the model has run freely since the last step
+        self._if_it_trains_on: list[Unseen] | None = None  # set once the model runs freely
         self._scheduled: tuple[Settings, Settings] = {}, {}
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers
 
@@ -92,12 +93,17 @@ class Replayed(Lockstep):
         self._add(Finding(step=step, phase=Phase.UPDATE, where=None, details=(text,)))
         self._halt(Stop())
 
-    def takes_more_steps(self) -> None:
-        self._last = None
-        why = (
-            f"the recorded script ended after step {self._trace.numbers[-1]}, and this one goes on"
-        )
-        self._miss(Unseen(LATER_STEPS, why))
+    def calls_again(self, script: Script) -> None:
+        """Where the recorded script ended, this one begins a step, or only evaluates its model."""
+        last, unseen = self._last, [*self._unseen]
+        self.finish(script, NEXT_STEP)
+        self._last, self._unseen, self._if_it_trains_on = last, unseen, self._unseen
+
+    def trains_on(self) -> None:
+        assert self._if_it_trains_on is not None
+        self._last, self._unseen = None, self._if_it_trains_on
+        last = self._trace.numbers[-1]
+        self.note(f"the recorded script ended after step {last}, and this one trains on")
 
     def _schedules(self) -> tuple[Settings, Settings]:
         return self._scheduled
@@ -255,7 +261,8 @@ class Replayed(Lockstep):
             or (g.name in one_type and not _have_one_type(g))
         ]
         tensors = self._reference.layout.tensors
-        unsure = [g for g in wrong if self.called_later and not tensors[g.name].is_weight]
+        ran_freely = self._if_it_trains_on is not None
+        unsure = [g for g in wrong if ran_freely and not tensors[g.name].is_weight]
         unsure += start.rebuilt(given) if number == trace.final else []
         for own in unsure:
             self._miss(Unseen(own.name, f"{when}, the two scripts do not hold it alike"))

@@ -127,7 +127,7 @@ class Recording:
                 Progress(trains=script.trains, ranks=script.team.size),
                 None,
             )
-            self._origin, self._latest = weights_digest(script.state(glance), script.layout), None
+            self._origin = weights_digest(script.state(glance), script.layout)
         if self._progress.seen < self._wanted.first:
             return None
         first, wanted = self._writing is None, self._wanted
@@ -147,14 +147,14 @@ class Recording:
             self._progress = replace(self._progress, kept=before.kept + 1, size=before.size + size)
             if not before.kept and script.trains and not script.team.rank:
                 self._estimate(size * script.team.size)
-            self._latest = script
+            self._latest = script if script.trains else None
         self._tell(self._progress)
 
     def finish(self, moment: str, script: Script | None = None) -> None:
         """No more steps are recorded."""
         latest, self._latest, progress = self._latest, None, self._progress
         whole = moment == EXIT and progress.seen != self._wanted.end
-        if latest and self._writing and (whole or progress.trains):
+        if latest and self._writing:
             size = self._writing.finish(script or latest, progress.seen, moment, whole)
             self._tell(replace(progress, size=progress.size + size))
 

@@ -84,8 +84,9 @@ class Replaying:
                 self._driver.stop(stop)
                 self._publish(over=True)
         if self._driver and self._latest and lineup.ending_of(self._trace).get(WHOLE):
-            # The recorded script ended here. This may be one more step, or only an evaluation.
-            self._runs_on = self._driver.called_later = True
+            if not self._runs_on:
+                self._driver.calls_again(script)
+            self._runs_on = True
             return None
         self.finish(NEXT_STEP, script)
         raise SystemExit(STOPPED)
@@ -134,7 +135,7 @@ class Replaying:
         self._next += 1
         if self._driver and self._runs_on:
             self._latest = None
-            self._driver.takes_more_steps()
+            self._driver.trains_on()
             self._publish(over=True)
             return
         if self._driver is None or taken is None:

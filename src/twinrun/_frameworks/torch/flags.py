@@ -145,7 +145,7 @@ def _apply(flags: Flags) -> None:
         with suppress(RuntimeError):
             if get() == value:
                 continue
-        with private.switches_thawed():
+        with versions.switches_thawed():
             put(value)
 
 

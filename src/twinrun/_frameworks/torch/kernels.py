@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, devices, private
+from twinrun._frameworks.torch import arrays, devices, private, versions
 from twinrun._frameworks.torch.draws import Draws
 from twinrun._frameworks.torch.functions.declared import Declared
 from twinrun._frameworks.torch.narrow import Narrow
@@ -27,7 +27,7 @@ _ADDS = re.compile(r"(add|sub|addcmul|addcdiv|addmm|baddbmm|index_add|scatter_ad
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Kernels(private.TorchDispatchMode):
+class Kernels(versions.DispatchMode):
     def __init__(
         self,
         watch: Watch,
@@ -40,11 +40,6 @@ class Kernels(private.TorchDispatchMode):
         super().__init__()
         self._watch, self._notes, self._draws = watch, Notes(signs), draws
         self._widen, self._narrow, self._declared = widen, narrow, declared
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Let torch.compile work as ever, and see only the operators that its code calls."""
-        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None

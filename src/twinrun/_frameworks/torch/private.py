@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import (
 )
 
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.torch import versions
 
 __all__ = ["TorchDispatchMode"]
 
@@ -42,12 +43,6 @@ def unobserved() -> AbstractContextManager[Any]:
 def no_modes() -> AbstractContextManager[Any]:
     """Set twinrun's dispatch mode aside, and leave room for those of an exporter."""
     guard: AbstractContextManager[Any] = _disable_current_modes()
-    return guard
-
-
-def switches_thawed() -> AbstractContextManager[Any]:
-    """PyTorch's own test utilities forbid setting its switches, from the moment of their import."""
-    guard: AbstractContextManager[Any] = vars(torch.backends)["m"].__allow_nonbracketed_mutation()
     return guard
 
 
@@ -117,7 +112,7 @@ def compiler_settings() -> dict[str, dict[str, Any]]:
     for name in _COMPILER_CONFIGS:
         config = sys.modules.get(name)
         entries = config._config.items() if config else ()
-        defaults = {key: entry.default for key, entry in entries if entry.alias is None}
+        defaults = {key: entry.default for key, entry in entries if not versions.is_alias(entry)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # some are deprecated, and say so when they are read
             values = {key: getattr(config, key) for key in defaults}

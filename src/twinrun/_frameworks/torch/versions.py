@@ -1,11 +1,17 @@
 """Every call that depends on the version of PyTorch, from 2.6 on."""
 
-from functools import reduce
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import reduce, wraps
 from typing import Any
 
 import torch
+import torch.backends.opt_einsum  # older versions import it at the first einsum
+from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import TorchDispatchMode
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+_finfo = torch.finfo  # the float64 run stands in for it
 
 # From 2.9 on, each library has a switch for float32's precision beside the two older ones.
 _BY_LIBRARY = VERSION >= (2, 9)
@@ -52,3 +58,72 @@ def has_switch(path: str) -> bool:
     if path.endswith("fp32_precision"):
         return _BY_LIBRARY
     return VERSION >= (2, 7) or not path.endswith("allow_fp16_accumulation")
+
+
+def switches_thawed() -> AbstractContextManager[Any]:
+    """PyTorch's own test utilities forbid setting its switches, from the moment of their import."""
+    module = vars(torch.backends)["m"] if _BY_LIBRARY else torch.backends
+    guard: AbstractContextManager[Any] = module.__allow_nonbracketed_mutation()
+    return guard
+
+
+def is_alias(setting: Any) -> bool:
+    """Whether an entry of a compiler's config only stands for another."""
+    return VERSION >= (2, 7) and setting.alias is not None
+
+
+def recompile_limits(each: int, accumulated: int) -> dict[str, int]:
+    """Dynamo's settings for how often it compiles one function."""
+    name = "recompile_limit" if VERSION >= (2, 7) else "cache_size_limit"
+    return {name: each, f"accumulated_{name}": accumulated}
+
+
+def rms_norm_eps(dtype: torch.dtype) -> float:
+    """The default of `rms_norm`. From 2.7 on, 16-bit inputs take float32's."""
+    return _finfo(torch.promote_types(dtype, torch.float32) if VERSION >= (2, 7) else dtype).eps
+
+
+def shards_on_cpu() -> bool:
+    """Whether FSDP2 runs without a GPU."""
+    return VERSION >= (2, 7)
+
+
+def how_to_skip_caches() -> str:
+    holder = "compiler" if VERSION >= (2, 9) else "_inductor"
+    return f"torch.{holder}.config.force_disable_caches = True"
+
+
+def how_to_skip_pass(name: str) -> str:
+    from torch._inductor import config
+
+    if hasattr(config, "disabled_passes"):
+        return f'torch._inductor.config.disabled_passes = "{name}"'
+    return f"this PyTorch has no switch for {name}, so use torch.compiler.disable on this module"
+
+
+class DispatchMode(TorchDispatchMode):
+    """Lets torch.compile work as ever, and sees only the operators that its code calls."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    # Before that method, Dynamo compiled nothing under any mode but PyTorch's own.
+    if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+
+        @classmethod
+        def is_infra_mode(cls) -> bool:
+            return True
+
+        def __init_subclass__(cls) -> None:
+            cls.__torch_dispatch__ = _unless_compiling(cls.__torch_dispatch__)  # type: ignore[method-assign]
+
+
+def _unless_compiling(dispatch: Callable[..., Any]) -> Any:
+    @wraps(dispatch)
+    def call(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._guards.CompileContext.try_get() or torch._guards.TracingContext.try_get():
+            return func(*args, **kwargs or {})
+        return dispatch(mode, func, types, args, kwargs)
+
+    return _disable_dynamo(call)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from twinrun._frameworks.shared import constants
 from twinrun._frameworks.shared.patching import patched
-from twinrun._frameworks.torch import arrays, flags, private
+from twinrun._frameworks.torch import arrays, flags, private, versions
 from twinrun._frameworks.torch.operators import (
     Arguments,
     Facts,
@@ -48,8 +48,7 @@ class Widen:
     def same_function(self) -> Iterator[None]:
         """Constants that follow the type keep the values that they have in the real run."""
         finfo, rms_norm, own = torch.finfo, torch.rms_norm, self._own_type
-        # For 16-bit inputs too, rms_norm takes its default from float32.
-        default_eps = finfo(torch.promote_types(own, torch.float32)).eps
+        default_eps = versions.rms_norm_eps(own)
 
         def own_finfo(dtype: torch.dtype = torch.float64) -> torch.finfo:
             return finfo(own if dtype == torch.float64 else dtype)

@@ -12,12 +12,13 @@ import torch._inductor.config
 from torch import fx
 
 from twinrun._frameworks.shared.patching import patched
+from twinrun._frameworks.torch import versions
 from twinrun._graph import Pass
 
 CACHE, PARTITIONER, INDUCTOR, AOT = "cache", "partitioner", "inductor", "aot_autograd"
 _LOWERING, _DECOMPOSITION = "lowerings.", "decompositions."
 # Each run beside the first may add a graph, and past the limit a function silently runs uncompiled.
-_ROOM = {"recompile_limit": 1 << 10, "accumulated_recompile_limit": 1 << 14}
+_ROOM = versions.recompile_limits(1 << 10, 1 << 14)
 # Dynamo would make PyTorch's draws of NumPy's, and the two sides would get other numbers.
 _NUMPY = {"use_numpy_random_stream": True}
 
@@ -169,11 +170,11 @@ def how_to_switch_off(name: str) -> str:
     if name.startswith(_DECOMPOSITION):
         return "torch.compiler.disable on this module's forward"
     return {
-        CACHE: "torch.compiler.config.force_disable_caches = True",
+        CACHE: versions.how_to_skip_caches(),
         PARTITIONER: (
             "torch._functorch.config.activation_memory_budget = 1.0 if it was lowered, or else "
             "torch.compiler.disable on this module's forward"
         ),
         INDUCTOR: 'torch.compile(..., backend="aot_eager")',
         AOT: 'torch.compile(..., backend="eager")',
-    }.get(name, f'torch._inductor.config.disabled_passes = "{name.rpartition(".")[2]}"')
+    }.get(name, versions.how_to_skip_pass(name.rpartition(".")[2]))

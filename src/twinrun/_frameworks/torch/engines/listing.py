@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch import arrays, private, trees, versions
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
 from twinrun._listing import KEEPS_ORDER, Gelu, Listing, Op, Term, needs_sizes, size_of, variance
 from twinrun._side import Array
@@ -75,17 +75,13 @@ class _Known(NamedTuple):
     source: Tensor | None = None  # an earlier tensor of the same order, kept for its values
 
 
-class _Lister(private.TorchDispatchMode):
+class _Lister(versions.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, listing: Listing, model: nn.Module) -> None:
         super().__init__()
         self._listing, self._known = listing, WeakIdKeyDictionary()
         self._paths = {id(module): path for path, module in model.named_modules()}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None

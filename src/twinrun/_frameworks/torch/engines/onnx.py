@@ -56,7 +56,7 @@ class Tensors(torch.nn.Module):
 def candidate(module):
     def run(*inputs):
         model = Tensors(module).eval()
-        program = torch.onnx.export(model, inputs, optimize={optimize}, verbose=False)
+        program = torch.onnx.export(model, inputs, dynamo=True, optimize={optimize}, verbose=False)
         made = session(program.model_proto.SerializeToString(), {settings})
         given = {{v.name: t.detach().numpy() for v, t in zip(made.get_inputs(), tensors(inputs))}}
         return [torch.from_numpy(array) for array in made.run(None, given)]
@@ -120,6 +120,7 @@ class OnnxExport(Export):
                 flat,
                 inputs,
                 dynamic_shapes=free_axes(inputs) if self._dynamic else None,
+                dynamo=True,
                 optimize=FOLDING not in self.off,
                 verbose=False,
             )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinrun._frameworks.torch import arrays, attention, devices, private, sharding
+from twinrun._frameworks.torch import arrays, attention, devices, private, sharding, versions
 from twinrun._frameworks.torch.kernels import Notes
 from twinrun._frameworks.torch.operators import Arguments, Facts, Keywords, facts
 from twinrun._frameworks.torch.script import collectives, stand_ins
@@ -19,7 +19,7 @@ from twinrun._report import Phase
 _BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-class Taping(private.TorchDispatchMode):
+class Taping(versions.DispatchMode):
     def __init__(self, watch: Watch, tape: Tape, draws: Draws, sums: Sums, signs: set[str]) -> None:
         super().__init__()
         self._watch, self._tape, self._draws, self._sums = watch, tape, draws, sums
@@ -27,10 +27,6 @@ class Taping(private.TorchDispatchMode):
         self._collectives = collectives.Collectives(tape, watch, signs)
         self.resting = False
         self.every_draw = False  # also of numbers that would otherwise count as the batch
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None

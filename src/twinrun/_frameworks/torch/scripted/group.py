@@ -26,6 +26,8 @@ def join(folder: Path, variants: Sequence[Variant]) -> None:
     if any(device.type not in ("cpu", "cuda") or device.index is not None for device in devices):
         raise Unavailable("it cannot run here: ranks run on the CPU, or on `cuda` with no number")
     if on_cuda:
+        if not distributed.is_nccl_available():
+            raise Unavailable("it cannot run here: this PyTorch has no NCCL")
         if (present := torch.cuda.device_count()) < ranks:
             raise Unavailable(f"it cannot run here: {ranks} ranks need as many GPUs, not {present}")
         torch.cuda.set_device(rank)

@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import Unavailable
-from twinrun._frameworks.torch import sharding, splitting
+from twinrun._frameworks.torch import sharding, splitting, versions
 from twinrun._frameworks.torch.job import Job, Parts
 from twinrun._frameworks.torch.script.team import Team
 from twinrun._frameworks.torch.variants.base import Signs, Variant
@@ -224,6 +224,8 @@ class FSDP(Parallel):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        if job.device.type == "cpu" and not versions.shards_on_cpu():
+            raise Unavailable("it cannot run here: FSDP2 needs a GPU before torch 2.7")
         mesh = init_device_mesh(job.device.type, (self.ranks,))
         names = {id(module): path for path, module in job.model.named_modules()}
         for block in (*_blocks(unit), unit):

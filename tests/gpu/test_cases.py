@@ -1,4 +1,4 @@
-"""What differs on a GPU. `make test-gpu` runs these on a real one, or else on the stand-in."""
+"""Cases on a GPU. `make test-gpu` runs these on a real one, or else on the stand-in."""
 
 import os
 import subprocess
@@ -61,6 +61,51 @@ def attention(attend=F.scaled_dot_product_attention, length=21, **options):
         return Apply(forward, qkv=nn.Linear(16, 48), drop=nn.Dropout(0.1))
 
     return around(layer, 8, length, 16)
+
+
+def mixed():
+    def layer():
+        return seq(conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8), drop=nn.Dropout(0.3))
+
+    return around(layer, 4, 3, 12, 12)
+
+
+@pytest.mark.parametrize(
+    "more", ["", "+tf32", "+channels-last", "+autocast", "+bfloat16", "+fused-optimizer"]
+)
+def test_the_cpu_against_the_gpu(more):
+    base = replace(mixed(), optimizer=lambda weights: torch.optim.SGD(weights, 0.1, 0.9))
+    assert "cuda" in str(quiet(base, f"cuda{more}").coverage.evidence)
+
+
+def test_a_gpu_kernel_fault_is_placed():
+    kernel = wrap("head", lambda old, x: old(x) * (1.001 if x.is_cuda else 1))
+    finds(edited(mixed(), kernel), "cuda", ("forward", "head"))
+
+
+@pytest.mark.parametrize("how", [":aot_eager", "", ",mode=reduce-overhead"])
+def test_a_compiled_model_with_dropout(how):
+    if how != ":aot_eager":
+        pytest.importorskip("triton", reason="needs Triton")
+    quiet(attention(), f"cuda+compile{how}")
+
+
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs NCCL")
+@pytest.mark.parametrize("variant", ["ddp", "zero", "fsdp"])
+def test_ranks(variant):
+    quiet(case(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}")
+
+
+def test_a_function_and_its_pinned_input():
+    def packed(x, lengths):
+        assert lengths.is_cpu
+        return nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True).data.tanh()
+
+    x, of = torch.randn(8, 8, 4), twinrun.Case.from_function
+    assert (
+        "backward" in quiet(of(packed, x, torch.arange(8, 0, -1), pinned=1), "cuda").coverage.phases
+    )
+    quiet(of(lambda a: F.gelu(a @ a.mT), x.cuda()), "autocast")
 
 
 @pytest.mark.parametrize(
@@ -296,7 +341,9 @@ def test_a_case_chooses_its_gpu_before_cuda_starts(write):
 
 
 NO_FLOAT64 = """
-import sys, test_gpu as t
+import sys
+sys.path.append("..")
+import test_cases as t
 from helpers import *
 quiet(t.attention(), "cuda")
 quiet(t.on_gpu(case()), t.on_gpu(edited(case(), split_matmuls)))
