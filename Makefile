@@ -71,7 +71,8 @@ gpu:
 	touch $@
 
 test-torch: .torch-$(TORCH)/.ready
-	.torch-$(TORCH)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS)
+	CONDA_PREFIX="$(CURDIR)/.torch-$(TORCH)" .torch-$(TORCH)/bin/python -m pytest \
+		-n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS)
 
 examples: $(READY) $(NNABLA_READY)
 	$(BIN)/python examples/run.py --nnabla $(NNABLA)/bin/python

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -136,7 +137,7 @@ def cost():
     case = twinrun.Case(
         model=model,
         batch=lambda step: tuple(torch.randn(2, rows, length, width, device="cuda")),
-        loss=nn.functional.mse_loss,
+        loss=lambda output, target: (output - target).square().mean(),
         optimizer=torch.optim.AdamW,
     )
     optimizer = case.optimizer((bare := model()).parameters())
@@ -168,6 +169,7 @@ def main():
     chosen, start = parser.parse_args().only.split(","), time.perf_counter()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU. `make gpu` then uses the stand-in")
+    warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")
     with ThreadPoolExecutor() as pool:
         others = pool.map(guarded, [part for part in (tests, corpus) if part.__name__ in chosen])
         rows = guarded(variants) if "variants" in chosen else []
@@ -177,7 +179,7 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {minutes:.1f} minutes\n")
     for what, outcome, detail in rows:
         lines = detail.strip().splitlines()
-        text = f"\n{'':{width + 11}}".join(lines if outcome == FAILED else lines[:1])
+        text = f"\n{'':{width + 11}}".join(lines[: 10 if outcome == FAILED else 1])
         print(f"{what:{width}}  {outcome:7}  {text}")
     return int(any(row.outcome == FAILED for row in rows))
 

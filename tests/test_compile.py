@@ -151,8 +151,8 @@ def test_a_recurrent_model_is_compiled_only_in_parts():
             lambda self, x: self.head(self.gru(x)[0]), gru=nn.GRU(8, 8), head=nn.Linear(8, 4)
         )
 
-    undecided(case(model=model), "compile:eager", "RNN, GRU, or LSTM")
-    assert "1 graph" in str(quiet(case(model=model), "compile:eager,only=head"))
+    undecided(case(model=model), "compile:eager", "RNN, GRU,")
+    assert "compiled by eager" in str(quiet(case(model=model), "compile:eager,only=head"))
     finds(case(model=silu_net), f"{wrong_silu(1.1)},only=gate,only=a", ("forward", "gate"))
 
 
@@ -186,7 +186,11 @@ def test_a_refactor_and_a_compiler_are_judged_apart():
 
 def test_a_compiled_loss_is_not_vouched_for():
     base = case(model=lambda: torch.compile(net(), backend="eager"))
-    step = replace(base, loss=lambda y, t: torch.compile(F.cross_entropy, backend="eager")(y, t))
+
+    def loss(*given):
+        return torch.compile(lambda y, t: F.cross_entropy(y, t), backend="eager")(*given)
+
+    step = replace(base, loss=loss)
     undecided(case(), step, "outside its model")
 
 

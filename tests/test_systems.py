@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-# PyTorch and the standard library have chosen their own ways by the time these names go.
+# PyTorch, psutil and the standard library have chosen their own ways by the time these names go.
 LIKE_WINDOWS = """
-import os, select, signal, sys, torch, torch._dynamo
+import os, psutil, select, signal, sys, torch, torch._dynamo
 sys.modules["fcntl"] = sys.modules["resource"] = None
 for module, names in {
     os: "fork register_at_fork setpgid killpg getuid pread pwrite sched_getaffinity O_PATH",

@@ -75,6 +75,7 @@ def _attention_backward(kernel, out, logsumexp, philox_seed, **named):
         of_query = of_query * torch.from_numpy(1 + last_bits).float()
     shared = of_scores.mT @ query * scale, (chances * mask).mT @ given
     found = [of_query, *(t.unflatten(1, (named["key"].size(1), -1)).sum(2) for t in shared)]
+    found = [t.transpose(1, 2).contiguous().transpose(1, 2) for t in found]
     if kernel == "efficient":
         found.append(of_scores if named["grad_input_mask"][3] else None)
     return tuple(t if t is None else t.to(out.device, out.dtype) for t in found)
@@ -84,6 +85,23 @@ def _dropout(input, p, train):
     drawn = torch.rand(input.shape, generator=GENERATOR, dtype=torch.float32, device="cpu")
     mask = (drawn >= p).to(input.device)
     return input * mask * (1 / (1 - p)), mask
+
+
+def _lstm_cell(input_gates, hidden_gates, cx, input_bias=None, hidden_bias=None):
+    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
+    i, f, g, o = gates.chunk(4, 1)
+    i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+    cy = f * cx + i * g
+    return o * cy.tanh(), cy, torch.cat([i, f, g, o], 1)
+
+
+def _lstm_cell_backward(grad_hy, grad_cy, cx, cy, workspace, has_bias):
+    (i, f, g, o), squashed = workspace.chunk(4, 1), cy.tanh()
+    of_h, of_c = (torch.zeros_like(cx) if own is None else own for own in (grad_hy, grad_cy))
+    of_c = of_c + of_h * o * (1 - squashed**2)
+    parts = of_c * g * i * (1 - i), of_c * cx * f * (1 - f), of_c * i * (1 - g**2)
+    of_gates = torch.cat([*parts, of_h * squashed * o * (1 - o)], 1)
+    return of_gates, of_c * f, of_gates.sum(0) if has_bias else None
 
 
 def register(name, kernel):
@@ -119,6 +137,8 @@ def install():
         module.set_rng_state = _set_state
         module.set_rng_state_all = lambda states: [*map(_set_state, states)]
     register("native_dropout", _dropout)
+    register("_thnn_fused_lstm_cell", _lstm_cell)
+    register("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward)
     for kernel in _KERNELS:
         name = f"_scaled_dot_product_{kernel}_attention"
         register(name, partial(_attention, kernel))

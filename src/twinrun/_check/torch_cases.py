@@ -213,7 +213,8 @@ def _tapped(
         if _may_be_refolded(found):
             with sides() as fresh:
                 whole = Refolded(*fresh, options).report(name)
-            found = replace(found, report=whole) if agrees(whole) else found
+            is_cleared = agrees(whole) or whole.coverage.unseen
+            found = replace(found, report=whole) if is_cleared else found
         return found
     mapping = {new: old for old, new in request.mapping.items()}
     with sides() as (reference, candidate):

@@ -142,7 +142,7 @@ def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int, limit: str 
     ignore = mailbox.get("order")["ignore"]
     step, blank = standing["step"], Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason="")
     report = report_from(standing["report"]) if standing["report"] else blank
-    if standing["over"]:
+    if standing["over"] and not mailbox.has("limit"):
         if status == STOPPED:
             return _with(report, "twinrun stopped the script, as there was no more to compare")
         if status and agrees(report):

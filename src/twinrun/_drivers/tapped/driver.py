@@ -105,8 +105,10 @@ class Lockstep(TwoSides):
             return
         if not wrong and any(place[0] is not Phase.STATE for place in self._findings):
             return
-        self._findings.clear()
         self.converted = True
+        if not (self._reference.traits.backward or stage.taped):
+            return  # the findings stand unless a sharper look at the outputs clears them
+        self._findings.clear()
         names = some([given.name for given in wrong] or lone[0])
         raise Stop(
             f"the weights differ ({names}), and with its own the candidate gives the same outputs, "

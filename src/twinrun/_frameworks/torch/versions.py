@@ -88,6 +88,22 @@ def shards_on_cpu() -> bool:
     return VERSION >= (2, 7)
 
 
+def unguarded_module(program: torch.export.ExportedProgram) -> Any:
+    """An exported program's module, which does not check the shapes of its inputs."""
+    if VERSION >= (2, 9):
+        return program.module(check_guards=False)
+    (module := program.module())._forward_pre_hooks.clear()
+    return module
+
+
+def check_of_shapes(program: torch.export.ExportedProgram) -> Callable[..., object]:
+    """That check by itself. It takes the inputs, and raises `AssertionError` or `RuntimeError`."""
+    module = program.module()
+    if VERSION >= (2, 9):
+        return getattr(module, "_guards_fn", lambda *inputs: None)
+    return lambda *inputs: [hook(module, inputs, {}) for hook in module._forward_pre_hooks.values()]
+
+
 def how_to_skip_caches() -> str:
     holder = "compiler" if VERSION >= (2, 9) else "_inductor"
     return f"torch.{holder}.config.force_disable_caches = True"

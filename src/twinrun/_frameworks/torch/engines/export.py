@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from twinrun._drivers import paths
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.torch import arrays, private, trees
+from twinrun._frameworks.torch import arrays, private, trees, versions
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine, signature
 from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
 from twinrun._frameworks.user_passes import UserPasses
@@ -113,7 +113,7 @@ class _Guards:
     """The shapes for which `torch.export` says that a program with free axes holds."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._check = getattr(program.module(), "_guards_fn", None)
+        self._check = versions.check_of_shapes(program)
         names = program.graph_signature.user_inputs
         nodes = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
         self.axes = [
@@ -124,9 +124,8 @@ class _Guards:
     def allow(self, shapes: Sequence[Sequence[int]]) -> bool:
         try:
             with private.no_modes():
-                if self._check:
-                    self._check(*(torch.empty(shape, device="meta") for shape in shapes))
-        except AssertionError:
+                self._check(*(torch.empty(shape, device="meta") for shape in shapes))
+        except (AssertionError, RuntimeError):
             return False
         return True
 
@@ -151,9 +150,9 @@ class Export(TorchEngine):
         flat, inputs = Flat(invocation), inputs_of(invocation)
         with capturing("torch.export"):
             axes = free_axes(inputs) if self._dynamic else None
-            program = torch.export.export(flat, inputs, dynamic_shapes=axes)
+            program = torch.export.export(flat, inputs, dynamic_shapes=axes, strict=False)
             guards = _Guards(program) if self._dynamic else None
-            return _Program(program.module(check_guards=False), flat, guards)
+            return _Program(versions.unguarded_module(program), flat, guards)
 
     def call(self, invocation: Invocation) -> Any:
         key = signature(invocation, shapes=not self._dynamic)

@@ -11,7 +11,7 @@ from safetensors.torch import load_model, save_model
 
 from twinrun._frameworks.torch import flags, sharding
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.script.team import Team, has_group
+from twinrun._frameworks.torch.script.team import Team
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _distributed(folder: Path, job: Job, loading: bool) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it runs in one process
         run: Any = state_dict_loader.load if loading else state_dict_saver.save
-        run(state, checkpoint_id=folder / "dcp", no_dist=not has_group())
+        run(state, checkpoint_id=folder / "dcp")
     if loading:
         state_dict.set_state_dict(
             job.model,
