@@ -1,5 +1,6 @@
 """Scripts for record and replay, and a quick way to start them."""
 
+import gc
 import json
 import os
 import sys
@@ -58,6 +59,7 @@ def forked_run(command, mailbox, reaped=None, **streams):
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return status if status >= 0 else 128 - status
     torch.set_num_threads(1)
+    gc.freeze()  # or each step's search for copies of the weights walks all of pytest's objects
     # pytest loads a plugin's whole package with a loader of its own, which runpy cannot use.
     sys.meta_path[:] = [f for f in sys.meta_path if not type(f).__module__.startswith("_pytest")]
     sys.stdout = sys.stderr = open("output.txt", "a", buffering=1)  # noqa: SIM115

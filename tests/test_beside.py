@@ -35,6 +35,10 @@ AVERAGES = {
             for name, own in model.state_dict().items():
                 average[name] = DECAY * average[name] + (1 - DECAY) * own.numpy()
     """,
+    "tuple": """
+        average = tuple(weight.detach().clone() for weight in model.parameters())
+        update = lambda: torch._foreach_lerp_(average, [*model.state_dict().values()], 1 - DECAY)
+    """,
     "of one weight": """
         average = [model[0].weight.detach().clone()]
         update = lambda: average[0].lerp_(model[0].weight.detach(), 1 - DECAY)

@@ -32,6 +32,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import twinrun
+from twinrun._errors import NoRoom
 from twinrun._frameworks.torch import arrays, trees
 from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
@@ -246,7 +247,7 @@ def test_a_large_array_may_change_while_it_is_being_written():
 def test_a_full_disk_is_never_read_as_zeros(monkeypatch, size):
     with open("/dev/full", "r+b", buffering=0) as full:
         monkeypatch.setattr(tempfile, "TemporaryFile", lambda prefix: full)
-        with pytest.raises(twinrun.UsageError, match=r"No space left.*Set TMPDIR"):
+        with pytest.raises(NoRoom, match=r"No space left.*\nSet TMPDIR"):
             Store(memory=0).keep(np.ones(size)).load()
 
 

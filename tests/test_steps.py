@@ -1,5 +1,6 @@
 """Training steps and optimizers that the user wrote."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -256,9 +257,42 @@ def test_a_scheduler_that_needs_the_loss():
     assert finds(plateau(0.5), plateau(0.1), ("update", None), steps=3).findings[0].step == 2
 
 
-def test_schedulers_that_part_only_later_are_noted():
+def test_schedulers_that_part_only_later():
     def decaying(gamma):
         return case(scheduler=lambda o: torch.optim.lr_scheduler.MultiStepLR(o, [3], gamma))
 
-    assert "gamma 0.1 -> 0.5" in str(quiet(decaying(0.1), decaying(0.5)))
+    undecided(decaying(0.1), decaying(0.5), "gamma 0.1 -> 0.5")
     finds(decaying(0.1), decaying(0.5), ("update", None), steps=4)
+
+
+def in_float16(scale):
+    def step(model, batch, optimizers):
+        (optimizer := optimizers["optimizer"]).zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    return case(step=step, loss=None)
+
+
+def test_an_update_that_a_scaler_skips_is_not_vouched_for():
+    quiet(case(), in_float16(2.0**8), steps=1)
+    for healthy in (case(), in_float16(2.0**8)):
+        undecided(healthy, in_float16(2.0**30), "the candidate's gradients overflow", steps=1)
+        undecided(in_float16(2.0**30), healthy, "the reference's gradients overflow", steps=1)
+
+
+def test_a_step_that_takes_its_random_numbers_back():
+    def dropping(around):
+        def step(model, batch, optimizers):
+            with around():
+                F.cross_entropy(model(F.dropout(batch[0], 0.3)), batch[1]).backward()
+
+        return case(step=step, loss=None, optimizer=None)
+
+    stuck = dropping(lambda: torch.random.fork_rng(devices=[]))
+    assert "same random numbers" in str(finds(dropping(nullcontext), stuck, ("state", None)))
+    quiet(stuck, edited(stuck, split_matmuls))

@@ -63,7 +63,7 @@ def test_every_type_comes_back_bit_for_bit(tmp_path_factory, originals):
 
 def test_the_sample_of_format_1_replays(scripts):
     trace = str(SAMPLES / "trace_format_1")
-    assert scripts.replay(TINY, trace=trace).report["verdict"] in ("identical", "rounding")
+    scripts.replay(TINY, trace=trace).agrees()
     scripts.replay(TINY, "model[1].p = 0.51", trace=trace).finds(
         (0, "forward", "1"), words="stays in float64"
     )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import case, edited, finds, inference, quiet, seq, setting
+from scripting import Scripts
 from torch import nn
 
 QUANTIZED = """
@@ -78,3 +79,27 @@ def test_a_closed_output_changes_neither_the_exit_nor_the_files(tmp_path):
     assert (
         json.loads((tmp_path / "report.json").read_text())["reports"][0]["verdict"] == "identical"
     )
+
+
+def test_a_recording_leaves_pythons_generator_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checks = "def after():\n    assert random.random() == random.Random(0).random()"
+    Scripts(cli).record("import random; before = lambda: random.seed(0)", checks)
+
+
+def test_a_thread_that_is_building_a_tuple_survives_a_recording(scripts):
+    building = """
+        import threading, time
+        def slowly():
+            yield torch.ones(16, 8)
+            time.sleep(0.001)
+            yield torch.ones(16)
+        def build():
+            try:
+                while True:
+                    tuple(slowly())
+            except SystemError:
+                os._exit(9)
+        before = threading.Thread(target=build, daemon=True).start
+    """
+    scripts.against(building).is_("identical")

@@ -5,6 +5,7 @@ driver may repeat it under another plan. While it runs, the side shows each name
 and carries on with whatever the tap gives back.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -35,6 +36,8 @@ class Stored(Protocol):
 
 AFTERWARDS = " after the call"  # ends the slot of an input that is seen among the outputs
 ATTRIBUTE = "attribute "  # begins such a slot if it is of a tensor that the model keeps
+GENERATOR = "generator"  # what a finding about random numbers is called
+REWINDS = "rewinds"  # the sign of a step that leaves a generator behind where its draws took it
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 # Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.
@@ -43,11 +46,14 @@ BESIDE = "<beside the model>"
 Keep = Callable[[Array], Stored]
 
 _NUMBERS_OF_A_RANK = 1 << 32
+_TELLING_SIZE = 64  # one smaller tensor may resemble a weight by chance
 
 
 def mirrors(shapes: Sequence[Shape], model: Sequence[Shape]) -> bool:
     """Whether tensors of these shapes could be copies of a model's, or of a part of it."""
     if not (shapes and {*shapes} <= {*model}) or len(shapes) > 2 * len(model):
+        return False
+    if len(shapes) == 1 < len(model) and math.prod(shapes[0]) < _TELLING_SIZE:
         return False
     return max(map(len, shapes)) >= min(2, max(map(len, model)))
 

@@ -3,14 +3,16 @@
 import atexit
 import multiprocessing
 import os
+import random
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from multiprocessing.util import Finalize
 from pathlib import Path
+from typing import Any
 
 from twinrun._check.ranks.exchange import Post
 from twinrun._check.scripts import locks, reaper
@@ -27,6 +29,16 @@ from twinrun._render.terminal import Terminal
 from twinrun._script import CRASH, EXIT, Enough, Fingerprint, Script, Steering, Taken, Team
 from twinrun._side import Failure
 from twinrun._trace.folder import Reader
+
+
+@contextmanager
+def _generator_kept(put_back: Callable[[Any], None] = random.setstate) -> Iterator[None]:
+    """Libraries draw from Python's generator as they load, and the script must not notice ours."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        put_back(state)
 
 
 def _say(text: str) -> None:
@@ -115,6 +127,7 @@ class _Observer:
     def wants(self, trains: bool) -> bool:
         return self._inner.wants(trains)
 
+    @_generator_kept()
     def begin(self, script: Script) -> Steering | None:
         if not self._process:
             self._require_framework(script.environment())
@@ -151,6 +164,7 @@ class _Observer:
         elif not self._post and (team.size > 1 or self._trace_has_ranks):
             self.enlist(team)
 
+    @_generator_kept()
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         self._inner.end(script, taken, prints)
 

@@ -14,7 +14,6 @@ from twinrun._drivers.ranks.ensemble import Ensemble, Recital
 from twinrun._drivers.ranks.joined import Joined, whole_layout
 from twinrun._drivers.ranks.view import in_outline, joined_step
 from twinrun._drivers.recorded.examine import TapedExamination
-from twinrun._drivers.recorded.lockstep import GENERATOR
 from twinrun._drivers.recorded.played import Played, Tape
 from twinrun._drivers.recorded.unseeded import Unseeded
 from twinrun._drivers.sides import Options, Stop
@@ -28,7 +27,7 @@ from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
 from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some, with_detail
 from twinrun._script import FINAL_STATE, LATER_STEPS, PlayTogether
-from twinrun._side import Key, Plan, Role, Side, Site, Snapshot, Stored
+from twinrun._side import GENERATOR, Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Source

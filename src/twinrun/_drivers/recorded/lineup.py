@@ -10,7 +10,7 @@ from twinrun._judge.distance import distance, is_float
 from twinrun._script import TAKEN, Settings
 from twinrun._side import Entry, Layout, Role, Snapshot, Stored
 from twinrun._trace.codec import Step
-from twinrun._trace.folder import Steps
+from twinrun._trace.folder import Reader, Steps
 from twinrun._trace.store import digest_of_bytes
 
 
@@ -74,6 +74,6 @@ def _apart(given: state.Given) -> float:
     return min(distance(own.load(), theirs.load()).relative, 1.0)
 
 
-def ending_of(trace: Steps) -> Settings:
+def ending_of(trace: Reader) -> Settings:
     """When the state after the last step was taken, and whether that was the script's last."""
-    return {} if trace.final is None else trace.step(trace.final).helpers.get(TAKEN, {})
+    return {} if trace.final is None else trace.parts[0].step(trace.final).helpers.get(TAKEN, {})

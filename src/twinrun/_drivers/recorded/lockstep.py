@@ -37,12 +37,11 @@ from twinrun._script import (
     Steering,
     Taken,
 )
-from twinrun._side import BESIDE, Entry, Failure, Side, Snapshot, Stored
+from twinrun._side import BESIDE, GENERATOR, Entry, Failure, Side, Snapshot, Stored
 from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Steps
 from twinrun._trace.store import Store, glance
 
-GENERATOR = "generator"
 _NO_BATCH = Snapshot({})
 
 

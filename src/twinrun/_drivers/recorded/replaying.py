@@ -35,7 +35,7 @@ def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> li
     changes = [
         f"{name} {theirs.get(name, 'none')} -> {own.get(name, 'none')}"
         for name in {**theirs, **own}
-        if theirs.get(name) != own.get(name)
+        if theirs.get(name, "none").lower() != own.get(name, "none").lower()
     ]
     return [f"the environment differs: {', '.join(changes)}"] if changes else []
 

@@ -23,7 +23,7 @@ from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import Unseen
 from twinrun._report import Finding, Phase, some
-from twinrun._side import Entry, Failure, Role, Site, Snapshot, Stored
+from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
 
 
 class SplitReference(Exception):
@@ -153,8 +153,23 @@ class Lockstep(TwoSides):
         if stage.step == 0:
             self._doubt_conversion(stage, self._states[1])
             self._gather_evidence(result)
+        self._compare_generators(result.trial)
         self._advance(result.trial)
         self._compare_beside(stage.step, "after the step")
+
+    def _compare_generators(self, trial: Trial) -> None:
+        """Each step is seeded anew, which would hide that one side never moves on."""
+        runs = trial.recording.run, trial.run
+        theirs, own = (REWINDS in run.signs for run in runs)
+        if theirs != own and all(any(work.drew for work in run.work.values()) for run in runs):
+            text = (
+                f"the {'candidate' if own else 'reference'} restores or reseeds its generator "
+                "after drawing, as fork_rng does, so its next step may get the same random numbers"
+            )
+            step, details = trial.stage.step, (text,)
+            self._add_to_place(
+                Finding(step=step, phase=Phase.STATE, where=None, tensor=GENERATOR, details=details)
+            )
 
     def _without_chance_pairs(self, stage: Stage, result: Result) -> tuple[Stage, Result]:
         """A GELU in a ReLU's place is a fault there. A Dropout in that place is no twin at all."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._drivers.tapped import scores, tf32
+from twinrun._drivers.tapped import overflow, scores, tf32
 from twinrun._drivers.tapped.echo import (
     floors_are_rounding,
     taps_change_nothing,
@@ -24,6 +24,7 @@ from twinrun._trace.store import Store
 
 _UNTOUCHED = Scope(depth=0, untouched=True)
 _FORWARD = replace(_UNTOUCHED, backward=False)
+_AFTER_THE_LOSS = (Phase.BACKWARD, Phase.UPDATE, Phase.STATE)
 _IN_MODEL = (Phase.FORWARD, Phase.BACKWARD)
 
 
@@ -75,6 +76,13 @@ class Examination:
             return result
         carried = precedents.carry_over(trial) if precedents else None
         result.judged = carried or trial.judge()
+        first = None if self._stage.taped else overflow.first_overflow(result.judged)
+        if first and (skipped := overflow.doubt(first, self._try(_UNTOUCHED))):
+            result.doubts.append(skipped)
+            result.judged = [t for t in result.judged if t.phase not in _AFTER_THE_LOSS]
+            faults = self._look_at_whole_modules(self._settle(trial, result.judged))
+            result.faults = [fault for fault in faults if fault.place not in self._known]
+            return result
         faults = self._settle(trial, result.judged)
         if carried and precedents and precedents.echoed and self._echoes_again():
             return result
@@ -334,6 +342,9 @@ class Examination:
         if again is None or any(
             f.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD) for f in again
         ):
+            return faults
+        # A side that skips its update for a NaN has shown the optimizer no gradient.
+        if any(t.ruling.misplaced for fault in late for t in fault.tensors):
             return faults
         # A loss that differs while its gradient agrees was not merely scaled.
         rescaled = any(

@@ -167,7 +167,8 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
         clues += _of_split_batch(fault)
     if fault.phase is Phase.FORWARD:
         clues += _changed_inputs(fault) + _dead_rows(tensor, trial)
-        if all(work[fault.owner].drew for work in trial.work) and not _settings(fault, tensor):
+        drew = not trial.stage.taped and all(work[fault.owner].drew for work in trial.work)
+        if drew and not _settings(fault, tensor):
             clues.append(
                 "it draws random numbers, and both sides got the same; if they make their masks "
                 "of them in different ways, compare with the noise switched off"

@@ -1,6 +1,5 @@
 """Tensors like the weights that a script keeps outside any module, such as their average."""
 
-import gc
 import sys
 import traceback
 from collections import Counter, OrderedDict
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from twinrun._frameworks.shared import live
 from twinrun._frameworks.shared.users import is_users_class, is_users_file
 from twinrun._side import BESIDE, Entry, Shape, mirrors
 
@@ -19,10 +19,19 @@ def are_all(kind: type, values: Iterable[Any]) -> bool:
     return all(issubclass(type(value), kind) for value in values)
 
 
+def _variables() -> list[Any]:
+    """The values of the running script's own variables, and of its objects' attributes."""
+    frames = [own for own, _ in traceback.walk_stack(None) if is_users_file(own.f_code.co_filename)]
+    scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
+    held = [value for scope in scopes for value in [*scope.values()]]
+    objects = (own for own in held if is_users_class(type(own)))
+    return [*held, *(value for own in objects for value in getattr(own, "__dict__", {}).values())]
+
+
 def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
     """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
     most = 2 * len(shapes)
-    for own in gc.get_objects():
+    for own in (*live.all_but_tuples(), *(own for own in _variables() if type(own) is tuple)):
         kind = type(own)
         if kind is tensor:
             yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
@@ -32,8 +41,9 @@ def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Hel
                 is_ours = isinstance(next(iter(items)), Entry)
                 if not is_ours and are_all(tensor, items.values()):
                     yield "dict", items
-        elif (kind is list or kind is tuple) and 0 < len(own) <= most and are_all(tensor, own):
-            yield "list", dict(enumerate(own))
+        elif (kind is list or kind is tuple) and 0 < len(own) <= most:
+            if live.is_filled(own) and are_all(tensor, own):
+                yield "list", dict(enumerate(own))
 
 
 def of_arrays(most: int) -> Iterator[Held]:
@@ -41,11 +51,7 @@ def of_arrays(most: int) -> Iterator[Held]:
 
     The garbage collector does not list a dict that holds only arrays.
     """
-    frames = [own for own, _ in traceback.walk_stack(None) if is_users_file(own.f_code.co_filename)]
-    scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
-    held = [value for scope in scopes for value in [*scope.values()]]
-    objects = (own for own in held if is_users_class(type(own)))
-    for own in [*held, *(value for o in objects for value in getattr(o, "__dict__", {}).values())]:
+    for own in _variables():
         if type(own) in (dict, OrderedDict, list) and 0 < len(own) <= most:
             kind, items = ("list", dict(enumerate(own))) if type(own) is list else ("dict", own)
             yield from [(kind, items)] if are_all(np.ndarray, items.values()) else []

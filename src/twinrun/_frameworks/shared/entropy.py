@@ -4,11 +4,12 @@ A recorded script imports this as it starts, before it can seed anything.
 """
 
 import functools
-import gc
 import pickle
 import random
 import sys
 from typing import Any
+
+from twinrun._frameworks.shared import live
 
 PYTHON, NUMPY = "Python's generator", "a NumPy generator"
 
@@ -53,7 +54,9 @@ class Entropy:
     def __init__(self) -> None:
         import numpy as np
 
-        found = [own for own in gc.get_objects() if issubclass(type(own), np.random.BitGenerator)]
+        found = [
+            own for own in live.all_but_tuples() if issubclass(type(own), np.random.BitGenerator)
+        ]
         seeds = ((own, getattr(own.seed_seq, "entropy", 0)) for own in found)
         self._numpy = [g for g, seed in seeds if isinstance(seed, int) and seed >> _SYSTEM_BITS]
 

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from operator import is_
 from typing import Any
 
 from twinrun._errors import is_own_code
@@ -118,7 +119,9 @@ class Patches:
                 yield
         finally:
             for holder, names, is_users in before.values():
-                for name, new in [*_names(holder).items()]:
+                now = _names(holder)
+                is_same = len(now) == len(names) and all(map(is_, now.values(), names.values()))
+                for name, new in [] if is_same else [*now.items()]:
                     old = names.get(name, _ABSENT)
                     if new is not old and self._is_patch(
                         (holder, name, new), old, is_users, there_before

@@ -69,7 +69,7 @@ def device_of(named: Keywords) -> torch.device:
     return device
 
 
-class _Seeds:
+class Seeds:
     """Each draw's seed: the one that it would get on the CPU, whichever generator it uses."""
 
     def __init__(self, of_step: int) -> None:
@@ -77,6 +77,7 @@ class _Seeds:
         self._on_cpu: dict[int, torch.Generator] = {}  # by the seed that a generator was given
         self._given: dict[tuple[torch.device, int], int] = {}  # by the generator's own number
         self._left: dict[tuple[torch.device, int], Tensor] = {}  # its state, if it is still in step
+        self._used: dict[torch.device, torch.Generator] = {}  # with the step's seed
 
     def take(self, generator: torch.Generator, device: torch.device) -> tuple[int, bool]:
         """The seed, and whether it is the next in the step's stream, with no reseeding."""
@@ -89,9 +90,20 @@ class _Seeds:
         if first not in self._on_cpu:
             self._on_cpu[first] = torch.Generator().manual_seed(first)
         self._given[name] = _next_seed(self._on_cpu[first])
-        if not fresh:
+        if fresh:
+            self._used[device] = generator
+        else:
             self._left[device, first] = generator.get_state()
         return self._given[name], fresh
+
+    def would_repeat(self) -> bool:
+        """Whether a generator that the step drew from has been put back or seeded anew since."""
+        for device, generator in self._used.items():
+            with _kept(generator):
+                is_reseeded = generator.initial_seed() != self._of_step
+                if is_reseeded or (device, _next_seed(generator)) in self._given:
+                    return True
+        return False
 
     def _follows_its_seed(self, generator: torch.Generator, device: torch.device) -> bool:
         """Whether every draw since the case seeded it has come through here."""
@@ -105,7 +117,7 @@ class Draws:
     """`choose(own, fresh)` gives the numbers to use in place of this side's own."""
 
     def __init__(self, seed: int, choose: Callable[[Draw, bool], Draw]) -> None:
-        self._choose, self._seeds, self._masks = choose, _Seeds(seed), attention.Masks()
+        self._choose, self.seeds, self._masks = choose, Seeds(seed), attention.Masks()
 
     def __call__(
         self,
@@ -127,7 +139,7 @@ class Draws:
             return operator(*args, **kwargs)
         work.drew, device = True, device_of(named)
         generator = named.get("generator") or private.default_generator(device)
-        seed, fresh = self._seeds.take(generator or torch.default_generator, device)
+        seed, fresh = self.seeds.take(generator or torch.default_generator, device)
         fresh &= not private.in_backward()
         if known.name in _WHOLE:
             seed = self._choose(Draw(seed, ()), fresh).seed

@@ -35,7 +35,19 @@ from twinrun._frameworks.torch.widen import Widen
 from twinrun._graph import Float64
 from twinrun._opening import Convention
 from twinrun._report import Phase, some
-from twinrun._side import Draw, Entry, Failed, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
+from twinrun._side import (
+    REWINDS,
+    Draw,
+    Entry,
+    Failed,
+    Failure,
+    Keep,
+    Plan,
+    Run,
+    Snapshot,
+    Tap,
+    Traits,
+)
 
 _NO_KERNEL = re.compile(
     r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not "
@@ -265,6 +277,7 @@ class TorchSide:
         def choose(own: Draw, fresh: bool) -> Draw:
             return watch.tap.draw(watch.call, own, fresh)
 
+        draws = Draws(seed, choose)
         try:
             with ExitStack() as stack:
                 for variant in self._all_variants:
@@ -290,7 +303,6 @@ class TorchSide:
                 noted = not plan.passive and (plan.depth != 0 or (plan.keep and not self.engine))
                 if noted or widen or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
-                    draws = Draws(seed, choose)
                     stack.enter_context(Kernels(watch, job.signs, draws, widen, narrow, declared))
                 if job.copied and job.copied.tensors_are_named:
                     stack.enter_context(job.copied.redirecting())
@@ -304,6 +316,7 @@ class TorchSide:
                 training.finish(returned)
         except Escape as escape:
             raise escape.__cause__ or escape from None
+        job.signs.update([REWINDS] if not job.function and draws.seeds.would_repeat() else [])
         return None
 
     def _failure(self, error: BaseException, watch: Watch) -> Failure:

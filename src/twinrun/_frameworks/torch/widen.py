@@ -1,6 +1,6 @@
 """Run the same function in float64, whatever types the model asks for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -104,7 +104,11 @@ class Widen:
             original.copy_(copy)
         if operator.namespace != "aten":
             map_results(result, lambda tensor: self._check_width(tensor, known, work))
-        return result if known.written else map_results(result, self._widen_result)
+        named = known.named(args, kwargs) if known.written else {}
+        written = {id(tensor) for name in known.written for tensor in _listed(named.get(name))}
+        return map_results(
+            result, lambda own: own if id(own) in written else self._widen_result(own)
+        )
 
     def _widen_result(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.wider(tensor.dtype)) if arrays.is_plain(tensor) else tensor
@@ -133,6 +137,10 @@ class Widen:
         result = run(*narrow_args, **narrow_kwargs)
         originals = {id(copy): original.copy_(copy) for original, copy in written}
         return map_results(result, lambda tensor: originals.get(id(tensor), tensor))
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _narrow(tensor: Tensor, written: list[tuple[Tensor, Tensor]]) -> Tensor:
