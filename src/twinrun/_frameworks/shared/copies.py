@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def _variables() -> list[Any]:
 def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
     """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
     most = 2 * len(shapes)
-    for own in (*live.all_but_tuples(), *(own for own in _variables() if type(own) is tuple)):
+    for own in chain(live.all_but_tuples(), (own for own in _variables() if type(own) is tuple)):
         kind = type(own)
         if kind is tensor:
             yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
@@ -42,8 +43,8 @@ def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Hel
                 if not is_ours and are_all(tensor, items.values()):
                     yield "dict", items
         elif (kind is list or kind is tuple) and 0 < len(own) <= most:
-            if live.is_filled(own) and are_all(tensor, own):
-                yield "list", dict(enumerate(own))
+            fits = live.is_filled(own) and are_all(tensor, own)
+            yield from [("list", dict(enumerate(own)))] if fits else []
 
 
 def of_arrays(most: int) -> Iterator[Held]:

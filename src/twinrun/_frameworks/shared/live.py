@@ -1,20 +1,28 @@
 """The objects of this process, listed in a way that other threads survive."""
 
 import gc
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain, compress, tee
+from itertools import chain, compress
 from operator import is_not
 from typing import Any
 
 
-def all_but_tuples() -> list[Any]:
+def all_but_tuples() -> Iterator[Any]:
     """What the garbage collector knows of.
 
     Another thread may be filling a tuple, and fails if that has a second reference when it goes on.
-    So no bytecode, at which threads switch, runs before the tuples are dropped.
+    So one call into C lists the objects and drops the tuples, since threads switch in bytecode.
     """
-    objects, again = tee(chain.from_iterable(map(gc.get_objects, [None])))
-    return [*compress(objects, map(partial(is_not, tuple), map(type, again)))]
+    everything, kept = list[Any](), list[Any]()
+    others = compress(everything, map(partial(is_not, tuple), map(type, everything)))
+    listing = map(everything.extend, map(gc.get_objects, [None]))
+    deque(chain(listing, map(kept.extend, [others]), map(list.clear, [everything])), 0)
+    try:
+        yield from kept
+    finally:
+        kept.clear()  # it holds itself, and would keep every tensor alive
 
 
 def is_filled(items: list[Any]) -> bool:
