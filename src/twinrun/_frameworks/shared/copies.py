@@ -32,7 +32,8 @@ def _variables() -> list[Any]:
 def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
     """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
     most = 2 * len(shapes)
-    for own in chain(live.all_but_tuples(), (own for own in _variables() if type(own) is tuple)):
+    tuples: Iterable[Any] = (own for own in _variables() if type(own) is tuple)
+    for own in chain(live.all_but_tuples(), tuples):
         kind = type(own)
         if kind is tensor:
             yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
