@@ -13,6 +13,8 @@ import pytest
 import score
 import score_real
 
+from twinrun._frameworks.torch import versions
+
 REAL = Path(score_real.__file__).with_name("real")
 BUILT = (
     "checkpoint_",
@@ -55,6 +57,8 @@ def test_pair(zoo, pair):
 
 @pytest.mark.parametrize("case", cases_with(BUILT), ids=lambda c: c["name"])
 def test_real_case(case, tmp_path):
+    if case["name"] == "fused_sgd_bf16" and versions.VERSION >= (2, 14):
+        pytest.skip("PyTorch has mended this bug")
     assert score_real.shortfall(case, REAL, tmp_path) is None
 
 

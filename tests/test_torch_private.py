@@ -268,8 +268,9 @@ def test_the_arguments_of_an_autograd_function_can_be_swapped():
             return 2 * x
 
     twice = Twice.apply
-    with private.function_arguments_mapped(lambda args: (args[0] + 1,)):
-        assert twice(torch.ones(())) == 4
+    with versions.function_arguments_mapped(lambda args: (args[0] + 1,)):
+        assert Twice.apply(torch.ones(())) == 4
+        assert twice(torch.ones(())) == (4 if versions.VERSION < (2, 14) else 2)
     assert twice(torch.ones(())) == 2
 
 

@@ -161,7 +161,8 @@ class Lockstep(TwoSides):
         """Each step is seeded anew, which would hide that one side never moves on."""
         runs = trial.recording.run, trial.run
         theirs, own = (REWINDS in run.signs for run in runs)
-        if theirs != own and all(any(work.drew for work in run.work.values()) for run in runs):
+        both_drew = all(any(work.drew for work in run.work.values()) for run in runs)
+        if theirs != own and both_drew and not self._findings:
             text = (
                 f"the {'candidate' if own else 'reference'} restores or reseeds its generator "
                 "after drawing, as fork_rng does, so its next step may get the same random numbers"

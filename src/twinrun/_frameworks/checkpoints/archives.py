@@ -1,5 +1,7 @@
 """Zip archives: NumPy's `.npz`, `.keras`, and any other, whose members are compared as bytes."""
 
+import mmap
+import re
 import zipfile
 import zlib
 from contextlib import ExitStack
@@ -17,14 +19,27 @@ _KERAS_WEIGHTS = "model.weights.h5"
 _RANDOM_ID = "/.data/serialization_id"  # in all that PyTorch writes, such as a .pt2
 
 
+def _several(path: Path) -> Unsupported:
+    return Unsupported(
+        f"{path} holds several archives in a row. If it is a part of a distributed "
+        "checkpoint, name the folder. Otherwise save each in a file of its own."
+    )
+
+
+def _has_a_seam(path: Path) -> bool:
+    """Whether one archive's last record is followed by another's first."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return bool(re.search(rb"(?s)PK\x05\x06.{16}\0\0PK\x03\x04", content))
+
+
 def open_archive(path: Path, stack: ExitStack) -> Weights:
-    span, archive = Span.whole(path), stack.enter_context(zipfile.ZipFile(path))
-    # Python would show the last of them alone.
+    try:
+        span, archive = Span.whole(path), stack.enter_context(zipfile.ZipFile(path))
+    except zipfile.BadZipFile as error:
+        # Newer Pythons refuse several in a row, and older ones would show the last alone.
+        raise _several(path) if _has_a_seam(path) else error from None
     if min((info.header_offset for info in archive.infolist()), default=0) > 0:
-        raise Unsupported(
-            f"{path} holds several archives in a row. If it is a part of a distributed "
-            "checkpoint, name the folder. Otherwise save each in a file of its own."
-        )
+        raise _several(path)
     if main := torch_archives.main_pickle(archive):
         return torch_archives.open_torch_archive(span, archive, main)
     weights, saved, others = Weights(), [], []

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from twinrun._frameworks.torch import private, trees
+from twinrun._frameworks.torch import trees, versions
 
 
 def _swapped(value: Any, copies: dict[int, Tensor]) -> Any:
@@ -59,6 +59,6 @@ class Copied:
         copies = dict(zip(map(id, self._tensors[0]), self._tensors[1], strict=True))
         with (
             _Redirected(copies),
-            private.function_arguments_mapped(lambda a: _swapped(a, copies)),
+            versions.function_arguments_mapped(lambda a: _swapped(a, copies)),
         ):
             yield

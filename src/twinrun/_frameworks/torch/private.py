@@ -46,16 +46,6 @@ def no_modes() -> AbstractContextManager[Any]:
     return guard
 
 
-def function_arguments_mapped(change: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """No torch function mode sees what the `apply` of an autograd.Function is given."""
-    base = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return super(base, cls).apply(*change(args), **kwargs)
-
-    return patched(base, "apply", classmethod(apply))
-
-
 def math_attention_kept_on() -> AbstractContextManager[None]:
     """A GPU's fused attention has no float64, so `sdpa_kernel` must leave the plain kernel on."""
     switch = torch._C._set_sdp_use_math

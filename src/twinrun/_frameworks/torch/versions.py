@@ -10,6 +10,8 @@ import torch.backends.opt_einsum  # older versions import it at the first einsum
 from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from twinrun._frameworks.shared.patching import patched
+
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 _finfo = torch.finfo  # the float64 run stands in for it
 
@@ -102,6 +104,20 @@ def check_of_shapes(program: torch.export.ExportedProgram) -> Callable[..., obje
     if VERSION >= (2, 9):
         return getattr(module, "_guards_fn", lambda *inputs: None)
     return lambda *inputs: [hook(module, inputs, {}) for hook in module._forward_pre_hooks.values()]
+
+
+def function_arguments_mapped(change: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """No torch function mode sees what the `apply` of an autograd.Function is given.
+
+    From 2.14 on that is C code, so an `apply` that was looked up earlier is out of reach.
+    """
+    function = torch.autograd.function
+    holder = function.Function if VERSION >= (2, 14) else function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(holder, cls).apply(*change(args), **kwargs)
+
+    return patched(holder, "apply", classmethod(apply))
 
 
 def how_to_skip_caches() -> str:

@@ -7,6 +7,7 @@ It is loaded as Python starts, and uses only the standard library.
 
 import builtins
 import errno
+import glob
 import hashlib
 import io
 import os
@@ -261,10 +262,7 @@ class Copies:
         path = self._resolved(name, given if is_open else None)
         if self._is_copied(path):
             return [*_plain.scandir(self._files + path)]
-        is_direct = (
-            not is_open and os.path.abspath(name) == path
-        )  # then its entries keep their paths
-        found = {entry.name: entry for entry in _plain.scandir(name if is_direct else path)}
+        found = {entry.name: entry for entry in _plain.scandir(path)}
         with suppress(OSError):
             own = _plain.scandir(self._files + path)
             found |= {e.name: e for e in own if self._is_copied(os.path.join(path, e.name))}
@@ -276,7 +274,10 @@ class Copies:
 
     def _scandir(self, path: Any = None) -> Any:
         found = None if isinstance(path, bytes) else self._entries(path)
-        return _plain.scandir(path) if found is None else _Listing(found)
+        if found is None:
+            return _plain.scandir(path)
+        folder = "" if isinstance(path, int) else os.fspath(path or ".")
+        return _Listing([_Entry(entry, folder) for entry in found])
 
     def install(self) -> None:
         """Replace the functions of `os`, `io` and `builtins` in this process."""
@@ -292,15 +293,17 @@ class Copies:
             (("truncate", "chmod", "chown", "utime", "setxattr"), self._alter, ()),
         ):
             own |= {name: partial(how, getattr(_plain, name), *arguments) for name in names}
-        # In Python 3.10, pathlib holds the plain functions.
+        # pathlib holds the plain functions in Python 3.10, and its globber does in 3.13.
+        globber = getattr(glob, "_StringGlobber", None)
         accessor = getattr(pathlib, "_NormalAccessor", SimpleNamespace())
         for name, function in own.items():
             plain = getattr(_plain, name)
             setattr(os, name, replaced := _Builtin(function, plain, "os"))
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 able.update([replaced] if plain in able else [])
-            if getattr(accessor, name, None) is plain:
-                setattr(accessor, name, replaced)
+            for keeper in (accessor, globber):
+                if getattr(keeper, name, None) is plain:
+                    setattr(keeper, name, replaced)
         opening = _Builtin(self._file, _plain.file, "io")
         for holder in (builtins, io, accessor):
             holder.open = opening  # type: ignore[union-attr]
@@ -320,11 +323,24 @@ class _Builtin:
         return self._name
 
 
-class _Listing(Iterator[os.DirEntry[str]]):
-    def __init__(self, entries: list[os.DirEntry[str]]) -> None:
+class _Entry:
+    """An entry that may lie among the copies, under the path by which it was asked for."""
+
+    def __init__(self, entry: os.DirEntry[str], folder: str) -> None:
+        self._entry, self.path = entry, os.path.join(folder, entry.name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+
+class _Listing(Iterator[_Entry]):
+    def __init__(self, entries: list[_Entry]) -> None:
         self._entries = iter(entries)
 
-    def __next__(self) -> os.DirEntry[str]:
+    def __next__(self) -> _Entry:
         return next(self._entries)
 
     def __enter__(self) -> "_Listing":
