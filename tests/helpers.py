@@ -142,4 +142,5 @@ def finds(reference, candidate, /, *expected, **options):
 def undecided(reference, candidate, words, /, **options):
     report = twinrun.compare(reference, candidate, **{"steps": 2} | options)
     assert report.verdict == "inconclusive" and words in report.reason, str(report)
+    assert report.reason_code
     return report

@@ -104,7 +104,7 @@ def test_the_title_says_that_something_was_ignored(cli, write):
 def saying(text):
     finding = Finding(step=0, phase=Phase.FORWARD, where=text, details=(text,), source=text)
     wrong = Report(candidate=text, verdict=Verdict.DIVERGED, reason=text, findings=(finding,))
-    fine = replace(wrong, verdict=Verdict.ROUNDING, findings=(), notes=(text,))
+    fine = replace(wrong, verdict=Verdict.ROUNDING, findings=(), notes=(text,), note_codes=("a",))
     skipped = (document.Skipped(text, text),)
     return Document(reports=(wrong, fine), skipped=skipped, command=text, environment={text: text})
 

@@ -8,7 +8,7 @@ from typing import Any
 from twinrun import _testing
 from twinrun._case import Case
 from twinrun._errors import Disagreement, NothingCompared, Unavailable, UsageError, error_in
-from twinrun._report import Finding, Phase, Report, Verdict, agrees, module_name, with_detail
+from twinrun._report import Finding, Phase, Report, agrees, module_name, with_detail
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of a failure
 
@@ -95,8 +95,6 @@ def assert_diverges(
         raises: In that finding the candidate must fail where the case runs, with an error whose
             type and message hold this regular expression. "" takes any error.
     """
-    from twinrun._drivers.sides import FAILS
-
     if phase is not None and phase not in [*Phase]:
         raise UsageError(f"phase is {phase!r}. Choose from {', '.join(Phase)}.")
     try:
@@ -106,8 +104,8 @@ def assert_diverges(
         raise UsageError(f"raises is {raises!r}: {error}. {fix}") from None
 
     def fits(finding: Finding) -> bool:
-        errors = (error_in(t.removeprefix(FAILS)) for t in finding.details if t.startswith(FAILS))
-        fails = not pattern or any(map(pattern.search, errors))
+        error = None if finding.exception is None else error_in(finding.exception)
+        fails = not pattern or (error is not None and bool(pattern.search(error)))
         return phase in (None, finding.phase) and where in (None, finding.where) and fails
 
     report = _run(
@@ -125,6 +123,7 @@ def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import try_candidate
     from twinrun._frameworks.shared.patching import whole_process
+    from twinrun._judge.verdict import inconclusive
 
     outcomes = _testing.current
     try:
@@ -135,7 +134,7 @@ def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts
     except UsageError as error:
         raise error.with_traceback(None) from None
     except Unavailable as error:
-        report = Report(candidate=candidate.name, verdict=Verdict.INCONCLUSIVE, reason=str(error))
+        report = inconclusive(error.message, candidate.name)
         has_variants = candidate.specs or request.reference
         if asserts and has_variants and not isinstance(error, NothingCompared):
             raise outcomes.decline(report) from None

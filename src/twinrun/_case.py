@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 
 from twinrun._errors import UsageError, suggest, user_traceback
 from twinrun._function import Function, checked
+from twinrun._messages import Message, Note
 
 _ARGUMENTS = {
     "model": (),
@@ -117,7 +118,7 @@ def _check_function(name: str, function: object) -> None:
         ) from None
 
 
-def import_case(path: Path) -> tuple[Case, list[str], dict[str, Any]]:
+def import_case(path: Path) -> tuple[Case, list[Message], dict[str, Any]]:
     """Run a case file. Also gives notes on names in it that look misspelt, and all its names."""
     check_file(path)
     source = _source(path)
@@ -177,7 +178,7 @@ def _source(path: Path) -> bytes:
     return source
 
 
-def _case_in(path: Path, names: dict[str, Any]) -> tuple[Case, list[str]]:
+def _case_in(path: Path, names: dict[str, Any]) -> tuple[Case, list[Message]]:
     known = [field.name for field in fields(Case)]
     given = {name: names[name] for name in known if names.get(name) is not None}
     for name in ("save", "load"):
@@ -206,7 +207,9 @@ def _case_in(path: Path, names: dict[str, Any]) -> tuple[Case, list[str]]:
     absent += [] if case.optimizer or case.optimizers else ["optimizer"]
     absent += [] if case.scheduler else ["scheduler"]
     notes = [
-        f"{path} defines {near}(), which twinrun does not call; the name it looks for is {name}"
+        Note.CASE_ADVICE(
+            f"{path} defines {near}(), which twinrun does not call; the name it looks for is {name}"
+        )
         for name in absent
         if (near := _look_alike(name, own))
     ]

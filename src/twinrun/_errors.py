@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from collections.abc import Iterable
 
+from twinrun._messages import Message, Reason
 from twinrun._report import Report
 from twinrun._secrets import masked
 
@@ -33,7 +34,32 @@ class Disagreement(AssertionError):
 
 
 class Unavailable(Exception):
-    """A variant cannot run on this case or this machine, or had no effect."""
+    """A comparison cannot be made. It is inconclusive, and a check of every variant skips it.
+
+    Attributes:
+        message: The reason of the report.
+        why: Its text, less any opening words about the variant.
+    """
+
+    def __init__(self, message: Message, why: str | None = None) -> None:
+        self.message, self.why = message, why or message.text
+
+    def __str__(self) -> str:
+        return self.message.text
+
+
+class CannotRun(Unavailable):
+    """A variant cannot run on this case or this machine."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(Reason.CANNOT_RUN(f"it cannot run here: {why}"), why)
+
+
+class NoEffect(Unavailable):
+    """A variant changed nothing, so agreement with it would mean nothing."""
+
+    def __init__(self, why: str, variant: str = "it") -> None:
+        super().__init__(Reason.NO_EFFECT(f"{variant} had no effect: {why}"), why)
 
 
 class NothingCompared(Unavailable):
@@ -44,9 +70,9 @@ class NoRoom(NothingCompared):
     """The folder for temporary files is full."""
 
     def __init__(self, what: str) -> None:
+        advice = "Set TMPDIR to a folder with more room, or use a smaller batch."
         super().__init__(
-            f"{tempfile.gettempdir()} has no room for {what}\n"
-            "Set TMPDIR to a folder with more room, or use a smaller batch."
+            Reason.NO_ROOM(f"{tempfile.gettempdir()} has no room for {what}\n{advice}")
         )
 
 

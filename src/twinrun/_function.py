@@ -8,7 +8,7 @@ from twinrun._errors import UsageError
 
 Output = int | str
 
-NO_TRAINING = "it cannot run here: a function has no training to save, or to share between ranks"
+NO_TRAINING = "a function has no training to save, or to share between ranks"
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from numpy import dtype
 from numpy.typing import NDArray
 
 from twinrun._listing import Listing
+from twinrun._messages import Message
 
 Arrays = Mapping[str, NDArray[Any]]
 Files = Mapping[str, bytes]
@@ -149,7 +150,7 @@ class Engine(Passes, Protocol):
         """The slots of the model's outputs that its graph lacks, each with its names."""
 
     @property
-    def notes(self) -> Sequence[str]: ...
+    def notes(self) -> Sequence[Message]: ...
     @property
     def covered(self) -> Collection[str] | None:
         """The modules that have run in it, if it can leave some out."""

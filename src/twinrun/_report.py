@@ -7,14 +7,13 @@ from enum import Enum
 from typing import Any
 
 from twinrun._detail import Detail
+from twinrun._messages import Message
 from twinrun._secrets import masked
 
 # One screen holds this many findings in full; the rest get a line each, then a count.
 _FINDINGS_IN_FULL = 3
 _FINDINGS_LISTED = 8
 _NAMES_LISTED = 4
-
-IGNORED = "ignored on request"  # is in each note that says so
 
 
 class _Word(str, Enum):
@@ -73,9 +72,10 @@ class Finding:
     passes: tuple[str, ...] = ()
     rank: int | None = None  # the first of `ranks`
     ranks: tuple[int, ...] = ()  # those that show it
+    exception: str | None = None  # the candidate's error, if it fails where the reference runs
 
     def __post_init__(self) -> None:
-        _mask(self, "settings", "details")
+        _mask(self, "settings", "details", "exception")
 
     def __str__(self) -> str:
         return "\n".join(_finding_lines(self))
@@ -105,9 +105,11 @@ class Report:
     candidate: str
     verdict: Verdict
     reason: str
+    reason_code: str | None = None  # only if the verdict is inconclusive
     coverage: Coverage = Coverage()
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+    note_codes: tuple[str, ...] = ()  # one for each note
     detail: Detail | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -129,9 +131,30 @@ class Report:
 
 def _mask(data: object, *names: str) -> None:
     for name in names:
-        own = getattr(data, name)
-        own = masked(own) if isinstance(own, str) else tuple(map(masked, own))
-        object.__setattr__(data, name, own)
+        if (text := getattr(data, name)) is not None:
+            text = masked(text) if isinstance(text, str) else tuple(map(masked, text))
+            object.__setattr__(data, name, text)
+
+
+def reason_of(report: Report) -> Message:
+    """The reason of an inconclusive report."""
+    assert report.reason_code
+    return Message(report.reason_code, report.reason)
+
+
+def notes_of(report: Report) -> list[Message]:
+    return [Message(*note) for note in zip(report.note_codes, report.notes, strict=True)]
+
+
+def with_notes(report: Report, notes: Iterable[Message]) -> Report:
+    """Replace a report's notes. One that comes twice is kept once."""
+    unique = dict.fromkeys(notes)
+    texts, codes = tuple(note.text for note in unique), tuple(note.code for note in unique)
+    return replace(report, notes=texts, note_codes=codes)
+
+
+def add_notes(report: Report, *notes: Message) -> Report:
+    return with_notes(report, [*notes_of(report), *notes])
 
 
 def with_detail(report: Report, **changes: Any) -> Report:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from twinrun._messages import Message
 from twinrun._report import Phase
 from twinrun._side import (
     Array,
@@ -155,7 +156,7 @@ class Script(Player, Protocol):
         """Its steps end with an optimizer's. Otherwise each call of the model is one."""
 
     @property
-    def notes(self) -> tuple[str, ...]: ...
+    def notes(self) -> tuple[Message, ...]: ...
 
     def environment(self) -> Mapping[str, str]: ...
 

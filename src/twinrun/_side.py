@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from twinrun._graph import Engine
 from twinrun._listing import Listing
+from twinrun._messages import Message
 from twinrun._report import Phase
 
 Array = NDArray[Any]
@@ -248,7 +249,7 @@ class Traits:
     exact: bool  # it runs the reference's kernels, so one changed bit is a finding
     by_design: bool  # layers that draw numbers or keep statistics are meant to differ
     compiles: bool = False  # the case asks for a compiler itself, which this side leaves out
-    blind_spot: str | None = None  # why this side cannot vouch for agreement
+    blind_spot: Message | None = None  # why this side cannot vouch for agreement
     function: bool = False  # the case is one operator, with a cotangent in place of a loss
     foreign: bool = False  # its operators are out of sight, and may work in any precision
     widens: bool = True  # it can run in float64
@@ -358,7 +359,7 @@ class Variant(Protocol):
     def text(self) -> str: ...
 
     def evidence(self, own: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
-        """What shows, in the signs of the two runs, that it took effect. Raises `Unavailable`."""
+        """What shows, in the signs of the two runs, that it took effect. Raises `NoEffect`."""
 
 
 class Side(Protocol):
@@ -371,7 +372,7 @@ class Side(Protocol):
     @property
     def variants(self) -> tuple[Variant, ...]: ...
     @property
-    def notes(self) -> tuple[str, ...]: ...
+    def notes(self) -> tuple[Message, ...]: ...
     @property
     def engine(self) -> Engine | None: ...
 

@@ -14,21 +14,22 @@ from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
 from twinrun._check.scripts.replay import Replay, replay
-from twinrun._drivers.ranks.batch import for_a_case
 from twinrun._drivers.recorded.recording import Wanted
-from twinrun._drivers.sides import FAILS, Options
+from twinrun._drivers.sides import Options
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.torch import variants
 from twinrun._frameworks.torch.scripted import order
 from twinrun._frameworks.torch.variants.parallel import Parallel
-from twinrun._report import Report, Verdict
+from twinrun._judge.verdict import inconclusive
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import Report, notes_of, with_notes
 from twinrun._spec import Spec
 from twinrun._trace.folder import Reader
 
 _SCRIPT = "twinrun._frameworks.torch.scripted.script"
 _UNSEEN = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 _COMPILING = 10  # times the timeout, since a compiler stands still while it waits for another
-_NOT_FOR_CASES = ("the script begins", "the environment differs", "twinrun stopped the script")
+_NOT_FOR_CASES = (Note.START_STEP, Note.ENVIRONMENT, Note.SCRIPT_STOPPED)
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,6 @@ class Way:
     @property
     def ranks(self) -> int:
         return self.parallel.ranks if self.parallel else 0
-
-
-def undecided(reason: str) -> Report:
-    return Report(candidate="", verdict=Verdict.INCONCLUSIVE, reason=reason)
 
 
 class Scripts:
@@ -98,7 +95,7 @@ class Scripts:
         if "usage" in self.messages:
             raise UsageError(self.messages["usage"])
         if "unavailable" in self.messages:
-            raise Unavailable(self.messages["unavailable"])
+            raise Unavailable(Message(**self.messages["unavailable"]))
 
     def record(self, way: Way, role: str, doing: str) -> Report | None:
         """Gives a report if the reference fails."""
@@ -112,9 +109,12 @@ class Scripts:
         self._read_messages()
         if done.ending and way.parallel:
             workers.dismiss()
-            return undecided(f"the reference fails at {done.ending}".replace(FAILS, ""))
+            error = done.ending.exception
+            ending = replace(done.ending, details=(error,)) if error else done.ending
+            return inconclusive(Reason.REFERENCE_FAILS(f"the reference fails at {ending}"))
         if "fails" in self.messages:
-            return undecided(f"the reference fails\n{self.messages['fails']}")
+            why = self.messages["fails"]
+            return inconclusive(Reason.REFERENCE_FAILS(f"the reference fails\n{why}"))
         if done.refusal:
             raise UsageError(f"The check stopped: {done.refusal}.")
         self._span = self._span[0], self._span[0] + done.steps
@@ -132,9 +132,7 @@ class Scripts:
         self._read_messages()
         if how and (report.findings and "signs" not in self.messages):
             workers.dismiss()
-        notes = (note for note in report.notes if not note.startswith(_NOT_FOR_CASES))
-        findings = (replace(f, details=for_a_case(f.details)) for f in report.findings)
-        return replace(report, notes=(*notes,), findings=(*findings,))
+        return with_notes(report, (n for n in notes_of(report) if n.code not in _NOT_FOR_CASES))
 
     def unsteady(self, way: Way, why: str = "") -> Report | None:
         """A finding counts only if the reference, run again, agrees with its trace."""
@@ -143,7 +141,8 @@ class Scripts:
         self._options = options
         if not control.findings:
             return None
-        return undecided(
+        reason = Reason.REFERENCE_NOT_REPEATABLE(
             f"the reference does not repeat{why}: {control.findings[0]}\n"
             "Look for an unseeded generator, a clock, or a kernel that is not deterministic."
         )
+        return inconclusive(reason)

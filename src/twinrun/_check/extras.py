@@ -5,19 +5,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from twinrun._check.request import Request
 from twinrun._graph import MISMATCH, SCRIPT, Drawing, Files
+from twinrun._messages import Note
 from twinrun._render.dot import to_dot
-from twinrun._report import Report
+from twinrun._report import Report, add_notes
 
 # The longest that a reproducer may take, compiling included.
 _SECONDS = 900
-_NO_GRAPH = "no graph was written"
-_NO_SCRIPT = "no reproducer was written"
+_NO_GRAPH = Note.GRAPH_FILE("no graph was written: no compiled, exported or transformed graph ran")
+_NO_SCRIPT = Note.REPRODUCER("no reproducer was written: {}")
 
 
 class HasGraph(Protocol):
@@ -31,23 +31,24 @@ def with_extras(report: Report, driver: HasGraph, request: Request) -> Report:
     if request.repro and report.findings:
         if files := next(filter(_fails, driver.reproducers()), None):
             told = f"a reproducer, which was run and fails, is in {request.repro / SCRIPT}"
-            notes.append(_write(request.repro, files) or told)
+            notes.append(Note.REPRODUCER(_write(request.repro, files) or told))
         else:
-            notes.append(f"{_NO_SCRIPT}: no standalone script that twinrun could make shows it")
+            notes.append(_NO_SCRIPT.naming("no standalone script that twinrun could make shows it"))
     if request.dot and (drawing := driver.drawing()):
         files = {request.dot.name: to_dot(drawing).encode()}
-        notes.append(_write(request.dot.parent, files) or f"the graph is in {request.dot}")
-    return replace(report, notes=(*report.notes, *notes))
+        told = f"the graph is in {request.dot}"
+        notes.append(Note.GRAPH_FILE(_write(request.dot.parent, files) or told))
+    return add_notes(report, *notes)
 
 
 def without_extras(report: Report, request: Request) -> Report:
     """Say why a file that was asked for is not there, if nothing has yet."""
     notes = []
-    if request.dot and not any(str(request.dot) in note for note in report.notes):
-        notes.append(f"{_NO_GRAPH}: no compiled, exported or transformed graph ran")
-    if request.repro and report.findings and not any("reproducer" in n for n in report.notes):
-        notes.append(f"{_NO_SCRIPT}: this fault is not in a compiler, an export or a pass")
-    return replace(report, notes=(*report.notes, *notes))
+    if request.dot and Note.GRAPH_FILE not in report.note_codes:
+        notes.append(_NO_GRAPH)
+    if request.repro and report.findings and Note.REPRODUCER not in report.note_codes:
+        notes.append(_NO_SCRIPT.naming("this fault is not in a compiler, an export or a pass"))
+    return add_notes(report, *notes)
 
 
 def _write(folder: Path, files: Files) -> str | None:

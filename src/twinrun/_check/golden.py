@@ -12,8 +12,9 @@ from twinrun._drivers.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
 from twinrun._frameworks.known import TORCH, framework_of
 from twinrun._frameworks.shared.patching import whole_process
+from twinrun._judge.verdict import inconclusive
 from twinrun._opening import Unbuilt
-from twinrun._report import Report, Verdict, agrees
+from twinrun._report import Report, agrees
 from twinrun._trace import golden
 
 
@@ -33,10 +34,12 @@ def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
         with whole_process(), open_side(request.case, (), request.seed) as side:
             driver = Sketching(side, Options(request.steps))
             new = driver.golden(request.seed)
-    except (Stop, Unavailable, Unbuilt) as error:
-        reason = reference_fails(0, error.failure) if isinstance(error, Unbuilt) else str(error)
-        reason = reason.replace("the reference", "the case", 1)
-        return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason), False
+    except Stop as stop:
+        return inconclusive(stop.reason, name), False
+    except Unavailable as error:
+        return inconclusive(error.message, name), False
+    except Unbuilt as error:
+        return inconclusive(reference_fails(0, error.failure), name), False
     report = old and compare(old, new, driver.unsound, side.layout, request.ignore)
     if report and (agrees(report) or not update):
         return replace(report, candidate=name), False

@@ -6,8 +6,17 @@ from dataclasses import replace
 from twinrun._check.extras import without_extras
 from twinrun._check.request import Request
 from twinrun._drivers.sides import failure_finding, reference_fails
+from twinrun._judge import verdict
+from twinrun._messages import Message, Note
 from twinrun._opening import Unbuilt
-from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._report import (
+    Phase,
+    Report,
+    Verdict,
+    agrees,
+    notes_of,
+    with_notes,
+)
 
 
 def conclude(legs: Iterator[Report], request: Request, name: str) -> Report:
@@ -21,21 +30,20 @@ def conclude(legs: Iterator[Report], request: Request, name: str) -> Report:
         return without_extras(_merged(reports), request)
     except Unbuilt as error:
         if error.is_reference:
-            reason = reference_fails(0, error.failure)
-            return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason)
-        return Report(
-            candidate=name,
-            verdict=Verdict.DIVERGED,
-            reason="the comparison could go no further",
-            findings=(failure_finding(0, error.failure),),
-        )
+            return verdict.inconclusive(reference_fails(0, error.failure), name)
+        return verdict.diverged(failure_finding(0, error.failure), candidate=name)
+
+
+def only_a_note(note: Message) -> Report:
+    """A leg that was left out, and only says so."""
+    return verdict.conclude("", verdict.Evidence(), notes=[note])
 
 
 def about_the_reference(report: Report, way: str) -> Report:
     evidence = tuple(f"in the reference, {text}" for text in report.coverage.evidence)
-    notes = () if agrees(report) else (f"this is about the reference, under {way}",)
-    coverage = replace(report.coverage, evidence=evidence)
-    return replace(report, coverage=coverage, notes=(*notes, *report.notes))
+    report = replace(report, coverage=replace(report.coverage, evidence=evidence))
+    note = Note.ABOUT_REFERENCE(f"this is about the reference, under {way}")
+    return report if agrees(report) else with_notes(report, [note, *notes_of(report)])
 
 
 def renamed(report: Report, names: Mapping[str, str]) -> Report:
@@ -50,7 +58,7 @@ def renamed(report: Report, names: Mapping[str, str]) -> Report:
 def _merged(reports: Sequence[Report]) -> Report:
     """The last leg decides unless it agrees, as all before it did."""
     last, parts = reports[-1], [report.coverage for report in reports]
-    notes = tuple(dict.fromkeys(note for report in reversed(reports) for note in report.notes))
+    notes = [note for report in reversed(reports) for note in notes_of(report)]
     coverage = replace(
         last.coverage,
         steps=last.coverage.steps or max(c.steps for c in parts) * agrees(last),
@@ -68,4 +76,4 @@ def _merged(reports: Sequence[Report]) -> Report:
     if last.verdict is Verdict.IDENTICAL:
         last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
     detail = last.detail or next((own.detail for own in reports if own.detail), None)
-    return replace(last, coverage=coverage, notes=notes, detail=detail)
+    return with_notes(replace(last, coverage=coverage, detail=detail), notes)

@@ -1,7 +1,6 @@
 """Checks whose case is an ONNX file."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from twinrun._drivers.sides import Options
 from twinrun._errors import UsageError
 from twinrun._frameworks.onnx.settings import missing
 from twinrun._graph import Pass
-from twinrun._report import Report
+from twinrun._report import Report, add_notes
 
 if TYPE_CHECKING:
     from twinrun._frameworks.onnx.sides import Opened
@@ -51,8 +50,7 @@ def _open(request: Request, candidate: Candidate) -> "Opened":
 def check(request: Request, candidate: Candidate, options: Options) -> Report:
     opened = _open(request, candidate)
     driver = Graphs(opened.reference, opened.candidate, opened.batches, opened.axes, options)
-    report = driver.report(candidate.name)
-    report = replace(report, notes=(*report.notes, *filter(None, [opened.note])))
+    report = add_notes(driver.report(candidate.name), *opened.notes)
     return with_extras(report, driver, request)
 
 

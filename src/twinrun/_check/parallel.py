@@ -7,10 +7,11 @@ from pathlib import Path
 
 from twinrun._check.as_script import Scripts, Way
 from twinrun._drivers.sides import Options, failure_finding
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect
 from twinrun._frameworks.torch import variants
 from twinrun._frameworks.torch.scripted.order import PLAIN
-from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._judge.verdict import with_findings
+from twinrun._report import Phase, Report, agrees
 from twinrun._side import Failure
 
 NAMES = ("ddp", "zero", "fsdp")
@@ -32,7 +33,7 @@ def check(theirs: Way, own: Way, seed: int, options: Options) -> Report:
             return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
         if text := not report.findings and scripts.messages.get("fails"):
             finding = failure_finding(0, Failure(Phase.STATE, None, text))
-            return replace(report, verdict=Verdict.DIVERGED, findings=(finding,))
+            return with_findings(report, [finding])
         ran = report.findings and scripts.signs
         return (scripts.unsteady(theirs) if ran else None) or report
 
@@ -44,9 +45,9 @@ def _evidence(theirs: Way, own: Way, signs: tuple[frozenset[str], frozenset[str]
             variant = variants.make(spec)
             try:
                 yield prefix + variant.evidence(*found, False)
-            except Unavailable as error:
-                raise Unavailable(f"{spec.text} had no effect: {error}") from None
+            except NoEffect as error:
+                raise NoEffect(error.why, spec.text) from None
     if own.compiler:
         if "compiled" not in signs[1]:
-            raise Unavailable(f"{own.compiler.text} had no effect on the ranks")
+            raise NoEffect("the ranks ran no compiled code", own.compiler.text)
         yield "the ranks ran compiled code"

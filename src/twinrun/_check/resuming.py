@@ -5,13 +5,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._check.as_script import Scripts, Way, undecided
+from twinrun._check.as_script import Scripts, Way
 from twinrun._drivers import paths
-from twinrun._drivers.sides import FAILS, Options
+from twinrun._drivers.resumed import ONE_BATCH_SIZE, with_checkpoint
+from twinrun._drivers.sides import Options, failure_finding
 from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.torch import variants
 from twinrun._frameworks.torch.scripted import order
-from twinrun._report import Finding, Phase, Report, Verdict, agrees, count
+from twinrun._judge.verdict import (
+    OTHERS_AGREE,
+    diverged,
+    with_findings,
+)
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    add_notes,
+    count,
+)
+from twinrun._side import Failure
 from twinrun._spec import Spec
 
 NAMES = ("reload", "resume")
@@ -42,14 +55,15 @@ class _Check:
         failed = self._scripts.record(self._ways[0], order.SAVES, "training and saving")
         saved = self._scripts.messages
         if "checkpoint fails" in saved:
-            return _diverged(undecided(""), self._finding(saved["checkpoint fails"]))
+            return diverged(self._finding(saved["checkpoint fails"]))
         if failed:
             return failed
         report = self._resumed()
         if "saving changed" in saved:
             name, slot = saved["saving changed"]
             text = f"saving changed {paths.join(name, slot)} in the run that went on"
-            report = _diverged(report, self._finding(text, name), first=True)
+            others = report.reason if report.findings else OTHERS_AGREE
+            report = with_findings(report, (self._finding(text, name), *report.findings), others)
         return self._described(report, saved)
 
     def _resumed(self) -> Report:
@@ -57,10 +71,10 @@ class _Check:
             self._ways[1], order.LOADS, self._stop, "loading and going on"
         )
         if text := self._scripts.messages.get("checkpoint fails"):
-            return _diverged(undecided(""), self._finding(text))
+            return diverged(self._finding(text))
         if text := self._scripts.messages.get("fails"):
-            finding = self._finding(FAILS + text)
-            return report if report.findings else _diverged(report, finding)
+            finding = failure_finding(self._stop, Failure(Phase.STATE, None, text))
+            return report if report.findings else with_findings(report, [finding])
         lost = [f for f in report.findings if (f.step, f.phase) == (self._stop, Phase.STATE)]
         if lost or not report.findings:
             return report
@@ -71,18 +85,8 @@ class _Check:
         ranks = [f" on {count(w.ranks, 'rank')}" if w.ranks else "" for w in self._ways]
         how = f"saved before step {self._stop}{ranks[0]} through {saved['format']}, and loaded"
         how += f"{ranks[1]} in fresh processes" if ranks[1] else " in a fresh process"
-        notes = [*report.notes]
         if self._reloads and "batch size" in saved:
             how += f"; it also ran at batch size {saved['batch size']}"
         elif self._reloads:
-            notes.append("the case does not run at another batch size, so that was left out")
-        notes += [] if agrees(report) else [f"it was {how}"]
-        return replace(report, coverage=replace(report.coverage, evidence=(how,)), notes=(*notes,))
-
-
-def _diverged(report: Report, finding: Finding, first: bool = False) -> Report:
-    findings = (finding, *report.findings) if first else (*report.findings, finding)
-    reason = "the comparison could go no further"
-    if first:
-        reason = report.reason if report.findings else "all the others agree"
-    return replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
+            report = add_notes(report, ONE_BATCH_SIZE)
+        return with_checkpoint(report, how)

@@ -11,14 +11,16 @@ from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import Unavailable, UsageError
 from twinrun._frameworks.known import TORCH, framework_of
 from twinrun._graph import Pass
-from twinrun._report import Report, Verdict
+from twinrun._judge.verdict import inconclusive
+from twinrun._messages import Reason
+from twinrun._report import Report
 
 
 def report_on(request: Request, candidate: Candidate, progress: Progress | None = None) -> Report:
     try:
         return try_candidate(request, candidate, progress)
     except Unavailable as error:
-        return Report(candidate=candidate.name, verdict=Verdict.INCONCLUSIVE, reason=str(error))
+        return inconclusive(error.message, candidate.name)
 
 
 def try_candidate(
@@ -59,7 +61,7 @@ def _over_there(
             report: Report = process.peer.call(None, "apply", try_candidate, *arguments)
         except Gone:
             raise Unavailable(
-                f"it cannot run in {request.python}: {process.last_words()}"
+                Reason.CANNOT_RUN(f"it cannot run in {request.python}: {process.last_words()}")
             ) from None
     return report
 

@@ -28,9 +28,9 @@ from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
-from twinrun._judge.verdict import ALL_BITS
+from twinrun._messages import Note, Reason
 from twinrun._opening import Checkpoint, Opening, Unbuilt
-from twinrun._report import Report, Verdict, some
+from twinrun._report import Report, Verdict, add_notes, notes_of, some, with_notes
 from twinrun._side import Failed, Snapshot
 from twinrun._spec import Spec
 from twinrun._trace.store import Store
@@ -158,14 +158,20 @@ class _Check:
             reference = self._open(stack, theirs, True, beside=beside, ported=self._ported)
             candidate = self._open(stack, own, False, exact=exact, ported=self._ported)
             if reference.traits.backward != candidate.traits.backward and not beside:
-                raise NothingCompared("only one of the two has a loss or a step. Give both one")
+                raise NothingCompared(
+                    Reason.NOTHING_COMPARED(
+                        "only one of the two has a loss or a step. Give both one"
+                    )
+                )
             try:
                 with _built(False):
                     make = partial(Ported, reseeded=self._reseeded) if self._ported else Lockstep
                     driver = make(reference, candidate, options)
                     report = driver.report(self._candidate.name)
             except SplitReference:
-                raise Unavailable("only the reference splits its batch. Swap the two") from None
+                raise Unavailable(
+                    Reason.OTHER_BATCH_SPLIT("only the reference splits its batch. Swap the two")
+                ) from None
             names.update(driver.names)
             swaps += islice(driver.swaps(), _MOST_SWAPS) if isinstance(driver, Ported) else ()
             self._compiles = candidate.traits.compiles
@@ -197,17 +203,19 @@ class _Check:
             return report
         report = self._lockstep(names, mapped(best), [])
         pairs = some(f"{theirs}={own}" for theirs, own in best.items())
-        note = f"layers alike were paired in the way that agrees best: {pairs}"
-        return replace(report, notes=(note, *report.notes))
+        note = Note.PAIRED_BY_GUESS(
+            f"layers alike were paired in the way that agrees best: {pairs}"
+        )
+        return with_notes(report, [note, *notes_of(report)])
 
     def _with_versions(self, report: Report, candidate: FarSide) -> Report:
         if candidate.process.child.poll() is not None:
             return report
         there = candidate.process.peer.call(None, "versions", self.own.framework)
-        text = (
+        text = Note.ENVIRONMENT(
             f"the candidate ran {there}, and the reference {host.versions(self._theirs.framework)}"
         )
-        return replace(report, notes=(*report.notes, text))
+        return add_notes(report, text)
 
     @contextmanager
     def _engine(self, way: _Way) -> Iterator[Opaque]:
@@ -228,9 +236,9 @@ class _Check:
         except Unavailable as error:
             if not (way.engines and all(spec in way.tapped for spec in way.engines)):
                 raise
-            why = ": ".join(str(error).partition(": ")[2].splitlines()[:2])
-            note = f"it was not checked as a program, since {why}"
-            return Report(candidate="", verdict=Verdict.IDENTICAL, reason=ALL_BITS, notes=(note,))
+            why = ": ".join(error.why.splitlines()[:2])
+            note = Note.LEFT_OUT(f"it was not checked as a program, since {why}")
+            return legs.only_a_note(note)
 
     def _opaque(self, way: _Way, request: Request) -> Report:
         for variant in (variant for variant in way.variants if variant.off):

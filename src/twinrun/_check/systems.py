@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, UsageError
 
 NO_SANDBOX = (
     "the script could overwrite real files with steered numbers, and this system cannot prevent "
@@ -23,7 +23,7 @@ def _is_posix() -> bool:
 def require_for_variant() -> None:
     """Refuse a variant that runs its sides in processes of their own."""
     if not _is_posix():
-        raise Unavailable(f"it cannot run here: it starts other processes, which {_NEEDS_POSIX}")
+        raise CannotRun(f"it starts other processes, which {_NEEDS_POSIX}")
 
 
 def require_for_record() -> None:

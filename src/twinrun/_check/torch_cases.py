@@ -22,15 +22,15 @@ from twinrun._drivers.opaque.refolded import Refolded
 from twinrun._drivers.sides import Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._drivers.tapped.remembered import Outdated
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, Unavailable, UsageError
 from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
 from twinrun._frameworks.torch.sides import Kept, open_engine, open_side, open_sides
 from twinrun._frameworks.user_passes import check_known
 from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
-from twinrun._judge.verdict import ALL_BITS
+from twinrun._messages import Note
 from twinrun._opening import Unbuilt
-from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._report import Phase, Report, Verdict, add_notes, agrees
 from twinrun._side import Side
 from twinrun._spec import Spec
 
@@ -91,7 +91,7 @@ def _legs(
     if (only := [*savings, *ranks[1], *ranks[0]]) and is_model_file(rest.case):
         raise UsageError(f"{only[0].text!r} is for PyTorch cases, not for {rest.case}.")
     if only and function_of(request.case):
-        raise Unavailable(NO_TRAINING)
+        raise CannotRun(NO_TRAINING)
     own = _way(request, rest)
     is_same = rest.case is None and rest.specs == request.reference
     if any(ranks) and not (savings and is_same):
@@ -106,8 +106,10 @@ def _legs(
     saver = loader if ranks[0] == ranks[1] else saver
     for saving in savings:
         report = resuming.check(saver, loader, saving, request.seed, options)
-        notes = [f"{saving.text} was checked without {spec.text}" for spec in own.engines]
-        yield replace(report, candidate=candidate.name, notes=(*report.notes, *notes))
+        notes = [
+            Note.LEFT_OUT(f"{saving.text} was checked without {spec.text}") for spec in own.engines
+        ]
+        yield add_notes(replace(report, candidate=candidate.name), *notes)
 
 
 def _differences_legs(
@@ -150,7 +152,7 @@ def _legs_on_ranks(
     ranks, ranked = _ranks_of(own.plain), Way(own.case, own.plain)
     if _ranks_of(theirs.plain):
         if any(spec.name in _PRUNING for spec in own.plain):
-            raise Unavailable("it cannot run here: the reference has ranks, and those train")
+            raise CannotRun("the reference has ranks, and those train")
         if candidate.case is not None or own.plain != theirs.plain or not own.is_opaque:
             yield parallel.check(Way(theirs.case, theirs.plain), ranked, request.seed, options)
         for way in (w for w in (own, theirs) if w.is_opaque and (w is own or w != own)):
@@ -170,8 +172,10 @@ def _legs_on_ranks(
             compiled = replace(ranked, compiler=spec)
             yield parallel.check(ranked, compiled, request.seed, replace(options, mapping={}))
         else:
-            note = f"{spec.text} was checked in one process, and the ranks without it"
-            yield Report(candidate="", verdict=Verdict.IDENTICAL, reason=ALL_BITS, notes=(note,))
+            note = Note.LEFT_OUT(
+                f"{spec.text} was checked in one process, and the ranks without it"
+            )
+            yield legs.only_a_note(note)
 
 
 def _running_legs(

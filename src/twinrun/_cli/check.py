@@ -27,8 +27,9 @@ from twinrun._cli.shared import (
     progress_bar,
 )
 from twinrun._errors import Unavailable, UsageError
+from twinrun._messages import Message
 from twinrun._render.terminal import Terminal
-from twinrun._report import Report, Verdict, agrees, count
+from twinrun._report import Report, Verdict, agrees, count, reason_of
 
 if TYPE_CHECKING:
     from twinrun._check.request import Candidate, Request
@@ -100,7 +101,7 @@ def check(
 
     terminal = Terminal(sys.stdout)
     reports: list[Report] = []
-    skipped: dict[str, str] = {}
+    skipped: dict[str, Message] = {}
     with (
         outputs.pending(f"{case}+{reference}" if reference else case),
         sharing(len(candidates), steps) as shared,
@@ -124,22 +125,23 @@ def _sweep(
     candidates: list["Candidate"],
     terminal: Terminal,
     reports: list[Report],
-    skipped: dict[str, str],
+    skipped: dict[str, Message],
 ) -> None:
     from twinrun._check.running import try_candidate
 
     for candidate in candidates:
         if reports and reports[0].verdict is Verdict.INCONCLUSIVE:
-            skipped[candidate.name] = f"{reports[0].candidate} was inconclusive"
+            why = f"{reports[0].candidate} was inconclusive"
+            skipped[candidate.name] = reason_of(reports[0]).reworded(why)
             continue
         try:
             with progress_bar(candidate.name, request.steps) as progress:
                 reports.append(try_candidate(request, candidate, progress, sweeping=True))
         except Unavailable as error:
-            skipped[candidate.name] = str(error)
+            skipped[candidate.name] = error.message
         else:
             (terminal.brief if agrees(reports[-1]) else terminal.report)(reports[-1])
-    terminal.skipped(skipped)
+    terminal.skipped({name: why.text for name, why in skipped.items()})
     verdicts = [report.verdict for report in reports]
     tally = ", ".join(f"{verdicts.count(v)} {v}" for v in Verdict if v in verdicts)
     terminal.say(

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from twinrun._errors import UsageError
+from twinrun._messages import Message
 from twinrun._render.document import Document, Skipped, environment
 from twinrun._render.terminal import Terminal
 from twinrun._report import Report
@@ -73,14 +74,16 @@ class Outputs:
     def write(
         self,
         reports: Sequence[Report],
-        skipped: Mapping[str, str] | None = None,
+        skipped: Mapping[str, Message] | None = None,
         cut_short: bool = False,
     ) -> None:
         self._written = True
         if self._paths:
             document = Document(
                 reports=tuple(reports),
-                skipped=tuple(Skipped(*own) for own in (skipped or {}).items()),
+                skipped=tuple(
+                    Skipped(name, why.text, why.code) for name, why in (skipped or {}).items()
+                ),
                 reference=self._reference,
                 command=shlex.join(["twinrun", *masked_words(sys.argv[1:])]),
                 environment=environment(),

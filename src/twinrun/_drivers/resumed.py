@@ -12,13 +12,22 @@ from twinrun._drivers.tapped.driver import Lockstep
 from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.taps import Listener
+from twinrun._judge.verdict import diverged, inconclusive
+from twinrun._messages import Note
 from twinrun._opening import Checkpoint, Resumable
-from twinrun._report import Finding, Phase, Report, Verdict, agrees
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    add_notes,
+    agrees,
+)
 from twinrun._script import Settings
 from twinrun._side import Array, Failed, Plan, Snapshot
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Arranged, Selection
 
+ONE_BATCH_SIZE = Note.LEFT_OUT("the case does not run at another batch size, so that was left out")
 _SMALLEST_HALF = 2  # BatchNorm cannot train on one row
 
 
@@ -40,7 +49,7 @@ def report(
     reference: Resumable, load: Callable[[], Resumable], course: Course, options: Options
 ) -> Report:
     stop, origin = course.steps.start, reference.start(Store().keep)
-    state, undecided = origin, Report(candidate="", verdict=Verdict.INCONCLUSIVE, reason="")
+    state = origin
     for step in range(stop):
         if options.progress:
             options.progress(0, "training and saving")
@@ -48,10 +57,10 @@ def report(
         try:
             batch = reference.batch(step, keep)
         except Failed as error:
-            return replace(undecided, reason=reference_fails(step, error.failure))
+            return inconclusive(reference_fails(step, error.failure))
         run = reference.run(step, state, batch, Plan(depth=0, keep=keep), Listener())
         if run.failure:
-            return replace(undecided, reason=reference_fails(step, run.failure))
+            return inconclusive(reference_fails(step, run.failure))
         assert run.after
         state = run.after
     moment, doing = _Moment(stop, state, reference.helpers(state)), "save"
@@ -60,14 +69,17 @@ def report(
         driver = _Resumed(reference, load(), (origin, moment), course, options)
     except Failed as error:
         details = (f"the checkpoint does not {doing}: {error}",)
-        finding = Finding(step=stop, phase=Phase.STATE, where=None, details=details)
-        reason = "the comparison could go no further"
-        return Report(candidate="", verdict=Verdict.DIVERGED, reason=reason, findings=(finding,))
+        return diverged(Finding(step=stop, phase=Phase.STATE, where=None, details=details))
     found = driver.report("")
     how = f"saved before step {stop} through {way}, and loaded in a fresh process"
     how += f"; it also ran at batch size {driver.other_size}" if driver.other_size else ""
-    notes = found.notes if agrees(found) else (*found.notes, f"it was {how}")
-    return replace(found, coverage=replace(found.coverage, evidence=(how,)), notes=notes)
+    return with_checkpoint(found, how)
+
+
+def with_checkpoint(report: Report, how: str) -> Report:
+    """Say how the candidate was saved and loaded."""
+    report = replace(report, coverage=replace(report.coverage, evidence=(how,)))
+    return report if agrees(report) else add_notes(report, Note.CHECKPOINT(f"it was {how}"))
 
 
 class _Started:
@@ -133,7 +145,7 @@ class _Resumed(Lockstep):
         )
         resized = replace(stage, reference=reference, candidate=candidate)
         if not size or resized.record(Scope(depth=0)).run.failure:
-            self._notes.append("the case does not run at another batch size, so that was left out")
+            self._notes.append(ONE_BATCH_SIZE)
             return stage
         self.other_size = other
         return resized

@@ -17,20 +17,33 @@ from twinrun._drivers.tapped.notes import Tally
 from twinrun._drivers.tapped.remembered import Outdated, Remembered
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.taps import Listener
-from twinrun._drivers.tapped.trial import Trial
+from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
 from twinrun._drivers.variables import without_effect
 from twinrun._errors import Unavailable
 from twinrun._judge.update import changed_settings
-from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
-from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, module_name
+from twinrun._judge.verdict import (
+    NO_FURTHER,
+    OTHERS_AGREE,
+    UNSEEN_IGNORED,
+    Evidence,
+    Unseen,
+    conclude,
+    not_repeatable,
+    undecidable,
+)
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    module_name,
+)
 from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
 Progress = Callable[[int, str], None]
-
-FAILS = "the candidate fails where the reference runs: "
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Options:
     mapping: Mapping[str, str] = field(default_factory=dict)
     progress: Progress | None = None
     exact: bool = False  # a replayed script must give the trace's bits
+    has_sampler: bool = True  # False where twinrun deals a case's rows to the ranks
     swapped: bool = False  # the user's reference is this driver's candidate
     remembered: Remembered | None = None  # the reference's runs for earlier candidates
 
@@ -47,10 +61,20 @@ class Options:
 class Stop(Exception):
     """The comparison cannot go on. With a reason, that leaves it undecided."""
 
+    def __init__(self, *reasons: Message) -> None:
+        self.reasons = reasons
+
+    @property
+    def reason(self) -> Message:
+        """For a caller that makes no findings, so that a stop with one needs a reason too."""
+        return next(iter(self.reasons), not_repeatable("two calls of batch() end differently"))
+
 
 def failure_finding(step: int, failure: Failure, where: str | None = None) -> Finding:
-    details = (FAILS + failure.text,)
-    return Finding(step=step, phase=failure.phase, where=where, details=details)
+    details = (f"the candidate fails where the reference runs: {failure.text}",)
+    return Finding(
+        step=step, phase=failure.phase, where=where, details=details, exception=failure.text
+    )
 
 
 def flaw_findings(step: int, *runs: Run) -> list[Finding]:
@@ -61,9 +85,9 @@ def flaw_findings(step: int, *runs: Run) -> list[Finding]:
     ]
 
 
-def reference_fails(step: int, failure: Failure) -> str:
+def reference_fails(step: int, failure: Failure) -> Message:
     place = "" if failure.path is None else f" in {module_name(failure.path)}"
-    return f"the reference fails at step {step}{place}\n{failure.text}"
+    return Reason.REFERENCE_FAILS(f"the reference fails at step {step}{place}\n{failure.text}")
 
 
 class TwoSides:
@@ -73,14 +97,14 @@ class TwoSides:
         self._reference, self._candidate, self._options = reference, candidate, options
         self._tally = Tally(options.ignore, reference.layout.modules)
         self._findings: dict[Place, Finding] = {}
-        self._doubts: list[str] = []
+        self._doubts: list[Message] = []
         self._unseen: list[Unseen] = []
         self._evidence: list[str] = []
-        self._notes: list[str] = []
+        self._notes: list[Message] = []
         self._batches: dict[bytes, int] = {}
         self._starts_apart: list[state.Given] = []
         self._stopped = False
-        self._stopped_because = "the comparison could go no further"
+        self._stopped_because = NO_FURTHER
         store = Store()
         first = options.remembered.start(reference) if options.remembered else None
         store.adopt(first.arrays.values() if first else ())
@@ -116,7 +140,7 @@ class TwoSides:
 
     def _halt(self, stop: Stop) -> None:
         self._stopped = True
-        self._doubts[:0] = stop.args
+        self._doubts[:0] = stop.reasons
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
         return call_order(side, start)
@@ -136,32 +160,23 @@ class TwoSides:
         lost = self._tally.lost_updates.finding()
         findings = (*self._findings.values(),)
         findings += (lost,) if lost and all(f.phase is not lost.phase for f in findings) else ()
-        verdict, reason = self._verdict(bool(findings))
-        unseen_names = tuple(dict.fromkeys(own.name for own in self._unseen_so_far()))
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
         modules = (Module(p, own.kind, own.source) for p, own in sides[0].layout.modules.items())
         detail = self._tally.sheet.detail(modules, findings)
         if self._options.swapped and findings:
-            notes.append("the reference splits its batch, so the findings call it the candidate")
+            notes.append(
+                Note.SIDES_SWAPPED(
+                    "the reference splits its batch, so the findings call it the candidate"
+                )
+            )
             names = {b: a for a, b in self._pairing.modules.items()}
             findings = tuple(
                 replace(f, where=None if f.where is None else names.get(f.where)) for f in findings
             )
             detail = detail.renamed(names)
-        if verdict is Verdict.DIVERGED:
-            notes[:0] = [doubt.splitlines()[0] for doubt in dict.fromkeys(self._doubts[:1])]
-            notes += [not_compared(self._unseen)] if self._unseen else []
         coverage = self._tally.coverage(self._unpaired.names(), self._evidence)
-        return Report(
-            candidate=name,
-            verdict=verdict,
-            reason=reason,
-            coverage=replace(coverage, unseen=unseen_names),
-            findings=findings,
-            notes=tuple(dict.fromkeys(notes)),
-            detail=detail,
-        )
+        return conclude(name, self._evidence_for(findings), coverage, notes, detail)
 
     def _not_run(self) -> Iterator[Unseen]:
         """What is known to differ, and that the steps have not brought into play."""
@@ -174,26 +189,26 @@ class TwoSides:
             if schedules[0].keys() == schedules[1].keys() and not self._findings:
                 yield Unseen("scheduler", why)
             else:
-                self._notes.append(why)
+                self._notes.append(Note.SCHEDULERS_DIFFER(why))
 
     def _schedules(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
         return self._reference.layout.schedule, self._candidate.layout.schedule
 
-    def _verdict(self, has_findings: bool) -> tuple[Verdict, str]:
+    def _evidence_for(self, findings: tuple[Finding, ...]) -> Evidence:
         tally = self._tally
-        others = "some others are undecided" if self._doubts else "all the others agree"
+        others = "some others are undecided" if self._doubts else OTHERS_AGREE
         others = self._stopped_because if self._stopped else others
         empty = "the model returned no tensor"
         empty = "every output is ignored" if self._options.ignore else empty
-        evidence = Evidence(
-            fault=others if has_findings else None,
+        return Evidence(
+            findings=findings,
+            others=others,
             doubts=self._doubts,
             unseen=self._unseen_so_far(),
             empty=None if tally.computed else empty,
             bits_differ=tally.bits_differ,
             in_float64=tally.in_float64 and tally.rulings > 0,
         )
-        return decide(evidence)
 
     def _unseen_so_far(self) -> list[Unseen]:
         return self._unseen
@@ -202,7 +217,7 @@ class TwoSides:
         """Note something that cannot be compared, unless the user has accepted that."""
         if paths.matches(unseen.name, self._options.ignore):
             self._tally.use_globs([unseen.name])
-            self._tally.mention(f"not compared, and {IGNORED}: {{}}", [unseen.name])
+            self._tally.mention(UNSEEN_IGNORED, [unseen.name])
         elif unseen not in self._unseen:
             self._unseen.append(unseen)
 
@@ -252,10 +267,11 @@ class TwoSides:
         for entry, stored in first.arrays.items():
             if entry not in second.arrays or second.arrays[entry].digest != stored.digest:
                 raise Stop(
-                    f"the reference does not repeat: {what} gave other values of {entry.name} "
-                    "when called "
-                    "again\n"
-                    "Draw from the global generators, which twinrun seeds, or seed your own."
+                    not_repeatable(
+                        f"{what} gave other values of {entry.name} "
+                        "when called again\n"
+                        "Draw from the global generators, which twinrun seeds, or seed your own."
+                    )
                 )
 
     def _step(self, step: int) -> None:
@@ -266,13 +282,15 @@ class TwoSides:
 
     def _require_sound(self, step: int, failure: Failure | None, recording: Recording) -> None:
         if failure and failure.unsupported and self._reference.variants:
-            raise Unavailable(f"the reference cannot run here: {failure.text}")
+            raise Unavailable(Reason.CANNOT_RUN(f"the reference cannot run here: {failure.text}"))
         if failure:
             raise Stop(reference_fails(step, failure))
         if place := first_not_finite(recording.trace):
             raise Stop(
-                "the reference is not finite: NaN or infinity first appears at "
-                f"step {step}, in {place}"
+                Reason.REFERENCE_NOT_FINITE(
+                    "the reference is not finite: NaN or infinity first appears at "
+                    f"step {step}, in {place}"
+                )
             )
 
     def _advance(self, trial: Trial) -> None:
@@ -332,7 +350,9 @@ class TwoSides:
                 self._require_repeat(theirs, again, f"batch({step})")
             self._add(given.batch_finding(step, wrong[0], self._batches))
         if not all(g.fits for g in shared):
-            raise Stop(*([] if wrong else ["the two batches differ in shape"]))
+            raise Stop(
+                *([] if wrong else [Reason.OTHER_BATCH_LAYOUT("the two batches differ in shape")])
+            )
         self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
 
     def _note_doubts(self, result: Result) -> None:
@@ -340,29 +360,33 @@ class TwoSides:
         self._doubts += result.doubts
         for fault in result.unsteady:
             self._doubts.append(
-                f"the reference does not repeat: at step {step}, {_named(fault)} differs between "
-                "two runs from the same state\n"
-                "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
-                "deterministic."
+                not_repeatable(
+                    f"at step {step}, {_named(fault)} differs between "
+                    "two runs from the same state\n"
+                    "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
+                    "deterministic."
+                )
             )
         for tensor, trial in result.undecided:
             if any(owner == tensor.owner for _, owner in self._findings):
                 continue
-            if trial.wide_failure:
-                why = f"the run in float64 fails\n{trial.wide_failure.text}"
-            elif trial.drew_unshared(tensor):
-                why = (
-                    "the two sides cannot share its random numbers. Set that dropout to 0, seed "
-                    "its generator, or pass the noise in as an input"
-                )
-            elif any(own.compiled for work in trial.work for own in work.values()):
-                why = "compiled code cannot be run again. Use `twinrun check --against compile`"
-            else:
-                why = "float64 gives no trustworthy noise floor for it"
+            code, why = _why_undecided(tensor, trial)
             name = subject(replace(tensor, owner=None))
-            self._doubts.append(
-                f"the deciding test was not possible: at step {step}, {name} differs, and {why}"
-            )
+            self._doubts.append(undecidable(code, f"at step {step}, {name} differs, and {why}"))
+
+
+def _why_undecided(tensor: Tensor, trial: Trial) -> tuple[Reason, str]:
+    if trial.wide_failure:
+        return Reason.FLOAT64_FAILS, f"the run in float64 fails\n{trial.wide_failure.text}"
+    if trial.drew_unshared(tensor):
+        return Reason.RANDOM_NUMBERS_NOT_SHARED, (
+            "the two sides cannot share its random numbers. Set that dropout to 0, seed its "
+            "generator, or pass the noise in as an input"
+        )
+    if any(work.compiled for side in trial.work for work in side.values()):
+        why = "compiled code cannot be run again. Use `twinrun check --against compile`"
+        return Reason.COMPILED_CODE, why
+    return Reason.NO_NOISE_FLOOR, "float64 gives no trustworthy noise floor for it"
 
 
 def _named(fault: Fault) -> str:

@@ -13,6 +13,7 @@ from twinrun._errors import Unavailable
 from twinrun._graph import Arrays, Axes
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float
+from twinrun._messages import Message, Note, Reason
 from twinrun._report import some
 from twinrun._side import Array
 
@@ -40,7 +41,7 @@ def only_at(batch: Arrays, usual: Arrays) -> str:
 
 def try_each(
     batch: Arrays, axes: Axes, runs: Callable[[Arrays], bool], ignore: Sequence[str]
-) -> list[str]:
+) -> list[Message]:
     """Call `runs` on the batch at other sizes, and give notes on what was tried.
 
     It answers whether the reference could run them. An axis that `ignore` names keeps its length.
@@ -67,8 +68,12 @@ def try_each(
     }
     tried = [f"{names[p]} = {', '.join(map(str, sorted(n)))}" for p, n in lengths.items() if n]
     stuck = [str(names[place]) for place, found in lengths.items() if not found]
-    notes = [f"free axes were also tried at {'; '.join(dict.fromkeys(tried))}"] if tried else []
-    return notes + [f"no other size could be run for {some(stuck)}"] * bool(stuck)
+    notes = (
+        [Note.OTHER_SIZES(f"free axes were also tried at {'; '.join(dict.fromkeys(tried))}")]
+        if tried
+        else []
+    )
+    return notes + [Note.LEFT_OUT(f"no other size could be run for {some(stuck)}")] * bool(stuck)
 
 
 def shared_axes(reference: Axes, candidate: Axes) -> Axes:
@@ -104,8 +109,11 @@ def shared_axes(reference: Axes, candidate: Axes) -> Axes:
                 fits &= mine == wanted
         if not fits:
             raise Unavailable(
-                f"no input fits both files: the reference takes {name} as {list(reference[name])}, "
-                f"and the candidate as {list(shape)}\nExport both with the same or with free axes."
+                Reason.NOTHING_COMPARED(
+                    f"no input fits both files: the reference takes {name} as "
+                    f"{list(reference[name])}, and the candidate as {list(shape)}\nExport both "
+                    "with the same or with free axes."
+                )
             )
     return {name: tuple(shape) for name, shape in axes.items()}
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from twinrun._errors import Unavailable, UsageError, suggest, user_traceback
+from twinrun._errors import NoEffect, UsageError, suggest, user_traceback
 from twinrun._frameworks.settings import Settings
 from twinrun._graph import Pass
 from twinrun._report import some
@@ -101,7 +101,7 @@ class UserPasses(Generic[G]):
         if not self._fired and self._left_out:
             return f"the list ran without {some(sorted(self._left_out))}"
         if not self._fired:
-            raise Unavailable("it had no effect: no pass of the list changed the graph")
+            raise NoEffect("no pass of the list changed the graph")
         return f"the graph was changed by {some(n for n in self._functions if n in self._fired)}"
 
     def advice(self, passes: Sequence[str]) -> list[str]:

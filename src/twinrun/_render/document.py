@@ -5,7 +5,8 @@ import platform
 import sys
 from dataclasses import dataclass, field
 
-from twinrun._report import IGNORED, Report, Verdict, count
+from twinrun._messages import Note
+from twinrun._report import Report, Verdict, count
 from twinrun._secrets import masked
 
 _LIBRARIES = ("torch", "paddle", "nnabla", "onnx", "onnxruntime", "transformers", "numpy")
@@ -22,6 +23,7 @@ _TITLES = {
 class Skipped:
     candidate: str
     reason: str
+    reason_code: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reason", masked(self.reason))
@@ -52,8 +54,8 @@ class Document:
 
     @property
     def title(self) -> str:
-        notes = (note for report in self.reports for note in report.notes)
-        ignores = self.verdict in _WORST_FIRST[2:] and any(IGNORED in note for note in notes)
+        codes = {code for report in self.reports for code in report.note_codes}
+        ignores = self.verdict in _WORST_FIRST[2:] and Note.IGNORED in codes
         return self._outcome() + ", apart from what was ignored" * ignores
 
     def _outcome(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from twinrun._detail import MARKS, OUTSIDE, Detail
 from twinrun._errors import UsageError
+from twinrun._messages import Note
 from twinrun._render.document import Document
 from twinrun._report import Phase, Report, Verdict, bytes_text
 
@@ -57,11 +58,22 @@ def read(path: Path) -> Document:
         raise UsageError(
             f"{path} is damaged, or from a newer twinrun: {error}. {_WRITE_ONE}"
         ) from None
+    document = replace(document, reports=tuple(map(_with_codes, document.reports)))
+    if any(len(report.notes) != len(report.note_codes) for report in document.reports):
+        raise UsageError(
+            f"{path} is damaged: a report's notes do not fit their codes. {_WRITE_ONE}"
+        )
     if any(bool(own.findings) != (own.verdict is Verdict.DIVERGED) for own in document.reports):
         raise UsageError(f"{path} is damaged: a verdict does not fit its findings. {_WRITE_ONE}")
     if not all(_holds_together(own.detail) for own in document.reports if own.detail):
         raise UsageError(f"{path} is damaged: a report's detail does not fit. {_WRITE_ONE}")
     return document
+
+
+def _with_codes(report: Report) -> Report:
+    """Migrate a report that was written without codes. The page's title needs one of them."""
+    codes = (Note.IGNORED if "ignored on request" in n else Note.UNKNOWN for n in report.notes)
+    return replace(report, note_codes=report.note_codes or tuple(code.value for code in codes))
 
 
 def _parsed(path: Path) -> Any:

@@ -13,6 +13,7 @@ from twinrun._check.elsewhere.wire import Far, Gone, Lent, Request
 from twinrun._errors import UsageError
 from twinrun._frameworks.known import Framework
 from twinrun._frameworks.shared.sending import pickled
+from twinrun._messages import Message
 from twinrun._opening import Checkpoint, Convention, Opening
 from twinrun._report import Phase
 from twinrun._side import Failed, Failure, Keep, Layout, Plan, Run, Snapshot, Tap, Traits
@@ -68,7 +69,7 @@ class FarSide:
         return replace(traits, skims=False)
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Message, ...]:
         return tuple(self._read("notes"))
 
     @property

@@ -17,12 +17,11 @@ from typing import IO, Any
 import ml_dtypes  # noqa: F401  (gives NumPy the names of its types)
 import numpy as np
 
-from twinrun._errors import NothingCompared, Unavailable, UsageError
+from twinrun._errors import Unavailable, UsageError
 from twinrun._side import Array, Failed, Optimizer, Plan, Shape, Snapshot
 from twinrun._trace.store import raw_bytes
 
 _LENGTH = struct.Struct("<Q")
-_KNOWN_ERRORS = (NothingCompared, Unavailable, UsageError)
 
 
 class Gone(Exception):
@@ -72,11 +71,11 @@ class Request:
 @dataclass(frozen=True)
 class Reply:
     value: Any = None
-    error: tuple[type[Exception], Any] | None = None
+    error: tuple[type[Exception], tuple[Any, ...]] | None = None  # its class and arguments
 
     def result(self) -> Any:
         if self.error:
-            raise self.error[0](self.error[1])
+            raise self.error[0](*self.error[1])
         return self.value
 
 
@@ -176,12 +175,13 @@ class Peer:
         except Gone:
             raise
         except Failed as error:
-            self.send(Reply(error=(Failed, error.failure)))
-        except _KNOWN_ERRORS as error:
-            kind = next(kind for kind in _KNOWN_ERRORS if isinstance(error, kind))
-            self.send(Reply(error=(kind, str(error))))
+            self.send(Reply(error=(Failed, (error.failure,))))
+        except Unavailable as error:
+            self.send(Reply(error=(type(error), error.args)))
+        except UsageError as error:
+            self.send(Reply(error=(UsageError, (str(error),))))
         except Exception as error:
-            self.send(Reply(error=(FarFault, "".join(traceback.format_exception(error)))))
+            self.send(Reply(error=(FarFault, ("".join(traceback.format_exception(error)),))))
 
     def wait(self) -> Any:
         """The result of the latest call. Until it comes, the other's calls are answered."""

@@ -16,8 +16,16 @@ from twinrun._check.scripts.launch import raise_inner
 from twinrun._drivers.ranks.judge import Together, merged
 from twinrun._drivers.sides import Options
 from twinrun._errors import UsageError
+from twinrun._judge.verdict import diverged, inconclusive
+from twinrun._messages import Message
 from twinrun._render.json import report_from
-from twinrun._report import Finding, Report, Verdict, on_ranks, with_detail
+from twinrun._report import (
+    Finding,
+    Report,
+    Verdict,
+    on_ranks,
+    with_detail,
+)
 from twinrun._trace.folder import Reader
 
 
@@ -75,11 +83,11 @@ def standing_of(
     with _beating(exchange):
         patience = 0 if len(supervisor.ranks) == len(ranks) else 3 * GRACE
         _wait(lambda: all(map(is_settled, ranks)), lambda: exchange.latest_beat("hosts"), patience)
-        for kind, text in filter(None, (exchange.get(f"broken-{rank}") for rank in ranks)):
+        for kind, why in filter(None, (exchange.get(f"broken-{rank}") for rank in ranks)):
             if kind == "limit":
-                undecided = Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=text)
+                undecided = inconclusive(Message(**why), name)
                 return {"report": asdict(undecided), "step": 0, "over": True}
-            raise_inner(kind, text)
+            raise_inner(kind, why)
         standings = [exchange.standing(rank) for rank in ranks]
         ending = fates.ending(exchange, len(ranks), timeout)
         if ending and ending.where not in trace.header.layout.modules:
@@ -114,7 +122,5 @@ def _report(
         judge = Together(trace, Reader(exchange.steps), play_together, options)
         return judge.answer(name, of_ranks, ending)
     if findings := (*merged(of_ranks, len(standings)), *filter(None, [ending])):
-        reason = "the comparison could go no further"
-        report = Report(candidate=name, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
-        return with_detail(report, ranks=len(standings))
+        return with_detail(diverged(*findings, candidate=name), ranks=len(standings))
     return next((r for r in of_ranks.values() if r.verdict is Verdict.INCONCLUSIVE), None)

@@ -82,9 +82,9 @@ class Post:
         if not self.over:
             self.exchange.touch("trouble")
 
-    def broke(self, kind: str, text: str) -> None:
+    def broke(self, kind: str, why: object) -> None:
         """twinrun itself cannot go on."""
-        self._put("broken", [kind, text])
+        self._put("broken", [kind, why])
         self.exchange.touch("trouble")
 
     def ended(self) -> None:

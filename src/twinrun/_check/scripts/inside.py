@@ -25,6 +25,7 @@ from twinrun._drivers.sides import Options
 from twinrun._errors import NoRoom, Unavailable, UsageError, is_out_of_room
 from twinrun._frameworks import known
 from twinrun._frameworks.shared.patching import FRAMES_PER_FRAME
+from twinrun._messages import Message
 from twinrun._render.terminal import Terminal
 from twinrun._script import CRASH, EXIT, Enough, Fingerprint, Script, Steering, Taken, Team
 from twinrun._side import Failure
@@ -177,18 +178,18 @@ class _Observer:
         folder = self._order.get("sandbox")
         is_over = isinstance(self._inner, Replaying) and self._inner.is_over
         if folder and not is_over and (limit := Sandbox(Path(folder)).hindrance(failure)):
-            self._give_up(f"{limit}\n{failure.text}")
+            self._give_up(limit.reworded(f"{limit}\n{failure.text}"))
         elif isinstance(self._inner, Replaying):
             self._inner.crashed(failure)
         if self._post:
             self._post.failed(failure)
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, why: Message) -> None:
         """A limit of twinrun's has ended the replay."""
         with suppress(OSError):
-            self._mailbox.put("limit", why)
+            self._mailbox.put("limit", asdict(why))
             if self._post:
-                self._post.broke("limit", why)
+                self._post.broke("limit", asdict(why))
 
     def fail(self, error: BaseException) -> None:
         self._moment = None
@@ -196,7 +197,7 @@ class _Observer:
             if isinstance(error, OSError) and is_out_of_room(str(error)):
                 error = NoRoom("the replay's own files")
             if isinstance(error, Unavailable):
-                self._give_up(str(error))
+                self._give_up(error.message)
                 self._inner.abandon()
         if isinstance(error, OSError):
             error = UsageError(f"a file cannot be written: {error.strerror}. Make room for it")

@@ -19,13 +19,27 @@ from twinrun._check.systems import may_write_anywhere
 from twinrun._drivers import paths
 from twinrun._drivers.recorded.lineup import ending_of
 from twinrun._drivers.recorded.replaying import STOPPED
-from twinrun._drivers.sides import Options, Progress
+from twinrun._drivers.sides import Options, Progress, failure_finding
 from twinrun._errors import UsageError, short_path
-from twinrun._judge.verdict import Evidence, decide
+from twinrun._judge.verdict import (
+    inconclusive,
+    nothing_compared,
+    with_doubt,
+    with_findings,
+)
+from twinrun._messages import Message, Note, Reason
 from twinrun._render.json import report_from
-from twinrun._report import IGNORED, Finding, Phase, Report, Verdict, agrees, count, some
+from twinrun._report import (
+    Phase,
+    Report,
+    add_notes,
+    agrees,
+    count,
+    some,
+)
 from twinrun._script import CRASH, FINAL_STATE, LATER_STEPS, TAKEN
 from twinrun._secrets import masked_words
+from twinrun._side import Failure
 from twinrun._trace.folder import Reader
 
 _LONGEST_NAME = 80
@@ -64,8 +78,7 @@ def _name(command: Sequence[str]) -> str:
 def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
     name = _name(request.command)
     if not trace.numbers:
-        reason = f"nothing was compared: {request.trace} holds no finished step"
-        return Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        return inconclusive(nothing_compared(f"{request.trace} holds no finished step"), name)
     if request.first is not None and request.first > trace.numbers[-1]:
         raise UsageError(
             f"--from-step is {request.first}, and {request.trace} ends with step "
@@ -75,7 +88,7 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
     order |= {"name": name, "first": request.first, "exact": request.exact}
     order |= {"ignore": request.ignore, "mapping": request.mapping}
     order |= {"timeout": request.timeout, "on workers": bool(request.workers)}
-    notes: list[str] = []
+    notes: list[Message] = []
     with ExitStack() as stack:
         order |= {"exchange": (exchange := stack.enter_context(_exchange_in(trace)))}
         sandbox = stack.enter_context(_sandbox(request.writable, notes))
@@ -91,14 +104,15 @@ def replay(request: Replay, trace: Reader, **streams: Any) -> Report:
         if mailbox.has("interrupted"):
             raise KeyboardInterrupt
         launch.raise_inner_error(mailbox)
-        limit = mailbox.get("limit")
+        limit = Message(**told) if (told := mailbox.get("limit")) else None
         if ranks.exchange and not limit:
             judging = Options(0, request.ignore, request.mapping, request.progress, request.exact)
+            judging = replace(judging, has_sampler=not request.workers)
             mailbox.put("standing", standing_of(ranks, trace, name, judging, request.timeout))
         status = STOPPED if ranks.stopped or mailbox.has("stopped") else status
         limit = limit or (sandbox.hindrance(None) if sandbox and status else None)
         report = _answer(mailbox, trace, name, status, limit)
-    return replace(report, notes=(*report.notes, *notes))
+    return add_notes(report, *notes)
 
 
 @contextmanager
@@ -115,7 +129,7 @@ def _exchange_in(trace: Reader) -> Iterator[str | None]:
 
 
 @contextmanager
-def _sandbox(writable: Sequence[Path], notes: list[str]) -> Iterator[Sandbox | None]:
+def _sandbox(writable: Sequence[Path], notes: list[Message]) -> Iterator[Sandbox | None]:
     """None if the script may write anywhere. Afterwards `notes` tells what it has written."""
     if may_write_anywhere(writable):
         yield None
@@ -128,64 +142,59 @@ def _sandbox(writable: Sequence[Path], notes: list[str]) -> Iterator[Sandbox | N
         raise
     changed, versions = sandbox.collect()
     if changed:
-        notes.append(
+        text = (
             f"the script's numbers were steered, so its changes to {count(len(changed), 'file')} "
             f"were kept from the real ones ({some(map(short_path, changed))})"
-            + f"; its versions are in {versions}"
-            * versions.exists()
         )
+        text += f"; its versions are in {versions}" if versions.exists() else ""
+        notes.append(Note.WRITES_REDIRECTED(text))
 
 
-def _answer(mailbox: Mailbox, trace: Reader, name: str, status: int, limit: str | None) -> Report:
+def _answer(
+    mailbox: Mailbox, trace: Reader, name: str, status: int, limit: Message | None
+) -> Report:
     """`limit` says how twinrun itself may have made the script fail."""
     standing = mailbox.get("standing") or {"report": None, "step": 0, "over": False}
-    ignore = mailbox.get("order")["ignore"]
-    step, blank = standing["step"], Report(candidate=name, verdict=Verdict.INCONCLUSIVE, reason="")
-    report = report_from(standing["report"]) if standing["report"] else blank
+    ignore, step = mailbox.get("order")["ignore"], standing["step"]
+    if standing["report"]:
+        report = report_from(standing["report"])
+    else:
+        report = inconclusive(_why_no_step(mailbox, trace, step, status), name)
     if standing["over"] and not mailbox.has("limit"):
         if status == STOPPED:
-            return _with(report, "twinrun stopped the script, as there was no more to compare")
+            text = "twinrun stopped the script, as there was no more to compare"
+            return add_notes(report, Note.SCRIPT_STOPPED(text))
         if status and agrees(report):
             text = f"after the trace's last step, the command exited with {status}"
             if paths.matches(FINAL_STATE, ignore) or ending_of(trace).get(TAKEN) == CRASH:
-                return _with(report, text)
-            advice = limit or f"See its output, or accept that with --ignore {FINAL_STATE}."
-            return _cut_short(report, f"{text}\n{advice}", unseen=FINAL_STATE)
+                return add_notes(report, Reason.SCRIPT_FAILS_AT_END(text))
+            advice = f"See its output, or accept that with --ignore {FINAL_STATE}."
+            why = limit or Reason.SCRIPT_FAILS_AT_END(advice)
+            return _cut_short(report, why.reworded(f"{text}\n{why}"), FINAL_STATE)
         return report
     if limit:
-        return _cut_short(report, limit)
+        return with_doubt(report, limit)
     if status and mailbox.has("attached"):
-        details = (f"the candidate fails where the reference runs: it exited with {status}",)
-        finding = Finding(step=step, phase=Phase.STATE, where=None, details=details)
-        findings, reason = (*report.findings, finding), "the comparison could go no further"
-        return replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
-    if standing["report"]:
-        last = trace.numbers[-1]
-        missed = f"step {step} was" if step == last else f"steps {step} to {last} were"
-        text = f"the script ended after step {step - 1}, so the trace's {missed} not compared"
-        if paths.matches(LATER_STEPS, ignore):
-            return _with(report, f"{text}; that is {IGNORED}")
-        advice = (
-            f"Let it run as long, record fewer steps, or accept it with --ignore {LATER_STEPS}."
-        )
-        return _cut_short(report, f"{text}\n{advice}", unseen=LATER_STEPS)
+        finding = failure_finding(step, Failure(Phase.STATE, None, f"it exited with {status}"))
+        return with_findings(report, (*report.findings, finding))
+    if not standing["report"]:
+        return report
+    last = trace.numbers[-1]
+    missed = f"step {step} was" if step == last else f"steps {step} to {last} were"
+    text = f"the script ended after step {step - 1}, so the trace's {missed} not compared"
+    if paths.matches(LATER_STEPS, ignore):
+        return add_notes(report, Note.IGNORED(f"{text}; that is ignored on request"))
+    advice = f"Let it run as long, record fewer steps, or accept it with --ignore {LATER_STEPS}."
+    return _cut_short(report, Reason.SCRIPT_ENDED_EARLY(f"{text}\n{advice}"), LATER_STEPS)
+
+
+def _why_no_step(mailbox: Mailbox, trace: Reader, step: int, status: int) -> Message:
     why = launch.why_no_step(mailbox, trace.header.trains)
     if 0 < step <= trace.numbers[0]:
         why = f"the script ended before step {trace.numbers[0]}, where the trace begins"
-    if status:
-        why = f"the command exited with {status}, and {why}"
-    return replace(report, reason=f"nothing was compared: {why}")
+    return nothing_compared(f"the command exited with {status}, and {why}" if status else why)
 
 
-def _cut_short(report: Report, why: str, unseen: str | None = None) -> Report:
-    """What has been found stands, and agreement does not."""
-    names = (*report.coverage.unseen, *filter(None, [unseen]))
-    report = replace(report, coverage=replace(report.coverage, unseen=names))
-    if report.findings:
-        return _with(report, why.splitlines()[0])
-    verdict, reason = decide(Evidence(doubts=[why]))
-    return replace(report, verdict=verdict, reason=reason)
-
-
-def _with(report: Report, note: str) -> Report:
-    return replace(report, notes=(*report.notes, note))
+def _cut_short(report: Report, why: Message, unseen: str) -> Report:
+    coverage = replace(report.coverage, unseen=(*report.coverage.unseen, unseen))
+    return with_doubt(replace(report, coverage=coverage), why)

@@ -24,17 +24,25 @@ from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.taps import Recorder
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._drivers.tapped.widening import types_to_widen
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.distance import is_near, ratio
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.slopes import Slope
-from twinrun._report import Finding, Phase, Report, Verdict, count, some
+from twinrun._judge.verdict import DIFFERENCES_IGNORED, not_repeatable, undecidable
+from twinrun._messages import Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    Verdict,
+    count,
+    some,
+)
 from twinrun._side import GRADIENT_OF, Failure, Key, Learner, Plan, Role
 from twinrun._trace.store import Store
 
 _AGREE = "the gradients are the derivatives of the forward pass"
-_IMPOSSIBLE = "the deciding test was not possible: "
 _NOT_WRITTEN = re.compile(r"is not implemented|no autograd formula|must implement either")
 # Finding an element takes some forty evaluations, and only the first findings are shown in full.
 _ELEMENTS_SOUGHT = 3
@@ -43,8 +51,8 @@ _ELEMENTS_SOUGHT = 3
 class Differences(TwoSides):
     def __init__(self, side: Learner, options: Options) -> None:
         if not side.traits.backward:
-            why = "\n".join(["the case has no backward pass", *side.notes])
-            raise Unavailable(f"it had no effect: {why}")
+            why = "\n".join(["the case has no backward pass", *map(str, side.notes)])
+            raise NoEffect(f"{why}")
         # A function's inputs are the same at every step.
         steps = 1 if side.traits.function else options.steps
         super().__init__(side, side, replace(options, steps=steps, mapping={}))
@@ -56,7 +64,9 @@ class Differences(TwoSides):
         trial = real = self._real_run(self._stage(step))
         if real.uses_tf32:
             trial = self._real_run(tf32.switched_off(real.stage))
-            self._notes.append("TF32 was switched off, since its rounding would hide a fault")
+            self._notes.append(
+                Note.RUN_CHANGED("TF32 was switched off, since its rounding would hide a fault")
+            )
         precision, ignore = trial.recording.run.precision, self._options.ignore
         accuracy = Accuracy(trial, trial.tensors)
         unsound = [] if accuracy.failed else accuracy.unsound()
@@ -64,7 +74,9 @@ class Differences(TwoSides):
         if accuracy.failed or any(tensor.phase is not Phase.BACKWARD for tensor in unsound):
             self._differentiate(trial, frozenset())
             why = "fails" if accuracy.failed else "is another function"
-            self._notes.append(f"the slopes are from {precision}, since the run in float64 {why}")
+            self._notes.append(
+                Note.NO_FLOAT64(f"the slopes are from {precision}, since the run in float64 {why}")
+            )
         else:
             self._differentiate(trial, types_to_widen(trial))
             wrong = [tensor for tensor in unsound if not is_ignored(tensor, ignore)]
@@ -83,7 +95,9 @@ class Differences(TwoSides):
         if recording.run.failure:
             scope = Scope(depth=0)
             recording = stage.record(scope, keep)
-            self._notes.append("the model fails with taps, so it was checked as a whole")
+            self._notes.append(
+                Note.JUDGED_WHOLE("the model fails with taps, so it was checked as a whole")
+            )
         sites = recording.trace.sites.items()
         forward = {site: own for site, own in sites if site.role in (*GRADIENT_OF, Role.LOSS)}
         only_forward = replace(recording, trace=replace(recording.trace, sites=forward))
@@ -97,14 +111,16 @@ class Differences(TwoSides):
                 continue
             if not is_near(second.load(), first.load(), limits.SAME_TENSOR_UNITS):
                 raise Stop(
-                    f"the reference does not repeat: {subject(replace(tensor, owner=None))} "
-                    "differs between two runs\nLook for an unseeded generator, or a clock."
+                    not_repeatable(
+                        f"{subject(replace(tensor, owner=None))} "
+                        "differs between two runs\nLook for an unseeded generator, or a clock."
+                    )
                 )
         return trial
 
     def _fail(self, step: int, failure: Failure) -> None:
         if failure.unsupported:
-            raise Unavailable(f"it cannot run here: {failure.text}")
+            raise CannotRun(f"{failure.text}")
         if failure.phase is not Phase.BACKWARD or _NOT_WRITTEN.search(failure.text):
             raise Stop(reference_fails(step, failure))
         details = (f"it fails, though the forward pass runs: {failure.text}",)
@@ -117,7 +133,7 @@ class Differences(TwoSides):
         self._side.run(stage.step, runner.state, runner.batch, plan, tap := Recorder(stage.store))
         ran = any(site.role is Role.CARRIED_GRADIENT for site in tap.trace.sites)
         if self._side.traits.own_step and not ran:
-            raise Unavailable("it had no effect: the case's step() never calls backward()")
+            raise NoEffect("the case's step() never calls backward()")
         runs = Runs(stage, replace(plan, widen=widen))
         learning = {n: rows for n, rows in self._side.learning.items() if not self._ignores(n)}
         unit, elements = limits.UNITS[trial.recording.run.precision], 0
@@ -125,7 +141,7 @@ class Differences(TwoSides):
             accounts = Accounts(tap.trace, trial.owners, passes)
             first = Ledger(Setting(runs, accounts, tap.trace, learning, unit), Spot())
             if first.run.failure:
-                raise Stop(_IMPOSSIBLE + first.run.failure.text)
+                raise Stop(undecidable(Reason.FLOAT64_FAILS, first.run.failure.text))
             if moving := first.count_elements():
                 elements = max(elements, moving)
                 survey = Survey(*self._bridged(self._with_symmetry(first)))
@@ -136,7 +152,7 @@ class Differences(TwoSides):
                 self._blame(trial, survey)
                 self._sum_up(stage.step, survey)
         if not elements:
-            raise Unavailable("it had no effect: no weight or input has an element with a gradient")
+            raise NoEffect("no weight or input has an element with a gradient")
         self._points, self._elements = self._points + runs.count, max(self._elements, elements)
 
     def _ignores(self, path: Account) -> bool:
@@ -146,7 +162,9 @@ class Differences(TwoSides):
         variables = first.accounts.variables() if self._side.traits.function else ()
         if not (symmetric := [*filter(first.is_symmetric, variables)]):
             return first
-        self._notes.append("a symmetric matrix with a symmetric gradient was kept symmetric")
+        self._notes.append(
+            Note.RUN_CHANGED("a symmetric matrix with a symmetric gradient was kept symmetric")
+        )
         return Ledger(replace(first.setting, symmetric=symmetric), Spot())
 
     def _bridged(self, first: Ledger) -> tuple[Ledger, set[Key]]:
@@ -154,13 +172,15 @@ class Differences(TwoSides):
         accounts, constants = first.accounts, self._side.constants
         loose = {key for key in accounts.boundaries if key not in first.setting.trace.tracked}
         meant = {k for k in loose if accounts.sides_of(k)[1] is None and k.slot in constants}
-        text = "outputs that their operator declares to have no gradient were left out: {}"
+        text = Note.LEFT_OUT(
+            "outputs that their operator declares to have no gradient were left out: {}"
+        )
         self._tally.mention(text, sorted(key.slot for key in meant))
         if loose - meant and (moving := first.moving(loose - meant, limits.COARSE_STEPS[0])):
             if not (failure := (bridged := Ledger(first.setting, Spot(), moving)).run.failure):
                 return bridged, moving
             if not accounts.has_loss:
-                raise Stop(_IMPOSSIBLE + failure.text)
+                raise Stop(undecidable(Reason.REFERENCE_FAILS, failure.text))
         return first, set()
 
     def _require_finite(self, step: int, ledger: Ledger) -> None:
@@ -176,8 +196,10 @@ class Differences(TwoSides):
         nearby = ledger.measure([ledger.direction(0)], limits.FINE_STEPS[0])
         if not math.isfinite(nearby.slope([*accounts.terms]).gap + nearby.slope([account]).gap):
             raise Stop(
-                f"the reference is not finite: at step {step}, {finding.tensor} is NaN or "
-                "infinite, at the edge of the function's domain"
+                Reason.REFERENCE_NOT_FINITE(
+                    f"the reference is not finite: at step {step}, {finding.tensor} is NaN or "
+                    "infinite, at the edge of the function's domain"
+                )
             )
         self._add(finding)
         self._stopped_because = "the check stops at a gradient that is not finite"
@@ -187,7 +209,7 @@ class Differences(TwoSides):
         for culprit in culprits(survey.guilty, survey.first.accounts):
             account = culprit.account
             if self._ignores(account):
-                self._tally.mention("differences ignored on request: {}", [explain.named(account)])
+                self._tally.mention(DIFFERENCES_IGNORED, [explain.named(account)])
             elif (Phase.BACKWARD, account) not in self._findings:
                 place = Search(culprit).place(len(self._findings) < _ELEMENTS_SOUGHT)
                 self._add(explain.explain(trial.stage.step, culprit, place, trial.layout))
@@ -212,23 +234,34 @@ class Differences(TwoSides):
                 self._sensitivity = max(self._sensitivity, evidence.slope.sensitivity)
             spot, names = evidence.ledger.spot, [explain.named(account, self._side.layout)]
             if survey.first.gets_only_zeros(account):
-                self._tally.mention("only zero gradients reach {}, which tests nothing", names)
+                self._tally.mention(
+                    Note.LEFT_OUT("only zero gradients reach {}, which tests nothing"), names
+                )
             elif not spot.zeros_move:
-                self._tally.mention("exact zeros were left out, since {} ends there", names)
+                self._tally.mention(
+                    Note.LEFT_OUT("exact zeros were left out, since {} ends there"), names
+                )
             elif spot.away:
-                self._tally.mention("kinks or ties lie at these values, so {} ran nearby", names)
+                self._tally.mention(
+                    Note.RUN_CHANGED("kinks or ties lie at these values, so {} ran nearby"), names
+                )
         if survey.muted:
             self._notes.append(
-                "outputs that cross a kink were left out, other ones at each of two points: up to "
-                f"{count(survey.muted, 'element')}"
+                Note.LEFT_OUT(
+                    "outputs that cross a kink were left out, other ones at each of two points: "
+                    f"up to {count(survey.muted, 'element')}"
+                )
             )
         unsure = (account for account in survey.pending if not self._ignores(account))
         if names := [explain.named(account, self._side.layout) for account in unsure]:
             fix = ", or give requires_grad to only some" * self._side.traits.function
             self._doubts.append(
-                f"{_IMPOSSIBLE}at step {step}, no step size gives steady slopes for {some(names)}\n"
-                "Its forward pass is too rough here, too coarsely rounded, or at the edge of its "
-                f"domain. Try other inputs{fix}."
+                undecidable(
+                    Reason.NO_STEADY_SLOPE,
+                    f"at step {step}, no step size gives steady slopes for {some(names)}\nIts "
+                    "forward pass is too rough here, too coarsely rounded, or at the edge of its "
+                    f"domain. Try other inputs{fix}.",
+                )
             )
 
     def conclusion(self, name: str) -> Report:

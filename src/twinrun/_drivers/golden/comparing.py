@@ -4,13 +4,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from twinrun._drivers import paths
 from twinrun._judge import limits
 from twinrun._judge.distance import ratio
-from twinrun._judge.verdict import Evidence, decide
-from twinrun._report import Coverage, Finding, Phase, Report, count
+from twinrun._judge.verdict import Evidence, conclude, undecidable
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import (
+    Coverage,
+    Finding,
+    Phase,
+    Report,
+    count,
+)
 from twinrun._side import Layout
 from twinrun._trace.golden import Golden, Row
 
@@ -76,9 +82,8 @@ def compare(
         identical_tensors=len(same),
     )
 
-    def report(evidence: Evidence, **more: Any) -> Report:
-        verdict, reason = decide(evidence)
-        return Report(candidate="", verdict=verdict, reason=reason, coverage=coverage, **more)
+    def report(evidence: Evidence, *notes: Message) -> Report:
+        return conclude("", evidence, coverage, notes)
 
     if (old.seed, len(old.givens)) != (new.seed, len(new.givens)):
         made = f"{count(len(old.givens), 'step')} from seed {old.seed}"
@@ -94,17 +99,17 @@ def compare(
     if end := next((pair for pair in wrong if pair.row.decides), None):
         first = _first_cause(end, wrong)
         if not (exact or _is_gross(first)):
-            reason = f"the deciding test was not possible: {_text(first)}, but {_ROUNDED}"
+            reason = undecidable(Reason.OTHER_START, f"{_text(first)}, but {_ROUNDED}")
             return report(Evidence(doubts=[reason]))
         found = [_finding(first, wrong)]
     if found:
         described = tuple(_described(finding, layout) for finding in found[:1])
-        return report(Evidence(fault="the check stops at its first fault"), findings=described)
+        return report(Evidence(findings=described, others="the check stops at its first fault"))
     if len(same) == len(pairs):
         return report(Evidence())
     coverage = replace(coverage, formula_sensitivity=line, kernel_sensitivity=limits.ACCURATE_SHARE)
-    notes = () if exact else (_ROUNDED,)
-    return report(Evidence(bits_differ=True, in_float64=True), notes=notes)
+    notes = () if exact else (Note.ROUNDED_START(_ROUNDED),)
+    return report(Evidence(bits_differ=True, in_float64=True), *notes)
 
 
 def _narrowed(old: Golden, new: Golden) -> list[Finding]:

@@ -19,6 +19,8 @@ from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.widening import types_to_widen
 from twinrun._judge import limits
 from twinrun._judge.sketch import sketch
+from twinrun._judge.verdict import undecidable
+from twinrun._messages import Reason
 from twinrun._report import Finding, Phase
 from twinrun._side import GRADIENT_OF, VALUE_OF, Entry, Plan, Role, Side, Site, Stored
 from twinrun._trace.golden import Golden, Row
@@ -63,7 +65,7 @@ class Sketching(TwoSides):
         wide = runner.side.run(step, state, runner.batch, plan, tap)
         if wide.failure or not wide.after:
             text = wide.failure.text if wide.failure else ""
-            raise Stop(f"the deciding test was not possible: the run in float64 fails\n{text}")
+            raise Stop(undecidable(Reason.FLOAT64_FAILS, f"the run in float64 fails\n{text}"))
         self._wide = wide.after.arrays
         constants = sorted(
             {repr(c).encode() for work in wide.work.values() for c in work.constants}

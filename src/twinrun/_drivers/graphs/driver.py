@@ -18,15 +18,34 @@ from twinrun._drivers.graphs.outputs import has_flip, is_bad, wrong_outputs
 from twinrun._drivers.graphs.trial import GraphTrial, Twin, in_lockstep, precision
 from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._drivers.sides import Options, Stop, failure_finding, reference_fails
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, Unavailable
 from twinrun._graph import Arrays, Axes, Cut, Drawing, Files, GraphSide
 from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared, quantized
-from twinrun._report import IGNORED as ON_REQUEST
-from twinrun._report import Coverage, Finding, Phase, Report, agrees, count, headline, some
+from twinrun._judge.verdict import (
+    DIFFERENCES_IGNORED,
+    UNSEEN_IGNORED,
+    Evidence,
+    Unseen,
+    conclude,
+    not_repeatable,
+    nothing_compared,
+    quantized,
+    undecidable,
+)
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import (
+    Coverage,
+    Finding,
+    Phase,
+    Report,
+    agrees,
+    count,
+    headline,
+    some,
+)
 from twinrun._side import Failed
 from twinrun._trace.store import digest
 
@@ -52,8 +71,8 @@ class _Result:
     trial: GraphTrial | None = None
     judged: list[Twin] = field(default_factory=list)
     bits_differ: bool = False
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
+    doubts: list[Message] = field(default_factory=list)
 
 
 def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
@@ -85,8 +104,8 @@ class Graphs:
         self._last, self._branches, self._sheet = _Result(), Branches(), Sheet()
         self._coverage, self._nodes = Coverage(), list[Module]()
         self._rulings: list[Ruling] = []
-        self._notes: list[str] = []
-        self._doubts: list[str] = []
+        self._notes: list[Message] = []
+        self._doubts: list[Message] = []
         self._suspect: _Batch | None = None  # the first on which a forced body differed
         self._bits_differ, self._in_float64 = False, True
 
@@ -94,31 +113,21 @@ class Graphs:
         try:
             self._run()
         except Stop as stop:
-            self._doubts[:0] = stop.args
+            self._doubts[:0] = stop.reasons
         findings = tuple(self._last.findings)
         if undecided := sum(ruling.outcome is Outcome.UNDECIDED for ruling in self._rulings):
             lacking = count(undecided, "tensor has", "tensors have")
-            self._doubts.append(f"the deciding test was not possible: {lacking} no noise floor")
-        unseen = self._unseen()
-        verdict, reason = decide(
-            Evidence(
-                fault="the check stops at the first batch with a fault" if findings else None,
-                doubts=self._doubts,
-                unseen=unseen,
-                bits_differ=self._bits_differ,
-                in_float64=self._in_float64 and bool(self._rulings),
-            )
-        )
-        self._notes += [not_compared(unseen)] if findings and unseen else []
-        report = Report(
-            candidate=name,
-            verdict=verdict,
-            reason=reason,
-            coverage=replace(self._coverage, unseen=tuple(dict.fromkeys(u.name for u in unseen))),
+            self._doubts.append(undecidable(Reason.NO_NOISE_FLOOR, f"{lacking} no noise floor"))
+        evidence = Evidence(
             findings=findings,
-            notes=tuple(dict.fromkeys(self._notes)),
-            detail=self._sheet.detail(self._nodes, findings),
+            others="the check stops at the first batch with a fault",
+            doubts=self._doubts,
+            unseen=self._unseen(),
+            bits_differ=self._bits_differ,
+            in_float64=self._in_float64 and bool(self._rulings),
         )
+        detail = self._sheet.detail(self._nodes, findings)
+        report = conclude(name, evidence, self._coverage, self._notes, detail)
         if not agrees(report):
             return report
         coverage = replace(
@@ -158,15 +167,18 @@ class Graphs:
         except Failed as error:
             raise Stop(reference_fails(step, error.failure)) from None
         if not outputs:
-            raise Stop("nothing was compared: the model has no output that is a tensor")
+            raise Stop(nothing_compared("the model has no output that is a tensor"))
         if any(map(is_bad, outputs.values())):
             first = next((name for name, a in ran.tensors.items() if is_bad(a)), "an output")
             raise Stop(
-                f"the reference is not finite: NaN or infinity first appears at step {step}, in "
-                f"{first}\nIf the model needs inputs of another kind, pass them with --inputs."
+                Reason.REFERENCE_NOT_FINITE(
+                    f"the reference is not finite: NaN or infinity first appears at step {step}, "
+                    f"in {first}\nIf the model needs inputs of another kind, pass them with "
+                    "--inputs."
+                )
             )
         if not _same_bits(self._reference.run(inputs), outputs, {name: name for name in outputs}):
-            raise Stop("the reference does not repeat: two runs on the same inputs differ")
+            raise Stop(not_repeatable("two runs on the same inputs differ"))
         return _Batch(step, ran, outputs)
 
     def _count(self, batch: _Batch, result: _Result) -> None:
@@ -250,7 +262,7 @@ class Graphs:
     def _unseen(self) -> list[Unseen]:
         unseen = self._branches.unseen()
         if ignored := [own.name for own in unseen if self._is_named(own.name)]:
-            self._notes.append(f"not compared, and {ON_REQUEST}: {some(ignored)}")
+            self._notes.append(UNSEEN_IGNORED.naming(some(ignored)))
         return [own for own in unseen if own.name not in ignored]
 
     def _write(self, step: int, result: _Result) -> None:
@@ -282,7 +294,7 @@ class Graphs:
             ran = Ran(graph, {**given, **graph.run(given)})
         except Failed as error:
             if error.failure.unsupported:
-                raise Unavailable(f"it cannot run here: {error}") from None
+                raise CannotRun(f"{error}") from None
             return _Result([failure_finding(step, error.failure)])
         ends = pair_outputs(untouched, batch.outputs, is_ignored=self._is_named)
         trial, judged = in_lockstep(reference, ran, inputs | ends)
@@ -291,7 +303,7 @@ class Graphs:
         result.judged += forced
         result.bits_differ = bool(result.judged) or not _same_bits(untouched, batch.outputs, ends)
         ignored = [twin for twin in result.judged if twin.is_guilty and self._is_ignored(twin)]
-        result.notes += [f"differences {ON_REQUEST}: {twin.name}" for twin in ignored]
+        result.notes += [DIFFERENCES_IGNORED.naming(twin.name) for twin in ignored]
         guilty = [twin for twin in result.judged if twin.is_guilty and not self._is_ignored(twin)]
         if lossy := [(twin.ruling.error or 0, twin.name) for twin in guilty if twin.is_quantized]:
             result.doubts.append(quantized(max(lossy)[1], max(lossy)[0]))
@@ -304,7 +316,9 @@ class Graphs:
         self._compare_names(batch, untouched, ends, result)
         if healed := sorted(trial.healed.intersection(reference.tensors)):
             result.notes.append(
-                f"some tensors differ in a way that is made up for later: {some(healed)}"
+                Note.REFACTORED(
+                    f"some tensors differ in a way that is made up for later: {some(healed)}"
+                )
             )
         return result
 
@@ -341,7 +355,7 @@ class Graphs:
     ) -> None:
         for name in (name for name in batch.outputs if name not in ends.values()):
             if self._is_named(name):
-                result.notes.append(f"not compared, and {ON_REQUEST}: {name}")
+                result.notes.append(UNSEEN_IGNORED.naming(name))
             else:
                 details = (lacks_output(name),)
                 result.findings.append(

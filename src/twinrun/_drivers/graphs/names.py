@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from twinrun._messages import Message, Note
 from twinrun._report import some
 
 
@@ -51,12 +52,18 @@ def lacks_output(name: str) -> str:
     return f"the candidate has no output {name}; if it is not meant to, name it with --ignore"
 
 
-def output_notes(own: Sequence[str], theirs: Sequence[str], paired: Mapping[str, str]) -> list[str]:
+def output_notes(
+    own: Sequence[str], theirs: Sequence[str], paired: Mapping[str, str]
+) -> list[Message]:
     notes = []
     if extra := [name for name in own if name not in paired]:
-        notes.append(f"the candidate has outputs that the reference lacks: {some(extra)}")
+        notes.append(
+            Note.UNMATCHED(f"the candidate has outputs that the reference lacks: {some(extra)}")
+        )
     if [paired[n] for n in own if n in paired] != [n for n in theirs if n in paired.values()]:
-        notes.append("the outputs are in another order, and were paired by name")
+        notes.append(
+            Note.OUTPUTS_REORDERED("the outputs are in another order, and were paired by name")
+        )
     return notes
 
 

@@ -29,12 +29,24 @@ from twinrun._drivers.tapped.finite import first_not_finite
 from twinrun._drivers.tapped.repeat import is_unsteady
 from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, Unavailable
 from twinrun._graph import Aim, Arrays, Drawing, Engine, Files, Pass
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._judge.verdict import Unseen, quantized
-from twinrun._report import IGNORED, Finding, Phase, Report, headline, some
+from twinrun._judge.verdict import (
+    DIFFERENCES_IGNORED,
+    Unseen,
+    quantized,
+    undecidable,
+)
+from twinrun._messages import Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    headline,
+    some,
+)
 from twinrun._side import Side
 from twinrun._trace.store import Store
 
@@ -103,7 +115,7 @@ class Opaque(TwoSides):
         trial, ignore = outer.trial, self._options.ignore
         if failure := trial.run.failure:
             if failure.unsupported:
-                raise Unavailable(f"it cannot run here: {failure.text}")
+                raise CannotRun(f"{failure.text}")
             self._place(outer, None, failure_finding(trial.stage.step, failure), remarks)
         judged = settle(outer, self._means, ignore)
         result = Result(trial, judged, bits_differ=bool(judged))
@@ -113,8 +125,11 @@ class Opaque(TwoSides):
         work = trial.recording.run.work.values()
         if wrong and not self._engine.shares_draws and any(own.drew for own in work):
             raise Stop(
-                "the deciding test was not possible: the model draws random numbers, and the "
-                "candidate cannot be given the same\nPass the noise in as an input."
+                undecidable(
+                    Reason.RANDOM_NUMBERS_NOT_SHARED,
+                    "the model draws random numbers, and the "
+                    "candidate cannot be given the same\nPass the noise in as an input.",
+                )
             )
         unshared = any(own.drew_unshared for own in work)
         guilty = [t for t in wrong if t.ruling.outcome in GUILTY and not unshared]
@@ -166,10 +181,12 @@ class Opaque(TwoSides):
         for name, is_taken in own.branches.items() if own else ():
             self._branches[name] = is_taken or self._branches.get(name, False)
         if (changes := constants.changes(own) if own else None) is None:
-            self._notes.append("the constants of the candidate's graph could not be read")
+            self._notes.append(
+                Note.LEFT_OUT("the constants of the candidate's graph could not be read")
+            )
             return
         self._tally.use_globs(constants.ignored)
-        self._tally.mention(f"differences {IGNORED}: {{}}", constants.ignored)
+        self._tally.mention(DIFFERENCES_IGNORED, constants.ignored)
         if not changes:
             return
 
@@ -240,8 +257,10 @@ class Opaque(TwoSides):
         self._found = found, blame, finding
         if finding.where and paths.matches(finding.where, self._options.ignore):
             raise Stop(
-                f"{finding.where} differs and is ignored, but its error cannot be kept from the "
-                "rest"
+                Reason.IGNORED_ERROR_SPREADS(
+                    f"{finding.where} differs and is ignored, but its error cannot be kept from "
+                    "the rest"
+                )
             )
         self._add(finding)
         self._stopped_because = "the check stops at its first fault"
@@ -264,10 +283,12 @@ class Opaque(TwoSides):
         left = [path for path in layers if path not in inside]
         if len(left) > limits.UNCOMPILED_SHARE * len(layers):
             raise Unavailable(
-                f"it had little effect: {len(left)} of {len(layers)} layers ran uncompiled, "
-                f"{some(left)}\n{self._engine.why_left_out()}"
+                Reason.NO_EFFECT(
+                    f"it had little effect: {len(left)} of {len(layers)} layers ran uncompiled, "
+                    f"{some(left)}\n{self._engine.why_left_out()}"
+                )
             )
-        self._notes += [f"ran uncompiled: {some(left)}"] if left else []
+        self._notes += [Note.UNCOMPILED(f"ran uncompiled: {some(left)}")] if left else []
 
     def report(self, name: str) -> Report:
         with self._engine.aimed(Aim()):
@@ -282,13 +303,13 @@ class Opaque(TwoSides):
         try:
             stage = self._stage(0)
         except Stop as stop:
-            raise Unavailable(*stop.args) from None
+            raise Unavailable(stop.reason) from None
         recording = stage.record(OUTER, Store())
         if failure := recording.run.failure:
             raise Unavailable(reference_fails(0, failure))
         with self._engine.aimed(Aim(watch=True)):
             if failure := Trial(stage, OUTER, recording).run.failure:
-                raise Unavailable(f"it cannot run here: {failure.text}")
+                raise CannotRun(f"{failure.text}")
         return self._engine.passes()
 
     def drawing(self) -> Drawing | None:

@@ -11,6 +11,7 @@ from twinrun._drivers.tapped.faults import gather
 from twinrun._drivers.tapped.trial import Tensor
 from twinrun._graph import Float64
 from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._messages import Note, Reason
 from twinrun._trace.store import Store
 
 
@@ -22,7 +23,9 @@ class Refolded(TwoSides):
         self._pairing.modules = {"": ""}
         self._tally.bits_differ, self._tally.in_float64 = True, False
         self._notes.append(
-            "the weights differ, so each side kept its own and only outputs were compared"
+            Note.WEIGHTS_NOT_COPIED(
+                "the weights differ, so each side kept its own and only outputs were compared"
+            )
         )
 
     def _step(self, step: int) -> None:
@@ -31,7 +34,7 @@ class Refolded(TwoSides):
         self._require_sound(step, recording.run.failure, recording)
         outer = Outer(stage, recording, keep)
         if outer.trial.run.failure:
-            raise Stop("the candidate fails")
+            raise Stop(Reason.CONVERTED_WEIGHTS("the candidate fails"))
         self._tally.add_step(Result(outer.trial, self._judge(outer)))
         scores = scores_behind(outer.trial)
         if scores.unseen:
@@ -44,5 +47,5 @@ class Refolded(TwoSides):
         judged = settle(outer, Means(Float64.ROUNDED, has_own_weights=True), self._options.ignore)
         wrong = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
         if gather(outer.trial, wrong):
-            raise Stop("the outputs differ")
+            raise Stop(Reason.CONVERTED_WEIGHTS("the outputs differ"))
         return judged

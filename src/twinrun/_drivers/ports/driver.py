@@ -1,7 +1,6 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice, permutations
 
 import numpy as np
@@ -17,8 +16,18 @@ from twinrun._drivers.tapped.examine import Result
 from twinrun._drivers.tapped.faults import Fault
 from twinrun._judge import limits
 from twinrun._judge.distance import is_near
+from twinrun._judge.verdict import undecidable
+from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
-from twinrun._report import Phase, Report, count, module_name, some
+from twinrun._report import (
+    Phase,
+    Report,
+    count,
+    module_name,
+    notes_of,
+    some,
+    with_notes,
+)
 from twinrun._side import Entry, Shape, Snapshot
 
 # The starting state of the reference and of the port, when they are built from another seed.
@@ -43,16 +52,18 @@ class Ported(Lockstep):
     def conclusion(self, name: str) -> Report:
         """Each framework has its own generator, so the order of the draws is no news."""
         report = super().conclusion(name)
-        notes = (note for note in report.notes if "random numbers in another order" not in note)
-        return replace(report, notes=tuple(notes))
+        return with_notes(report, (n for n in notes_of(report) if n.code != Note.RANDOM_ORDER))
 
     def _weigh(self, result: Result) -> None:
         """`rand < p` and `floor(rand + 1 - p)` drop other elements, given the same numbers."""
         owners = [fault.owner for fault in result.faults if _is_another_mask(fault)]
         result.faults = [fault for fault in result.faults if fault.owner not in owners]
         self._doubts += [
-            f"the deciding test was not possible: {module_name(owner or '')} makes another mask of "
-            "the same random numbers\nCompare the two with that noise switched off."
+            undecidable(
+                Reason.RANDOM_NUMBERS_NOT_SHARED,
+                f"{module_name(owner or '')} makes another mask of "
+                "the same random numbers\nCompare the two with that noise switched off.",
+            )
             for owner in owners
         ]
         super()._weigh(result)
@@ -63,13 +74,19 @@ class Ported(Lockstep):
         learnt = [tensor for tensor in paired if self._is_learnt(tensor.name)]
         alike = [_has_same_values(tensor) for tensor in learnt]
         if alike.count(True) > alike.count(False):
-            self._notes.append("the port brings the reference's weights itself; none was copied")
+            self._notes.append(
+                Note.WEIGHTS_NOT_COPIED(
+                    "the port brings the reference's weights itself; none was copied"
+                )
+            )
         elif learnt := self._without_tables(learnt):
             copied = {id(tensor) for tensor in learnt}
             paired = [tensor for tensor in paired if id(tensor) not in copied]
             self._notes.append(
-                f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied to "
-                "the port, so how it starts them was not compared"
+                Note.WEIGHTS_COPIED(
+                    f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied "
+                    "to the port, so how it starts them was not compared"
+                )
             )
         wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
         for finding in given.state_findings(wrong):
@@ -86,8 +103,10 @@ class Ported(Lockstep):
         tables = [own for own in frozen if _is_table(own, again[own.name])]
         if copied := [own.name for own in frozen if own not in tables]:
             self._notes.append(
-                f"these never learn, and the port starts them at other values: {some(copied)}. "
-                "They were copied too, so make sure that the port loads them"
+                Note.WEIGHTS_COPIED(
+                    f"these never learn, and the port starts them at other values: {some(copied)}. "
+                    "They were copied too, so make sure that the port loads them"
+                )
             )
         return [own for own in learnt if own not in tables]
 

@@ -15,6 +15,7 @@ _SAMPLER = (
     "give each rank its own rows, as DistributedSampler does, with one seed for all ranks, and "
     "call set_epoch()"
 )
+_MIXES = "the step mixes the rows before it calls the model, so they depend on the split"
 _NOISE = (
     "noise that is drawn before the model is called is part of the batch: seed it by the sample"
 )
@@ -77,7 +78,8 @@ def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
     )
 
 
-def wrong_batch(step: int, batch: Batch) -> Finding | None:
+def wrong_batch(step: int, batch: Batch, has_sampler: bool) -> Finding | None:
+    advice = [_SAMPLER, _NOISE] if has_sampler else [_MIXES]
     own, theirs, noun = batch.total, batch.theirs, batch.noun
     totals = (
         f"the step has {count(own.total(), noun)} in all, and the reference's {theirs.total():,}"
@@ -86,7 +88,7 @@ def wrong_batch(step: int, batch: Batch) -> Finding | None:
     if batch.strangers:
         if max(theirs.values()) > 1 and len({*theirs.values()}) == 1:
             sizes = ["in the reference every row comes more than once: have its ranks one shard?"]
-        details = "it has rows that the reference's batch does not", *(sizes or [_SAMPLER, _NOISE])
+        details = "it has rows that the reference's batch does not", *(sizes or advice)
         return _finding(step, batch.strangers, *details)
     if batch.shapeless or all(
         own[r] * theirs.total() == n * own.total() for r, n in theirs.items()
@@ -104,16 +106,10 @@ def wrong_batch(step: int, batch: Batch) -> Finding | None:
     shard = Counter(batch.own[repeats[0]])
     if len(same := [rank for rank, other in batch.own.items() if Counter(other) == shard]) > 1:
         text = f"{rank_names(same)} have the same shard of the batch"
-        return _finding(step, repeats, text, *lost[: bool(missing)], _SAMPLER)
+        return _finding(step, repeats, text, *lost[: bool(missing)], advice[0])
     text = f"{count((own - theirs).total(), noun)} came more often than in the reference"
     padding = "DistributedSampler repeats rows to fill the ranks, unless it has drop_last=True"
     return _finding(step, repeats, text, *(lost if missing else [padding]))
-
-
-def for_a_case(details: Sequence[str]) -> tuple[str, ...]:
-    """A case has no sampler: twinrun deals its rows."""
-    mixes = "the step mixes the rows before it calls the model, so they depend on the split"
-    return tuple(mixes if text == _SAMPLER else text for text in details if text != _NOISE)
 
 
 def _finding(step: int, ranks: Sequence[int] | dict[int, list[object]], *details: str) -> Finding:

@@ -14,7 +14,8 @@ from twinrun._drivers.recorded.start import Start
 from twinrun._drivers.sides import Options
 from twinrun._drivers.state import Given
 from twinrun._drivers.tapped.follower import Follower, Scope
-from twinrun._judge.verdict import Evidence, decide
+from twinrun._judge.verdict import Evidence, conclude
+from twinrun._messages import Note
 from twinrun._report import Finding, Phase, Report
 from twinrun._script import Drawn, Script, Steering, Taken
 from twinrun._side import Entry, Snapshot
@@ -60,12 +61,18 @@ class Following(Replayed):
         steps = self._view.joined(start.step.number).steps
         unread = paths.last(given.name) in _STATISTICS
         if self._rank and unread and (is_in(self._left) or is_in(steps[0].state)):
-            self.note("only one side gives every rank the buffers of rank 0 between steps")
+            self.note(
+                Note.RANK_COPIES_DIFFER(
+                    "only one side gives every rank the buffers of rank 0 between steps"
+                )
+            )
             return False
         if resumed and any(is_in(step.state) for step in steps):
             self.note(
-                "each rank had buffers of its own, such as BatchNorm's statistics, and the "
-                "checkpoint kept another rank's: broadcast them from rank 0 before saving"
+                Note.RANK_COPIES_DIFFER(
+                    "each rank had buffers of its own, such as BatchNorm's statistics, and the "
+                    "checkpoint kept another rank's: broadcast them from rank 0 before saving"
+                )
             )
         return True
 
@@ -121,14 +128,11 @@ class Following(Replayed):
 
     def conclusion(self, name: str) -> Report:
         """What this rank adds to the answer."""
-        verdict, reason = decide(
-            Evidence(doubts=self._doubts, unseen=self._unseen, bits_differ=self._tally.bits_differ)
-        )
-        return Report(
-            candidate=name,
-            verdict=verdict,
-            reason=reason,
-            coverage=self._tally.coverage((), ()),
+        evidence = Evidence(
             findings=tuple(self._findings.values()),
-            notes=(*self._candidate.notes, *self._notes),
+            doubts=self._doubts,
+            unseen=self._unseen,
+            bits_differ=self._tally.bits_differ,
         )
+        notes = *self._candidate.notes, *self._notes
+        return conclude(name, evidence, self._tally.coverage((), ()), notes)

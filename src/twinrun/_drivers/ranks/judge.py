@@ -25,7 +25,19 @@ from twinrun._drivers.tapped.follower import Scope
 from twinrun._drivers.tapped.stage import Recording, Runner, Stage
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge import limits
-from twinrun._report import Finding, Phase, Report, Verdict, on_ranks, rank_names, some, with_detail
+from twinrun._messages import Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    Verdict,
+    notes_of,
+    on_ranks,
+    rank_names,
+    reason_of,
+    some,
+    with_detail,
+)
 from twinrun._script import FINAL_STATE, LATER_STEPS, PlayTogether
 from twinrun._side import GENERATOR, Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
@@ -78,8 +90,8 @@ class Together(Lockstep):
         tally = self._tally
         tally.use_globs([GENERATOR, FINAL_STATE, LATER_STEPS, *self._reference.layout.tensors])
         for report in of_ranks.values():
-            self._doubts += [report.reason] if report.verdict is Verdict.INCONCLUSIVE else []
-            self._notes += report.notes
+            self._doubts += [reason_of(report)] if report.verdict is Verdict.INCONCLUSIVE else []
+            self._notes += notes_of(report)
             tally.add_counts(report.coverage, report.verdict is not Verdict.IDENTICAL)
         return with_detail(self.conclusion(name), ranks=self._ranks)
 
@@ -134,8 +146,10 @@ class Together(Lockstep):
     def _stop_at(self, found: Discord, step: int, own: Joined) -> NoReturn:
         if found.is_shared_by(own):
             raise Stop(
-                f"at step {step} {found}, and the candidate's do alike\n"
-                "If that is not meant, record one process and replay the ranks against it."
+                Reason.REFERENCE_RANKS_DIFFER(
+                    f"at step {step} {found}, and the candidate's do alike\n"
+                    "If that is not meant, record one process and replay the ranks against it."
+                )
             )
         self._add(found.finding(step))
         raise Stop
@@ -171,7 +185,7 @@ class Together(Lockstep):
         path = calls.parts[0].call.path
         parts = [part for part in calls.parts if part.call.path == path]
         batch = batch_of(parts, theirs.trace, self._pairing.modules[path])
-        if wrong := wrong_batch(step, batch):
+        if wrong := wrong_batch(step, batch, self._options.has_sampler):
             if batch.strangers and (
                 doubt := Unseeded(self._traces[0].parts[0]).of_batch(step, None)
             ):
@@ -180,11 +194,15 @@ class Together(Lockstep):
             raise Stop
         if batch.shapeless:
             self._notes.append(
-                "the two sides' batches differ in more than their count of rows, as when each is "
-                "padded to its own length, so not every part was compared layer by layer"
+                Note.JUDGED_WHOLE(
+                    "the two sides' batches differ in more than their count of rows, as when each "
+                    "is padded to its own length, so not every part was compared layer by layer"
+                )
             )
         elif batch.times > 1:
-            self._notes.append(f"each row of the batch is computed {batch.times:g} times")
+            self._notes.append(
+                Note.ROWS_REPEATED(f"each row of the batch is computed {batch.times:g} times")
+            )
         return batch
 
     def _explain(self, fault: Fault) -> Finding:
@@ -196,7 +214,10 @@ class Together(Lockstep):
     def _note_copies(self, theirs: Joined, own: Joined) -> None:
         if not self._findings and (names := drifting(own) or drifting(theirs)):
             self._notes.append(
-                f"the ranks' copies of {some(names)} differ by rounding, so they will drift apart"
+                Note.RANK_COPIES_DIFFER(
+                    f"the ranks' copies of {some(names)} differ by rounding, so they will drift "
+                    "apart"
+                )
             )
         seeds: dict[int, list[int]] = {}
         for rank, step in enumerate(own.steps):
@@ -204,8 +225,10 @@ class Together(Lockstep):
                 seeds.setdefault(draw.seed, []).append(rank)
         for ranks in [ranks for ranks in seeds.values() if len(ranks) > 1][:1]:
             self._notes.append(
-                f"{rank_names(ranks)} draw the same random numbers, so outside a replay their "
-                "dropout masks are alike; seed each with its rank once the model is built"
+                Note.RANKS_SHARE_SEED(
+                    f"{rank_names(ranks)} draw the same random numbers, so outside a replay their "
+                    "dropout masks are alike; seed each with its rank once the model is built"
+                )
             )
 
 

@@ -4,6 +4,7 @@ import math
 
 from twinrun._drivers.recorded.lineup import weights_digest
 from twinrun._errors import Unavailable
+from twinrun._judge.verdict import nothing_compared
 from twinrun._script import Script
 from twinrun._side import Entry, Layout, Snapshot
 from twinrun._trace.folder import Reader
@@ -42,7 +43,9 @@ def require_whole_models(trace: Reader, script: Script) -> None:
     else:
         return
     raise Unavailable(
-        f"nothing was compared: each rank of the {who} holds other weights, as in pipeline or "
-        "expert parallelism, and twinrun cannot match those\n"
-        "Compare the two in one process, or under DDP, ZeRO or FSDP2."
+        nothing_compared(
+            f"each rank of the {who} holds other weights, as in pipeline or "
+            "expert parallelism, and twinrun cannot match those\n"
+            "Compare the two in one process, or under DDP, ZeRO or FSDP2."
+        )
     )

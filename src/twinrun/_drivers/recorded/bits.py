@@ -15,13 +15,13 @@ from twinrun._drivers.recorded.replaying import changed_environment
 from twinrun._drivers.sheet import Entry, Name, Sheet
 from twinrun._errors import UsageError
 from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.verdict import Evidence, Unseen, decide
+from twinrun._judge.verdict import Evidence, Unseen, conclude
+from twinrun._messages import Note, Reason
 from twinrun._report import (
     Coverage,
     Finding,
     Phase,
     Report,
-    Verdict,
     agrees,
     count,
     module_name,
@@ -201,10 +201,10 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         )
     offset = _offset(reference, candidate)
     notes = changed_environment(reference.header.environment, candidate.header.environment)
-    notes += [f"its step 0 is the reference's step {offset}"] if offset else []
+    notes += [Note.START_STEP(f"its step 0 is the reference's step {offset}")] if offset else []
     own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
     tally, lone, phases = Coverage(), dict[str, None](), set[Phase]()
-    report = Report(candidate=str(candidate.folder), verdict=Verdict.INCONCLUSIVE, reason="")
+    evidence: Evidence | None = None
     sheet = Sheet()
     left, number = Counter[str](), -1
     for number, theirs, own in _in_step(_steps(reference), own_steps, left):
@@ -226,30 +226,35 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         if wrong:
             first = next(filter(set(wrong).__contains__, names))
             findings = (_finding(number, first, theirs.get(first), own.get(first)),)
-            reason = "the comparison ends at the first difference"
-            report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
-            notes.append(_NO_VERDICT.format(number, number + 1))
+            others = "the comparison ends at the first difference"
+            evidence = Evidence(findings=findings, others=others)
+            notes.append(Note.BITS_ONLY(_NO_VERDICT.format(number, number + 1)))
             break
     unmatched = tuple(dict.fromkeys(_parsed(text).name for text in lone))
-    notes += [f"only one trace has tensors of {some(map(module_name, unmatched))}"] if lone else []
+    notes += (
+        [Note.UNMATCHED(f"only one trace has tensors of {some(map(module_name, unmatched))}")]
+        if lone
+        else []
+    )
     coverage = replace(
         tally,
         phases=tuple(phase for phase in Phase if phase in phases),
         modules=len(reference.header.layout.modules),
         unmatched=unmatched,
     )
-    notes += [f"the {who} goes on for {count(rest, 'more step')}" for who, rest in left.items()]
-    if not (report.findings or left) and (final := _final_finding(reference, candidate, ignore)):
-        reason = "the bits are equal until then"
+    notes += [
+        Note.MORE_STEPS(f"the {who} goes on for {count(rest, 'more step')}")
+        for who, rest in left.items()
+    ]
+    if not (evidence or left) and (final := _final_finding(reference, candidate, ignore)):
         findings = (replace(final, step=number),)
-        report = replace(report, verdict=Verdict.DIVERGED, reason=reason, findings=findings)
-    if not report.findings:
+        evidence = Evidence(findings=findings, others="the bits are equal until then")
+    if not evidence:
         is_short = left["reference"] and not paths.matches(LATER_STEPS, ignore)
         unseen = (
             [Unseen(LATER_STEPS, "the candidate ends before the reference")] if is_short else []
         )
-        coverage = replace(coverage, unseen=tuple(own.name for own in unseen))
-        report = _agreement(report, coverage, [_parsed(text) for text in lone], unseen)
+        evidence = _agreement(coverage, [_parsed(text) for text in lone], unseen)
     if reference.header.light:
         _write_losses(sheet, reference, candidate, offset)
     modules = (
@@ -257,9 +262,9 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     )
     recorded_with = dict(reference.header.environment)
     detail = replace(
-        sheet.detail(modules, report.findings), lockstep=False, recorded_with=recorded_with
+        sheet.detail(modules, evidence.findings), lockstep=False, recorded_with=recorded_with
     )
-    return replace(report, coverage=coverage, notes=tuple(notes), detail=detail)
+    return conclude(str(candidate.folder), evidence, coverage, notes, detail)
 
 
 def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:
@@ -291,21 +296,18 @@ def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     return None
 
 
-def _agreement(
-    report: Report, coverage: Coverage, lone: list[_Name], unseen: list[Unseen]
-) -> Report:
+def _agreement(coverage: Coverage, lone: list[_Name], unseen: list[Unseen]) -> Evidence:
     why = "hold no tensor of the same name" if coverage.steps else "have no step in common"
     # In training, equal weights after each step vouch for the outputs.
     infers = Phase.LOSS not in coverage.phases
     missed = [n.name for n in lone if n.what == AFTER_STEP]
     outputs = (n for n in lone if infers and n.what.startswith("output"))
     missed += [f"the {n.what} of {module_name(n.name)}" for n in outputs]
-    doubts = [f"only one trace has {some(missed)}, and all else agrees"] * bool(missed)
+    doubts = [
+        Reason.NOT_COMPARED(f"only one trace has {some(missed)}, and all else agrees")
+    ] * bool(missed)
     evidence = Evidence(doubts=doubts, unseen=unseen)
-    verdict, reason = decide(
-        evidence if coverage.tensors else Evidence(empty=f"the two traces {why}")
-    )
-    return replace(report, verdict=verdict, reason=reason)
+    return evidence if coverage.tensors else Evidence(empty=f"the two traces {why}")
 
 
 def _in_step(

@@ -24,6 +24,7 @@ from twinrun._drivers.tapped.taps import Recorder
 from twinrun._drivers.tapped.trial import Trial
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.verdict import Unseen
+from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase
 from twinrun._script import (
     CRASH,
@@ -78,15 +79,21 @@ class Replayed(Lockstep):
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
         return []  # pairing must be done before the script's first call
 
-    def note(self, text: str) -> None:
-        self._notes.append(text)
+    def note(self, note: Message) -> None:
+        self._notes.append(note)
 
     def stop(self, stop: Stop) -> None:
         self._halt(stop)
 
     def unfinished(self, step: int, backward: bool) -> None:
         if not backward:
-            self._halt(Stop(f"the script ended in step {step}, before its backward pass"))
+            self._halt(
+                Stop(
+                    Reason.SCRIPT_ENDED_EARLY(
+                        f"the script ended in step {step}, before its backward pass"
+                    )
+                )
+            )
             return
         text = "backward ran, and no optimizer's step followed before the script ended"
         self._add(Finding(step=step, phase=Phase.UPDATE, where=None, details=(text,)))
@@ -102,7 +109,9 @@ class Replayed(Lockstep):
         assert self._if_it_trains_on is not None
         self._last, self._unseen = None, self._if_it_trains_on
         last = self._trace.numbers[-1]
-        self.note(f"the recorded script ended after step {last}, and this one trains on")
+        self.note(
+            Note.MORE_STEPS(f"the recorded script ended after step {last}, and this one trains on")
+        )
 
     def _schedules(self) -> tuple[Settings, Settings]:
         return self._scheduled
@@ -137,7 +146,9 @@ class Replayed(Lockstep):
 
     def _arrive(self, script: Script, step: Step) -> Start:
         if script.layout.tensors.keys() != self._candidate.layout.tensors.keys():
-            raise Stop(f"at step {step.number} the script went on to another model")
+            raise Stop(
+                Reason.OTHER_MODEL(f"at step {step.number} the script went on to another model")
+            )
         self._compare_state(start := self._start(script, step))
         return start
 
@@ -178,13 +189,17 @@ class Replayed(Lockstep):
             self._handed = beside.handed
             if model or optimizer:
                 self.note(
-                    f"the script reached step {number} in another state and was given the trace's; "
-                    "the steps before it are not in the trace, and were not judged"
+                    Note.START_STEP(
+                        f"the script reached step {number} in another state and was given the "
+                        "trace's; the steps before it are not in the trace, and were not judged"
+                    )
                 )
             if start.is_far():
                 self._doubts.append(
-                    f"the script reached step {number} in a state that is far from the trace's\n"
-                    f"Record from step {self._first} on, to tell drift from a bug."
+                    Reason.OTHER_START(
+                        f"the script reached step {number} in a state that is far from the "
+                        f"trace's\nRecord from step {self._first} on, to tell drift from a bug."
+                    )
                 )
             return
         origin = self._trace.step(0).state if model and 0 in self._trace.numbers else None
@@ -303,7 +318,11 @@ class Replayed(Lockstep):
             self._note_repacked(script.trains)
             self._judge_repacked(stage.unmatched())
         elif calls.reference_is_split and calls.split:
-            raise Stop("each side splits its batch another way. Record the whole batch at once")
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "each side splits its batch another way. Record the whole batch at once"
+                )
+            )
         elif calls.reference_is_split:
             self._judge_swapped(stage, Recording(own, taken.run))
         else:
@@ -316,7 +335,11 @@ class Replayed(Lockstep):
         assert stage.recorded
         trial = Trial(stage, Scope(steered=False), stage.recorded)
         if trial.run.failure:
-            raise Stop(f"{repacked.OTHER_LAYOUT}, and the script's step cannot be run again freely")
+            raise Stop(
+                Reason.OTHER_BATCH_LAYOUT(
+                    f"{repacked.OTHER_LAYOUT}, and the script's step cannot be run again freely"
+                )
+            )
         self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
 
     def _judge(self, opened: _Open, taken: Taken) -> None:
@@ -360,7 +383,7 @@ class Replayed(Lockstep):
             c.path.startswith(BESIDE) for c in step.trace.callers
         )
         if untapped and not self._options.exact and batch.may_be_rounding(found, grain):
-            doubt = (
+            doubt = Reason.NO_NOISE_FLOOR(
                 f"at step {found.step}, {found.details[0]}\nIf a model that no optimizer holds "
                 "made it, that may be rounding. Record and replay that model by itself."
             )
@@ -406,14 +429,22 @@ class Replayed(Lockstep):
         )
         trial = Trial(stage, Scope(), whole)
         if trial.run.failure or pairing.tensors.keys() != self._reference.layout.tensors.keys():
-            raise Stop("the trace splits its batch and the script does not. Record the whole batch")
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "the trace splits its batch and the script does not. Record the whole batch"
+                )
+            )
         result = TapedExamination(trial, self._options.ignore, set()).run()
         self._tally.add_step(result)
         for finding in map(explain, result.faults):
             self._add(
                 replace(finding, where=finding.where and self._pairing.nearest(finding.where))
             )
-            self.note("the trace splits its batch, so the findings call it the candidate")
+            self.note(
+                Note.SIDES_SWAPPED(
+                    "the trace splits its batch, so the findings call it the candidate"
+                )
+            )
         self._note_doubts(result)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from twinrun._messages import Message
 from twinrun._script import Player, Program
 from twinrun._side import (
     GRADIENT_OF,
@@ -41,7 +42,7 @@ class Played:
     script: Player
     tape: Tape | None = None
     elsewhere: bool = False  # this machine's kernels must not stand in for those that it ran
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
     exact: bool = False
     variants = ()
     engine = None

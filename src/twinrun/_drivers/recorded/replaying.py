@@ -12,7 +12,9 @@ from twinrun._drivers.recorded import lineup
 from twinrun._drivers.recorded.lockstep import Replayed
 from twinrun._drivers.recorded.recording import Writing
 from twinrun._drivers.sides import Options, Stop
-from twinrun._report import Report, Verdict
+from twinrun._judge.verdict import inconclusive
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import Report
 from twinrun._script import NEXT_STEP, WHOLE, Fingerprint, Script, Steering, Taken
 from twinrun._side import BESIDE, Failure
 from twinrun._trace.folder import Reader
@@ -31,13 +33,13 @@ class Standing:
     over: bool  # nothing more will be compared
 
 
-def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> list[str]:
+def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> list[Message]:
     changes = [
         f"{name} {theirs.get(name, 'none')} -> {own.get(name, 'none')}"
         for name in {**theirs, **own}
         if theirs.get(name, "none").lower() != own.get(name, "none").lower()
     ]
-    return [f"the environment differs: {', '.join(changes)}"] if changes else []
+    return [Note.ENVIRONMENT(f"the environment differs: {', '.join(changes)}")] if changes else []
 
 
 def taps_beside(trace: Reader) -> bool:
@@ -110,11 +112,11 @@ class Replaying:
             self._first = self._next = int(script.team.of_rank_zero("first step", str(first)))
         self._tell(Standing(None, self._next, over=False))
         if self._next > last:
-            reason = (
+            reason = Reason.NOTHING_COMPARED(
                 f"the script begins after step {last}, where the trace ends\n"
                 "Record more steps with --steps, or resume from an earlier checkpoint."
             )
-            report = Report(candidate=self._name, verdict=Verdict.INCONCLUSIVE, reason=reason)
+            report = inconclusive(reason, self._name)
             self.is_over = True
             self._tell(Standing(report, self._next, over=True))
 
@@ -126,9 +128,9 @@ class Replaying:
             driver = Following(self._view, script, first, self._options, writing)
         driver = driver or Replayed(self._trace, script, first, self._options)
         if self._first:
-            driver.note(f"the script begins at step {self._first} of the trace")
-        for text in changed_environment(self._trace.header.environment, script.environment()):
-            driver.note(text)
+            driver.note(Note.START_STEP(f"the script begins at step {self._first} of the trace"))
+        for note in changed_environment(self._trace.header.environment, script.environment()):
+            driver.note(note)
         return driver
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:

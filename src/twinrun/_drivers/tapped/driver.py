@@ -18,10 +18,11 @@ from twinrun._drivers.tapped.skim import may_be_skimmed_after, may_be_skimmed_fi
 from twinrun._drivers.tapped.stage import Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._drivers.tapped.unpaired import Unpaired
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import Unseen
+from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
 from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
 
@@ -111,9 +112,11 @@ class Lockstep(TwoSides):
         self._findings.clear()
         names = some([given.name for given in wrong] or lone[0])
         raise Stop(
-            f"the weights differ ({names}), and with its own the candidate gives the same outputs, "
-            "as after a right conversion; the rest cannot be matched\n"
-            "Compare the two as cases with no loss, whose outputs are then judged."
+            Reason.CONVERTED_WEIGHTS(
+                f"the weights differ ({names}), and with its own the candidate gives the same "
+                "outputs, as after a right conversion; the rest cannot be matched\nCompare the "
+                "two as cases with no loss, whose outputs are then judged."
+            )
         )
 
     def _look_at(self, stage: Stage) -> Result:
@@ -140,11 +143,15 @@ class Lockstep(TwoSides):
             result = self._look_at(replace(stage, pairing=self._pairing))
             result.cleared += rewritten
         if result.failure and result.failure.unsupported:
-            raise Unavailable(f"it cannot run here: {result.failure.text}")
+            raise CannotRun(f"{result.failure.text}")
         if (calls := result.trial.follower.calls).reference_is_split:
             if calls.split is None and not self._options.swapped:
                 raise SplitReference
-            raise Stop("each side splits its batch another way. Compare each with the whole batch")
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "each side splits its batch another way. Compare each with the whole batch"
+                )
+            )
         self._conclude_step(result)
 
     def _conclude_step(self, result: Result) -> None:
@@ -234,9 +241,11 @@ class Lockstep(TwoSides):
             name = paths.join(paths.join(site.path, "output"), slot)
             if not paths.matches(name, self._options.ignore):
                 self._doubts.append(
-                    f"at step {trial.stage.step}, the model's {name} was not compared: the batch "
-                    "is split, and it has no rows in common with the reference's\n"
-                    "Check its shape, or leave it out with --ignore."
+                    Reason.NOT_COMPARED(
+                        f"at step {trial.stage.step}, the model's {name} was not compared: the "
+                        "batch is split, and it has no rows in common with the reference's\nCheck "
+                        "its shape, or leave it out with --ignore."
+                    )
                 )
                 return
 
@@ -269,7 +278,7 @@ class Lockstep(TwoSides):
             finding = replace(earlier, details=(*earlier.details, *finding.details))
         if known := self._findings.pop((finding.phase, finding.where), None):
             finding = replace(known, details=(*known.details, finding.details[-1]), settings=())
-        self._add(finding)
+        self._add(replace(finding, exception=failure.text))
 
     def _gather_evidence(self, result: Result) -> None:
         sides = self._candidate, self._reference
@@ -280,11 +289,11 @@ class Lockstep(TwoSides):
             for variant in (v for v in sides[own].variants if v.text not in texts[other]):
                 try:
                     found = variant.evidence(signs[own], signs[other], alone and result.bits_differ)
-                except Unavailable as error:
+                except NoEffect as error:
                     if self._findings or self._doubts:
                         continue
                     who = "it" if alone and not own else ("the reference's " * own + variant.text)
-                    raise Unavailable(f"{who} had no effect: {error}") from None
+                    raise NoEffect(error.why, who) from None
                 self._evidence.append(f"in the reference, {found}" if own else found)
 
 

@@ -18,6 +18,7 @@ from twinrun._drivers.tapped.stage import Recording, Stage
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._messages import Message, Note, Reason
 from twinrun._report import Phase, module_name
 from twinrun._side import Failure, Key, Role
 from twinrun._trace.store import Store
@@ -45,8 +46,8 @@ class Result:
     untouched: Trial | None = None  # with nothing replaced, so that its loss is its own
     bits_differ: bool = False
     echoed: bool = False  # taps were seen to change nothing on either side
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
+    doubts: list[Message] = field(default_factory=list)
 
 
 class Examination:
@@ -57,7 +58,7 @@ class Examination:
         self._keep = Store()
         self._scope = Scope()
         self.recording = stage.record(self._scope, self._keep)
-        self._notes: list[str] = []
+        self._notes: list[Message] = []
         if self.recording.run.failure:
             self._scope = Scope(depth=0)
             first, self.recording = self.recording, stage.record(self._scope, self._keep)
@@ -65,7 +66,9 @@ class Examination:
 
     def _note_untapped(self, who: str, failure: Failure | None) -> None:
         why = failure.text.splitlines()[0] if failure else ""
-        self._notes.append(f"parts of the {who} ran untapped, because with taps it raised {why}")
+        self._notes.append(
+            Note.JUDGED_WHOLE(f"parts of the {who} ran untapped, because with taps it raised {why}")
+        )
 
     def run(self, precedents: Precedents | None = None) -> Result:
         trial = self._lockstep()
@@ -411,9 +414,12 @@ class Examination:
             return faults
         elif not self._stage.taped and taps_change_outputs(self._stage):
             self._result.doubts.append(
-                "tapping its modules changes what a side computes, as where code asks whether a "
-                "layer has returned its very input, and the untouched outputs agree\n"
-                "Compare the two as scripts, with `twinrun record` and `replay`, which keep that."
+                Reason.HOOKS_CHANGE_RESULT(
+                    "tapping its modules changes what a side computes, as where code asks whether "
+                    "a layer has returned its very input, and the untouched outputs agree\n"
+                    "Compare the two as scripts, with `twinrun record` and `replay`, which keep "
+                    "that."
+                )
             )
             return []
         else:

@@ -18,6 +18,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.precision import Updates, times_the_least_loss
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling, Sample, judge
+from twinrun._messages import Message, Note
 from twinrun._report import Finding, Phase
 from twinrun._side import Array, Role, Work
 
@@ -183,6 +184,6 @@ class LostUpdates:
             step=self._first, phase=Phase.UPDATE, where=None, error=lost, details=details
         )
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Message]:
         is_notable = self._updates.lost > limits.NOTABLE_LOSS and not self.finding()
-        return [self._text()] if is_notable else []
+        return [Note.UPDATE_PARTLY_LOST(self._text())] if is_notable else []

@@ -15,7 +15,15 @@ from twinrun._drivers.tapped.trial import Tensor
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._report import Coverage, Phase, count, module_name, some
+from twinrun._judge.verdict import DIFFERENCES_IGNORED
+from twinrun._messages import Message, Note
+from twinrun._report import (
+    Coverage,
+    Phase,
+    count,
+    module_name,
+    some,
+)
 from twinrun._side import AFTERWARDS
 
 
@@ -36,8 +44,8 @@ class Tally:
         self._carried_lines: list[float] = []
         self._carried_steps = 0
         self._long_sums: dict[str, float] = {}
-        self._lists: dict[str, list[str]] = {}
-        self._notes: list[str] = []
+        self._lists: dict[Message, list[str]] = {}
+        self._notes: list[Message] = []
         self._widens = True
         self._blamed: set[str | None] = set()
         self.lost_updates = LostUpdates()
@@ -107,13 +115,13 @@ class Tally:
             ):
                 self._add_large_loss(tensor, trial.run.precision)
 
-        self.mention("differences ignored on request: {}", map(tensor_name, result.ignored))
+        self.mention(DIFFERENCES_IGNORED, map(tensor_name, result.ignored))
         self.mention(
-            "differ between training and evaluation by design: {}",
+            Note.BY_DESIGN("differ between training and evaluation by design: {}"),
             map(module_name, result.by_design),
         )
         self.mention(
-            "computed another way inside, with the same outputs and gradients: {}",
+            Note.REFACTORED("computed another way inside, with the same outputs and gradients: {}"),
             ("the training step" if path is None else module_name(path) for path in result.cleared),
         )
         if (
@@ -121,7 +129,10 @@ class Tally:
             and not trial.follower.calls.split
         ):
             self._notes.append(
-                "the candidate draws random numbers in another order, and was given the reference's"
+                Note.RANDOM_ORDER(
+                    "the candidate draws random numbers in another order, and was given the "
+                    "reference's"
+                )
             )
         if not trial.narrowed:
             self._add_narrower_types(result)
@@ -129,7 +140,9 @@ class Tally:
             precision = trial.run.precision
             partly = any(work.precision for work in trial.run.work.values())
             who = "a model beside the candidate's" if partly else "the candidate"
-            self._notes.append(f"{who} runs in {precision}, and was judged by its rounding")
+            self._notes.append(
+                Note.NARROW_TYPE(f"{who} runs in {precision}, and was judged by its rounding")
+            )
 
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
@@ -146,7 +159,9 @@ class Tally:
         """The model of a narrow type excuses whatever that type does, such as miscounting."""
         if tensor.ruling.outcome in GUILTY or (tensor.ruling.error or 0) <= limits.NOTABLE_LOSS:
             return
-        text = f"{precision} is too coarse for {{}}: off by over {limits.NOTABLE_LOSS:.0%}"
+        text = Note.ACCURACY_LOST(
+            f"{precision} is too coarse for {{}}: off by over {limits.NOTABLE_LOSS:.0%}"
+        )
         self.mention(text, [module_name(tensor.owner or "")])
 
     def _add_narrower_types(self, result: Result) -> None:
@@ -158,7 +173,12 @@ class Tally:
                 mine, other = (min(found, key=limits.UNITS.__getitem__) for found in kinds)
                 if limits.UNITS[mine] > limits.UNITS[other]:
                     name = "the loss" if owner is None else module_name(owner)
-                    self.mention(f"accuracy lost: {mine} in place of {other} inside {{}}", [name])
+                    self.mention(
+                        Note.ACCURACY_LOST(
+                            f"accuracy lost: {mine} in place of {other} inside {{}}"
+                        ),
+                        [name],
+                    )
         for tensor in result.judged:
             a, b = tensor.comparison.candidate, tensor.comparison.reference
             floats = a and b and is_float(a.dtype) and is_float(b.dtype)
@@ -169,35 +189,45 @@ class Tally:
                 and tensor.phase is Phase.FORWARD
                 and unit(a.dtype) > unit(b.dtype)
             ):
-                text = f"accuracy lost: {{}} in {a.dtype.name}, the reference's in {b.dtype.name}"
+                text = Note.ACCURACY_LOST(
+                    f"accuracy lost: {{}} in {a.dtype.name}, the reference's in {b.dtype.name}"
+                )
                 self.mention(text, [tensor_name(tensor)])
 
-    def mention(self, template: str, names: Iterable[str]) -> None:
+    def mention(self, template: Message, names: Iterable[str]) -> None:
         self._lists.setdefault(template, []).extend(names)
 
-    def notes(self) -> list[str]:
-        notes = [text.format(some(names)) for text, names in self._lists.items() if names]
+    def notes(self) -> list[Message]:
+        notes = [text.naming(some(names)) for text, names in self._lists.items() if names]
         notes += self.lost_updates.notes()
-        notes += [] if self._widens else [self._without_float64()]
+        notes += [] if self._widens else [Note.NO_FLOAT64(self._without_float64())]
         if self._carried_steps and self._lines[0]:
             notes.append(
-                f"float64 was left out at {count(self._carried_steps, 'step')} with the same "
-                "operators and errors of the same size; where it ran, a formula off by "
-                f"{statistics.median(self._lines[0]):.0e} would have been found"
+                Note.FLOAT64_SKIPPED(
+                    f"float64 was left out at {count(self._carried_steps, 'step')} with the same "
+                    "operators and errors of the same size; where it ran, a formula off by "
+                    f"{statistics.median(self._lines[0]):.0e} would have been found"
+                )
             )
         if self._long_sums:
             worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])
             notes.append(
-                f"accuracy lost in long sums, up to {self._long_sums[worst[0]]:,.0f} times the "
-                f"reference's own rounding: {some(worst)}"
+                Note.ACCURACY_LOST(
+                    f"accuracy lost in long sums, up to {self._long_sums[worst[0]]:,.0f} times the "
+                    f"reference's own rounding: {some(worst)}"
+                )
             )
         if self.skipped:
             notes.append(
-                f"{count(self.skipped, 'tensor')} at module boundaries had no twin of the same "
-                "kind "
-                "and shape; the modules around them were judged whole"
+                Note.JUDGED_WHOLE(
+                    f"{count(self.skipped, 'tensor')} at module boundaries had no twin of the same "
+                    "kind and shape; the modules around them were judged whole"
+                )
             )
-        notes += [f"nothing matches the ignored pattern {g!r}" for g in sorted(self._unused_globs)]
+        notes += [
+            Note.UNUSED_IGNORE(f"nothing matches the ignored pattern {g!r}")
+            for g in sorted(self._unused_globs)
+        ]
         return list(dict.fromkeys([*self._notes, *notes]))
 
     def _without_float64(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from twinrun._drivers.tapped.trial import Tensor, Trial
 from twinrun._judge.ruling import Outcome
+from twinrun._messages import Message, Reason
 from twinrun._report import Phase, module_name
 from twinrun._side import Role
 from twinrun._trace.trace import Trace
@@ -24,13 +25,13 @@ def _updates(trace: Trace) -> bool:
     return any(site.role is Role.APPLIED_GRADIENT for site in trace.twins)
 
 
-def doubt(first: Tensor, untouched: Trial) -> str | None:
+def doubt(first: Tensor, untouched: Trial) -> Message | None:
     """None unless one side, left alone, skips the update that the other makes."""
     theirs, own = _updates(untouched.recording.trace), _updates(untouched.follower.trace)
     if theirs == own or untouched.run.failure:
         return None
     where = "the loss" if first.owner is None else module_name(first.owner)
-    return (
+    return Reason.GRADIENTS_OVERFLOW(
         f"at step {untouched.stage.step}, the {'candidate' if theirs else 'reference'}'s gradients "
         f"overflow at {where}, and it skips its update\n"
         "Give its GradScaler a lower init_scale, such as the one at which your training settles."

@@ -9,11 +9,14 @@ import numpy as np
 
 from twinrun._drivers.tapped.calls import Calls
 from twinrun._judge.distance import is_float
+from twinrun._messages import Note, Reason
 from twinrun._side import Array, Call
 
 OTHER_LAYOUT = "the two sides lay the same data out differently, as padding, packing and a cache do"
-NOTE = f"{OTHER_LAYOUT}, so only the loss, the weights' gradients and the update were compared"
-NOTHING_SHARED = (
+NOTE = Note.JUDGED_WHOLE(
+    f"{OTHER_LAYOUT}, so only the loss, the weights' gradients and the update were compared"
+)
+NOTHING_SHARED = Reason.OTHER_BATCH_LAYOUT(
     f"{OTHER_LAYOUT}, and with no loss nothing is left to compare\nGive both the same layout."
 )
 

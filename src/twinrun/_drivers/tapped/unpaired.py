@@ -6,6 +6,7 @@ from twinrun._drivers import paths
 from twinrun._drivers.pairing import Pairing
 from twinrun._drivers.tapped.examine import Result
 from twinrun._judge.distance import is_float
+from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase, count, some
 from twinrun._side import BESIDE, Entry, Layout, Role
 
@@ -16,7 +17,7 @@ _SIDES = ("reference", "candidate")
 class Lone:
     findings: list[Finding] = field(default_factory=list)
     owners: set[str | None] = field(default_factory=set)  # whose differences these explain
-    doubt: str | None = None
+    doubt: Message | None = None
 
 
 def _trained(layout: Layout) -> list[str]:
@@ -52,13 +53,15 @@ class Unpaired:
     def names(self) -> list[str]:
         return [f"{who}: {name}" for side, who in enumerate(_SIDES) for name in self._all(side)]
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Message]:
         guessed = self._pairing.guessed
         notes = (
-            [f"{count(guessed, 'module')} matched by values, order and shape"] if guessed else []
+            [Note.PAIRED_BY_GUESS(f"{count(guessed, 'module')} matched by values, order and shape")]
+            if guessed
+            else []
         )
         return notes + [
-            f"unmatched in the {who}: {some(self._all(side))}"
+            Note.UNMATCHED(f"unmatched in the {who}: {some(self._all(side))}")
             for side, who in enumerate(_SIDES)
             if self._all(side)
         ]
@@ -81,7 +84,7 @@ class Unpaired:
         own = [n for n in own if n in trial.follower.learning or own_owners[n] in wrong]
         owners = {their_owners[n] for n in theirs} | {own_owners[n] for n in own}
         if theirs and own and not owners & wrong and trial.stage.step == 0:
-            doubt = (
+            doubt = Reason.UNPAIRED_WEIGHTS(
                 "some weights could not be paired, so their training was not compared: "
                 f"{some(theirs)} in the reference, {some(own)} in the candidate\n"
                 "Pair their modules with --map."

@@ -13,9 +13,11 @@ from twinrun._drivers.weights.names import pair
 from twinrun._drivers.weights.tally import Tally
 from twinrun._drivers.weights.values import compare_entries
 from twinrun._judge.stored import same_bits
-from twinrun._report import IGNORED, Report
+from twinrun._messages import Note
+from twinrun._report import Report
 from twinrun._weights import Content, File, Role, Saved, Unsupported, Weights
 
+_IGNORED = Note.IGNORED("ignored on request:")
 _CONVERTED = "the two files name and arrange their tensors in different ways"
 
 
@@ -74,8 +76,12 @@ class _Folders:
                 if not self._is_companion(file, side) and not self._is_ignored([file], False):
                     self._tally.miss(file.name, f"only {saved.label} has this file")
             beside = [own.name for own in files.beside[side] if not self._is_companion(own, side)]
-            self._tally.mention(f"only {saved.label} has these beside its weights:", beside)
-            self._tally.mention("left out, as no part of a model:", [*saved.left_out])
+            self._tally.mention(
+                Note.UNMATCHED(f"only {saved.label} has these beside its weights:"), beside
+            )
+            self._tally.mention(
+                Note.LEFT_OUT("left out, as no part of a model:"), [*saved.left_out]
+            )
 
     def _is_companion(self, file: File, side: int) -> bool:
         return self._companions[side].issuperset(file.paths)
@@ -90,7 +96,7 @@ class _Folders:
             else:
                 found = any(fnmatchcase(n, own.rstrip("/")) for n in names for own in self._ignore)
             if found:
-                self._tally.mention(f"{IGNORED}:", [file.name])
+                self._tally.mention(_IGNORED, [file.name])
                 self._tally.has_ignored_values |= file.content is Content.WEIGHTS
                 return True
         return False
@@ -160,7 +166,7 @@ class _Contents:
         for name in names if self._ignore else ():
             forms = {own for n in (name, name.replace("/", ".")) for own in (n, self._scope + n)}
             if any(paths.matches(form, self._ignore) for form in forms):
-                self._tally.mention(f"{IGNORED}:", [self._scope + name])
+                self._tally.mention(_IGNORED, [self._scope + name])
                 self._tally.has_ignored_values |= self._files[side].entries[name].role is Role.VALUE
             else:
                 kept.append(name)
@@ -174,7 +180,8 @@ class _Contents:
         roles, shown, tally = {reference.role, candidate.role}, self._scope + name, self._tally
         found = compare_entries(name, candidate, reference)
         if roles == {Role.LABEL}:
-            tally.mention("these say how a file came about, and differ:", [shown] * bool(found))
+            note = Note.METADATA_DIFFERS("these say how a file came about, and differ:")
+            tally.mention(note, [shown] * bool(found))
         elif found is None and Role.VALUE in roles:
             tally.same(shown, self._place(name))
         elif found is None:
@@ -195,7 +202,7 @@ class _Contents:
         for name in self._missing[side]:
             entry, shown = entries[name], self._scope + name
             if entry.role is Role.SETTING and entry.family not in other.families:
-                self._tally.mention(f"only the format of {label} keeps", [shown])
+                self._tally.mention(Note.UNMATCHED(f"only the format of {label} keeps"), [shown])
             elif entry.role is Role.SETTING or entry.unread:
                 self._tally.miss(shown, f"only {label} has it")
             elif entry.memory and entry.memory in tied:
@@ -216,7 +223,7 @@ class _Contents:
             for name in outside:
                 self._tally.miss(name, f"only {label} has this name, beside its {prefix}")
         elif outside:
-            self._tally.mention(f"{note}, and not", outside, skipped=True)
+            self._tally.mention(Note.LEFT_OUT(f"{note}, and not"), outside, skipped=True)
             return
         if names.prefixes[side]:
-            self._tally.say(note)
+            self._tally.say(Note.LEFT_OUT(note))

@@ -12,12 +12,21 @@ from twinrun._judge import limits, patterns
 from twinrun._judge.closeup import close_up
 from twinrun._judge.distance import distance, is_float, unit
 from twinrun._judge.ruling import Outcome, Ruling
-from twinrun._judge.verdict import Evidence, Unseen, decide, not_compared
-from twinrun._report import Coverage, Finding, Phase, Report, Verdict, some
+from twinrun._judge.verdict import Evidence, Unseen, conclude
+from twinrun._messages import Message, Note
+from twinrun._report import (
+    Coverage,
+    Finding,
+    Phase,
+    Report,
+    some,
+)
 
 # Looking for a pattern costs many passes over a tensor, so only the first findings get one.
 _EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 22
-_DRIFT = "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
+_DRIFT = Note.BITS_ONLY(
+    "training amplifies rounding, so only `twinrun replay` can tell drift from a bug"
+)
 
 
 class Tally:
@@ -36,19 +45,19 @@ class Tally:
         self._lone: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._unmatched: list[str] = []
         self._unseen: list[Unseen] = []
-        self._notes: dict[str, list[str]] = defaultdict(list)
+        self._notes: dict[Message, list[str]] = defaultdict(list)
         self._places: dict[str, None] = {}
         self._units: list[float] = []
         self._tensors = self._identical = self._others = self._skipped = self._explained = 0
         self._bits_differ = self.has_ignored_values = False
 
-    def mention(self, note: str, names: list[str], skipped: bool = False) -> None:
+    def mention(self, note: Message, names: list[str], skipped: bool = False) -> None:
         """Add a note, which ends with the names of all that it is said of."""
         if names:
             self._notes[note] += names
         self._skipped += len(names) * skipped
 
-    def say(self, note: str) -> None:
+    def say(self, note: Message) -> None:
         self._notes.setdefault(note, [])
 
     def miss(self, name: str, why: str) -> None:
@@ -101,39 +110,28 @@ class Tally:
             findings[place] = replace(known, details=(*known.details, *(text for _, text in lone)))
         empty = "no tensor is left" if self.has_ignored_values else "no tensor could be read"
         is_empty = not self._tensors and (self.has_ignored_values or not self._others)
-        verdict, reason = decide(
-            Evidence(
-                fault=f"{self._identical:,} have the same bits" if findings else None,
-                unseen=self._unseen,
-                empty=empty if is_empty else None,
-                bits_differ=self._bits_differ,
-            )
+        evidence = Evidence(
+            findings=[*findings.values()],
+            others=f"{self._identical:,} have the same bits",
+            unseen=self._unseen,
+            empty=empty if is_empty else None,
+            bits_differ=self._bits_differ,
         )
-        notes = [f"{note} {some(names)}".rstrip() for note, names in self._notes.items()]
-        if verdict is Verdict.DIVERGED:
-            notes += [not_compared(self._unseen)] if self._unseen else []
-            notes += [_DRIFT] * any(finding.error for finding in findings.values())
-        outer = (own for place in self._places for own in reversed(paths.outwards(place)))
-        return Report(
-            candidate=candidate,
-            verdict=verdict,
-            reason=reason,
-            coverage=Coverage(
-                phases=(Phase.STATE,),
-                modules=len(self._places),
-                tensors=self._tensors or self._others,
-                identical_tensors=self._identical if self._tensors else self._others,
-                skipped_tensors=self._skipped + len(self._unseen),
-                unmatched=tuple(self._unmatched),
-                unseen=tuple(dict.fromkeys(own.name for own in self._unseen)),
-                kernel_sensitivity=limits.STORED_UNITS * max(self._units) if self._units else None,
-            ),
-            findings=tuple(findings.values()),
-            notes=tuple(notes),
-            detail=self._sheet.detail(map(Module, dict.fromkeys(outer)), [*findings.values()])
-            if self._looks
-            else None,
+        coverage = Coverage(
+            phases=(Phase.STATE,),
+            modules=len(self._places),
+            tensors=self._tensors or self._others,
+            identical_tensors=self._identical if self._tensors else self._others,
+            skipped_tensors=self._skipped + len(self._unseen),
+            unmatched=tuple(self._unmatched),
+            kernel_sensitivity=limits.STORED_UNITS * max(self._units) if self._units else None,
         )
+        notes = [n.reworded(f"{n} {some(names)}".rstrip()) for n, names in self._notes.items()]
+        notes += [_DRIFT] * any(finding.error for finding in evidence.findings)
+        outer = (path for place in self._places for path in reversed(paths.outwards(place)))
+        modules = map(Module, dict.fromkeys(outer))
+        detail = self._sheet.detail(modules, evidence.findings) if self._looks else None
+        return conclude(candidate, evidence, coverage, notes, detail)
 
 
 def _row(name: Name, found: Difference, is_early: bool) -> Entry:

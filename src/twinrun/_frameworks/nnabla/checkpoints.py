@@ -13,6 +13,7 @@ from twinrun._frameworks.nnabla.arrays import TREES
 from twinrun._frameworks.nnabla.graph import nodes_of
 from twinrun._frameworks.nnabla.job import Job, arguments, call
 from twinrun._frameworks.nnabla.variants import OWN
+from twinrun._messages import Reason
 from twinrun._opening import Checkpoint
 from twinrun._report import Phase, some
 from twinrun._script import OPTIMIZER, RATE, SCHEDULER
@@ -44,7 +45,10 @@ def _format(job: Job, checkpoint: Checkpoint) -> str:
     has_own = job.case.save and job.case.load
     if checkpoint.format == OWN and not has_own:
         raise Unavailable(
-            "the case has no checkpoint code. Define save(folder, model, optimizers) and load(...)"
+            Reason.CANNOT_RUN(
+                "the case has no checkpoint code. Define save(folder, model, optimizers) and "
+                "load(...)"
+            )
         )
     return checkpoint.format or (OWN if has_own else "h5")
 

@@ -15,9 +15,10 @@ from twinrun._frameworks.nnabla.side import Loaded, NNablaSide
 from twinrun._frameworks.nnabla.variants import Expanded, Network, Variant
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.surroundings import Surroundings
+from twinrun._messages import Note, Reason
 from twinrun._opening import Opening
 
-_GLOBAL_SCOPE = (
+_GLOBAL_SCOPE = Note.CASE_ADVICE(
     "the parameters in NNabla's global scope were not used, since each side has a scope of its "
     "own; load them in model()"
 )
@@ -42,7 +43,7 @@ def _load(opening: Opening, variants: list[Variant]) -> Loaded:
     folder = source.parent if isinstance(source, Path) and is_code else None
     own = Globals(Surroundings(folder, "nnabla", (nn.Module,)))
     if (expands or names) and not is_network_file(source):
-        raise Unavailable("it is for a .nnp or .nntxt file")
+        raise Unavailable(Reason.CANNOT_RUN("it is for a .nnp or .nntxt file"))
     if not isinstance(source, Path):
         notes = [_GLOBAL_SCOPE] if nn.get_parameters(grad_only=False) else []
         return Loaded(opening.role, source, own, extras, notes)

@@ -24,6 +24,7 @@ from twinrun._frameworks.shared.cases import (
     seed_for,
 )
 from twinrun._frameworks.shared.undo import Changes
+from twinrun._messages import Message
 from twinrun._opening import Checkpoint, Opening
 from twinrun._report import Phase
 from twinrun._script import SCHEDULER
@@ -40,7 +41,7 @@ class Loaded:
     case: Case
     globals: Globals
     extras: Extras
-    notes: Sequence[str]
+    notes: Sequence[Message]
 
 
 class NNablaSide:

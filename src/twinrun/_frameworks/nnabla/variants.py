@@ -1,6 +1,6 @@
 """The ways to run an NNabla case. They can be listed and checked where NNabla is not installed."""
 
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared import saving
 
@@ -30,7 +30,7 @@ class Expanded(Variant):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if found := [sign for sign in own - other if sign.startswith(EXPANDED)]:
             return found[0]
-        raise Unavailable("the network has no repeat loops")
+        raise NoEffect("the network has no repeat loops")
 
 
 class Reload(saving.Reload):
@@ -49,7 +49,7 @@ class Network(Variant):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if found := [sign for sign in own - other if sign.startswith(NETWORK)]:
             return found[0]
-        raise Unavailable("both sides ran the same network. Name another, as in network:runtime")
+        raise NoEffect("both sides ran the same network. Name another, as in network:runtime")
 
 
 ALL = (Repeat, Expanded, Reload, Resume, Network)

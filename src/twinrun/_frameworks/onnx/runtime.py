@@ -16,7 +16,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun
 from twinrun._frameworks.onnx.settings import RuntimeSettings
 from twinrun._graph import Arrays, Pass
 from twinrun._report import Phase
@@ -64,7 +64,7 @@ class Runtime:
         wanted = short(settings.provider)
         settings.choice(wanted, [short(name) for name in ort.get_all_providers()])
         if wanted not in present:
-            raise Unavailable(f"it cannot run here: this ONNX Runtime has no {wanted} provider")
+            raise CannotRun(f"this ONNX Runtime has no {wanted} provider")
         return Runtime(settings.level, present[wanted], settings.off)
 
     def without(self, off: Collection[str]) -> "Runtime":
@@ -82,7 +82,7 @@ class Runtime:
                 enable_fallback=False,
             )
         if self.provider not in made.get_providers():
-            raise Unavailable(f"it cannot run here: {self.provider} did not start")
+            raise CannotRun(f"{self.provider} did not start")
         return Session(made)
 
     def optimize(self, model: onnx.ModelProto, passes: dict[str, Pass]) -> onnx.ModelProto:

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._errors import NoEffect, UsageError, user_traceback
 from twinrun._frameworks.onnx import scripts
 from twinrun._frameworks.onnx.files import inlined
 from twinrun._frameworks.onnx.graph import OnnxGraph
@@ -133,7 +133,7 @@ class OnnxSide:
         if self.runtime.off:
             found.append(f"it ran without {some(sorted(self.runtime.off))}")
         if self._needs_evidence and not found:
-            raise Unavailable("it had no effect: no optimizer of ONNX Runtime changed the graph")
+            raise NoEffect("no optimizer of ONNX Runtime changed the graph")
         return found
 
     def reproducers(

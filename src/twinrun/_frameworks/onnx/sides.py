@@ -21,6 +21,7 @@ from twinrun._frameworks.onnx.side import OnnxSide, onnx_passes
 from twinrun._frameworks.shared.inputs import describe, fit, read
 from twinrun._frameworks.user_passes import PassesSettings, check_known
 from twinrun._graph import Arrays, Axes, switches
+from twinrun._messages import Message, Note
 from twinrun._side import Failed
 from twinrun._spec import Spec
 
@@ -33,7 +34,7 @@ class Opened:
     candidate: OnnxSide
     batches: Iterator[Arrays]
     axes: Axes  # that fit both
-    note: str
+    notes: list[Message]
 
 
 def open_files(
@@ -65,16 +66,16 @@ def open_files(
         batches = (inputs.draw(graph, slots, seed, step) for step in range(steps))
         first, source = inputs.draw(graph, slots, seed, 0), "inputs drawn from its signature"
         fix = "Pass real ones with --inputs."
-        note = f"the inputs were drawn at random: {describe(first)}"
+        notes = [Note.RANDOM_VALUES(f"the inputs were drawn at random: {describe(first)}")]
     else:
         source = str(given) if isinstance(given, Path) else "inputs"
         first = fit(read(given) if isinstance(given, Path) else given, slots, source)
-        batches, fix, note = (batch for batch in [first]), "Check their shapes and values.", ""
+        batches, fix, notes = (batch for batch in [first]), "Check their shapes and values.", []
     try:
         plain.run(first)
     except Failed as error:
         raise UsageError(f"{case} does not run on {source}. {fix}\n{error}") from None
-    return Opened(reference, candidate, batches, axes, note if slots else "")
+    return Opened(reference, candidate, batches, axes, notes if slots else [])
 
 
 def _shared_axes(reference: OnnxGraph, model: onnx.ModelProto, candidate: OnnxSide) -> Axes:

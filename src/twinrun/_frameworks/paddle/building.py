@@ -16,6 +16,7 @@ from twinrun._frameworks.paddle import describe, optimizers, private
 from twinrun._frameworks.paddle.job import Job, Layer, layers_of
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.surroundings import Surroundings
+from twinrun._messages import Message
 from twinrun._opening import Opening
 from twinrun._report import Phase
 
@@ -51,7 +52,7 @@ class Loaded:
         self._around = Surroundings(folder, "paddle", (paddle.nn.Layer, paddle.optimizer.Optimizer))
         self.variables = self._around.variables
         self._type: Any = paddle.get_default_dtype()
-        self.notes: list[str] = []
+        self.notes: list[Message] = []
         if isinstance(source, Path):
             with self.active(learning=True), private.naming(private.new_names()):
                 seed_all(opening.seed)

@@ -7,6 +7,7 @@ from typing import Any
 from twinrun._case import Case
 from twinrun._frameworks.paddle import arrays, optimizers
 from twinrun._frameworks.paddle.arrays import Tensor
+from twinrun._messages import Message
 from twinrun._side import OUTSIDE
 
 Layer = Any
@@ -46,7 +47,7 @@ class Job:
     trained: dict[str, bool] = field(default_factory=dict)  # each layer's mode in the case itself
     wrapper: Layer | None = None  # is called in the model's place
     after_backward: Callable[[], None] | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
 
     @property
     def own_step(self) -> bool:

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from paddle import nn
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect
 from twinrun._frameworks.paddle import private, variants
 from twinrun._frameworks.paddle.building import set_mode
 from twinrun._frameworks.paddle.job import STATISTICS, Job, layers_of
 from twinrun._frameworks.settings import Settings
+from twinrun._messages import Note
 from twinrun._report import some
 from twinrun._spec import Spec
 
 _SEVERAL = 8
-_BIASED = (
+_BIASED = Note.BY_DESIGN(
     "Paddle's BatchNorm averages the biased variance and PyTorch's the unbiased, which was allowed "
     "for; its momentum is shown as PyTorch's, one minus its own"
 )
@@ -29,11 +30,15 @@ def prepare(job: Job, own: Sequence[Settings], beside: Sequence[Spec]) -> None:
     if job.ported and norms:
         job.notes.append(_BIASED)
     if variants.ForwardOnly in kinds and not has_backward(job.case):
-        raise Unavailable("it had no effect: the case has no backward pass")
+        raise NoEffect("the case has no backward pass")
     if variants.Eval in kinds and not any(layer.training for layer in layers.values()):
-        raise Unavailable('it had no effect: the case is in eval mode already; set mode = "train"')
+        raise NoEffect('the case is in eval mode already; set mode = "train"')
     if variants.Inference in kinds and any(layer.training for layer in layers.values()):
-        job.notes.append("Paddle Inference cannot train, so both sides ran forward, in eval mode")
+        job.notes.append(
+            Note.FORWARD_ONLY(
+                "Paddle Inference cannot train, so both sides ran forward, in eval mode"
+            )
+        )
     job.trained = {path: layer.training for path, layer in layers.items()}
     job.infers = variants.Inference in kinds
     job.pruned = job.infers or bool(kinds & {variants.Eval, variants.ForwardOnly})
@@ -46,7 +51,9 @@ def prepare(job: Job, own: Sequence[Settings], beside: Sequence[Spec]) -> None:
             layers[path].training = False
         job.keeps_all = True
         if frozen := some(path for path in layers if path in (*norms, *noisy)):
-            job.notes.append(f"differ by design, and ran in eval mode on both sides: {frozen}")
+            job.notes.append(
+                Note.BY_DESIGN(f"differ by design, and ran in eval mode on both sides: {frozen}")
+            )
 
 
 def _threads(own: Sequence[Settings], beside: Sequence[Spec]) -> int | None:

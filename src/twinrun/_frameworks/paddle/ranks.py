@@ -9,7 +9,7 @@ import paddle
 from paddle import distributed
 from paddle.base import core
 
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect
 from twinrun._frameworks.paddle import arrays
 from twinrun._frameworks.paddle.job import Job
 from twinrun._frameworks.shared.patching import patched
@@ -37,9 +37,9 @@ def _join(rank: Rank) -> None:
 class Sharing:
     def __init__(self, job: Job, rank: Rank) -> None:
         if not hasattr(core, "ProcessGroupGloo"):
-            raise Unavailable("it cannot run here: this Paddle was built without gloo")
+            raise CannotRun("this Paddle was built without gloo")
         if job.pruned or not (job.case and (job.case.loss or job.case.step)):
-            raise Unavailable("it had no effect: the case has no backward pass")
+            raise NoEffect("the case has no backward pass")
         self._job, self.rank = job, rank
         _join(rank)
         job.wrapper = paddle.DataParallel(job.model, find_unused_parameters=True)
@@ -47,9 +47,7 @@ class Sharing:
     def own_rows(self, batch: list[Array]) -> list[Array]:
         rows, size = next((len(array) for array in batch if array.ndim), 0), self.rank.size
         if not rows or rows % size:
-            raise Unavailable(
-                f"it cannot run here: {size} ranks cannot share a batch of {rows} rows evenly"
-            )
+            raise CannotRun(f"{size} ranks cannot share a batch of {rows} rows evenly")
         mine = np.split(np.arange(rows), size)[self.rank.number]
         return [array[mine] if array.shape[:1] == (rows,) else array for array in batch]
 

@@ -28,6 +28,7 @@ from twinrun._frameworks.paddle.widen import Widen
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.trees import copied
 from twinrun._frameworks.shared.undo import Changes
+from twinrun._messages import Message
 from twinrun._opening import Checkpoint, Convention
 from twinrun._report import Phase
 from twinrun._side import Entry, Failure, Keep, Plan, Run, Snapshot, Tap, Traits
@@ -74,7 +75,7 @@ class PaddleSide:
         )
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Message, ...]:
         return (*self._loaded.notes, *self._job.notes)
 
     @property

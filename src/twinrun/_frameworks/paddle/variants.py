@@ -1,6 +1,6 @@
 """The ways to run a Paddle case, as they are written. They can be checked without Paddle."""
 
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared import saving
 from twinrun._spec import Spec
@@ -36,9 +36,9 @@ class Threads(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if not (counts := [sign for sign in other if sign.startswith("threads:")]):
-            raise Unavailable("no operator uses the math library")
+            raise NoEffect("no operator uses the math library")
         if counts == [f"threads:{self.threads}"]:
-            raise Unavailable(f"the other side has {self.threads} too")
+            raise NoEffect(f"the other side has {self.threads} too")
         return f"the math library had {self.threads} in place of {counts[0][8:]} threads"
 
 

@@ -4,7 +4,7 @@ import sys
 from importlib.machinery import PathFinder
 from types import ModuleType
 
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, UsageError
 from twinrun._frameworks.shared.users import is_users_file
 
 
@@ -30,9 +30,8 @@ def pickled(value: object) -> bytes:
             cloudpickle.register_pickle_by_value(module)
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
-        raise Unavailable(
-            f"it cannot run here: the case cannot be sent to a fresh process ({error}). Write it "
-            "as a file"
+        raise CannotRun(
+            f"the case cannot be sent to a fresh process ({error}). Write it as a file"
         ) from None
     finally:
         for module in modules:

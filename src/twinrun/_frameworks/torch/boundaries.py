@@ -20,6 +20,7 @@ from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._frameworks.torch.watch import Watch
+from twinrun._messages import Note
 from twinrun._side import AFTERWARDS, GRADIENT_OF, Array, Call, Key, Role, Seen, Site
 
 OnGradient = Callable[[Tensor], Tensor | None]
@@ -174,7 +175,9 @@ class Boundaries:
         if not self._job.infers:
             return [trees.Leaf(leaf.slot + AFTERWARDS, leaf.value, False) for leaf in leaves]
         for leaf, version in zip(leaves, versions, strict=True):
-            note = f"the model writes to its input {leaf.slot}, which no ONNX model does"
+            note = Note.CASE_ADVICE(
+                f"the model writes to its input {leaf.slot}, which no ONNX model does"
+            )
             if private.version(leaf.value) != version and note not in self._job.notes:
                 self._job.notes.append(note)
         return []

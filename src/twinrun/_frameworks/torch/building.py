@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from twinrun._case import Case, function_of, has_backward, import_case
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, UsageError
 from twinrun._frameworks.shared import cases
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.undo import Changes
@@ -24,6 +24,7 @@ from twinrun._frameworks.torch.job import Job, held_by
 from twinrun._frameworks.torch.surroundings import Surroundings
 from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._function import NO_TRAINING
+from twinrun._messages import Message
 from twinrun._report import Phase
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Loaded:
         self.seed = seed
         self.name = str(source) if isinstance(source, Path) else role
         self.surroundings = Surroundings(source.parent if isinstance(source, Path) else None)
-        self.notes: list[str] = []
+        self.notes: list[Message] = []
         self.names: dict[str, Any] = {}  # of its file
         self.compiles = False
         self.compile_arguments: dict[str, Any] = {}
@@ -69,7 +70,7 @@ class Loaded:
         self.function: Lowered | None = None
         if given := function_of(source):
             if alone:
-                raise Unavailable(NO_TRAINING)
+                raise CannotRun(NO_TRAINING)
             with self.surroundings.active(), torch.compiler.set_stance("force_eager"):
                 flags.seed_all(seed)
                 self.function = Lowered(given, self.name, like)

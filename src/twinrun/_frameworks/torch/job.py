@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from twinrun._case import Case
 from twinrun._frameworks.shared.describing import by_class
+from twinrun._messages import Message
 from twinrun._side import BESIDE, OUTSIDE
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Job:
     # Models that no optimizer holds and that are tapped too, such as a teacher, by their paths.
     beside: dict[str, nn.Module] = field(default_factory=dict)
     signs: set[str] = field(default_factory=set)  # of the run in progress
-    notes: list[str] = field(default_factory=list)
+    notes: list[Message] = field(default_factory=list)
 
     @property
     def device(self) -> torch.device:

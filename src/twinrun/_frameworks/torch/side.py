@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError, is_out_of_room, user_traceback
+from twinrun._errors import (
+    Unavailable,
+    UsageError,
+    is_out_of_room,
+    user_traceback,
+)
 from twinrun._frameworks.shared.cases import STEP_STREAM, quietly, seed_for
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.undo import Changes
@@ -33,6 +38,7 @@ from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._frameworks.torch.watch import Escape, Watch
 from twinrun._frameworks.torch.widen import Widen
 from twinrun._graph import Float64
+from twinrun._messages import Message, Note, Reason
 from twinrun._opening import Convention
 from twinrun._report import Phase, some
 from twinrun._side import (
@@ -53,11 +59,11 @@ _NO_KERNEL = re.compile(
     r"not implemented for '|No available kernel|No viable backend|Could not run 'aten::|could not "
     r"create a primitive"
 )
-_NESTED = (
+_NESTED = Note.CASE_ADVICE(
     "nn.TransformerEncoder zeroes padded rows in eager inference, and captured graphs do not; "
     "build it with enable_nested_tensor=False to compare the rest"
 )
-_COMPILED = (
+_COMPILED = Reason.COMPILED_CODE(
     "the case compiles a function that runs outside its model, such as its loss or its step, and "
     "that ran uncompiled\nAll else agrees. Compile only the model, or parts of it."
 )
@@ -129,7 +135,7 @@ class TorchSide:
         return self._job.device
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Message, ...]:
         return (*self._loaded.notes, *self._job.notes)
 
     @property
@@ -256,7 +262,9 @@ class TorchSide:
             job.notes.append(_NESTED)
         flaws = (*declared.flaws(), *watch.spoiled(), *gaps.flaws()) if declared else ()
         if declared and (names := some(declared.undeclared)):
-            job.notes.append(f"no fake kernel declares the shapes and types of {names}")
+            job.notes.append(
+                Note.LEFT_OUT(f"no fake kernel declares the shapes and types of {names}")
+            )
         precision = with_beside(job, watch.work, self._precision(watch, batch))
         transcript = watch.scribe.transcript() if plan.transcribed and not failure else None
         signs = frozenset(job.signs)

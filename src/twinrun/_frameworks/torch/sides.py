@@ -13,6 +13,7 @@ from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.engines import choice
 from twinrun._frameworks.torch.side import TorchSide
 from twinrun._frameworks.torch.variants.schedule import Inference
+from twinrun._messages import Reason
 from twinrun._opening import Opening, Unbuilt
 from twinrun._side import Failed, Learner, Side
 from twinrun._spec import Spec
@@ -67,7 +68,9 @@ def open_sides(
         if has_backward(twin.case) != has_backward(loaded.case):
             has, lacks = (loaded, twin) if has_backward(loaded.case) else (twin, loaded)
             raise NothingCompared(
-                f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
+                Reason.NOTHING_COMPARED(
+                    f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
+                )
             )
         for variant in own:
             variant.sweeping = sweeping

@@ -6,19 +6,26 @@ from typing import Any
 from twinrun._errors import Unavailable
 from twinrun._frameworks.torch import trees
 from twinrun._frameworks.torch.job import Parts
+from twinrun._messages import Reason
 
 
 def batch_size(batch: Any, axis: int) -> int:
     sizes = [t.shape[axis] for t in trees.tensors(batch[0]) if t.ndim > axis]
     if not sizes:
-        raise Unavailable(f"the batch cannot be split: no input is a tensor with an axis {axis}")
+        raise Unavailable(
+            Reason.BATCH_NOT_SPLITTABLE(
+                f"the batch cannot be split: no input is a tensor with an axis {axis}"
+            )
+        )
     targets = {t.shape[axis] for t in trees.tensors(batch[1]) if t.ndim > axis}
     for items in trees.lists(batch[0]):
         lengths = {t.shape[axis] for t in trees.tensors(items) if t.ndim > axis}
         if lengths and len(items) > 1 and targets == {len(items)} != lengths:
             raise Unavailable(
-                "the batch cannot be split: an input is a list with a tensor for each row. Pad "
-                "them to one tensor"
+                Reason.BATCH_NOT_SPLITTABLE(
+                    "the batch cannot be split: an input is a list with a tensor for each row. Pad "
+                    "them to one tensor"
+                )
             )
     return sizes[0]
 
@@ -35,7 +42,9 @@ def split(batch: Any, parts: Parts) -> Iterator[tuple[Any, float]]:
         yield batch, 1.0
         return
     if (size := batch_size(batch, axis)) < number:
-        raise Unavailable(f"a batch of {size} cannot be split into {number} parts")
+        raise Unavailable(
+            Reason.BATCH_NOT_SPLITTABLE(f"a batch of {size} cannot be split into {number} parts")
+        )
     start = 0
     for index in range(number):
         length = size // number + (index < size % number)

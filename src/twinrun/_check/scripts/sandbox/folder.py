@@ -16,6 +16,7 @@ from pathlib import Path
 
 from twinrun._check.scripts.sandbox import copies, landlock, mounts
 from twinrun._errors import NoRoom, is_out_of_room
+from twinrun._messages import Message, Reason
 from twinrun._report import Phase
 from twinrun._side import Failure
 
@@ -82,19 +83,21 @@ class Sandbox:
         os.environ["TMPDIR"] = str(temporary)
         os.environ.update({name: str(self._own / name.lower()) for name in _COMPILERS_CACHES})
 
-    def hindrance(self, failure: Failure | None) -> str | None:
+    def hindrance(self, failure: Failure | None) -> Message | None:
         """Why the sandbox, and not the script, may be to blame for a failure.
 
         With no `failure`, only the command's exit status is known.
         """
         text = failure.text if failure else ""
         if is_out_of_room(text, self.folder):
-            return str(NoRoom("the script's versions of its files"))
+            return NoRoom("the script's versions of its files").message
         if (not failure or os.strerror(errno.EPIPE) in text) and _output_is_closed():
-            return "the script failed, and nothing reads its output\nSend that to a file."
+            return Reason.SANDBOX(
+                "the script failed, and nothing reads its output\nSend that to a file."
+            )
         between_steps = failure is None or failure.phase is Phase.STATE
         if _REFUSED.search(text) or (between_steps and (self._own / _READ_ONLY).exists()):
-            return (
+            return Reason.SANDBOX(
                 "the script failed, perhaps because it may not change real files: here only "
                 f"Python's own writes can be sent to copies\n{_HOW_TO_ALLOW}"
             )

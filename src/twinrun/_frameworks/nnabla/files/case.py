@@ -17,6 +17,7 @@ from twinrun._frameworks.nnabla.files.rehearsal import rehearse
 from twinrun._frameworks.nnabla.job import Extras, call
 from twinrun._frameworks.nnabla.variants import EXPANDED, NETWORK
 from twinrun._frameworks.shared.inputs import describe
+from twinrun._messages import Message, Note
 from twinrun._opening import Opening
 from twinrun._report import Phase, count, some
 from twinrun._side import Array
@@ -27,7 +28,7 @@ _BATCH = 4  # for a free first axis, so that files saved at two batch sizes get 
 
 def file_case(
     path: Path, opening: Opening, expands: bool, name: str | None, extras: Extras
-) -> tuple[Case, list[str]]:
+) -> tuple[Case, list[Message]]:
     """`name` is that of a network in it."""
     try:
         return _File(path, read(path), name).case(opening, expands, extras)
@@ -52,13 +53,17 @@ class _File:
         self._notes = []
         if networks:
             self._notes.append(
-                f"only the network {name} was checked, and not {some(networks)}; choose "
-                "another for both sides with the variant network:NAME"
+                Note.LEFT_OUT(
+                    f"only the network {name} was checked, and not {some(networks)}; choose "
+                    "another for both sides with the variant network:NAME"
+                )
             )
         if sum(own.network_name == name for own in proto.optimizer) > 1:
-            self._notes.append("only the network's first optimizer was checked")
+            self._notes.append(Note.LEFT_OUT("only the network's first optimizer was checked"))
         if self._trains and contents.solver_state:
-            self._notes.append(f"the solver's state in {path} was left out: its steps start afresh")
+            self._notes.append(
+                Note.LEFT_OUT(f"the solver's state in {path} was left out: its steps start afresh")
+            )
         loops.check(self._network)
 
     def _not_run(self) -> dict[str, bytes]:
@@ -136,10 +141,12 @@ class _File:
                     f"NNabla cannot build it ({error!r}). Check its names and shapes."
                 ) from None
         if drawn := {name: own for name, own in first.items() if name not in feed.generators}:
-            self._notes.append(f"the inputs were drawn at random: {describe(drawn)}")
+            self._notes.append(
+                Note.RANDOM_VALUES(f"the inputs were drawn at random: {describe(drawn)}")
+            )
         return feed
 
-    def case(self, opening: Opening, expands: bool, extras: Extras) -> tuple[Case, list[str]]:
+    def case(self, opening: Opening, expands: bool, extras: Extras) -> tuple[Case, list[Message]]:
         network, results = self._network, self._results()
         model, entries = self._model(loops.turn_by_turn(network, results), extras)
         parts: dict[str, Any] = {"loss": training.with_cotangent(opening.seed)}
@@ -147,11 +154,17 @@ class _File:
             parts = training.of_optimizer(self._user)
             extras.schedule = training.intervals(self._user)
             if extras.schedule != training.EVERY_STEP:
-                self._notes.append("every step made an update, whatever the optimizer's intervals")
+                self._notes.append(
+                    Note.RUN_CHANGED(
+                        "every step made an update, whatever the optimizer's intervals"
+                    )
+                )
         feed = self._tried(model, entries, opening)
         if extras.drawn:
             self._notes.append(
-                f"{self._path} has no values for {some(extras.drawn)}; they were drawn"
+                Note.RANDOM_VALUES(
+                    f"{self._path} has no values for {some(extras.drawn)}; they were drawn"
+                )
             )
         extras.signs.add(f"{NETWORK}{network.name}")
         extras.not_run = self._not_run()

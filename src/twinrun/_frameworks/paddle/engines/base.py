@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from twinrun._errors import Unavailable, user_traceback
+from twinrun._errors import CannotRun, Unavailable, user_traceback
 from twinrun._frameworks.paddle import private
 from twinrun._frameworks.paddle.job import Job, Layer
 from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
+from twinrun._messages import Message, Reason
 
 _LONGEST_ERROR = 12  # lines; Paddle's may hold a whole program
 
@@ -22,7 +23,7 @@ class PaddleEngine:
     has_own_weights = quantized = False
     parts: Sequence[str] = ()
     free_axes: Sequence[Any] = ()
-    notes: Sequence[str] = ()
+    notes: Sequence[Message] = ()
     covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str] = frozenset()) -> None:
@@ -51,7 +52,7 @@ class PaddleEngine:
     @contextmanager
     def running(self, wide: bool) -> Iterator[None]:
         if self._aim.parts is not None:
-            raise Unavailable("a Paddle program is not cut into parts")
+            raise Unavailable(Reason.CANNOT_RUN("a Paddle program is not cut into parts"))
         self.wide = wide
         with self.logged():
             yield
@@ -84,9 +85,7 @@ class PaddleEngine:
                 raise
             lines = user_traceback(error, (private.FOLDER,)).strip().splitlines()
             text = "\n".join(line for line in lines[-_LONGEST_ERROR:] if line.strip())
-            raise Unavailable(
-                f"it cannot run here: {way} cannot capture the model\n{text}"
-            ) from None
+            raise CannotRun(f"{way} cannot capture the model\n{text}") from None
 
     def takes(self, path: str, outermost: bool) -> bool:
         return path in self._aim.modules if self._aim.modules else outermost

@@ -13,7 +13,7 @@ from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.framework.ir import _apply_pass
 from paddle.pir_utils import OldIrGuard
 
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect
 from twinrun._frameworks.paddle import arrays, private
 from twinrun._frameworks.paddle.arrays import Tensor, trees
 from twinrun._frameworks.paddle.engines.base import PaddleEngine
@@ -120,7 +120,7 @@ class Programmed(PaddleEngine):
     def evidence(self) -> str:
         fired = [one.name for one in self.known if one.fired]
         if self._fuses and not fired and not self.off:
-            raise Unavailable("it had no effect: no pass found anything to fuse")
+            raise NoEffect("no pass found anything to fuse")
         passes = f", after {some(fired)}" if fired else ""
         return f"{self._form.value} ran, with {count(len(self.graphs[1]), 'operator')}{passes}"
 

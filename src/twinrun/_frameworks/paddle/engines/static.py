@@ -7,15 +7,18 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
-from twinrun._errors import Unavailable
+from twinrun._errors import NoEffect, Unavailable
 from twinrun._frameworks.paddle import private
 from twinrun._frameworks.paddle.engines import pir
 from twinrun._frameworks.paddle.engines.base import PaddleEngine
 from twinrun._frameworks.paddle.job import Layer
 from twinrun._frameworks.shared.patching import patched
+from twinrun._messages import Note
 from twinrun._report import count
 
-_IN_PIECES = "the model cannot be translated whole, so it ran in pieces, as with full_graph=false"
+_IN_PIECES = Note.RUN_CHANGED(
+    "the model cannot be translated whole, so it ran in pieces, as with full_graph=false"
+)
 
 
 class AsWritten(PaddleEngine):
@@ -48,7 +51,7 @@ class AsWritten(PaddleEngine):
 
     def evidence(self) -> str:
         if not self._programs:
-            raise Unavailable("it had no effect: Paddle left all of the model in the dynamic graph")
+            raise NoEffect("Paddle left all of the model in the dynamic graph")
         return f"{count(len(self._programs), 'program')} from to_static ran"
 
 

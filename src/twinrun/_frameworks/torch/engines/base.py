@@ -19,6 +19,7 @@ from twinrun._frameworks.torch.widen import Widen
 from twinrun._frameworks.user_passes import UserPasses
 from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
 from twinrun._listing import Listing
+from twinrun._messages import Message
 from twinrun._side import Array, Shape
 from twinrun._trace.store import digest
 
@@ -55,7 +56,7 @@ class TorchEngine:
         self.listing: Listing | None = None
         self.free_axes: list[tuple[Array, tuple[int | str, ...]]] = []
         self.lacking: dict[str, list[str]] = {}
-        self.notes: list[str] = []
+        self.notes: list[Message] = []
         self._cache: dict[object, Any] = {}
         self._drawn: tuple[list[Node], list[Node]] = [], []
         self._calls: list[scripts.Recorded] = []

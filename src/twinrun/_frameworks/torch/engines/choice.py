@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, UsageError
 from twinrun._frameworks.onnx.settings import RuntimeSettings, missing
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.user_passes import PassesSettings, check_known
@@ -90,7 +90,7 @@ def _onnx(
     off: frozenset[str],
 ) -> "TorchEngine":
     if fix := missing("onnx", "onnxruntime", *([] if file else ["onnxscript"])):
-        raise Unavailable(f"it cannot run here: ONNX support is missing; {fix}")
+        raise CannotRun(f"ONNX support is missing; {fix}")
     from twinrun._frameworks.onnx.runtime import Runtime
     from twinrun._frameworks.onnx.side import onnx_passes
     from twinrun._frameworks.torch.engines import onnx

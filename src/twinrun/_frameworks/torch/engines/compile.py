@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from twinrun._drivers import paths
-from twinrun._errors import Unavailable, UsageError, suggest
+from twinrun._errors import NoEffect, UsageError, suggest
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.engines import inductor
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine
@@ -262,13 +262,11 @@ class Compile(TorchEngine):
 
     def evidence(self) -> str:
         if not self.covered:
-            raise Unavailable(f"it had no effect: the model ran uncompiled\n{self.why_left_out()}")
+            raise NoEffect(f"the model ran uncompiled\n{self.why_left_out()}")
         found = [f"{count(self._graphs, 'graph')} compiled by {self._compiler.backend} ran"]
         if self._compiler.optimizer:
             if not self._update_graphs:
-                raise Unavailable(
-                    "it had no effect on the update: no optimizer's step was compiled"
-                )
+                raise NoEffect("no optimizer's step was compiled")
             found.append("so did a compiled optimizer's step")
         return "; ".join([*found, *([self._own.evidence()] if self._own else [])])
 
@@ -320,7 +318,7 @@ class AsWritten(Compile):
     def evidence(self) -> str:
         self.covered = set(self._paths.values())  # what it leaves uncompiled is the case's choice
         if not self._graphs:
-            raise Unavailable("the case calls torch.compile, but its model ran uncompiled")
+            raise NoEffect("the case calls torch.compile, but its model ran uncompiled")
         return f"the case's own torch.compile made {count(self._graphs, 'graph')}"
 
 

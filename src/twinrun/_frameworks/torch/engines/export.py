@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from twinrun._drivers import paths
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, NoEffect, Unavailable, UsageError
 from twinrun._frameworks.torch import arrays, private, trees, versions
 from twinrun._frameworks.torch.engines.base import Invocation, TorchEngine, signature
 from twinrun._frameworks.torch.engines.pieces import Owner, as_nodes
@@ -88,9 +88,7 @@ def capturing(tool: str, hint: str = "") -> Iterator[None]:
             line[:300] for line in f"{type(cause).__name__}: {cause}".splitlines() if line.strip()
         ]
         reason = "\n".join(filter(None, [*lines[:_REASON_LINES], hint]))
-        raise Unavailable(
-            f"it cannot run here: {tool} does not support this model\n{reason}"
-        ) from None
+        raise CannotRun(f"{tool} does not support this model\n{reason}") from None
     finally:
         logging.disable(level)
 
@@ -200,7 +198,7 @@ class Export(TorchEngine):
         if self._own:
             return self._own.evidence()
         if not self._operators:
-            raise Unavailable("it had no effect: no exported graph ran")
+            raise NoEffect("no exported graph ran")
         return f"an exported graph of {count(self._operators, 'operator')} ran"
 
     def _script(self) -> str | None:
@@ -225,5 +223,5 @@ class Trace(Export):
 
         graph = self._cached(signature(invocation), trace)
         if bound.kwargs:
-            raise Unavailable(f"it cannot run here: forward() takes keywords only\n{hint}")
+            raise CannotRun(f"forward() takes keywords only\n{hint}")
         return self._run(graph, owner_in(invocation.path), bound.args)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from twinrun._drivers import paths
 from twinrun._drivers.graphs.names import output_notes, pair_outputs
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, NoEffect, UsageError
 from twinrun._frameworks.onnx import scripts as onnx_scripts
 from twinrun._frameworks.onnx import wide
 from twinrun._frameworks.onnx.files import read_model
@@ -132,9 +132,7 @@ class OnnxExport(Export):
         try:
             OnnxSide(model, replace(self._runtime, level="disable")).session()
         except Failed as error:
-            raise Unavailable(
-                f"it cannot run here: ONNX Runtime refuses the model\n{error}"
-            ) from None
+            raise CannotRun(f"ONNX Runtime refuses the model\n{error}") from None
         return OnnxSide(model, self._runtime.without(self.off), self._own)
 
     def _outputs(self, side: OnnxSide, inputs: dict[str, Tensor], path: str) -> dict[str, Tensor]:
@@ -217,7 +215,7 @@ class OnnxExport(Export):
 
     def evidence(self) -> str:
         if self._side is None:
-            raise Unavailable("it had no effect: the model was never called")
+            raise NoEffect("the model was never called")
         self._side.passes()
         nodes = count(len(self._side.model().graph.node), "node")
         return "; ".join([f"an ONNX model of {nodes} ran", *self._side.evidence()])

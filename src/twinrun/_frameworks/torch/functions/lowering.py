@@ -27,6 +27,10 @@ from twinrun._frameworks.torch.functions.inputs import Inputs, is_array, mapped
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.memory import Memory
 from twinrun._function import Function
+from twinrun._judge.verdict import (
+    nothing_compared,
+)
+from twinrun._messages import Message, Note
 from twinrun._report import count, some
 from twinrun._trace.store import Store
 
@@ -89,7 +93,7 @@ class Lowered:
     def __init__(self, given: Function, name: str, like: "Lowered | None" = None) -> None:
         self._given, self._name, self._inputs = given, name, Inputs(given.inputs)
         self.calling = Calling(given.function, self._inputs.sparse, given.pinned)
-        self.notes: list[str] = []
+        self.notes: list[Message] = []
         self.backward: bool = given.backward and (like is None or like.backward)
         self.tracked = self._inputs.asked or frozenset(range(len(self._inputs.floats)))
         self._is_guess = not self._inputs.asked and like is None
@@ -144,7 +148,9 @@ class Lowered:
             self.calling.foreign = None
         elif self.backward:
             self.backward = False
-            self.notes.append(f"{self._name} is written in NumPy, so no gradient was compared")
+            self.notes.append(
+                Note.FORWARD_ONLY(f"{self._name} is written in NumPy, so no gradient was compared")
+            )
         return outcome
 
     def _track_those_that_can(self) -> None:
@@ -152,7 +158,7 @@ class Lowered:
         self.tracked = frozenset(n for n in every if not self._try(frozenset([n])).lacks_derivative)
         left = {id(self._inputs.floats[number]) for number in every - self.tracked}
         slots = (leaf.slot for leaf in trees.leaves(self._inputs.values) if id(leaf.value) in left)
-        self.notes.append(f"{self._name} has no derivative for input {some(slots)}")
+        self.notes.append(Note.LEFT_OUT(f"{self._name} has no derivative for input {some(slots)}"))
 
     def _try(self, tracked: frozenset[int]) -> _Outcome:
         self._inputs.track(tracked)
@@ -198,7 +204,11 @@ class Lowered:
         self.in_place = bool(outcome.returned or calling.written)
         calling.shows_inputs = bool(like and like.in_place)
         if self.in_place:
-            self.notes.append(f"{self._name} works in place, and that change counts as its output")
+            self.notes.append(
+                Note.RUN_CHANGED(
+                    f"{self._name} works in place, and that change counts as its output"
+                )
+            )
         args = calling.arguments(self._inputs.values)
         every = len(trees.leaves(calling.results(args, output)))
         if not self._given.borrowed or (like and like.results and every > like.results):
@@ -211,13 +221,16 @@ class Lowered:
         self.constants = frozenset(slot for slot, own, _ in plain if arrays.place(own) in meant)
         if like is None and not trees.leaves(output, everything=True):
             raise NothingCompared(
-                f"nothing was compared: {self._name} returned {describe(output)}, and "
-                "changed none of its inputs"
+                nothing_compared(
+                    f"{self._name} returned {describe(output)}, and changed none of its inputs"
+                )
             )
         if like and like.results is not None and self.results > like.results:
             raise NothingCompared(
-                f"nothing was compared: {self._name} gives {count(self.results, 'tensor')}, and "
-                f"the reference {like.results}\nChoose among them with outputs=."
+                nothing_compared(
+                    f"{self._name} gives {count(self.results, 'tensor')}, and "
+                    f"the reference {like.results}\nChoose among them with outputs=."
+                )
             )
 
     def _case(self) -> Case:

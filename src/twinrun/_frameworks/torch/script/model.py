@@ -18,6 +18,7 @@ from twinrun._frameworks.torch.script.census import SCHEDULERS, Census
 from twinrun._frameworks.torch.script.team import Team
 from twinrun._frameworks.torch.script.unseeded import Unseeded
 from twinrun._frameworks.torch.training import kind_of, with_state
+from twinrun._messages import Message
 from twinrun._script import OPTIMIZER, SCALER, SCHEDULER, UNSEEDED, Program, Settings
 from twinrun._side import BESIDE, Entry, Keep, Layout, Plan, Run, Snapshot, Stored, Tap
 
@@ -84,7 +85,7 @@ class Found:
         }
         self.job.beside = tappable if taps_beside else {}
         self.paths = {id(module): path for path, module in self.job.named_modules().items()}
-        self.notes: tuple[str, ...] = ()
+        self.notes: tuple[Message, ...] = ()
 
     def is_beside(self, module: nn.Module) -> bool:
         return self.paths.get(id(module), "").startswith(BESIDE)

@@ -34,6 +34,7 @@ from twinrun._frameworks.torch.script.unseeded import Unseeded
 from twinrun._frameworks.torch.script.waiting import Waiting
 from twinrun._frameworks.torch.training import overflowed
 from twinrun._frameworks.torch.watch import Escape
+from twinrun._messages import Reason
 from twinrun._script import Enough, Observer
 
 # A frozen model that is called more often before the trained one is preparing a data set.
@@ -140,7 +141,7 @@ class Session:
 
     def _stop_if_captured(self) -> None:
         if not self._over and devices.is_capturing():
-            self._fail(Unavailable(_CAPTURED))
+            self._fail(Unavailable(Reason.CANNOT_RUN(_CAPTURED)))
 
     def _is_elsewhere(self) -> bool:
         return self._owner != (os.getpid(), threading.get_ident()) and not private.in_backward()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.engines.choice import CompileSettings
@@ -24,12 +24,12 @@ def join(folder: Path, variants: Sequence[Variant]) -> None:
     devices = [variant.device for variant in variants if isinstance(variant, Device)]
     on_cuda = any(device.type == "cuda" for device in devices)
     if any(device.type not in ("cpu", "cuda") or device.index is not None for device in devices):
-        raise Unavailable("it cannot run here: ranks run on the CPU, or on `cuda` with no number")
+        raise CannotRun("ranks run on the CPU, or on `cuda` with no number")
     if on_cuda:
         if not distributed.is_nccl_available():
-            raise Unavailable("it cannot run here: this PyTorch has no NCCL")
+            raise CannotRun("this PyTorch has no NCCL")
         if (present := torch.cuda.device_count()) < ranks:
-            raise Unavailable(f"it cannot run here: {ranks} ranks need as many GPUs, not {present}")
+            raise CannotRun(f"{ranks} ranks need as many GPUs, not {present}")
         torch.cuda.set_device(rank)
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if on_cuda else "gloo",

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import distributed
 
 from twinrun._drivers.tapped.taps import Listener
-from twinrun._errors import Unavailable, UsageError, user_traceback
+from twinrun._errors import CannotRun, Unavailable, UsageError, user_traceback
 from twinrun._frameworks.shared.cases import STEP_STREAM, seed_for
 from twinrun._frameworks.torch import flags, private, sharding, stepping, trees, variants
 from twinrun._frameworks.torch.building import Loaded
@@ -21,6 +22,7 @@ from twinrun._frameworks.torch.scripted import formats, group, order
 from twinrun._frameworks.torch.scripted.order import LOADS, SAVES
 from twinrun._frameworks.torch.variants.parallel import Parallel
 from twinrun._frameworks.torch.watch import Watch
+from twinrun._messages import Reason
 from twinrun._side import Failed, Plan
 from twinrun._trace.files import write_whole
 from twinrun._trace.store import glance
@@ -95,7 +97,7 @@ class _Run:
         """Raises `Unavailable` if it is nobody's bug."""
         if any(variant.explains(error) for variant in self._variants):
             text = user_traceback(error, (private.TORCH_FOLDER,))
-            raise Unavailable(f"it cannot run here: {text}") from None
+            raise CannotRun(f"{text}") from None
         if self._parallel:
             self._parallel.check_failure(error)
 
@@ -106,7 +108,9 @@ class _Run:
         except Exception as error:
             text = user_traceback(error, (private.TORCH_FOLDER,))
             if doing == "save" and not self._own:
-                raise Unavailable(f"{self._format.words} cannot save this case\n{text}") from None
+                raise Unavailable(
+                    Reason.CANNOT_RUN(f"{self._format.words} cannot save this case\n{text}")
+                ) from None
             self.messages["checkpoint fails"] = f"the checkpoint does not {doing}: {text}"
             raise SystemExit(1) from None
 
@@ -178,9 +182,8 @@ def _main(path: Path, role: str, messages: dict[str, Any]) -> None:
     try:
         todo, switches = order.read(path)
     except Exception as error:
-        raise Unavailable(
-            f"it cannot run here: a fresh process cannot load the case ({error}). Write it as "
-            "a file"
+        raise CannotRun(
+            f"a fresh process cannot load the case ({error}). Write it as a file"
         ) from None
     with flags.using(switches):
         run = _Run(todo, role, messages)
@@ -199,11 +202,12 @@ def main(path: Path, role: str) -> None:
     try:
         _main(path, role, messages)
     except Exception as error:
-        kinds = {UsageError: "usage", Unavailable: "unavailable", Failed: "fails"}
-        text = (
-            str(error) if type(error) in kinds else user_traceback(error, (private.TORCH_FOLDER,))
-        )
-        messages[kinds.get(type(error), "fails")] = text
+        if isinstance(error, Unavailable):
+            messages["unavailable"] = asdict(error.message)
+        elif isinstance(error, UsageError | Failed):
+            messages["usage" if isinstance(error, UsageError) else "fails"] = str(error)
+        else:
+            messages["fails"] = user_traceback(error, (private.TORCH_FOLDER,))
         raise
     finally:
         write_whole(mine, json.dumps(messages).encode())

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError
+from twinrun._errors import CannotRun, NoEffect, UsageError
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, devices, flags, private, versions
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._messages import Note
 from twinrun._report import count
 from twinrun._spec import Spec
 
@@ -45,13 +46,13 @@ class Device(Variant):
     def check_machine(self) -> None:
         kind = self.device.type
         if kind not in ("cpu", versions.accelerator()):
-            raise Unavailable(f"it cannot run here: PyTorch finds no {kind} device")
+            raise CannotRun(f"PyTorch finds no {kind} device")
         if kind != "cpu" and (self.device.index or 0) >= torch.accelerator.device_count():
-            raise Unavailable(f"it cannot run here: PyTorch finds no device {self.device}")
+            raise CannotRun(f"PyTorch finds no device {self.device}")
 
     def prepare(self, job: Job) -> None:
         if job.own_type == torch.float64 and not devices.has_float64(self.device):
-            raise Unavailable(f"it cannot run here: {self.device} has no float64")
+            raise CannotRun(f"{self.device} has no float64")
         job.model.to(self.device)
         job.conversions.append(lambda tensor: tensor.to(self.device))
         job.batch_device = self.device
@@ -72,7 +73,7 @@ class Device(Variant):
         theirs = {sign for sign in other if sign.startswith("device:")}
         used = sorted(sign for sign in own if sign.startswith(f"device:{self.device}"))
         if not used or (theirs == {s for s in own if s.startswith("device:")}):
-            raise Unavailable("both sides ran on the same device")
+            raise NoEffect("both sides ran on the same device")
         return f"operators ran on {used[0].removeprefix('device:')}"
 
 
@@ -96,9 +97,9 @@ class ChannelsLast(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if "channels-last" not in own:
-            raise Unavailable("no operator got a tensor whose layout it changes")
+            raise NoEffect("no operator got a tensor whose layout it changes")
         if "channels-last" in other and not self._changed:
-            raise Unavailable("the case is channels-last already")
+            raise NoEffect("the case is channels-last already")
         return "operators got channels-last tensors"
 
 
@@ -114,7 +115,7 @@ class NoOneDNN(Variant):
             return "oneDNN's kernels ran on the other side, and not on this one"
         if bits_differ:
             return "switching oneDNN off changed bits"
-        raise Unavailable("no oneDNN kernel was seen with it on; small convolutions do not use one")
+        raise NoEffect("no oneDNN kernel was seen with it on; small convolutions do not use one")
 
 
 class Prepacked(Variant):
@@ -123,7 +124,7 @@ class Prepacked(Variant):
 
     def check_machine(self) -> None:
         if not torch.backends.mkldnn.is_available():
-            raise Unavailable("it cannot run here: this PyTorch was built without oneDNN")
+            raise CannotRun("this PyTorch was built without oneDNN")
 
     def _layers(self, job: Job) -> list[nn.Module]:
         packed = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -138,13 +139,15 @@ class Prepacked(Variant):
 
     def prepare_optimizers(self, job: Job) -> None:
         if job.device.type != "cpu" or job.precision == "float64" or job.own_type == torch.float64:
-            raise Unavailable("it cannot run here: oneDNN takes CPU models in float32 or narrower")
+            raise CannotRun("oneDNN takes CPU models in float32 or narrower")
         if not self._layers(job):
-            raise Unavailable("it had no effect: the model has no linear layer or convolution")
+            raise NoEffect("the model has no linear layer or convolution")
         if has_backward(job.case):
             job.pruned = True
             job.notes.append(
-                "prepacked weights cannot be trained, so backward and update were left out"
+                Note.FORWARD_ONLY(
+                    "prepacked weights cannot be trained, so backward and update were left out"
+                )
             )
 
     @contextmanager
@@ -182,7 +185,7 @@ class Prepacked(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if "prepacked" not in own:
-            raise Unavailable("none of the converted layers was called")
+            raise NoEffect("none of the converted layers was called")
         return "layers ran on weights in oneDNN's layout"
 
 
@@ -201,9 +204,9 @@ class Threads(Variant):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         sign = f"threads:{self._threads}"
         if sign in other:
-            raise Unavailable(f"the other side runs on {self._threads} too")
+            raise NoEffect(f"the other side runs on {self._threads} too")
         if sign not in own and not bits_differ:
-            raise Unavailable("no operator is large enough to be shared between threads")
+            raise NoEffect("no operator is large enough to be shared between threads")
         return f"operators ran on {count(self._threads, 'thread')}"
 
 
@@ -230,10 +233,7 @@ class Attention(Variant):
             m for m in job.model.modules() if hasattr(m, "set_attn_implementation")
         ]
         if not models:
-            raise Unavailable(
-                f"it cannot run here: {self._backend} is for Hugging Face models; see "
-                "attention:math"
-            )
+            raise CannotRun(f"{self._backend} is for Hugging Face models; see attention:math")
         # The choice is kept in a config, from which the case may have built the other side too.
         copies: dict[int, Any] = {}
         for module in job.model.modules():
@@ -243,7 +243,7 @@ class Attention(Variant):
             for model in models:
                 model.set_attn_implementation(self._backend)
         except ValueError as error:
-            raise Unavailable(f"it cannot run here: {error}") from None
+            raise CannotRun(f"{error}") from None
 
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
         if self._backend not in self._BACKENDS:
@@ -254,7 +254,7 @@ class Attention(Variant):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         mine, theirs = _attention_kernels(own), _attention_kernels(other)
         if mine == theirs:
-            raise Unavailable(
+            raise NoEffect(
                 f"both sides ran {' and '.join(sorted(mine))} attention"
                 if mine
                 else "the model never calls scaled_dot_product_attention"

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.variants.base import Signs, Variant
 
@@ -12,11 +12,11 @@ class _Kernels(Variant):
 
     def prepare_optimizers(self, job: Job) -> None:
         if not job.optimizers:
-            raise Unavailable("it had no effect: the case has no optimizer")
+            raise NoEffect("the case has no optimizer")
         able = [o for o in job.optimizers.values() if self.setting in o.defaults]
         if not able:
             names = ", ".join(type(optimizer).__name__ for optimizer in job.optimizers.values())
-            raise Unavailable(f"it cannot run here: {names} has no {self.setting} implementation")
+            raise CannotRun(f"{names} has no {self.setting} implementation")
         for optimizer in able:
             for settings in (optimizer.defaults, *optimizer.param_groups):
                 settings.update(
@@ -29,7 +29,7 @@ class _Kernels(Variant):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         kernels = sorted(sign for sign in own - other if sign.startswith(f"_{self.setting}_"))
         if not kernels:
-            raise Unavailable(f"no {self.setting} kernel ran that the other side did not run too")
+            raise NoEffect(f"no {self.setting} kernel ran that the other side did not run too")
         return f"the update ran {', '.join(kernels[:3])}"
 
 

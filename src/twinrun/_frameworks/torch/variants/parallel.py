@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, distributed, nn
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect, Unavailable
 from twinrun._frameworks.torch import sharding, splitting, versions
 from twinrun._frameworks.torch.job import Job, Parts
 from twinrun._frameworks.torch.script.team import Team
 from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._messages import Reason
 from twinrun._report import count, some
 from twinrun._spec import Spec
 
@@ -50,7 +51,7 @@ class Parallel(Variant):
 
     def check_machine(self) -> None:
         if not (distributed.is_available() and distributed.is_gloo_available()):
-            raise Unavailable("it cannot run here: this PyTorch has no torch.distributed")
+            raise CannotRun("this PyTorch has no torch.distributed")
 
     def prepare(self, job: Job) -> None:
         # What is said of the batch or the loss to this or to `accumulate` holds for both.
@@ -63,7 +64,7 @@ class Parallel(Variant):
             for unit in self._units:
                 self._wrap(unit, job)
         except (RuntimeError, ValueError, NotImplementedError, AssertionError) as error:
-            raise Unavailable(f"it cannot run here: {self.engine} says: {error}") from None
+            raise CannotRun(f"{self.engine} says: {error}") from None
         for unit in self._units:
             unit.register_forward_pre_hook(self._note_call)
 
@@ -92,8 +93,10 @@ class Parallel(Variant):
         if (size := splitting.batch_size(batch, axis)) % self.ranks or not size:
             other = f", or name the batch's axis, as in {self.name()}:{self.ranks},axis=1"
             raise Unavailable(
-                f"a batch of {size} cannot be split evenly among {count(self.ranks, 'rank')}. "
-                f"Have batch(step) give a multiple of {self.ranks} rows{other * (not axis)}"
+                Reason.BATCH_NOT_SPLITTABLE(
+                    f"a batch of {size} cannot be split evenly among {count(self.ranks, 'rank')}. "
+                    f"Have batch(step) give a multiple of {self.ranks} rows{other * (not axis)}"
+                )
             )
         self._cut = splitting.cut_slots(batch, axis)
         parts = [part for part, _ in splitting.split(batch, self._parts)]
@@ -104,8 +107,8 @@ class Parallel(Variant):
 
     def check_step(self) -> None:
         if self._units and not self._called:
-            raise Unavailable(
-                f"it cannot run here: the step never calls the model itself, which {self.engine} "
+            raise CannotRun(
+                f"the step never calls the model itself, which {self.engine} "
                 "wraps. Call model(...), or return its parts in an nn.ModuleDict"
             )
 
@@ -113,8 +116,10 @@ class Parallel(Variant):
         """A mask, or a weight for each class, may be as long as the batch by chance."""
         if len(self._cut) > 2 and self.ranks > 1 and _MISFIT.search(str(error)):
             raise Unavailable(
-                f"the batch cannot be split: with {some(self._cut)} cut, the case raises "
-                f"{error!r}\nIf one of those has no rows, give the batch another length."
+                Reason.BATCH_NOT_SPLITTABLE(
+                    f"the batch cannot be split: with {some(self._cut)} cut, the case raises "
+                    f"{error!r}\nIf one of those has no rows, give the batch another length."
+                )
             ) from None
 
     def explains(self, error: BaseException) -> bool:
@@ -182,20 +187,20 @@ class Zero(DDP):
 
     def prepare(self, job: Job) -> None:
         if not (job.case.optimizer or job.case.optimizers):
-            raise Unavailable("it had no effect: the case has no optimizer to share out")
+            raise NoEffect("the case has no optimizer to share out")
         super().prepare(job)
 
     def wrap_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         if isinstance(optimizer, torch.optim.LBFGS):
-            raise Unavailable("it cannot run here: LBFGS needs all the weights at once")
+            raise CannotRun("LBFGS needs all the weights at once")
         groups: Any = [dict(group) for group in optimizer.param_groups]
         make: Any = partial(_for_some_weights, optimizer)
         try:
             shared = ZeroRedundancyOptimizer(groups, make, **optimizer.defaults)
         except (ValueError, TypeError) as error:
-            raise Unavailable(f"it cannot run here: ZeRO says: {error}") from None
+            raise CannotRun(f"ZeRO says: {error}") from None
         optimizer.param_groups = []  # it is retired, and must not be taken for one of the script's
         return shared
 
@@ -225,7 +230,7 @@ class FSDP(Parallel):
         from torch.distributed.fsdp import fully_shard
 
         if job.device.type == "cpu" and not versions.shards_on_cpu():
-            raise Unavailable("it cannot run here: FSDP2 needs a GPU before torch 2.7")
+            raise CannotRun("FSDP2 needs a GPU before torch 2.7")
         mesh = init_device_mesh(job.device.type, (self.ranks,))
         names = {id(module): path for path, module in job.model.named_modules()}
         for block in (*_blocks(unit), unit):
@@ -238,8 +243,8 @@ class FSDP(Parallel):
         """Ranks that call other blocks would silently gather each other's weights."""
         first = Team().first_offer(f"block {next(self._turns)}", name or "the model")
         if first != (name or "the model"):
-            raise Unavailable(
-                f"it cannot run here: one rank calls {first} where another calls {name}, and FSDP2 "
+            raise CannotRun(
+                f"one rank calls {first} where another calls {name}, and FSDP2 "
                 "needs them to call the same blocks"
             )
 

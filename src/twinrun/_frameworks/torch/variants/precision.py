@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from twinrun._errors import Unavailable
+from twinrun._errors import CannotRun, NoEffect, Unavailable
 from twinrun._frameworks.torch import arrays, devices, flags, precision, versions
 from twinrun._frameworks.torch.job import Job
 from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._messages import Reason
 from twinrun._spec import Spec
 
 _TYPE_CLASH = re.compile(
@@ -35,14 +36,14 @@ class _Cast(_Retyped):
             return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
         if job.own_type == self.dtype:
-            raise Unavailable(f"it had no effect: the case is in {self.usage} already")
+            raise NoEffect(f"the case is in {self.usage} already")
         job.model.to(self.dtype)
         job.conversions.append(convert)
         job.precision = self.usage
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if f"type:{self.usage}" not in own:
-            raise Unavailable(f"no operator ran in {self.usage}")
+            raise NoEffect(f"no operator ran in {self.usage}")
         return f"operators ran in {self.usage}"
 
 
@@ -53,7 +54,7 @@ class Float64(_Cast):
 
     def prepare(self, job: Job) -> None:
         if not devices.has_float64(job.device):
-            raise Unavailable(f"it cannot run here: {job.device} has no float64")
+            raise CannotRun(f"{job.device} has no float64")
         super().prepare(job)
         job.widened = True
 
@@ -74,9 +75,11 @@ class Float16(_Cast):
             eps = optimizer.defaults.get("eps")
             if isinstance(eps, float) and torch.tensor(eps, dtype=self.dtype) == 0:
                 raise Unavailable(
-                    f"{type(optimizer).__name__}'s eps of {eps:g} is zero in float16, so its "
-                    "update "
-                    "divides by zero; see autocast:float16"
+                    Reason.CANNOT_RUN(
+                        f"{type(optimizer).__name__}'s eps of {eps:g} is zero in float16, so its "
+                        "update "
+                        "divides by zero; see autocast:float16"
+                    )
                 )
 
 
@@ -94,11 +97,9 @@ class Autocast(_Retyped):
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         sign = f"type:{self._type}"
         if sign not in own:
-            raise Unavailable(
-                f"no operator of this model is one that autocast runs in {self._type}"
-            )
+            raise NoEffect(f"no operator of this model is one that autocast runs in {self._type}")
         if not bits_differ and not any(s.startswith("type:") for s in own ^ other):
-            raise Unavailable(f"the model runs in {self._type} without it")
+            raise NoEffect(f"the model runs in {self._type} without it")
         return f"autocast ran operators in {self._type}"
 
 
@@ -109,15 +110,13 @@ class TF32(Variant):
 
     def check_machine(self) -> None:
         if not (torch.cuda.is_available() and devices.has_tf32(torch.device("cuda"))):
-            raise Unavailable("it cannot run here: TF32 needs a CUDA device, Ampere or newer")
+            raise CannotRun("TF32 needs a CUDA device, Ampere or newer")
 
     def prepare_optimizers(self, job: Job) -> None:
         if job.device.type != "cuda":
-            raise Unavailable(
-                "it had no effect: the model is not on a CUDA device; write cuda+tf32"
-            )
+            raise NoEffect("the model is not on a CUDA device; write cuda+tf32")
         if arrays.main_type(job.model.parameters()) != torch.float32:
-            raise Unavailable("it had no effect: the model is not in float32")
+            raise NoEffect("the model is not in float32")
         job.asks_for_tf32 = True
 
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
@@ -125,7 +124,7 @@ class TF32(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if precision.TF32 not in own:
-            raise Unavailable("the model has no matrix product or convolution")
+            raise NoEffect("the model has no matrix product or convolution")
         if precision.TF32 in other and not bits_differ:
-            raise Unavailable("the other side uses TF32 too, as cuDNN does by default")
+            raise NoEffect("the other side uses TF32 too, as cuDNN does by default")
         return "matrix products ran on CUDA with TF32 allowed"

@@ -12,11 +12,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from twinrun._case import has_backward
-from twinrun._errors import Unavailable, UsageError, suggest
+from twinrun._errors import CannotRun, NoEffect, UsageError, suggest
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.job import Job, Parts
 from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._messages import Note
 from twinrun._report import some
 from twinrun._spec import Spec
 
@@ -33,7 +34,7 @@ _DROPOUTS = (
 
 def _require_backward(job: Job) -> None:
     if not has_backward(job.case):
-        raise Unavailable("it had no effect: the case has no backward pass")
+        raise NoEffect("the case has no backward pass")
 
 
 class Repeat(Variant):
@@ -100,7 +101,7 @@ class Recompute(Variant):
 
     def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
         if "recomputed" not in own:
-            raise Unavailable("backward needed nothing that these modules compute")
+            raise NoEffect("backward needed nothing that these modules compute")
         return "modules ran again during backward"
 
 
@@ -138,12 +139,12 @@ class Accumulate(Variant):
 
     def prepare(self, job: Job) -> None:
         if self._parts.number == 1:
-            raise Unavailable("it had no effect: one part is the whole batch")
+            raise NoEffect("one part is the whole batch")
         if job.function:
-            raise Unavailable("it cannot run here: a function has no batch to split")
+            raise CannotRun("a function has no batch to split")
         if job.case.step:
-            raise Unavailable(
-                "it cannot run here: the case has its own step(), which twinrun cannot split; "
+            raise CannotRun(
+                "the case has its own step(), which twinrun cannot split; "
                 "write the accumulating step as a second case"
             )
         job.parts = self._parts
@@ -179,9 +180,7 @@ class Eval(_WithoutGradients):
 
     def prepare(self, job: Job) -> None:
         if not any(module.training for module in job.model.modules()):
-            raise Unavailable(
-                'it had no effect: the case runs in eval mode already; set mode = "train"'
-            )
+            raise NoEffect('the case runs in eval mode already; set mode = "train"')
         job.model.eval()
         job.pruned = True
 
@@ -196,7 +195,11 @@ class Inference(_WithoutGradients):
 
     def prepare(self, job: Job) -> None:
         if has_backward(job.case) or any(module.training for module in job.model.modules()):
-            job.notes.append("an ONNX model only infers, so both sides ran forward, in eval mode")
+            job.notes.append(
+                Note.FORWARD_ONLY(
+                    "an ONNX model only infers, so both sides ran forward, in eval mode"
+                )
+            )
         job.model.eval()
         job.pruned = job.infers = True
 
@@ -218,7 +221,9 @@ class _WithoutNoise(Variant):
                 module.training = False
         if layers:
             job.notes.append(
-                f"differ by design, and ran in eval mode on both sides: {some(layers)}"
+                Note.BY_DESIGN(
+                    f"differ by design, and ran in eval mode on both sides: {some(layers)}"
+                )
             )
 
     @contextmanager
