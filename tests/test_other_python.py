@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import twinrun
-from twinrun._frameworks import known
+from twinrun._frameworks import registry
+from twinrun._frameworks.detection import backend_of
 
 # Stands for a release of PyTorch in which one function has changed.
 CHANGED = """
@@ -82,6 +83,6 @@ def test_a_case_is_known_by_its_imports_and_those_of_its_helpers(write):
     write("layers/__init__.py", start="")
     write("layers/net.py", start="from paddlenlp import transformers")
     helped = write("case.py", start="import numpy\nfrom layers.net import Net")
-    assert known.framework_of(Path(helped)) == known.PADDLE
-    assert known.framework_of(Path(write("both.py", "import paddle"))) == known.TORCH
-    assert known.framework_of(Path("model.NNP")) == known.NNABLA
+    assert backend_of(Path(helped)) == registry.PADDLE
+    assert backend_of(Path(write("both.py", "import paddle"))) == registry.TORCH
+    assert backend_of(Path("model.NNP")) == registry.NNABLA

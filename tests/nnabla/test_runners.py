@@ -7,7 +7,7 @@ import pytest
 
 import twinrun
 from twinrun._drivers.tapped.taps import Recorder
-from twinrun._frameworks.known import NNABLA
+from twinrun._frameworks.registry import NNABLA
 from twinrun._opening import Opening
 from twinrun._side import Plan, Role
 from twinrun._trace.store import Store

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from twinrun._case import is_model_file
-from twinrun._check.request import Request, require_torch
+from twinrun._check.request import Request
 from twinrun._drivers.golden.comparing import compare
 from twinrun._drivers.golden.sketching import Sketching
 from twinrun._drivers.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
-from twinrun._frameworks.known import TORCH, framework_of
+from twinrun._frameworks.detection import backend_of
+from twinrun._frameworks.registry import TORCH
 from twinrun._frameworks.shared.patching import whole_process
 from twinrun._judge.verdict import inconclusive
 from twinrun._opening import Unbuilt
@@ -20,11 +21,11 @@ from twinrun._trace import golden
 
 def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
     """Also says whether the file was written. One that agrees is left as it is."""
-    if is_model_file(request.case) or framework_of(request.case) != TORCH:
+    if is_model_file(request.case) or backend_of(request.case) != TORCH:
         raise UsageError(
             "A golden trace is for a PyTorch case. Keep another model's outputs instead."
         )
-    require_torch()
+    TORCH.require()
     from twinrun._frameworks.torch.sides import open_side
 
     old, name = None, short_path(str(path))

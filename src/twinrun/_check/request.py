@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
 from twinrun._check.elsewhere.python import interpreter
 from twinrun._errors import UsageError, suggest
-from twinrun._frameworks.known import TORCH, Framework, framework_of
+from twinrun._frameworks.detection import backend_of
+from twinrun._frameworks.registry import TORCH, Backend
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import Spec, parse
@@ -124,7 +125,7 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
         )
     path, specs = parse(candidate)
     source = path or reference
-    framework = TORCH if source is None else framework_of(source)
+    framework = TORCH if source is None else backend_of(source)
     if framework == TORCH:
         choice.check(split(specs)[1])
     for spec in specs:
@@ -132,14 +133,14 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
     return Candidate(candidate, path, specs)
 
 
-def settings_of(framework: Framework, spec: Spec) -> Settings:
+def settings_of(framework: Backend, spec: Spec) -> Settings:
     if framework != TORCH:
         return framework.variant(spec)
     if spec.name in choice.NAMES:
         return choice.NAMES[spec.name](spec)
     if (fix := suggest(spec.name, choice.NAMES)) and not TORCH.is_installed:
         raise UsageError(f"There is no variant {spec.name!r}.{fix}")
-    require_torch()
+    TORCH.require()
     from twinrun._frameworks.torch import variants
 
     return variants.make(spec)
@@ -166,12 +167,6 @@ def split(specs: Sequence[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
 
 def torch_variants() -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
-    require_torch()
-    from twinrun._frameworks.torch.variants import ALL
-
-    kinds = (kind for kind in (*ALL, *choice.ALL) if kind.name() != "passes")
-    return {kind.sweep or kind.name(): kind.summary for kind in kinds}
-
-
-def require_torch() -> None:
     TORCH.require()
+    kinds = (kind for kind in (*TORCH.variants, *choice.ALL) if kind.name() != "passes")
+    return {kind.sweep or kind.name(): kind.summary for kind in kinds}

@@ -6,10 +6,11 @@ from functools import partial
 
 from twinrun._case import Case, is_model_file
 from twinrun._check import model_files
-from twinrun._check.request import Candidate, Request, require_torch
+from twinrun._check.request import Candidate, Request
 from twinrun._drivers.sides import Options, Progress
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.known import TORCH, framework_of
+from twinrun._frameworks.detection import backend_of
+from twinrun._frameworks.registry import TORCH
 from twinrun._graph import Pass
 from twinrun._judge.verdict import inconclusive
 from twinrun._messages import Reason
@@ -28,8 +29,8 @@ def try_candidate(
 ) -> Report:
     """Raises `Unavailable` if the candidate does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
-    frameworks = {framework_of(case) for case in (request.case, candidate.case) if case}
-    if request.python and not framework_of(request.case).is_installed:
+    frameworks = {backend_of(case) for case in (request.case, candidate.case) if case}
+    if request.python and not backend_of(request.case).is_installed:
         return _over_there(request, candidate, progress, sweeping)
     if request.python or frameworks != {TORCH}:
         from twinrun._check import side_cases
@@ -39,7 +40,7 @@ def try_candidate(
         return side_cases.check(request, candidate, options, alone)
     if is_model_file(request.case):
         return model_files.check(request, candidate, options)
-    require_torch()
+    TORCH.require()
     from twinrun._check import torch_cases
 
     return torch_cases.check(request, candidate, options, sweeping)
@@ -70,11 +71,11 @@ def passes_of(request: Request, candidate: Candidate) -> Sequence[Pass]:
     """Raises `Unavailable` if the candidate cannot run."""
     if is_model_file(request.case):
         return model_files.passes(request, candidate)
-    if framework_of(candidate.case or request.case) != TORCH:
+    if backend_of(candidate.case or request.case) != TORCH:
         from twinrun._check import side_cases
 
         return side_cases.passes(request, candidate)
-    require_torch()
+    TORCH.require()
     from twinrun._check import torch_cases
 
     return torch_cases.passes(request, candidate)

@@ -23,7 +23,8 @@ from twinrun._drivers.ports.driver import Ported
 from twinrun._drivers.sides import Options, reference_fails
 from twinrun._drivers.tapped.driver import Lockstep, SplitReference
 from twinrun._errors import NothingCompared, Unavailable, UsageError
-from twinrun._frameworks.known import Framework, framework_of
+from twinrun._frameworks.detection import backend_of
+from twinrun._frameworks.registry import Backend
 from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.saving import Reload, Saving
 from twinrun._frameworks.user_passes import check_known
@@ -45,7 +46,7 @@ Alone = Callable[[Request, Candidate], Report]
 class _Way:
     """How one side runs."""
 
-    framework: Framework
+    framework: Backend
     source: Case | Path
     variants: tuple[Settings, ...]
     python: Path | None = None
@@ -60,7 +61,7 @@ class _Way:
 
 
 def _way(source: Case | Path, specs: Sequence[Spec], python: Path | None = None) -> _Way:
-    framework = framework_of(source)
+    framework = backend_of(source)
     return _Way(framework, source, tuple(settings_of(framework, spec) for spec in specs), python)
 
 

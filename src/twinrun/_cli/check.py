@@ -80,13 +80,13 @@ def check(
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import report_on
     from twinrun._check.sharing import sharing
-    from twinrun._frameworks.known import framework_of
+    from twinrun._frameworks.detection import backend_of
 
     request = make_request(
         case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs, python
     )
     request = replace(request, dot=dot, repro=repro)
-    if python and not against and framework_of(case).is_installed:
+    if python and not against and backend_of(case).is_installed:
         against = [str(case)]
     candidates = [make_candidate(text, case) for text in against or every_variant(case)]
     files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]

@@ -67,14 +67,15 @@ def every_variant(case: Path) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
     from twinrun._check import model_files
     from twinrun._check.request import torch_variants
-    from twinrun._frameworks.known import TORCH, framework_of
+    from twinrun._frameworks.detection import backend_of
+    from twinrun._frameworks.registry import TORCH
 
     if is_model_file(case):
         return {
             name: f"optimized at the level {name.partition(':')[2]}"
             for name in model_files.VARIANTS
         }
-    if (framework := framework_of(case)) == TORCH:
+    if (framework := backend_of(case)) == TORCH:
         return torch_variants()
     return {kind.sweep or kind.name(): kind.summary for kind in framework.variants}
 

@@ -22,17 +22,17 @@ def variants(
     """List the ways to run a case, or which of them apply to one."""
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import try_candidate
-    from twinrun._frameworks import known
+    from twinrun._frameworks import registry
     from twinrun._frameworks.torch.engines import choice
 
     terminal = Terminal(sys.stdout)
     if case is None:
-        for framework in known.ALL:
+        for framework in map(registry.backend, registry.names()):
             terminal.say(f"For {framework.title}:")
-            if framework == known.TORCH and not framework.is_installed:
+            if framework == registry.TORCH and not framework.is_installed:
                 terminal.say(f"  It is not installed. {framework.install}\n")
                 continue
-            kinds = (*framework.variants, *(choice.ALL if framework == known.TORCH else ()))
+            kinds = (*framework.variants, *(choice.ALL if framework == registry.TORCH else ()))
             terminal.table({kind.usage: kind.summary for kind in kinds}, indent="  ")
             terminal.say("")
         terminal.say("Join them with +, as in channels-last+fused-optimizer or after.py+bfloat16.")

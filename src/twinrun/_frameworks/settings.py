@@ -1,4 +1,4 @@
-"""The argument and options of a variant, checked."""
+"""What every variant has: its name, its checked argument and options, and its evidence."""
 
 from collections.abc import Collection
 from typing import ClassVar
@@ -6,8 +6,12 @@ from typing import ClassVar
 from twinrun._errors import UsageError, suggest
 from twinrun._spec import Spec
 
+Signs = frozenset[str]
+
 
 class Settings:
+    """One way to run a case. A subclass sets `usage` and `summary`, and defines `evidence`."""
+
     usage: ClassVar[str]  # `name`, `name:ARGUMENT`, or `name[:ARGUMENT]`
     summary: ClassVar[str]
     options: ClassVar[tuple[str, ...]] = ()
@@ -35,6 +39,16 @@ class Settings:
     @classmethod
     def name(cls) -> str:
         return cls.usage.partition(":")[0].rstrip("[")
+
+    def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
+        """Say what shows that the variant took effect, or raise `NoEffect`.
+
+        Args:
+            own: The signs of the run under this variant.
+            other: Those of the other side's run.
+            bits_differ: The runs' bits differ, and nothing but this variant sets them apart.
+        """
+        raise NotImplementedError
 
     def choice(self, value: str, known: Collection[str]) -> str:
         if value not in known:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from twinrun._check.elsewhere.wire import Gone, Lent, Peer
-from twinrun._frameworks.known import Framework
+from twinrun._frameworks.registry import Backend
 from twinrun._opening import Opening
 
 
@@ -19,7 +19,7 @@ class _Host:
         self._stack = stack
         self._side: Any = None
 
-    def open(self, framework: Framework, opening: Opening, sent: Any) -> Lent:
+    def open(self, framework: Backend, opening: Opening, sent: Any) -> Lent:
         if sent:
             sys.path[:], content = sent
             opening = replace(opening, source=pickle.loads(content))
@@ -32,14 +32,14 @@ class _Host:
     def variants(self) -> list[tuple[str, Lent]]:
         return [(variant.text, Lent(variant)) for variant in self._side.variants]
 
-    def versions(self, framework: Framework) -> str:
+    def versions(self, framework: Backend) -> str:
         return versions(framework)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def versions(framework: Framework) -> str:
+def versions(framework: Backend) -> str:
     framework.require()
     own = getattr(importlib.import_module(framework.name), "__version__", "")
     return f"{framework.title} {own} on Python {platform.python_version()}"

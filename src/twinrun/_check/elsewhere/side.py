@@ -11,7 +11,7 @@ from twinrun._case import Case
 from twinrun._check.elsewhere.process import Process, started
 from twinrun._check.elsewhere.wire import Far, Gone, Lent, Request
 from twinrun._errors import UsageError
-from twinrun._frameworks.known import Framework
+from twinrun._frameworks.registry import Backend
 from twinrun._frameworks.shared.sending import pickled
 from twinrun._messages import Message
 from twinrun._opening import Checkpoint, Convention, Opening
@@ -28,7 +28,7 @@ class _Variant:
         return str(self.far.evidence(own, other, bits_differ))
 
 
-def ask_to_open(process: Process, framework: Framework, opening: Opening) -> None:
+def ask_to_open(process: Process, framework: Backend, opening: Opening) -> None:
     """`FarSide` takes the answer, so that several processes can build at once."""
     sent = None
     if isinstance(opening.source, Case):
@@ -107,7 +107,7 @@ class FarSide:
 
 
 @contextmanager
-def open_far(framework: Framework, opening: Opening, python: Path | None) -> Iterator[FarSide]:
+def open_far(framework: Backend, opening: Opening, python: Path | None) -> Iterator[FarSide]:
     """Without `python` it is a fresh process of this one."""
     if python and isinstance(opening.source, Case):
         raise UsageError("Another Python can run only a case file. Write the case as one.")

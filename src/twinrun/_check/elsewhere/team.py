@@ -16,7 +16,7 @@ from twinrun._check.elsewhere.side import FarSide, ask_to_open
 from twinrun._check.elsewhere.wire import Gone, Lent, Reply, Request
 from twinrun._check.ranks import TIMEOUT
 from twinrun._drivers import paths
-from twinrun._frameworks.known import Framework
+from twinrun._frameworks.registry import Backend
 from twinrun._opening import Opening, Rank
 from twinrun._report import Phase
 from twinrun._side import (
@@ -194,7 +194,7 @@ def _joined(parts: Sequence[Snapshot]) -> Snapshot:
 
 
 @contextmanager
-def open_team(framework: Framework, opening: Opening, size: int) -> Iterator[Any]:
+def open_team(framework: Backend, opening: Opening, size: int) -> Iterator[Any]:
     systems.require_for_variant()
     variables = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:

@@ -23,7 +23,7 @@ from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
 from twinrun._drivers.recorded.replaying import Replaying, Standing, taps_beside
 from twinrun._drivers.sides import Options
 from twinrun._errors import NoRoom, Unavailable, UsageError, is_out_of_room
-from twinrun._frameworks import known
+from twinrun._frameworks import registry
 from twinrun._frameworks.shared.patching import FRAMES_PER_FRAME
 from twinrun._messages import Message
 from twinrun._render.terminal import Terminal
@@ -59,7 +59,7 @@ def _observer_in(scratch: str) -> "_Observer":
 
 def attach(scratch: str, framework: str = "torch") -> None:
     observer = _observer_in(scratch)
-    if framework == known.PADDLE.name:
+    if framework == registry.PADDLE.name:
         from twinrun._frameworks.paddle.script import session
 
         session.Session(observer).attach()
@@ -143,7 +143,8 @@ class _Observer:
 
     def _require_framework(self, environment: Mapping[str, str]) -> None:
         theirs, own = (
-            [f for f in known.ALL if f.name in e] for e in (self._recorded_with, environment)
+            [f for f in registry.BUILTIN.values() if f.name in e]
+            for e in (self._recorded_with, environment)
         )
         if theirs and theirs != own:
             raise UsageError(

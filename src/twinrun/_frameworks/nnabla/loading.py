@@ -8,11 +8,12 @@ import nnabla as nn
 
 from twinrun._case import import_case, is_network_file
 from twinrun._errors import Unavailable
-from twinrun._frameworks.known import NNABLA
 from twinrun._frameworks.nnabla.files.case import file_case
 from twinrun._frameworks.nnabla.job import Extras, Globals, seed_all
 from twinrun._frameworks.nnabla.side import Loaded, NNablaSide
-from twinrun._frameworks.nnabla.variants import Expanded, Network, Variant
+from twinrun._frameworks.nnabla.variants import Expanded, Network
+from twinrun._frameworks.registry import NNABLA
+from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.shared.surroundings import Surroundings
 from twinrun._messages import Note, Reason
@@ -26,7 +27,7 @@ _GLOBAL_SCOPE = Note.CASE_ADVICE(
 
 @contextmanager
 def opened(opening: Opening) -> Iterator[NNablaSide]:
-    variants = [own for own in map(NNABLA.variant, opening.specs) if isinstance(own, Variant)]
+    variants = [*map(NNABLA.variant, opening.specs)]
     with patched(nn.random, "prng", nn.random.prng), patched(nn.random, "pseed", nn.random.pseed):
         side = NNablaSide(_load(opening, variants), opening, variants)
         try:
@@ -35,7 +36,7 @@ def opened(opening: Opening) -> Iterator[NNablaSide]:
             side.close()
 
 
-def _load(opening: Opening, variants: list[Variant]) -> Loaded:
+def _load(opening: Opening, variants: list[Settings]) -> Loaded:
     expands = any(isinstance(variant, Expanded) for variant in variants)
     names = [variant.spec.argument for variant in variants if isinstance(variant, Network)]
     source, extras = opening.source, Extras()

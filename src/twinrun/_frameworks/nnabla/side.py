@@ -14,8 +14,8 @@ from twinrun._frameworks.nnabla.job import Extras, Globals, Job, call, seed_all
 from twinrun._frameworks.nnabla.memory import Memory
 from twinrun._frameworks.nnabla.naming import conventions
 from twinrun._frameworks.nnabla.stepping import take_step
-from twinrun._frameworks.nnabla.variants import Variant
 from twinrun._frameworks.nnabla.watch import Escape, Watch
+from twinrun._frameworks.settings import Settings
 from twinrun._frameworks.shared.cases import (
     BATCH_STREAM,
     STEP_STREAM,
@@ -47,7 +47,7 @@ class Loaded:
 class NNablaSide:
     engine = None
 
-    def __init__(self, loaded: Loaded, opening: Opening, variants: Sequence[Variant]) -> None:
+    def __init__(self, loaded: Loaded, opening: Opening, variants: Sequence[Settings]) -> None:
         self._loaded, self._opening = loaded, opening
         self.variants, self.notes = tuple(variants), tuple(loaded.notes)
         self._first_batch: Batch | None = None

@@ -1,21 +1,14 @@
 """The ways to run an NNabla case. They can be listed and checked where NNabla is not installed."""
 
 from twinrun._errors import NoEffect
-from twinrun._frameworks.settings import Settings
+from twinrun._frameworks.settings import Settings, Signs
 from twinrun._frameworks.shared import saving
-
-Signs = frozenset[str]
 
 EXPANDED, NETWORK = "NNabla expanded ", "it ran the network "  # each starts a sign
 OWN = "own"
 
 
-class Variant(Settings):
-    def evidence(self, own: Signs, other: Signs, bits_differ: bool) -> str:
-        raise NotImplementedError
-
-
-class Repeat(Variant):
+class Repeat(Settings):
     usage = "repeat"
     summary = "the same again, which must give the same bits"
 
@@ -23,7 +16,7 @@ class Repeat(Variant):
         return "the model was built and run a second time"
 
 
-class Expanded(Variant):
+class Expanded(Settings):
     usage = "expanded"
     summary = "a file's repeat loops as NNabla expands them, beside the loops run turn by turn"
 
@@ -42,7 +35,7 @@ class Resume(saving.Resume):
     formats = Reload.formats
 
 
-class Network(Variant):
+class Network(Settings):
     usage = "network[:NAME]"
     summary = "the network of a file that has this name, in place of the one that is trained"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from twinrun._case import Case, has_backward
 from twinrun._errors import NothingCompared, UsageError
+from twinrun._frameworks.registry import TORCH
 from twinrun._frameworks.torch import flags, on_device, variants
 from twinrun._frameworks.torch.building import Loaded
 from twinrun._frameworks.torch.engines import choice
@@ -116,7 +117,7 @@ def open_one(opening: Opening) -> Iterator[TorchSide]:
         loaded = Loaded(opening.source, opening.role, opening.seed)
         made = [variants.make(spec) for spec in opening.specs]
         loaded.check_machine(made)
-        shared = (spec for spec in opening.beside if spec.name in variants.BY_NAME)
+        shared = (spec for spec in opening.beside if spec.name in TORCH.variant_names)
         helpers = [helper for spec in shared for helper in variants.make(spec).helpers()]
         with closing(TorchSide(loaded, made, helpers, opening.exact)) as side:
             yield side

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from twinrun._errors import UsageError, suggest
+from twinrun._frameworks.registry import TORCH
 from twinrun._frameworks.torch.engines.choice import NAMES
 from twinrun._frameworks.torch.variants import (
     backends,
@@ -42,16 +43,17 @@ ALL: tuple[type[Variant], ...] = (
     parallel.Zero,
     parallel.FSDP,
 )
-BY_NAME = {kind.name(): kind for kind in ALL}
 
 
 def make(spec: Spec) -> Variant:
     if spec.name == "cuda":
         device = "cuda" if spec.argument is None else f"cuda:{spec.argument}"
         spec = replace(spec, name="device", argument=device)
-    if spec.name not in BY_NAME:
+    if spec.name not in (names := TORCH.variant_names):
         raise UsageError(
-            f"There is no variant {spec.name!r}.{suggest(spec.name, [*BY_NAME, *NAMES, 'cuda'])} "
+            f"There is no variant {spec.name!r}.{suggest(spec.name, [*names, *NAMES, 'cuda'])} "
             "`twinrun variants` lists them; a case file's name ends in .py or .onnx."
         )
-    return BY_NAME[spec.name](spec)
+    if not isinstance(variant := TORCH.variant(spec), Variant):
+        raise UsageError(f"{spec.name} must be a subclass of twinrun.extend.torch.Variant.")
+    return variant

@@ -14,10 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from twinrun._case import has_backward
 from twinrun._errors import CannotRun, NoEffect, UsageError
+from twinrun._frameworks.settings import Signs
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import arrays, devices, flags, private, versions
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._messages import Note
 from twinrun._report import count
 from twinrun._spec import Spec

@@ -3,8 +3,9 @@
 from typing import ClassVar
 
 from twinrun._errors import CannotRun, NoEffect
+from twinrun._frameworks.settings import Signs
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._frameworks.torch.variants.base import Variant
 
 
 class _Kernels(Variant):

@@ -15,10 +15,11 @@ from torch import Tensor, distributed, nn
 
 from twinrun._case import has_backward
 from twinrun._errors import CannotRun, NoEffect, Unavailable
+from twinrun._frameworks.settings import Signs
 from twinrun._frameworks.torch import sharding, splitting, versions
 from twinrun._frameworks.torch.job import Job, Parts
 from twinrun._frameworks.torch.script.team import Team
-from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._messages import Reason
 from twinrun._report import count, some
 from twinrun._spec import Spec

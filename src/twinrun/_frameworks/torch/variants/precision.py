@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from twinrun._errors import CannotRun, NoEffect, Unavailable
+from twinrun._frameworks.settings import Signs
 from twinrun._frameworks.torch import arrays, devices, flags, precision, versions
 from twinrun._frameworks.torch.job import Job
-from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._messages import Reason
 from twinrun._spec import Spec
 

@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from twinrun._case import has_backward
 from twinrun._errors import CannotRun, NoEffect, UsageError, suggest
+from twinrun._frameworks.settings import Signs
 from twinrun._frameworks.shared.patching import patched
 from twinrun._frameworks.torch import private
 from twinrun._frameworks.torch.job import Job, Parts
-from twinrun._frameworks.torch.variants.base import Signs, Variant
+from twinrun._frameworks.torch.variants.base import Variant
 from twinrun._messages import Note
 from twinrun._report import some
 from twinrun._spec import Spec
