@@ -11,9 +11,9 @@ import torch
 from hypothesis import settings
 from scripting import RankScripts, Scripts, forked_run
 
+from twinrun._backends.torch.side import TorchSide
 from twinrun._check.scripts import launch
 from twinrun._cli import main
-from twinrun._frameworks.torch.side import TorchSide
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -108,9 +108,9 @@ def runs(monkeypatch):
     """How often each step has been run, in float64 or not."""
     counts, plain = Counter(), TorchSide.run
 
-    def run(side, step, state, batch, plan, tap):
-        counts[step, bool(plan.widen)] += 1
-        return plain(side, step, state, batch, plan, tap)
+    def run(side, step, state, batch, plan, hook):
+        counts[step, bool(plan.upcast)] += 1
+        return plain(side, step, state, batch, plan, hook)
 
     monkeypatch.setattr(TorchSide, "run", run)
     return counts

@@ -115,7 +115,7 @@ def test_an_error_in_the_users_code_shows_only_their_frames(cli, write):
     done = cli("check", write("case.py", more), "--against", "repeat")
     assert done.returncode == 3
     assert "IndexError" in done.stdout and "case.py:17, in helper" in done.stdout
-    assert "_frameworks" not in done.stdout and "torch/" not in done.stdout
+    assert "_backends" not in done.stdout and "torch/" not in done.stdout
 
 
 def test_a_function_with_a_near_name_is_noted(cli, write):

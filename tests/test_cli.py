@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from twinrun._drivers.tapped.driver import Lockstep
+from twinrun._compare.lockstep.driver import Lockstep
 
 SAMPLES = Path(__file__).with_name("samples")
 COMMAND = [sys.executable, "-m", "twinrun"]

@@ -13,7 +13,7 @@ import pytest
 import score
 import score_real
 
-from twinrun._frameworks.torch import versions
+from twinrun._backends.torch import versions
 
 REAL = Path(score_real.__file__).with_name("real")
 BUILT = (

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 import twinrun
 from twinrun import Phase
-from twinrun._drivers.sheet import Entry, Name, Sheet
+from twinrun._compare.results_table import Entry, Name, ResultsTable
 from twinrun._judge.closeup import close_up
 from twinrun._judge.ruling import Outcome, Ruling
 
@@ -71,12 +71,12 @@ def test_rounding_is_measured_against_its_line():
 
 @pytest.mark.parametrize("first", [0, 7])
 def test_many_steps_share_columns_and_keep_the_worst(first):
-    sheet, name = Sheet(), Name(Phase.FORWARD, "a", "a.output")
+    table, name = ResultsTable(), Name(Phase.FORWARD, "a", "a.output")
     for step in range(first, 5000):
         ruling = Ruling(Outcome.ROUNDING, 1e-7, 16 if step == 777 else 1, allowed=24)
-        sheet.add(step, (), [Entry(name, ruling)])
-        sheet.add_loss(step, 1.0, float("nan"))
-    detail = sheet.detail((), ())
+        table.add(step, (), [Entry(name, ruling)])
+        table.add_loss(step, 1.0, float("nan"))
+    detail = table.detail((), ())
     (row,) = detail.rows
     start, end = detail.columns[row.marks.index("4")]
     assert start <= 777 <= end and row.worst.step == 777 and row.marks.count("4") == 1

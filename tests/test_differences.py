@@ -28,7 +28,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import twinrun
-from twinrun._frameworks.torch import versions
+from twinrun._backends.torch import versions
 
 FD = "finite-differences"
 of = twinrun.Case.from_function

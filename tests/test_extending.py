@@ -9,7 +9,7 @@ import pytest
 from helpers import case, finds, quiet
 
 import twinrun
-from twinrun._frameworks import registry
+from twinrun._backends import registry
 
 EXAMPLE = Path(__file__).parent.parent / "examples/numpy_backend"
 MLP, WRONG = EXAMPLE / "cases/mlp.py", EXAMPLE / "cases/wrong_gradient.py"

@@ -15,7 +15,7 @@ from helpers import case, edited, finds, net, quiet, setting, undecided, wrap
 from torch import nn
 
 import twinrun
-from twinrun._frameworks.torch import flags
+from twinrun._backends.torch import flags
 
 
 def process_state():

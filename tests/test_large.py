@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import twinrun
-from twinrun._frameworks.torch import frugal
+from twinrun._backends.torch import frugal
 from twinrun._judge import limits
 
 FAINT = 2e-8  # another formula, which drowns in the rounding of float32
@@ -52,7 +52,7 @@ def pair(change=None, **changes):
     return base, edited(base, split_matmuls, *filter(None, [change]))
 
 
-def widened(runs):
+def upcasted(runs):
     return sorted(step for step, wide in runs if wide)
 
 
@@ -115,7 +115,7 @@ def test_the_gradient_of_an_input_is_never_skimmed_over():
 
 def test_rulings_carry_over_to_later_steps(runs):
     report = quiet(*pair(), steps=3)
-    assert widened(runs) == [0]
+    assert upcasted(runs) == [0]
     assert runs[1, False] == runs[2, False] == 4
     assert report.verdict == "rounding"
     assert any("float64 was left out at 2 steps" in note for note in report.notes)
@@ -124,12 +124,12 @@ def test_rulings_carry_over_to_later_steps(runs):
 
 def test_weights_that_start_as_zeros_and_ones_set_no_precedent(runs):
     quiet(case(batch=marked), edited(case(batch=marked), split_matmuls), steps=3)
-    assert widened(runs) == [0, 1]
+    assert upcasted(runs) == [0, 1]
 
 
 def test_a_narrow_type_sets_no_precedent(runs):
     quiet(pair()[0], "bfloat16")
-    assert widened(runs) == [0, 1]
+    assert upcasted(runs) == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_narrow_type_sets_no_precedent(runs):
 )
 def test_nor_does_float64_or_a_narrow_type_inside_a_module(runs, change, batch):
     quiet(*(edited(side, change) for side in pair(batch=batch)))
-    assert widened(runs) == [0, 1]
+    assert upcasted(runs) == [0, 1]
 
 
 def test_a_skim_that_fails_lets_the_step_clean_up():
@@ -153,10 +153,10 @@ def test_a_skim_that_fails_lets_the_step_clean_up():
     quiet(*pair(step=step, loss=None), steps=1)
 
 
-def test_an_update_that_differs_is_always_widened(runs):
+def test_an_update_that_differs_is_always_upcasted(runs):
     base, other = pair()
     quiet(base, replace(other, optimizer=lambda params: adam(params, fused=True)))
-    assert widened(runs) == [0, 1]
+    assert upcasted(runs) == [0, 1]
 
 
 def _by_a_number(plain, x):
@@ -183,7 +183,7 @@ def test_a_formula_that_changes_at_a_later_step_is_found_there(runs, late):
     report = twinrun.compare(*pair(wrap("embed", late)), steps=3)
     assert (report.findings[0].step, report.findings[0].where) == (2, "embed")
     # A number that only one side adds may be an eps, so that sets no precedent.
-    assert (1 in widened(runs)) == (late in (_by_a_number, _by_a_made_tensor))
+    assert (1 in upcasted(runs)) == (late in (_by_a_number, _by_a_made_tensor))
 
 
 def test_a_threshold_that_only_a_later_step_reaches_is_found():
@@ -276,7 +276,7 @@ def convolving():
 
 def test_another_layout_sets_a_precedent(runs):
     quiet(convolving(), "channels-last", steps=4)
-    assert 3 not in widened(runs)
+    assert 3 not in upcasted(runs)
 
 
 def test_halving_changes_no_ruling(monkeypatch):

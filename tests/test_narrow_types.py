@@ -8,7 +8,7 @@ from helpers import Apply, adam, case, edited, finds, quiet, seq, vectors_in, wr
 from torch import nn
 
 import twinrun
-from twinrun._drivers.tapped import examine
+from twinrun._compare.lockstep import examine
 
 
 def gated(factor):
@@ -101,11 +101,11 @@ def test_an_update_of_which_most_is_lost():
     assert "is lost" not in str(quiet(at(1e-2), "bfloat16")) + str(quiet(at(1e-5), "autocast"))
 
 
-def test_a_16_bit_part_of_a_float32_model_is_widened_in_untouched_runs_too(monkeypatch):
+def test_a_16_bit_part_of_a_float32_model_is_upcasted_in_untouched_runs_too(monkeypatch):
     def of(norm):
         part = Apply(lambda self, x: norm(x.bfloat16(), 1 + x.bfloat16().square()).float())
         return case(model=lambda: seq(norm=part, head=nn.Linear(8, 4)))
 
-    monkeypatch.setattr(examine, "taps_change_nothing", lambda *trials: False)
+    monkeypatch.setattr(examine, "hooks_change_nothing", lambda *trials: False)
     report = quiet(of(lambda x, v: x / v.sqrt()), of(lambda x, v: x * v.rsqrt()), steps=1)
     assert report.verdict == "rounding"

@@ -13,8 +13,8 @@ from onnx import helper
 from safetensors.numpy import save_file
 
 import twinrun
-from twinrun._frameworks.onnx.graph import OnnxGraph
-from twinrun._frameworks.onnx.runtime import Runtime
+from twinrun._backends.onnx.graph import OnnxGraph
+from twinrun._backends.onnx.runtime import Runtime
 
 
 @pytest.fixture(scope="session")
@@ -169,7 +169,7 @@ def test_float64_kernels_agree_with_the_runtime_and_are_finer(kind, shapes, sett
     graph = OnnxGraph(model, Runtime())
     real = graph.run(given)
     wide = graph.run_wide(given, graph.nodes, real)
-    assert not wide.not_widened
+    assert not wide.not_upcasted
     np.testing.assert_allclose(wide.tensors["y"], real["y"], rtol=1e-5, atol=1e-5)
     assert kind == "MaxPool" or (np.float32(wide.tensors["y"]) != wide.tensors["y"]).any()
 

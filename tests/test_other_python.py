@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import twinrun
-from twinrun._frameworks import registry
-from twinrun._frameworks.detection import backend_of
+from twinrun._backends import registry
+from twinrun._backends.detection import backend_of
 
 # Stands for a release of PyTorch in which one function has changed.
 CHANGED = """

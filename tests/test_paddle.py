@@ -13,7 +13,7 @@ from paddling import EXAMPLES, Apply, adam, case, fn, net, own_step, with_gradie
 
 import twinrun
 from twinrun import UsageError
-from twinrun._frameworks.paddle import private
+from twinrun._backends.paddle import private
 
 FD = "finite-differences"
 

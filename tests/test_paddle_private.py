@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from twinrun._frameworks.paddle import private
-from twinrun._frameworks.shared.patching import patched
+from twinrun._backends.paddle import private
+from twinrun._backends.shared.patching import patched
 
 
 def test_python_reaches_kernels_through_the_listed_names():

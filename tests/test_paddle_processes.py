@@ -7,7 +7,7 @@ from paddle import nn
 from paddling import adam, case, own_step
 
 import twinrun
-from twinrun._check.elsewhere import team
+from twinrun._check.remote import team
 
 
 def test_a_reload_is_identical_also_at_another_batch_size():

@@ -8,7 +8,7 @@ from paddle.nn import functional as F
 from paddling import EXAMPLES, case, fn
 
 import twinrun
-from twinrun._frameworks.paddle.engines import program
+from twinrun._backends.paddle.engines import program
 
 MLP = str(EXAMPLES / "paddle/mlp.py")
 FUSION = "fuse_elewise_add_act_pass"
@@ -88,7 +88,7 @@ def test_the_cases_own_to_static_is_checked_as_written():
     finds(case({"act": nn.Identity}), translated(Differs), ("forward", "act"))
 
 
-def test_a_model_that_is_no_program_is_still_judged_with_taps():
+def test_a_model_that_is_no_program_is_still_judged_with_hooks():
     branching = case({"act": lambda: fn(lambda x: x * 2 if x.sum() > 0 else x)})
     assert "not checked as a program" in str(quiet(branching, "forward-only"))
     undecided(branching, "graph-passes", "cannot capture the model")

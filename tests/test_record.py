@@ -13,7 +13,7 @@ from scripting import Scripts
 from twinrun._trace.folder import Reader
 
 SAVE = "after = lambda: torch.save(model.state_dict(), OUT)"
-# One tensor is used three times inside a block and once outside it, which taps would regroup.
+# One tensor is used three times inside a block and once outside it, which hooks would regroup.
 SHARED_INPUTS = """
     class Attend(nn.Module):
         def __init__(self):

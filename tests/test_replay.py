@@ -250,7 +250,7 @@ def test_a_script_that_stops_stepping_does_not_agree(scripts):
     scripts.replay(leaves).is_("inconclusive", "ended in step 1")
 
 
-def test_labels_on_tensors_pass_the_taps(scripts):
+def test_labels_on_tensors_pass_the_hooks(scripts):
     labelled = """
         def label(x):
             y = x.tanh()

@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinrun._drivers.search import minimal, narrowest
+from twinrun._compare.search import minimal, narrowest
 
 
 @given(st.integers(1, 500), st.data())

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from twinrun._drivers.tapped import remembered
-from twinrun._frameworks.torch.side import TorchSide
+from twinrun._backends.torch.side import TorchSide
+from twinrun._compare.lockstep import remembered
 from twinrun._judge import spreading
 
 CANDIDATES = [
@@ -121,9 +121,9 @@ def references(monkeypatch):
     """How often the reference has run a whole step, in float64 or not."""
     counts, plain = Counter(), TorchSide.run
 
-    def run(side, step, state, batch, plan, tap):
-        counts[bool(plan.widen)] += plan.backward and not side.variants
-        return plain(side, step, state, batch, plan, tap)
+    def run(side, step, state, batch, plan, hook):
+        counts[bool(plan.upcast)] += plan.backward and not side.variants
+        return plain(side, step, state, batch, plan, hook)
 
     monkeypatch.setattr(TorchSide, "run", run)
     return counts

@@ -32,9 +32,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import twinrun
+from twinrun._backends.torch import arrays, trees
+from twinrun._backends.torch.relaid import Relaid
 from twinrun._errors import NoRoom
-from twinrun._frameworks.torch import arrays, trees
-from twinrun._frameworks.torch.relaid import Relaid
 from twinrun._judge import patterns, spreading, update
 from twinrun._judge.distance import distance
 from twinrun._judge.stored import beyond_rounding, how_far_beyond

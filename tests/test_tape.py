@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from twinrun._drivers.tapped.taps import Listener
-from twinrun._frameworks.torch.operators import facts
-from twinrun._frameworks.torch.script import stand_ins, together
+from twinrun._backends.torch.operators import facts
+from twinrun._backends.torch.script import stand_ins, together
+from twinrun._compare.lockstep.hooks import Listener
 from twinrun._script import Program
 from twinrun._side import Plan, Snapshot
 
@@ -69,6 +69,6 @@ def test_replacing_one_tensor_of_an_unknown_bucket_leaves_the_other_unknown():
         "views": [[0, 0, [4], [1], ""], [0, 0, [2], [1], ""], [0, 2, [2], [1], ""]],
         "entries": [["fill", 0, None], *halves],
     }
-    plan = Plan(widen=frozenset({"float32"}))
+    plan = Plan(upcast=frozenset({"float32"}))
     run = together.play(Program(code, []), Snapshot({}), plan, Replaces(), ideal=False)
     assert run.failure is None and seen == {"1": None, "2": None}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from twinrun._frameworks.torch import flags, private, sharding, versions, widen
+from twinrun._backends.torch import flags, private, sharding, upcast, versions
 
 
 def test_a_dispatch_mode_sees_operators_unless_they_are_unobserved():
@@ -88,7 +88,7 @@ def test_is_compiled():
 def test_the_stand_in_for_a_grouped_product(shapes):
     a, b = map(torch.randn, shapes)
     ends = torch.tensor([4, 16], dtype=torch.int32)
-    torch.testing.assert_close(widen._grouped_mm(a, b, ends), torch._grouped_mm(a, b, ends))
+    torch.testing.assert_close(upcast._grouped_mm(a, b, ends), torch._grouped_mm(a, b, ends))
 
 
 def test_no_modes():

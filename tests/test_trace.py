@@ -12,8 +12,8 @@ import safetensors.torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from twinrun._backends.torch import arrays
 from twinrun._errors import UsageError
-from twinrun._frameworks.torch import arrays
 from twinrun._trace import files, shards
 from twinrun._trace.folder import Reader
 

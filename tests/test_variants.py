@@ -25,7 +25,7 @@ from helpers import (
 from torch import nn
 from torch.nn import functional as F
 
-from twinrun._frameworks.torch import versions
+from twinrun._backends.torch import versions
 
 
 def attend(self, x):

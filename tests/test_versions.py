@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import case, quiet, undecided
 
-from twinrun._frameworks.torch import flags, versions
+from twinrun._backends.torch import flags, versions
 
 
 @pytest.mark.parametrize("allowed", [False, True])

@@ -13,7 +13,7 @@ import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from twinrun._frameworks.torch.arrays import to_array
+from twinrun._backends.torch.arrays import to_array
 from twinrun._judge import spreading
 from twinrun._judge.distance import distance
 

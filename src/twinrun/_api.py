@@ -120,9 +120,9 @@ def assert_diverges(
 
 
 def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts: bool) -> Report:
+    from twinrun._backends.shared.patching import whole_process
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import try_candidate
-    from twinrun._frameworks.shared.patching import whole_process
     from twinrun._judge.verdict import inconclusive
 
     outcomes = _testing.current

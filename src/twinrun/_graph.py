@@ -123,12 +123,12 @@ class Aim:
 
 
 class Engine(Passes, Protocol):
-    """Runs a model in a way that cannot be tapped."""
+    """Runs a model in a way that cannot be hooked."""
 
     @property
     def float64(self) -> Float64: ...
     @property
-    def widened_all(self) -> bool:
+    def upcasted_all(self) -> bool:
         """Whether every operator of its latest float64 run had a float64 kernel."""
 
     @property
@@ -225,7 +225,7 @@ class Graph(Protocol):
 @dataclass(frozen=True)
 class Wide:
     tensors: Arrays
-    not_widened: Collection[str] = ()  # nodes that could run only in their own type
+    not_upcasted: Collection[str] = ()  # nodes that could run only in their own type
 
 
 class GraphSide(Passes, Protocol):

@@ -1,4 +1,4 @@
-"""A large tensor that stays on its GPU, in the place of the array that a tap would be shown."""
+"""A large tensor that stays on its GPU, in the place of the array that a hook would be shown."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property

@@ -14,16 +14,16 @@ from twinrun._side import (
     Array,
     Entry,
     Failure,
+    Hook,
     Keep,
     Key,
-    Layout,
+    ModelStructure,
     Plan,
     Run,
     Seen,
     Site,
     Snapshot,
     Stored,
-    Tap,
 )
 
 Settings = Mapping[str, object]
@@ -70,7 +70,7 @@ class Taken:
     program: Program
     given: frozenset[Key]
     bridged: frozenset[Key]
-    muted: frozenset[Key]  # boundaries at which, after all, no gradient was tapped
+    muted: frozenset[Key]  # boundaries at which, after all, no gradient was hooked
     device: str
     redrawn: frozenset[int]  # seeds whose own numbers were not those that it was handed
 
@@ -91,9 +91,9 @@ def print_name(phase: Phase, name: str, what: str, number: int) -> str:
 class Steering:
     """How a step is to be watched."""
 
-    tap: Tap
+    hook: Hook
     keep: Keep
-    draws: Mapping[int, Drawn] = field(default_factory=dict)  # that the tap may hand out
+    draws: Mapping[int, Drawn] = field(default_factory=dict)  # that the hook may hand out
     guide: "Guide | None" = None
     first: bool = False  # no step has been watched before
 
@@ -105,16 +105,16 @@ class Guide(Protocol):
 
 class Player(Protocol):
     def play(
-        self, program: Program, state: Snapshot, plan: Plan, tap: Tap, ideal: bool = False
+        self, program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool = False
     ) -> Run:
-        """`ideal` computes in float64 and rounds only what the tap sees, on any machine alike."""
+        """`ideal` computes in float64 and rounds only what the hook sees, on any machine alike."""
 
 
 Answers = Mapping[int, Mapping[str, Array | None]]
 
 
-class Meeting(Protocol):
-    """The tap of several ranks' programs, which are played together."""
+class RanksHook(Protocol):
+    """The hook of several ranks' programs, which are played together."""
 
     def party(self, site: Site, rank: int) -> Collection[int]:
         """The ranks whose tensors are seen at once with this one's. Empty if it is not seen."""
@@ -124,7 +124,7 @@ class Meeting(Protocol):
 
 
 # A framework's way to play each rank's program from its state. The flag is `ideal`.
-PlayTogether = Callable[[Sequence[Program], Sequence[Snapshot], Plan, Meeting, bool], Run]
+PlayTogether = Callable[[Sequence[Program], Sequence[Snapshot], Plan, RanksHook, bool], Run]
 
 
 class Team(Protocol):
@@ -150,7 +150,7 @@ class Script(Player, Protocol):
     @property
     def team(self) -> Team: ...
     @property
-    def layout(self) -> Layout: ...
+    def structure(self) -> ModelStructure: ...
     @property
     def trains(self) -> bool:
         """Its steps end with an optimizer's. Otherwise each call of the model is one."""
@@ -190,8 +190,8 @@ class Observer(Protocol):
         """A light observer gets `prints`, and any other `taken`, unless it was not watching."""
 
     @property
-    def taps_beside(self) -> bool:
-        """Whether modules that no optimizer holds are tapped too."""
+    def hooks_beside(self) -> bool:
+        """Whether modules that no optimizer holds are hooked too."""
 
     @property
     def records(self) -> bool: ...

@@ -1,8 +1,8 @@
 """The seam between drivers and frameworks.
 
 A side runs one case one way. A run of a step is a pure function of a snapshot and a batch, so a
-driver may repeat it under another plan. While it runs, the side shows each named tensor to a tap,
-and carries on with whatever the tap gives back.
+driver may repeat it under another plan. While it runs, the side shows each named tensor to a hook,
+and carries on with whatever the hook gives back.
 """
 
 import math
@@ -141,7 +141,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Seen:
-    """The tensors at one site. The arrays are valid only until the tap returns."""
+    """The tensors at one site. The arrays are valid only until the hook returns."""
 
     arrays: Mapping[str, Array | None]
     caller: Call | None = None
@@ -165,7 +165,7 @@ class Draw:
     rows: tuple[int, ...] | None = None
 
 
-class Tap(Protocol):
+class Hook(Protocol):
     """What a side reports to while it runs."""
 
     def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
@@ -225,7 +225,7 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelStructure:
     """A model's modules by path and its weights and buffers by first name, in their own order."""
 
     modules: Mapping[str, ModuleInfo]
@@ -252,9 +252,9 @@ class Traits:
     blind_spot: Message | None = None  # why this side cannot vouch for agreement
     function: bool = False  # the case is one operator, with a cotangent in place of a loss
     foreign: bool = False  # its operators are out of sight, and may work in any precision
-    widens: bool = True  # it can run in float64
-    skims: bool = False  # it can run under a passive plan
-    skims_at_once: bool = False  # such a plan also shows that its variants took effect
+    upcasts: bool = True  # it can run in float64
+    runs_passively: bool = False  # it can run under a passive plan
+    passive_run_is_evidence: bool = False  # such a plan also shows that its variants took effect
     shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
@@ -267,19 +267,19 @@ class Traits:
 class Plan:
     """How to run one step."""
 
-    depth: int | None = None  # tap only calls nested this deep; 0 leaves the model untouched
+    depth: int | None = None  # hook only calls nested this deep; 0 leaves the model untouched
     update: bool = True
     backward: bool = True  # False lets a side leave its backward passes out
-    widen: frozenset[str] = frozenset()  # run these types in float64
+    upcast: frozenset[str] = frozenset()  # run these types in float64
     tf32: bool = True  # False switches TF32 off, whatever the case has chosen
     round_to: str | None = None  # round every operation to this type
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
     passive: bool = False  # show only what can be seen without touching the run
-    frugal: bool = False  # a widened run may spend time to save memory
+    frugal: bool = False  # an upcast run may spend time to save memory
     transcribed: bool = False  # the run's `transcript` is wanted
-    needed: frozenset[Site] | None = None  # elsewhere the tap takes arrays in any layout
+    needed: frozenset[Site] | None = None  # elsewhere the hook takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
     listing: Listing | None = None  # to be filled with the forward pass's operators
 
@@ -295,7 +295,7 @@ class Failure:
 
 
 @dataclass
-class Work:
+class OperatorStats:
     """What one module's own code did in one run."""
 
     forward_terms: int = 1  # in its longest sum
@@ -303,20 +303,20 @@ class Work:
     running_sum: int = 0  # the most additions in 16 bits, of which each took the last one's result
     types: set[str] = field(default_factory=set)
     constants: set[object] = field(default_factory=set)  # known only to float32's accuracy
-    not_widened: set[str] = field(default_factory=set)  # operators with no float64 kernel
+    not_upcasted: set[str] = field(default_factory=set)  # operators with no float64 kernel
     drew: bool = False
     drew_unshared: bool = False
     compiled: bool = False  # a script ran it through a compiler, out of sight
     readings: set[float] = field(default_factory=set)  # that an update took out of its tensors
     precision: str | None = None  # of its own model, if another model in the step is narrower
 
-    def add(self, other: "Work") -> None:
+    def add(self, other: "OperatorStats") -> None:
         self.forward_terms = max(self.forward_terms, other.forward_terms)
         self.backward_terms = max(self.backward_terms, other.backward_terms)
         self.running_sum = max(self.running_sum, other.running_sum)
         self.types |= other.types
         self.constants |= other.constants
-        self.not_widened |= other.not_widened
+        self.not_upcasted |= other.not_upcasted
         self.drew |= other.drew
         self.drew_unshared |= other.drew_unshared
         self.compiled |= other.compiled
@@ -336,8 +336,8 @@ class Run:
     """What is known once a step has run."""
 
     precision: str
-    work: Mapping[str | None, Work]
-    signs: frozenset[str]  # of kernels, layouts and devices: the evidence for variants
+    stats: Mapping[str | None, OperatorStats]
+    observed: frozenset[str]  # of kernels, layouts and devices: the evidence for variants
     failure: Failure | None = None
     after: Snapshot | None = None
     flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
@@ -366,7 +366,7 @@ class Side(Protocol):
     """One case, run one way."""
 
     @property
-    def layout(self) -> Layout: ...
+    def structure(self) -> ModelStructure: ...
     @property
     def traits(self) -> Traits: ...
     @property
@@ -381,7 +381,7 @@ class Side(Protocol):
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot: ...
 
-    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, tap: Tap) -> Run: ...
+    def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run: ...
 
 
 class Learner(Side, Protocol):

@@ -1,7 +1,7 @@
 """Hypothesis strategies: tensors, and the devices and variants that this machine has."""
 
 try:
-    from twinrun._frameworks.torch.strategies import (
+    from twinrun._backends.torch.strategies import (
         devices,
         dtypes,
         layouts,

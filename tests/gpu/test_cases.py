@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import twinrun
-from twinrun._drivers.tapped import entries
-from twinrun._frameworks.torch import devices, on_device
+from twinrun._backends.torch import devices, on_device
+from twinrun._compare.lockstep import entries
 from twinrun._judge.distance import distance
 from twinrun._trace.store import Store, digest
 
@@ -413,7 +413,7 @@ def test_copies_leave_a_device_that_runs_short_of_memory(copied, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_the_device_and_the_host_give_the_same_digests_and_distances(dtype, monkeypatch):
-    from twinrun._frameworks.torch.arrays import to_array
+    from twinrun._backends.torch.arrays import to_array
 
     monkeypatch.setattr(on_device, "_CHUNK", 1 << 16)
     plain = torch.randn(300, 300, generator=torch.Generator().manual_seed(0)).to(dtype)

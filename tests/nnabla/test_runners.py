@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import twinrun
-from twinrun._drivers.tapped.taps import Recorder
-from twinrun._frameworks.registry import NNABLA
+from twinrun._backends.registry import NNABLA
+from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._opening import Opening
 from twinrun._side import Plan, Role
 from twinrun._trace.store import Store
@@ -43,11 +43,11 @@ def test_both_ways_agree(name):
         loss=lambda output, target: F.sum(F.sin(output)),
     )
     with NNABLA.open(Opening(case, "the case", 0)) as side:
-        keep, taps = Store().keep, [Recorder(Store()), Recorder(Store())]
+        keep, hooks = Store().keep, [Recorder(Store()), Recorder(Store())]
         state, batch = side.start(keep), side.batch(0, keep)
-        for depth, tap in zip((0, None), taps, strict=True):
-            assert not side.run(0, state, batch, Plan(depth=depth), tap).failure
-    whole, stepwise = (tap.trace.sites for tap in taps)
+        for depth, hook in zip((0, None), hooks, strict=True):
+            assert not side.run(0, state, batch, Plan(depth=depth), hook).failure
+    whole, stepwise = (hook.trace.sites for hook in hooks)
     assert len(stepwise) > len(whole) and any(site.role is Role.GRADIENT for site in whole)
     for site, slots in whole.items():
         for slot, stored in slots.items():

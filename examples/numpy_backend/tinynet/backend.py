@@ -15,9 +15,10 @@ from twinrun.extend import (
     CaseFunctions,
     Entry,
     Failed,
-    Layout,
+    ModelStructure,
     ModuleInfo,
     NoEffect,
+    OperatorStats,
     Optimizer,
     Role,
     Run,
@@ -27,7 +28,6 @@ from twinrun.extend import (
     TensorInfo,
     Traits,
     Variant,
-    Work,
 )
 
 BACKEND = Backend(
@@ -43,7 +43,7 @@ class Repeat(Variant):
     usage = "repeat"
     summary = "the same again, which must give the same bits"
 
-    def evidence(self, signs, other_signs, bits_differ):
+    def evidence(self, observed, other_observed, bits_differ):
         return "the model was built and run a second time"
 
 
@@ -51,8 +51,8 @@ class Float64(Variant):
     usage = "float64"
     summary = "in float64"
 
-    def evidence(self, signs, other_signs, bits_differ):
-        if "float64" in other_signs:
+    def evidence(self, observed, other_observed, bits_differ):
+        if "float64" in other_observed:
             raise NoEffect("the other side runs in float64 too")
         return "the layers ran in float64"
 
@@ -82,7 +82,7 @@ class TinySide:
         self.layers, self.weights = code.model(self.build)
         modules = {path: describe(layer) for path, layer in self.layers.items()}
         tensors = {name: TensorInfo((name,), is_weight=True) for name in self.weights}
-        self.layout = Layout({"": ModuleInfo("dict", None, {}), **modules}, tensors)
+        self.structure = ModelStructure({"": ModuleInfo("dict", None, {}), **modules}, tensors)
         self.traits = Traits(
             backward=True,
             own_step=False,
@@ -105,32 +105,41 @@ class TinySide:
         inputs, target = map(np.float32, self.code.batch(step))
         return self.snapshot({"inputs": inputs, "target": target}, keep)
 
-    def run(self, step, state, batch, plan, tap):
-        dtype = "float64" if plan.widen else plan.round_to or self.dtype
+    def run(self, step, state, batch, plan, hook):
+        dtype = "float64" if plan.upcast else plan.round_to or self.dtype
         weights, data = (
             {entry.name: stored.load().astype(dtype) for entry, stored in given.arrays.items()}
             for given in (state, batch)
         )
-        training, signs = Step(self.code, self.layers, weights, plan, tap), frozenset([self.dtype])
+        training, observed = (
+            Step(self.code, self.layers, weights, plan, hook),
+            frozenset([self.dtype]),
+        )
         try:
             with self.code.running(step):
                 training.take(data["inputs"], data["target"])
         except Failed as error:
-            return Run(self.dtype, training.work, signs, error.failure)
+            return Run(self.dtype, training.stats, observed, error.failure)
         after = plan.keep and self.snapshot(weights, plan.keep)
-        return Run(self.dtype, training.work, signs, after=after)
+        return Run(self.dtype, training.stats, observed, after=after)
 
 
 class Step:
-    """One training step, which shows each tensor to the tap and goes on with what it gives back."""
+    """One training step, which shows each tensor to the hook and goes on with its answer."""
 
-    def __init__(self, code, layers, weights, plan, tap):
-        self.code, self.layers, self.weights, self.plan, self.tap = code, layers, weights, plan, tap
-        self.work = defaultdict(Work)
+    def __init__(self, code, layers, weights, plan, hook):
+        self.code, self.layers, self.weights, self.plan, self.hook = (
+            code,
+            layers,
+            weights,
+            plan,
+            hook,
+        )
+        self.stats = defaultdict(OperatorStats)
 
     def show(self, role, name, array, **facts):
         array = np.asarray(array)
-        given = self.tap.see(Site(role, name), Seen({"": array}, **facts)).get("")
+        given = self.hook.see(Site(role, name), Seen({"": array}, **facts)).get("")
         return array if given is None else given.astype(array.dtype)
 
     def boundary(self, role, path, array):
@@ -151,8 +160,8 @@ class Step:
         for path in self.layers:
             x = inputs[path] = self.boundary(Role.INPUT, path, x)
             # The longest sum that a layer may make, which is allowed more rounding.
-            work = self.work[path if self.plan.depth != 0 else ""]
-            work.add(Work(x.shape[-1], max(x.shape), types={x.dtype.name}))
+            stats = self.stats[path if self.plan.depth != 0 else ""]
+            stats.add(OperatorStats(x.shape[-1], max(x.shape), types={x.dtype.name}))
             y = call(Phase.FORWARD, path, self.method(path, "forward"), x.copy())
             x = self.boundary(Role.OUTPUT, path, y)
         x = self.boundary(Role.OUTPUT, "", x)

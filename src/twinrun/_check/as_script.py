@@ -8,25 +8,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from twinrun._backends.torch import variants
+from twinrun._backends.torch.case_script import order
+from twinrun._backends.torch.variants.parallel import Parallel
 from twinrun._case import Case
 from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
 from twinrun._check.scripts.replay import Replay, replay
-from twinrun._drivers.recorded.recording import Wanted
-from twinrun._drivers.sides import Options
+from twinrun._compare.recorded.recording import Wanted
+from twinrun._compare.sides import Options
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.torch import variants
-from twinrun._frameworks.torch.scripted import order
-from twinrun._frameworks.torch.variants.parallel import Parallel
 from twinrun._judge.verdict import inconclusive
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Report, notes_of, with_notes
 from twinrun._spec import Spec
 from twinrun._trace.folder import Reader
 
-_SCRIPT = "twinrun._frameworks.torch.scripted.script"
+_SCRIPT = "twinrun._backends.torch.case_script.script"
 _UNSEEN = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 _COMPILING = 10  # times the timeout, since a compiler stands still while it waits for another
 _NOT_FOR_CASES = (Note.START_STEP, Note.ENVIRONMENT, Note.SCRIPT_STOPPED)
@@ -68,8 +68,8 @@ class Scripts:
         self.messages: dict[str, Any] = {}  # of the latest run
 
     @property
-    def signs(self) -> frozenset[str]:
-        return frozenset(self.messages.get("signs", ()))
+    def observed(self) -> frozenset[str]:
+        return frozenset(self.messages.get("observed", ()))
 
     def _start(self, way: Way, role: str, doing: str) -> tuple[list[str], dict[str, Any]]:
         if self._options.progress:
@@ -130,7 +130,7 @@ class Scripts:
         request = replace(request, progress=options.progress, **how)
         report = replay(request, Reader(self._trace), **{} if how else _UNSEEN)
         self._read_messages()
-        if how and (report.findings and "signs" not in self.messages):
+        if how and (report.findings and "observed" not in self.messages):
             workers.dismiss()
         return with_notes(report, (n for n in notes_of(report) if n.code not in _NOT_FOR_CASES))
 

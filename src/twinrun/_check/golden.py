@@ -4,15 +4,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from twinrun._backends.detection import backend_of
+from twinrun._backends.registry import TORCH
+from twinrun._backends.shared.patching import whole_process
 from twinrun._case import is_model_file
 from twinrun._check.request import Request
-from twinrun._drivers.golden.comparing import compare
-from twinrun._drivers.golden.sketching import Sketching
-from twinrun._drivers.sides import Options, Stop, reference_fails
+from twinrun._compare.golden.comparing import compare
+from twinrun._compare.golden.sketching import Sketching
+from twinrun._compare.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
-from twinrun._frameworks.detection import backend_of
-from twinrun._frameworks.registry import TORCH
-from twinrun._frameworks.shared.patching import whole_process
 from twinrun._judge.verdict import inconclusive
 from twinrun._opening import Unbuilt
 from twinrun._report import Report, agrees
@@ -26,7 +26,7 @@ def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
             "A golden trace is for a PyTorch case. Keep another model's outputs instead."
         )
     TORCH.require()
-    from twinrun._frameworks.torch.sides import open_side
+    from twinrun._backends.torch.sides import open_side
 
     old, name = None, short_path(str(path))
     with suppress(*[golden.Unreadable] * update):
@@ -41,9 +41,9 @@ def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
         return inconclusive(error.message, name), False
     except Unbuilt as error:
         return inconclusive(reference_fails(0, error.failure), name), False
-    report = old and compare(old, new, driver.unsound, side.layout, request.ignore)
+    report = old and compare(old, new, driver.unsound, side.structure, request.ignore)
     if report and (agrees(report) or not update):
         return replace(report, candidate=name), False
     golden.write(new, path)
-    report = compare(new, new, driver.unsound, side.layout, request.ignore)
+    report = compare(new, new, driver.unsound, side.structure, request.ignore)
     return replace(report, candidate=name), True

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from twinrun._backends.onnx.settings import missing
 from twinrun._case import check_file, is_model_file
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request
-from twinrun._drivers.graphs.driver import Graphs
-from twinrun._drivers.sides import Options
+from twinrun._compare.graphs.driver import Graphs
+from twinrun._compare.sides import Options
 from twinrun._errors import UsageError
-from twinrun._frameworks.onnx.settings import missing
 from twinrun._graph import Pass
 from twinrun._report import Report, add_notes
 
 if TYPE_CHECKING:
-    from twinrun._frameworks.onnx.sides import Opened
+    from twinrun._backends.onnx.sides import Opened
 
 VARIANTS = ("onnxruntime:basic", "onnxruntime:extended", "onnxruntime:all")
 
@@ -25,7 +25,7 @@ def _open(request: Request, candidate: Candidate) -> "Opened":
     assert isinstance(case, Path)
     if fix := missing("onnx", "onnxruntime"):
         raise UsageError(f"{case} needs ONNX support: {fix}.")
-    from twinrun._frameworks.onnx.sides import open_files
+    from twinrun._backends.onnx.sides import open_files
 
     if other is not None and not is_model_file(other):
         raise UsageError(

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from twinrun._backends.torch import variants
+from twinrun._backends.torch.case_script.order import PLAIN
 from twinrun._check.as_script import Scripts, Way
-from twinrun._drivers.sides import Options, failure_finding
+from twinrun._compare.sides import Options, failure_finding
 from twinrun._errors import NoEffect
-from twinrun._frameworks.torch import variants
-from twinrun._frameworks.torch.scripted.order import PLAIN
 from twinrun._judge.verdict import with_findings
 from twinrun._report import Phase, Report, agrees
 from twinrun._side import Failure
@@ -26,20 +26,22 @@ def check(theirs: Way, own: Way, seed: int, options: Options) -> Report:
         scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (theirs, own))
         if failed := scripts.record(theirs, PLAIN, "the reference"):
             return failed
-        their_signs = scripts.signs
+        reference_observed = scripts.observed
         report = scripts.replay(own, PLAIN, 0, "the candidate")
         if agrees(report):
-            evidence = _evidence(theirs, own, (their_signs, scripts.signs))
+            evidence = _evidence(theirs, own, (reference_observed, scripts.observed))
             return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
         if text := not report.findings and scripts.messages.get("fails"):
             finding = failure_finding(0, Failure(Phase.STATE, None, text))
             return with_findings(report, [finding])
-        ran = report.findings and scripts.signs
+        ran = report.findings and scripts.observed
         return (scripts.unsteady(theirs) if ran else None) or report
 
 
-def _evidence(theirs: Way, own: Way, signs: tuple[frozenset[str], frozenset[str]]) -> Iterator[str]:
-    for way, other, found in ((own, theirs, signs[::-1]), (theirs, own, signs)):
+def _evidence(
+    theirs: Way, own: Way, observed: tuple[frozenset[str], frozenset[str]]
+) -> Iterator[str]:
+    for way, other, found in ((own, theirs, observed[::-1]), (theirs, own, observed)):
         prefix = "in the reference, " * (way is theirs)
         for spec in (spec for spec in way.specs if spec not in other.specs):
             variant = variants.make(spec)
@@ -48,6 +50,6 @@ def _evidence(theirs: Way, own: Way, signs: tuple[frozenset[str], frozenset[str]
             except NoEffect as error:
                 raise NoEffect(error.why, spec.text) from None
     if own.compiler:
-        if "compiled" not in signs[1]:
+        if "compiled" not in observed[1]:
             raise NoEffect("the ranks ran no compiled code", own.compiler.text)
         yield "the ranks ran compiled code"

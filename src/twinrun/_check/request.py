@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from twinrun._backends.detection import backend_of
+from twinrun._backends.registry import TORCH, Backend
+from twinrun._backends.settings import Settings
+from twinrun._backends.torch.engines import choice
 from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
-from twinrun._check.elsewhere.python import interpreter
+from twinrun._check.remote.python import interpreter
 from twinrun._errors import UsageError, suggest
-from twinrun._frameworks.detection import backend_of
-from twinrun._frameworks.registry import TORCH, Backend
-from twinrun._frameworks.settings import Settings
-from twinrun._frameworks.torch.engines import choice
 from twinrun._spec import Spec, parse
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def settings_of(framework: Backend, spec: Spec) -> Settings:
     if (fix := suggest(spec.name, choice.NAMES)) and not TORCH.is_installed:
         raise UsageError(f"There is no variant {spec.name!r}.{fix}")
     TORCH.require()
-    from twinrun._frameworks.torch import variants
+    from twinrun._backends.torch import variants
 
     return variants.make(spec)
 
@@ -160,7 +160,7 @@ def _with_passes(items: Sequence[Any]) -> Candidate:
 
 
 def split(specs: Sequence[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
-    """The variants that can be tapped, and those that make an engine."""
+    """The variants that can be hooked, and those that make an engine."""
     engines = tuple(spec for spec in specs if spec.name in choice.NAMES)
     return tuple(spec for spec in specs if spec not in engines), engines
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from twinrun._backends.shared.saving import Reload, Saving
+from twinrun._backends.torch import variants
+from twinrun._backends.torch.case_script import order
 from twinrun._check.as_script import Scripts, Way
-from twinrun._drivers import paths
-from twinrun._drivers.resumed import ONE_BATCH_SIZE, with_checkpoint
-from twinrun._drivers.sides import Options, failure_finding
-from twinrun._frameworks.shared.saving import Reload, Saving
-from twinrun._frameworks.torch import variants
-from twinrun._frameworks.torch.scripted import order
+from twinrun._compare import paths
+from twinrun._compare.resumed import ONE_BATCH_SIZE, with_checkpoint
+from twinrun._compare.sides import Options, failure_finding
 from twinrun._judge.verdict import (
     OTHERS_AGREE,
     diverged,

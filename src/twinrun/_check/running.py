@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from twinrun._backends.detection import backend_of
+from twinrun._backends.registry import TORCH
 from twinrun._case import Case, is_model_file
 from twinrun._check import model_files
 from twinrun._check.request import Candidate, Request
-from twinrun._drivers.sides import Options, Progress
+from twinrun._compare.sides import Options, Progress
 from twinrun._errors import Unavailable, UsageError
-from twinrun._frameworks.detection import backend_of
-from twinrun._frameworks.registry import TORCH
 from twinrun._graph import Pass
 from twinrun._judge.verdict import inconclusive
 from twinrun._messages import Reason
@@ -50,8 +50,8 @@ def _over_there(
     request: Request, candidate: Candidate, progress: Progress | None, sweeping: bool
 ) -> Report:
     """Both sides run in the other Python."""
-    from twinrun._check.elsewhere.process import started
-    from twinrun._check.elsewhere.wire import Gone, Lent
+    from twinrun._check.remote.process import started
+    from twinrun._check.remote.wire import Gone, Lent
 
     if isinstance(request.case, Case) or isinstance(candidate.case, Case):
         raise UsageError("Another Python can run only a case file. Write the case as one.")

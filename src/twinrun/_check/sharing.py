@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from twinrun._drivers.tapped.remembered import Remembered
+from twinrun._compare.lockstep.remembered import Remembered
 from twinrun._trace.spill import recycling
 
 if TYPE_CHECKING:
-    from twinrun._frameworks.torch.sides import Kept
+    from twinrun._backends.torch.sides import Kept
 
 # Of each run, the names of its tensors stay in memory.
 _MOST_STEPS = 20

@@ -9,25 +9,25 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from twinrun._backends.detection import backend_of
+from twinrun._backends.registry import Backend
+from twinrun._backends.settings import Settings
+from twinrun._backends.shared.saving import Reload, Saving
+from twinrun._backends.user_passes import check_known
 from twinrun._case import Case, function_of, is_model_file
-from twinrun._check import legs
-from twinrun._check.elsewhere import host
-from twinrun._check.elsewhere.side import FarSide, open_far
-from twinrun._check.elsewhere.team import open_team
+from twinrun._check import comparisons
 from twinrun._check.extras import with_extras
+from twinrun._check.remote import host
+from twinrun._check.remote.side import FarSide, open_far
+from twinrun._check.remote.team import open_team
 from twinrun._check.request import Candidate, Request, settings_of
-from twinrun._drivers import resumed
-from twinrun._drivers.differences.driver import Differences
-from twinrun._drivers.opaque.driver import Opaque
-from twinrun._drivers.ports.driver import Ported
-from twinrun._drivers.sides import Options, reference_fails
-from twinrun._drivers.tapped.driver import Lockstep, SplitReference
+from twinrun._compare import resumed
+from twinrun._compare.blackbox.driver import Opaque
+from twinrun._compare.differences.driver import Differences
+from twinrun._compare.lockstep.driver import Lockstep, SplitReference
+from twinrun._compare.ports.driver import Ported
+from twinrun._compare.sides import Options, reference_fails
 from twinrun._errors import NothingCompared, Unavailable, UsageError
-from twinrun._frameworks.detection import backend_of
-from twinrun._frameworks.registry import Backend
-from twinrun._frameworks.settings import Settings
-from twinrun._frameworks.shared.saving import Reload, Saving
-from twinrun._frameworks.user_passes import check_known
 from twinrun._graph import Pass, switches
 from twinrun._messages import Note, Reason
 from twinrun._opening import Checkpoint, Opening, Unbuilt
@@ -52,8 +52,8 @@ class _Way:
     python: Path | None = None
 
     @property
-    def tapped(self) -> tuple[Spec, ...]:
-        return tuple(variant.spec for variant in self.variants if variant.tapped)
+    def hooked(self) -> tuple[Spec, ...]:
+        return tuple(variant.spec for variant in self.variants if variant.hooked)
 
     @property
     def engines(self) -> tuple[Spec, ...]:
@@ -74,7 +74,9 @@ def _built(is_reference: bool) -> Iterator[None]:
 
 
 def check(request: Request, candidate: Candidate, options: Options, alone: Alone) -> Report:
-    report = legs.conclude(_Check(request, candidate, options).legs(alone), request, candidate.name)
+    report = comparisons.conclude(
+        _Check(request, candidate, options).comparisons(alone), request, candidate.name
+    )
     return replace(report, candidate=candidate.name)
 
 
@@ -105,14 +107,14 @@ class _Check:
             raise UsageError("A function is compared with a function in PyTorch or NumPy.")
         crosses = self._ported or request.python
         for variant in self._theirs.variants:
-            if not variant.tapped and (crosses or not variant.opaque):
+            if not variant.hooked and (crosses or not variant.opaque):
                 raise UsageError(
                     f"{variant.text} cannot be the reference here. Check it by itself."
                 )
 
     def _opening(self, way: _Way, **more: Any) -> Opening:
         request, role = self._request, "the case" if way is self._theirs else "the candidate"
-        opening = Opening(way.source, role, request.seed, way.tapped, inputs=request.inputs)
+        opening = Opening(way.source, role, request.seed, way.hooked, inputs=request.inputs)
         return replace(opening, **more)
 
     def _open(self, stack: ExitStack, way: _Way, is_reference: bool, **more: Any) -> Any:
@@ -123,38 +125,42 @@ class _Check:
                 open_far(way.framework, opening, way.python) if far else way.framework.open(opening)
             )
 
-    def legs(self, alone: Alone) -> Iterator[Report]:
+    def comparisons(self, alone: Alone) -> Iterator[Report]:
         own, theirs, names = self.own, self._theirs, dict[str, str]()
-        later = [variant for variant in own.variants if not variant.tapped]
-        is_same = self._candidate.case is None and own.tapped == theirs.tapped and not own.python
-        if not (is_same and (later or any(not v.tapped for v in theirs.variants))):
+        later = [variant for variant in own.variants if not variant.hooked]
+        is_same = self._candidate.case is None and own.hooked == theirs.hooked and not own.python
+        if not (is_same and (later or any(not v.hooked for v in theirs.variants))):
             yield self._port(names) if self._ported else self._lockstep(names, self._options, [])
         if self._ported or own.python:
             if later or own.engines or self._compiles:
-                request = replace(self._request, case=own.source, reference=own.tapped, mapping={})
-                yield legs.renamed(alone(request, replace(self._candidate, case=None)), names)
+                request = replace(self._request, case=own.source, reference=own.hooked, mapping={})
+                yield comparisons.renamed(
+                    alone(request, replace(self._candidate, case=None)), names
+                )
             return
         if own.engines or self._compiles:
-            yield legs.renamed(self._graph(own, self._request), names)
+            yield comparisons.renamed(self._graph(own, self._request), names)
         if theirs.engines and not (is_same and theirs.engines == own.engines):
             report = self._graph(theirs, replace(self._request, dot=None))
-            yield legs.about_the_reference(report, "+".join(spec.text for spec in theirs.engines))
+            yield comparisons.about_the_reference(
+                report, "+".join(spec.text for spec in theirs.engines)
+            )
         for variant in (variant for variant in later if not variant.opaque):
             if isinstance(variant, Saving):
                 report = self._resumed(variant)
             else:
                 report = self._on_ranks(variant) if variant.ranks else self._differences()
-            yield legs.renamed(report, names)
+            yield comparisons.renamed(report, names)
 
     def _lockstep(
         self, names: dict[str, str], options: Options, swaps: list[dict[str, str]]
     ) -> Report:
         """It fills `names`, and for a port `swaps`."""
         own, theirs = self.own, self._theirs
-        texts = [{spec.text for spec in way.tapped} for way in (theirs, own)]
+        texts = [{spec.text for spec in way.hooked} for way in (theirs, own)]
         same = self._candidate.case is None and not own.python
         exact = same and texts[0] ^ texts[1] == {"repeat"}
-        beside = tuple(spec for spec in own.tapped if spec.text not in texts[0])
+        beside = tuple(spec for spec in own.hooked if spec.text not in texts[0])
         with ExitStack() as stack:
             reference = self._open(stack, theirs, True, beside=beside, ported=self._ported)
             candidate = self._open(stack, own, False, exact=exact, ported=self._ported)
@@ -220,7 +226,7 @@ class _Check:
 
     @contextmanager
     def _engine(self, way: _Way) -> Iterator[Opaque]:
-        specs = tuple(v.spec for v in way.variants if v.tapped or v.opaque)
+        specs = tuple(v.spec for v in way.variants if v.hooked or v.opaque)
         with ExitStack() as stack:
             plain = self._open(stack, way, True, specs=specs, with_engine=False)
             other = self._open(stack, way, True, specs=specs, with_engine=True)
@@ -231,15 +237,15 @@ class _Check:
             return driver.passes()
 
     def _graph(self, way: _Way, request: Request) -> Report:
-        """A variant that has been judged with taps stands, even if no graph can be made of it."""
+        """A variant that has been judged with hooks stands, even if no graph can be made of it."""
         try:
             return self._opaque(way, request)
         except Unavailable as error:
-            if not (way.engines and all(spec in way.tapped for spec in way.engines)):
+            if not (way.engines and all(spec in way.hooked for spec in way.engines)):
                 raise
             why = ": ".join(error.why.splitlines()[:2])
             note = Note.LEFT_OUT(f"it was not checked as a program, since {why}")
-            return legs.only_a_note(note)
+            return comparisons.only_a_note(note)
 
     def _opaque(self, way: _Way, request: Request) -> Report:
         for variant in (variant for variant in way.variants if variant.off):
@@ -253,7 +259,7 @@ class _Check:
             return Differences(side, self._options).report(self._candidate.name)
 
     def _on_ranks(self, variant: Settings) -> Report:
-        opening = self._opening(self.own, specs=(*self.own.tapped, variant.spec))
+        opening = self._opening(self.own, specs=(*self.own.hooked, variant.spec))
         with ExitStack() as stack:
             reference = self._open(stack, self.own, True)
             with _built(False):

@@ -1,7 +1,8 @@
 """Checks whose case is PyTorch code.
 
-An engine is judged apart from all else that differs. `after.py+bfloat16+compile` is two legs: the
-case against `after.py+bfloat16`, tapped at every module, and that against itself compiled.
+An engine is judged apart from all else that differs. `after.py+bfloat16+compile` is two
+comparisons: the case against `after.py+bfloat16`, hooked at every module, and that against itself
+compiled.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,22 +11,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from twinrun._backends.torch.engines.choice import AS_WRITTEN
+from twinrun._backends.torch.sides import Kept, open_engine, open_side, open_sides
+from twinrun._backends.user_passes import check_known
 from twinrun._case import Case, function_of, is_model_file
-from twinrun._check import legs, parallel, resuming
+from twinrun._check import comparisons, parallel, resuming
 from twinrun._check.as_script import Way
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request, split
 from twinrun._check.sharing import Shared
-from twinrun._drivers.differences.driver import Differences
-from twinrun._drivers.opaque.driver import Opaque
-from twinrun._drivers.opaque.refolded import Refolded
-from twinrun._drivers.sides import Options, reference_fails
-from twinrun._drivers.tapped.driver import Lockstep, SplitReference
-from twinrun._drivers.tapped.remembered import Outdated
+from twinrun._compare.blackbox.driver import Opaque
+from twinrun._compare.blackbox.refolded import Refolded
+from twinrun._compare.differences.driver import Differences
+from twinrun._compare.lockstep.driver import Lockstep, SplitReference
+from twinrun._compare.lockstep.remembered import Outdated
+from twinrun._compare.sides import Options, reference_fails
 from twinrun._errors import CannotRun, Unavailable, UsageError
-from twinrun._frameworks.torch.engines.choice import AS_WRITTEN
-from twinrun._frameworks.torch.sides import Kept, open_engine, open_side, open_sides
-from twinrun._frameworks.user_passes import check_known
 from twinrun._function import NO_TRAINING
 from twinrun._graph import Pass, switches
 from twinrun._messages import Note
@@ -54,7 +55,7 @@ class _Way:
 
 
 @dataclass(frozen=True)
-class _Tapped:
+class _Hooked:
     report: Report
     names: Mapping[str, str]
     compiles: tuple[bool, bool]
@@ -71,10 +72,12 @@ def _way(request: Request, candidate: Candidate) -> _Way:
 
 
 def check(request: Request, candidate: Candidate, options: Options, sweeping: bool) -> Report:
-    return legs.conclude(_legs(request, candidate, options, sweeping), request, candidate.name)
+    return comparisons.conclude(
+        _comparisons(request, candidate, options, sweeping), request, candidate.name
+    )
 
 
-def _legs(
+def _comparisons(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     if any(spec.name in resuming.NAMES for spec in request.reference):
@@ -83,7 +86,7 @@ def _legs(
         raise UsageError(f"{_DIFFERENCES} is a candidate. Give it to --against.")
     if differences := [spec for spec in candidate.specs if spec.name == _DIFFERENCES]:
         rest = replace(candidate, specs=_without(candidate.specs, differences))
-        yield from _differences_legs(request, rest, options, sweeping)
+        yield from _gradient_comparisons(request, rest, options, sweeping)
         return
     savings = [spec for spec in candidate.specs if spec.name in resuming.NAMES]
     rest = replace(candidate, specs=tuple(s for s in candidate.specs if s not in savings))
@@ -95,10 +98,10 @@ def _legs(
     own = _way(request, rest)
     is_same = rest.case is None and rest.specs == request.reference
     if any(ranks) and not (savings and is_same):
-        for report in _legs_on_ranks(request, rest, options, sweeping):
+        for report in _comparisons_on_ranks(request, rest, options, sweeping):
             yield replace(report, candidate=candidate.name)
     elif not (savings and is_same):
-        yield from _running_legs(request, rest, options, sweeping)
+        yield from _running_comparisons(request, rest, options, sweeping)
     loader = Way(own.case, own.plain)
     # A checkpoint that the reference's ranks wrote is resumed on another number of them.
     reshards = ranks[0] and all(spec.name == ranks[0][0].name for spec in ranks[1])
@@ -112,7 +115,7 @@ def _legs(
         yield add_notes(replace(report, candidate=candidate.name), *notes)
 
 
-def _differences_legs(
+def _gradient_comparisons(
     request: Request, rest: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     """Engines and ranks are compared with the plain run, whose gradients are then checked."""
@@ -120,7 +123,7 @@ def _differences_legs(
         raise UsageError(f"{_DIFFERENCES!r} is for PyTorch cases, not for {rest.case}.")
     alone = rest.case is None and not rest.specs
     if not alone and (rest.case is not None or rest.specs != request.reference):
-        yield from _legs(request, rest, options, sweeping)
+        yield from _comparisons(request, rest, options, sweeping)
     own = _way(request, replace(rest, specs=request.reference) if alone else rest)
     elsewhere = (*resuming.NAMES, *parallel.NAMES)
     specs = [spec for spec in own.plain if spec.name not in elsewhere]
@@ -144,7 +147,7 @@ def _without(specs: Sequence[Spec], others: Sequence[Spec]) -> tuple[Spec, ...]:
     return tuple(spec for spec in specs if spec not in others)
 
 
-def _legs_on_ranks(
+def _comparisons_on_ranks(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     """What one process can tell is judged there first, where a step can be run at will."""
@@ -161,7 +164,7 @@ def _legs_on_ranks(
     else:
         alone = replace(candidate, specs=_without(candidate.specs, ranks))
         if alone.case is not None or alone.specs != request.reference:
-            yield from _running_legs(request, alone, options, sweeping)
+            yield from _running_comparisons(request, alone, options, sweeping)
         splits = [
             spec for spec in own.plain if spec.name == "accumulate" and spec not in theirs.plain
         ]
@@ -175,38 +178,40 @@ def _legs_on_ranks(
             note = Note.LEFT_OUT(
                 f"{spec.text} was checked in one process, and the ranks without it"
             )
-            yield legs.only_a_note(note)
+            yield comparisons.only_a_note(note)
 
 
-def _running_legs(
+def _running_comparisons(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
     names: Mapping[str, str] = {}
     other = None if own.file else candidate.case
     if other is not None or own.plain != theirs.plain or not (own.is_opaque or theirs.is_opaque):
-        tapped = _tapped(request, other, (theirs, own), candidate.name, options, sweeping)
-        yield tapped.report
-        names = tapped.names
-        if tapped.compiles[1] and not own.is_opaque:
+        hooked = _hooked(request, other, (theirs, own), candidate.name, options, sweeping)
+        yield hooked.report
+        names = hooked.names
+        if hooked.compiles[1] and not own.is_opaque:
             own = replace(own, engines=(AS_WRITTEN,))
-        if tapped.compiles[0] and other is not None and not theirs.is_opaque:
+        if hooked.compiles[0] and other is not None and not theirs.is_opaque:
             theirs = replace(theirs, engines=(AS_WRITTEN,))
     if own.is_opaque:
-        yield legs.renamed(_opaque(request, own, candidate.name, options), names)
+        yield comparisons.renamed(_opaque(request, own, candidate.name, options), names)
     if theirs.is_opaque and theirs != own:
         report = _opaque(replace(request, dot=None), theirs, candidate.name, options)
-        yield legs.about_the_reference(report, "+".join(spec.text for spec in theirs.engines))
+        yield comparisons.about_the_reference(
+            report, "+".join(spec.text for spec in theirs.engines)
+        )
 
 
-def _tapped(
+def _hooked(
     request: Request,
     other: Case | Path | None,
     ways: tuple[_Way, _Way],
     name: str,
     options: Options,
     sweeping: bool,
-) -> _Tapped:
+) -> _Hooked:
     specs = ways[0].plain, ways[1].plain
     sides = partial(open_sides, request.case, other, *specs, request.seed, sweeping)
     with suppress(SplitReference):
@@ -224,17 +229,17 @@ def _tapped(
     with sides() as (reference, candidate):
         driver = Lockstep(candidate, reference, replace(options, mapping=mapping, swapped=True))
         report = driver.report(name)
-        return _Tapped(report, {}, (reference.traits.compiles, candidate.traits.compiles))
+        return _Hooked(report, {}, (reference.traits.compiles, candidate.traits.compiles))
 
 
-def _lockstep(reference: Side, candidate: Side, name: str, options: Options) -> _Tapped:
+def _lockstep(reference: Side, candidate: Side, name: str, options: Options) -> _Hooked:
     driver = Lockstep(reference, candidate, options)
     report = driver.report(name)
     compiles = reference.traits.compiles, candidate.traits.compiles
-    return _Tapped(report, driver.names, compiles, driver.converted)
+    return _Hooked(report, driver.names, compiles, driver.converted)
 
 
-def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -> _Tapped | None:
+def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -> _Hooked | None:
     """None if the candidate needs a reference of its own."""
     if (runs := shared.runs) is None:
         return None
@@ -250,14 +255,14 @@ def _beside_shared(shared: Shared, sides: _Sides, name: str, options: Options) -
     return None
 
 
-def _may_be_refolded(tapped: _Tapped) -> bool:
+def _may_be_refolded(hooked: _Hooked) -> bool:
     """Other weights in other modules may still compute the same, though they would train apart."""
-    report = tapped.report
+    report = hooked.report
     starts_apart = any((f.step, f.phase) == (0, Phase.STATE) for f in report.findings)
     infers = (
         {Phase.FORWARD} <= set(report.coverage.phases) <= {Phase.DATA, Phase.STATE, Phase.FORWARD}
     )
-    return infers and (tapped.converted or (starts_apart and bool(report.coverage.unmatched)))
+    return infers and (hooked.converted or (starts_apart and bool(report.coverage.unmatched)))
 
 
 def _opaque(request: Request, way: _Way, name: str, options: Options) -> Report:

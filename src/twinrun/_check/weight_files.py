@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from twinrun._drivers.recorded.bits import compare_traces
-from twinrun._drivers.weights.driver import compare_weights
-from twinrun._frameworks.checkpoints.folders import list_saved
+from twinrun._backends.checkpoints.folders import list_saved
+from twinrun._compare.recorded.bits import compare_traces
+from twinrun._compare.weights.driver import compare_weights
 from twinrun._report import Report
 from twinrun._trace.folder import Reader, is_trace
 

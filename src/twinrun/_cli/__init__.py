@@ -11,6 +11,7 @@ from typing import IO, Annotated, Any
 
 import typer
 
+from twinrun._backends.shared.patching import whole_process
 from twinrun._cli.check import check
 from twinrun._cli.demo import demo
 from twinrun._cli.diff import diff
@@ -21,7 +22,6 @@ from twinrun._cli.report import report
 from twinrun._cli.shared import Exit
 from twinrun._cli.variants import variants
 from twinrun._errors import UsageError
-from twinrun._frameworks.shared.patching import whole_process
 from twinrun._render.terminal import Terminal
 
 app = typer.Typer(

@@ -77,10 +77,10 @@ def check(
 
     Exits 0 if they agree, 1 if they diverge, 2 on wrong usage, 3 if inconclusive.
     """
+    from twinrun._backends.detection import backend_of
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import report_on
     from twinrun._check.sharing import sharing
-    from twinrun._frameworks.detection import backend_of
 
     request = make_request(
         case, steps, seed, reference, ignore or (), mapping_of(map_ or []), inputs, python

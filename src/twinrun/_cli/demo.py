@@ -14,12 +14,12 @@ _STEPS = 3
 
 def demo() -> None:
     """Check a small SE-ResNeXt under harmless variants, then find a planted bug."""
+    from twinrun._backends.registry import TORCH
     from twinrun._check.request import Candidate, Request, make_candidate
     from twinrun._check.running import report_on
-    from twinrun._frameworks.registry import TORCH
 
     TORCH.require()
-    from twinrun._frameworks.torch import demo as network
+    from twinrun._backends.torch import demo as network
 
     terminal = Terminal(sys.stdout)
 

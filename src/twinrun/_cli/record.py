@@ -38,7 +38,7 @@ def record(
     """
     systems.require_for_record()
     from twinrun._check.scripts import record as recording
-    from twinrun._drivers.recorded.recording import Wanted
+    from twinrun._compare.recorded.recording import Wanted
 
     first, end = (0, None if light else _DEFAULT_STEPS) if steps is None else _span(steps)
     done = recording.record(command or [], Wanted(output, first, end, light), force)

@@ -65,10 +65,10 @@ def mapping_of(entries: list[str]) -> dict[str, str]:
 
 def every_variant(case: Path) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
+    from twinrun._backends.detection import backend_of
+    from twinrun._backends.registry import TORCH
     from twinrun._check import model_files
     from twinrun._check.request import torch_variants
-    from twinrun._frameworks.detection import backend_of
-    from twinrun._frameworks.registry import TORCH
 
     if is_model_file(case):
         return {

@@ -20,10 +20,10 @@ def variants(
     python: PythonOption = None,
 ) -> None:
     """List the ways to run a case, or which of them apply to one."""
+    from twinrun._backends import registry
+    from twinrun._backends.torch.engines import choice
     from twinrun._check.request import make_candidate, make_request
     from twinrun._check.running import try_candidate
-    from twinrun._frameworks import registry
-    from twinrun._frameworks.torch.engines import choice
 
     terminal = Terminal(sys.stdout)
     if case is None:

@@ -1,7 +1,7 @@
 """Loops that read each element once, compiled by Numba to vector instructions.
 
 Each takes flat arrays of float32 or float64, or the bits of float16 as uint16 or of bfloat16 as
-int16. An element is widened to float64 in a register, so no copy is made.
+int16. An element is upcast to float64 in a register, so no copy is made.
 """
 
 from collections.abc import Callable
@@ -130,7 +130,7 @@ def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 @_compiled
 def _fetch_ahead(part: Array) -> None:
-    """Widening keeps the processor too busy to ask for memory early enough by itself."""
+    """Upcasting keeps the processor too busy to ask for memory early enough by itself."""
     for offset in range(_AHEAD, _AHEAD + part.size * part.itemsize, _LINE):
         _prefetch(part, offset)
 
@@ -175,7 +175,7 @@ def _margin(own: Any, theirs: Any, share: float, least: float) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _are_neighbours(typing: Any, first: Any, second: Any) -> Any:
-    """Finite, of one type, and at most one last place apart. Their bits tell, with no widening."""
+    """Finite, of one type, and at most one last place apart. Their bits tell, with no upcasting."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if first != second:

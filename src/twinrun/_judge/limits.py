@@ -48,7 +48,7 @@ PRECEDENT_GROWTH = 8
 LARGE_MODEL = 1 << 22
 
 # Where nothing is replaced, errors compound through the layers: harmless changes reach 130 floors.
-UNTAPPED_FLOORS = 256
+UNHOOKED_FLOORS = 256
 
 # At the outer tensors of a compiled or exported model, bugs begin at 60 floors. Harmless changes
 # go further only through long sums and flips, which have rules of their own.
@@ -68,7 +68,7 @@ UNCOMPILED_SHARE = 0.5
 # A part of a model holds a fault if it makes this share of the error: each of many layers may.
 PART_SHARE = 1 / 32
 
-# The untouched run also inherits the worst error that the tapped run accepted, times this.
+# The untouched run also inherits the worst error that the hooked run accepted, times this.
 INHERITED_GROWTH = 4
 
 # No floor excuses an error larger than this share of the module's tensors.

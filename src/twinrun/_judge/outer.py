@@ -1,4 +1,4 @@
-"""The ruling on the outer tensors of a candidate that cannot be tapped, where errors compound."""
+"""The ruling on the outer tensors of a candidate that cannot be hooked, where errors compound."""
 
 import math
 from dataclasses import dataclass, replace

@@ -46,11 +46,11 @@ class Sample:
     wide_candidate: Array | None = None
     modelled: Array | None = None  # the reference, rounded as a narrower candidate would be
     gap: Distance | None = None  # between the two in float64, if it has been measured
-    candidate_widens: bool = True  # False: it has no float64, as a compiled or fused kernel
+    candidate_upcasts: bool = True  # False: it has no float64, as a compiled or fused kernel
 
     def without_float64(self) -> "Sample":
         """The sample of a candidate that has no float64."""
-        return replace(self, wide_candidate=None, gap=None, candidate_widens=False)
+        return replace(self, wide_candidate=None, gap=None, candidate_upcasts=False)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Context:
     terms: int = 1
     floors: float = limits.KERNEL_FLOORS
     rounded_constants: bool = False
-    partly_widened: bool = False
+    partly_upcasted: bool = False
     update_units: float = 0  # what one side's rounded settings cost, in units of the change
     swept: bool = False  # the elements may be separate trials of one function
     scale: Callable[[], Norms] = Norms  # of the module's other tensors; costly, and seldom needed
@@ -98,7 +98,7 @@ def judge(sample: Sample, context: Context) -> Ruling:
     ruling = Ruling(Outcome.ROUNDING, real.relative, real.error.times(floor), allowed=allowed)
     ruling = replace(ruling, misplaced=bool(real.misplaced))
 
-    if not sample.candidate_widens:
+    if not sample.candidate_upcasts:
         return _judge_real_run(ruling, _beside_model(real, sample), floor, grain, context)
     gap = None
     if sample.wide_candidate is not None:
@@ -180,7 +180,7 @@ def _judge_formula(
     ruling = replace(ruling, formula_error=gap.relative, formula_line=ratio(drawn.rms, size.rms))
     if not gap.misplaced and gap.error.times(drawn) <= 1:
         return ruling
-    if context.partly_widened and gap.error.times(floor) <= limits.KERNEL_FLOORS:
+    if context.partly_upcasted and gap.error.times(floor) <= limits.KERNEL_FLOORS:
         return replace(ruling, outcome=Outcome.UNDECIDED)
     return replace(ruling, outcome=Outcome.FORMULA)
 
@@ -253,7 +253,7 @@ def _judge_without_floor(real: Distance, context: Context) -> Ruling:
 def _judge_integers(sample: Sample, context: Context) -> Ruling:
     share = float(np.mean(sample.candidate != sample.reference)) if sample.reference.size else 0.0
     exact, twin = sample.wide_reference, sample.wide_candidate
-    if exact is None or (twin is None and sample.candidate_widens):
+    if exact is None or (twin is None and sample.candidate_upcasts):
         return Ruling(Outcome.PLAIN if share else Outcome.ROUNDING)
     if twin is not None and not np.array_equal(twin, exact):
         return Ruling(Outcome.FORMULA)

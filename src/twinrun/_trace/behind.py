@@ -11,7 +11,7 @@ import numpy as np
 
 from twinrun._side import Array
 
-# A tensor may change as soon as its tap returns, so it waits in buffers, of which there are few.
+# A tensor may change as soon as its hook returns, so it waits in buffers, of which there are few.
 _PIECE = 4 << 20
 _PIECES = 16
 

@@ -12,8 +12,9 @@ from twinrun._side import (
     Draw,
     Entry,
     Key,
-    Layout,
+    ModelStructure,
     ModuleInfo,
+    OperatorStats,
     Optimizer,
     Role,
     Run,
@@ -22,7 +23,6 @@ from twinrun._side import (
     Snapshot,
     Stored,
     TensorInfo,
-    Work,
 )
 from twinrun._trace.trace import Trace
 
@@ -75,16 +75,16 @@ def _settings_in(settings: Any) -> dict[str, Any]:
     return {name: _setting_in(value) for name, value in settings.items()}
 
 
-def layout_out(layout: Layout) -> dict[str, Any]:
+def structure_out(structure: ModelStructure) -> dict[str, Any]:
     return {
         "modules": {
             path: {"class": m.kind, "source": m.source, "settings": _settings_out(m.settings)}
-            for path, m in layout.modules.items()
+            for path, m in structure.modules.items()
         },
         "tensors": {
             name: {"names": t.names, "weight": t.is_weight, "memory_of": t.memory_of}
             | ({"shard": astuple(t.shard)} if t.shard else {})
-            for name, t in layout.tensors.items()
+            for name, t in structure.tensors.items()
         },
     }
 
@@ -99,7 +99,7 @@ def _shard_in(data: Any) -> Shard | None:
     return shard
 
 
-def layout_in(data: Any) -> Layout:
+def structure_in(data: Any) -> ModelStructure:
     modules = {
         path: ModuleInfo(typed(str, m["class"]), m["source"], _settings_in(m["settings"]))
         for path, m in data["modules"].items()
@@ -113,7 +113,7 @@ def layout_in(data: Any) -> Layout:
         )
         for name, t in data["tensors"].items()
     }
-    return Layout(modules, tensors)
+    return ModelStructure(modules, tensors)
 
 
 def _name(stored: Stored | None) -> str | None:
@@ -137,18 +137,18 @@ def _optimizer_out(optimizer: Optimizer) -> list[Any]:
     return [optimizer.name, optimizer.kind, code, settings]
 
 
-def _work_out(work: Work) -> dict[str, Any]:
+def _stats_out(stats: OperatorStats) -> dict[str, Any]:
     return {
-        "terms": [work.forward_terms, work.backward_terms],
-        "types": sorted(work.types),
-        "constants": sorted(map(_setting_out, work.constants), key=str),
-        "readings": sorted(map(_setting_out, work.readings), key=str),
-        "did": [name for name in ("drew", "drew_unshared", "compiled") if getattr(work, name)],
-    } | {name: own for name in ("precision", "running_sum") if (own := getattr(work, name))}
+        "terms": [stats.forward_terms, stats.backward_terms],
+        "types": sorted(stats.types),
+        "constants": sorted(map(_setting_out, stats.constants), key=str),
+        "readings": sorted(map(_setting_out, stats.readings), key=str),
+        "did": [name for name in ("drew", "drew_unshared", "compiled") if getattr(stats, name)],
+    } | {name: own for name in ("precision", "running_sum") if (own := getattr(stats, name))}
 
 
-def _work_in(data: Any) -> Work:
-    return Work(
+def _stats_in(data: Any) -> OperatorStats:
+    return OperatorStats(
         typed(int, data["terms"][0]),
         typed(int, data["terms"][1]),
         running_sum=typed(int, data.get("running_sum", 0)),
@@ -176,7 +176,7 @@ def step_out(step: Step) -> dict[str, Any]:
             [seed, drawn.kind, _setting_out(drawn.parameters), _name(drawn.values)]
             for seed, drawn in program.draws.items()
         ],
-        "work": [[path, _work_out(work)] for path, work in step.run.work.items()],
+        "work": [[path, _stats_out(stats)] for path, stats in step.run.stats.items()],
         "constants": [*map(_name, program.constants)],
         "targets": program.targets,
         "program": program.code,
@@ -226,13 +226,13 @@ def step_in(number: int, data: Any, tensors: Mapping[str, Stored]) -> Step:
     }
     if data["precision"] not in limits.UNITS or not all(constants[i] for i in data["targets"]):
         raise ValueError
-    work = {path: _work_in(own) for path, own in data["work"]}
+    stats = {path: _stats_in(own) for path, own in data["work"]}
     return Step(
         number,
         Snapshot(state),
         {name: _settings_in(settings) for name, settings in data["helpers"].items()},
         _trace_in(data, tensors),
-        Run(data["precision"], work, frozenset()),
+        Run(data["precision"], stats, frozenset()),
         Program(data["program"], constants, tuple(data["targets"]), drawn),
         typed(str, data["device"]),
     )

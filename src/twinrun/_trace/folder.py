@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from twinrun._errors import UsageError
-from twinrun._side import Entry, Layout, Stored
+from twinrun._side import Entry, ModelStructure, Stored
 from twinrun._trace import codec, files, prints, shards
 from twinrun._trace.codec import Step, typed
 from twinrun._trace.files import Listed
@@ -40,7 +40,7 @@ class Header:
     trains: bool = True
     origin: str = ""  # the digest of the weights with which the script began
     environment: Mapping[str, str] = field(default_factory=dict)
-    layout: Layout = field(default_factory=lambda: Layout({}, {}))
+    structure: ModelStructure = field(default_factory=lambda: ModelStructure({}, {}))
     ranks: int = 1
     rank: int | None = None  # of the part in this folder; None in the folder that holds the parts
     run: str = ""  # the same in all parts of one recording
@@ -112,7 +112,7 @@ def _manifest(
         "logged": logged,
         "steps": steps,
         **({"final": final} if final else {}),
-        "layout": codec.layout_out(header.layout),
+        "layout": codec.structure_out(header.structure),
     }
     return files.encoded(body | {"checksum": files.checksum(files.encoded(body))}, indent=1) + b"\n"
 
@@ -290,7 +290,7 @@ class Reader:
             typed(bool, data["trains"]),
             typed(str, data["origin"]),
             {name: typed(str, text) for name, text in data["environment"].items()},
-            codec.layout_in(data["layout"]),
+            codec.structure_in(data["layout"]),
             typed(int, data.get("ranks", 1)),
             None if data.get("rank") is None else typed(int, data["rank"]),
             typed(str, data.get("run", "")),
@@ -316,7 +316,7 @@ class Reader:
         tensors = _OnlyDigests() if self.header.light else self._tensors
         with files.parsing(path):
             step = codec.step_in(number, data, tensors)
-            needed = () if number == self.final else self.header.layout.tensors
+            needed = () if number == self.final else self.header.structure.tensors
             if any(Entry(name) not in step.state.arrays for name in needed):
                 raise ValueError
         return step

@@ -1,16 +1,18 @@
 """What another package needs to add a backend or a variant. CONTRIBUTING.md shows how."""
 
+from twinrun._backends.registry import Backend
+from twinrun._backends.settings import Settings as Variant
+from twinrun._backends.shared.functions import CaseFunctions
 from twinrun._errors import CannotRun, NoEffect
-from twinrun._frameworks.registry import Backend
-from twinrun._frameworks.settings import Settings as Variant
-from twinrun._frameworks.shared.functions import CaseFunctions
 from twinrun._opening import Opening
 from twinrun._side import (
     Call,
     Entry,
     Failed,
-    Layout,
+    Hook,
+    ModelStructure,
     ModuleInfo,
+    OperatorStats,
     Optimizer,
     Plan,
     Role,
@@ -19,10 +21,8 @@ from twinrun._side import (
     Side,
     Site,
     Snapshot,
-    Tap,
     TensorInfo,
     Traits,
-    Work,
 )
 
 __all__ = [
@@ -32,10 +32,12 @@ __all__ = [
     "CaseFunctions",
     "Entry",
     "Failed",
-    "Layout",
+    "Hook",
+    "ModelStructure",
     "ModuleInfo",
     "NoEffect",
     "Opening",
+    "OperatorStats",
     "Optimizer",
     "Plan",
     "Role",
@@ -44,9 +46,7 @@ __all__ = [
     "Side",
     "Site",
     "Snapshot",
-    "Tap",
     "TensorInfo",
     "Traits",
     "Variant",
-    "Work",
 ]

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from twinrun._check.ranks import fates
+from twinrun._check.ranks import first_failure
 from twinrun._check.ranks.exchange import GRACE, TICK, Exchange
 from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts.launch import raise_inner
-from twinrun._drivers.ranks.judge import Together, merged
-from twinrun._drivers.sides import Options
+from twinrun._compare.ranks.judge import Together, merged
+from twinrun._compare.sides import Options
 from twinrun._errors import UsageError
 from twinrun._judge.verdict import diverged, inconclusive
 from twinrun._messages import Message
@@ -89,8 +89,8 @@ def standing_of(
                 return {"report": asdict(undecided), "step": 0, "over": True}
             raise_inner(kind, why)
         standings = [exchange.standing(rank) for rank in ranks]
-        ending = fates.ending(exchange, len(ranks), timeout)
-        if ending and ending.where not in trace.header.layout.modules:
+        ending = first_failure.ending(exchange, len(ranks), timeout)
+        if ending and ending.where not in trace.header.structure.modules:
             ending = replace(ending, where=None)
         ending = on_ranks(ending, ()) if ending and len(ranks) == 1 else ending
         report = _report(exchange, trace, standings, ending, name, options)
@@ -117,7 +117,7 @@ def _report(
                 "Ranks are judged in twinrun's own process, which has no PyTorch. Install twinrun "
                 "in the script's environment."
             )
-        from twinrun._frameworks.torch.script.together import play_together
+        from twinrun._backends.torch.script.together import play_together
 
         judge = Together(trace, Reader(exchange.steps), play_together, options)
         return judge.answer(name, of_ranks, ending)

@@ -14,17 +14,17 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
+from twinrun._backends import registry
+from twinrun._backends.shared.patching import FRAMES_PER_FRAME
 from twinrun._check.ranks.exchange import Post
 from twinrun._check.scripts import locks, reaper
 from twinrun._check.scripts.mailbox import VARIABLE, Mailbox
 from twinrun._check.scripts.sandbox import copies
 from twinrun._check.scripts.sandbox.folder import Sandbox
-from twinrun._drivers.recorded.recording import Progress, Recording, Wanted
-from twinrun._drivers.recorded.replaying import Replaying, Standing, taps_beside
-from twinrun._drivers.sides import Options
+from twinrun._compare.recorded.recording import Progress, Recording, Wanted
+from twinrun._compare.recorded.replaying import Replaying, Standing, hooks_beside
+from twinrun._compare.sides import Options
 from twinrun._errors import NoRoom, Unavailable, UsageError, is_out_of_room
-from twinrun._frameworks import registry
-from twinrun._frameworks.shared.patching import FRAMES_PER_FRAME
 from twinrun._messages import Message
 from twinrun._render.terminal import Terminal
 from twinrun._script import CRASH, EXIT, Enough, Fingerprint, Script, Steering, Taken, Team
@@ -60,12 +60,12 @@ def _observer_in(scratch: str) -> "_Observer":
 def attach(scratch: str, framework: str = "torch") -> None:
     observer = _observer_in(scratch)
     if framework == registry.PADDLE.name:
-        from twinrun._frameworks.paddle.script import session
+        from twinrun._backends.paddle.script import session
 
         session.Session(observer).attach()
         return
-    from twinrun._frameworks.torch.script import savers, team
-    from twinrun._frameworks.torch.script.session import Session
+    from twinrun._backends.torch.script import savers, team
+    from twinrun._backends.torch.script.session import Session
 
     (own := Session(observer)).attach()
     observer.calls = lambda: own.calls
@@ -83,7 +83,7 @@ class _Observer:
         self._order = order = mailbox.get("order")
         self.light: bool = order.get("light", False)
         self.records = order["command"] == "record"
-        self.taps_beside = not self.light
+        self.hooks_beside = not self.light
         self._moment: str | None = EXIT  # None once watching has failed
         self._post: Post | None = None
         self.calls: Callable[[], int] = int  # of any module: a sign of life
@@ -95,7 +95,7 @@ class _Observer:
             return
         trace = Reader(Path(order["trace"]))
         self._recorded_with = trace.header.environment
-        self.taps_beside = taps_beside(trace)
+        self.hooks_beside = hooks_beside(trace)
         self._trace_has_ranks = len(trace.parts) > 1
         options = Options(0, tuple(order["ignore"]), order["mapping"], exact=order["exact"])
         self._inner = Replaying(trace, order["name"], options, order["first"], self._tell_standing)

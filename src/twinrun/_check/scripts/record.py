@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._check.ranks import TIMEOUT, fates
+from twinrun._check.ranks import TIMEOUT, first_failure
 from twinrun._check.ranks.supervising import Supervisor
 from twinrun._check.scripts import launch, locks
 from twinrun._check.scripts.mailbox import Mailbox
-from twinrun._drivers.recorded.recording import Progress, Wanted
+from twinrun._compare.recorded.recording import Progress, Wanted
 from twinrun._errors import UsageError
 from twinrun._report import Finding, bytes_text, count, rank_names
 from twinrun._trace import folder
@@ -72,7 +72,7 @@ def record(
                 with Supervisor(mailbox) as supervisor:
                     status = workers(command, mailbox)
                 if status and supervisor.exchange:
-                    ending = fates.ending(supervisor.exchange, supervisor.size, timeout)
+                    ending = first_failure.ending(supervisor.exchange, supervisor.size, timeout)
             else:
                 status = launch.run(command, mailbox, **streams)
             progress, ranks = _progress(mailbox)

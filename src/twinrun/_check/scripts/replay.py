@@ -16,10 +16,10 @@ from twinrun._check.scripts import launch, reaper
 from twinrun._check.scripts.mailbox import Mailbox
 from twinrun._check.scripts.sandbox.folder import Sandbox
 from twinrun._check.systems import may_write_anywhere
-from twinrun._drivers import paths
-from twinrun._drivers.recorded.lineup import ending_of
-from twinrun._drivers.recorded.replaying import STOPPED
-from twinrun._drivers.sides import Options, Progress, failure_finding
+from twinrun._compare import paths
+from twinrun._compare.recorded.lineup import ending_of
+from twinrun._compare.recorded.replaying import STOPPED
+from twinrun._compare.sides import Options, Progress, failure_finding
 from twinrun._errors import UsageError, short_path
 from twinrun._judge.verdict import (
     inconclusive,

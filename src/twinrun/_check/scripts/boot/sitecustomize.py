@@ -69,7 +69,7 @@ def _start() -> None:
     if scratch and os.path.isdir(scratch):
         sys.meta_path.insert(0, _Waiter(scratch))
         with contextlib.suppress(Exception):  # attaching will say why
-            _import("_frameworks.shared.entropy").watch_python()
+            _import("_backends.shared.entropy").watch_python()
     # The environment may have a sitecustomize of its own, which this one hides.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     own = sys.modules.pop(__name__)

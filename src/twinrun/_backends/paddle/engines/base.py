@@ -1,0 +1,126 @@
+"""What Paddle's engines share: which layers they take, and what they say of their passes."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from twinrun._backends.paddle import private
+from twinrun._backends.paddle.job import Job, Layer
+from twinrun._errors import CannotRun, Unavailable, user_traceback
+from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
+from twinrun._messages import Message, Reason
+
+_LONGEST_ERROR = 12  # lines; Paddle's may hold a whole program
+
+
+class PaddleEngine:
+    float64 = Float64.COSTLY
+    upcasted_all = True
+    shares_draws = True  # a program draws from Paddle's generator as the dynamic graph does
+    has_own_weights = quantized = False
+    parts: Sequence[str] = ()
+    free_axes: Sequence[Any] = ()
+    notes: Sequence[Message] = ()
+    covered: Collection[str] | None = None
+
+    def __init__(self, off: frozenset[str] = frozenset()) -> None:
+        self._always_off, self._aim, self.wide = off, Aim(), False
+        self.made: dict[Any, Any] = {}  # by whatever would make another program
+        self.known: list[Pass] = []
+        self.graphs: tuple[Sequence[Node], Sequence[Node]] = (), ()
+        self.log = ""
+        self.lacking: dict[str, Sequence[str]] = {}
+
+    def attach(self, job: Job) -> None:
+        self.job = job
+
+    @property
+    def off(self) -> frozenset[str]:
+        return self._always_off | self._aim.off
+
+    @contextmanager
+    def aimed(self, aim: Aim) -> Iterator[None]:
+        before, self._aim, self.made = (self._aim, self.made), aim, {}
+        try:
+            yield
+        finally:
+            self._aim, self.made = before
+
+    @contextmanager
+    def running(self, wide: bool) -> Iterator[None]:
+        if self._aim.parts is not None:
+            raise Unavailable(Reason.CANNOT_RUN("a Paddle program is not cut into parts"))
+        self.wide = wide
+        with self.logged():
+            yield
+
+    @contextmanager
+    def logged(self) -> Iterator[None]:
+        """Paddle's C++ code writes to the terminal by itself. Python's output is let through."""
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        with tempfile.TemporaryFile(prefix="twinrun-") as file:
+            saved = [os.dup(1), os.dup(2)]
+            try:
+                for number in (1, 2):
+                    os.dup2(file.fileno(), number)
+                yield
+            finally:
+                for number, own in enumerate(saved, 1):
+                    os.dup2(own, number)
+                    os.close(own)
+                file.seek(0)
+                self.log = file.read().decode(errors="replace")
+
+    @contextmanager
+    def capturing(self, way: str) -> Iterator[None]:
+        """A model need not be written so that it can be made a program."""
+        try:
+            yield
+        except Exception as error:
+            if self.wide:
+                raise
+            lines = user_traceback(error, (private.FOLDER,)).strip().splitlines()
+            text = "\n".join(line for line in lines[-_LONGEST_ERROR:] if line.strip())
+            raise CannotRun(f"{way} cannot capture the model\n{text}") from None
+
+    def takes(self, path: str, outermost: bool) -> bool:
+        return path in self._aim.modules if self._aim.modules else outermost
+
+    def call(self, layer: Layer, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def evidence(self) -> str:
+        raise NotImplementedError
+
+    def holds_for(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        return True
+
+    def is_meant(self, path: str) -> bool:
+        return True
+
+    def why_left_out(self) -> str:
+        return ""
+
+    def passes(self) -> Sequence[Pass]:
+        return self.known
+
+    def suspects(self) -> Iterator[Sequence[str]]:
+        yield [one.name for one in self.known if one.fired]
+        yield [one.name for one in self.known]
+
+    def advice(self, passes: Sequence[str]) -> Sequence[str]:
+        return ["it differs with every pass off, too"] if self.known and not passes else []
+
+    def drawing(self, culprit: str | None) -> Drawing:
+        def marked(nodes: Sequence[Node]) -> list[str]:
+            inside = f"{culprit}."
+            return [n.name for n in nodes if culprit and f"{n.module}.".startswith(inside)]
+
+        return Drawing(*self.graphs, (marked(self.graphs[0]), marked(self.graphs[1])))
+
+    def reproducer(self, limit: float, summary: str) -> Files | None:
+        return None

@@ -1,0 +1,27 @@
+"""Which engine the variants ask for."""
+
+from collections.abc import Sequence
+
+from twinrun._backends.paddle import variants
+from twinrun._backends.paddle.engines.base import PaddleEngine
+from twinrun._backends.paddle.engines.inference import Predicting
+from twinrun._backends.paddle.engines.program import Form, Programmed
+from twinrun._backends.paddle.engines.static import AsWritten, Translated
+from twinrun._errors import UsageError
+
+
+def engine_for(made: Sequence[variants.Variant]) -> PaddleEngine:
+    """With none that runs a graph, it is the case's own use of `to_static`."""
+    asked = [variant for variant in made if variant.opaque and not variant.hooked]
+    if len(asked) > 1:
+        raise UsageError(f"{asked[0].text} and {asked[1].text} cannot be joined. Check each.")
+    own, kinds = next(iter(asked), None), {type(variant) for variant in made}
+    if isinstance(own, variants.ToStatic):
+        return Translated(own.full_graph)
+    if isinstance(own, variants.Inference):
+        return Predicting(own.off, own.onednn)
+    form = Form.PRUNED if variants.ForwardOnly in kinds else Form.WHOLE
+    form = Form.TEST if variants.Eval in kinds else form
+    if own is None and form is Form.WHOLE:
+        return AsWritten()
+    return Programmed(form, own.off if own else None)

@@ -1,0 +1,87 @@
+"""Tensors like the weights that a script keeps outside any module, such as their average."""
+
+import sys
+import traceback
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from twinrun._backends.shared import live
+from twinrun._backends.shared.users import is_users_class, is_users_file
+from twinrun._side import BESIDE, Entry, Shape, mirrors
+
+Held = tuple[str, dict[Any, Any]]  # the kind of a container, and its tensors by their keys
+
+
+def are_all(kind: type, values: Iterable[Any]) -> bool:
+    return all(issubclass(type(value), kind) for value in values)
+
+
+def _variables() -> list[Any]:
+    """The values of the running script's own variables, and of its objects' attributes."""
+    frames = [own for own, _ in traceback.walk_stack(None) if is_users_file(own.f_code.co_filename)]
+    scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
+    held = [value for scope in scopes for value in [*scope.values()]]
+    objects = (own for own in held if is_users_class(type(own)))
+    return [*held, *(value for own in objects for value in getattr(own, "__dict__", {}).values())]
+
+
+def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
+    """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
+    most = 2 * len(shapes)
+    tuples: Iterable[Any] = (own for own in _variables() if type(own) is tuple)
+    for own in chain(live.all_but_tuples(), tuples):
+        kind = type(own)
+        if kind is tensor:
+            yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
+        elif issubclass(kind, dict):
+            if 0 < dict.__len__(own) <= most:
+                items = dict(dict.items(own))
+                is_ours = isinstance(next(iter(items)), Entry)
+                if not is_ours and are_all(tensor, items.values()):
+                    yield "dict", items
+        elif (kind is list or kind is tuple) and 0 < len(own) <= most:
+            fits = live.is_filled(own) and are_all(tensor, own)
+            yield from [("list", dict(enumerate(own)))] if fits else []
+
+
+def of_arrays(most: int) -> Iterator[Held]:
+    """The lists and dicts of NumPy's arrays that the running script's own variables hold.
+
+    The garbage collector does not list a dict that holds only arrays.
+    """
+    for own in _variables():
+        if type(own) in (dict, OrderedDict, list) and 0 < len(own) <= most:
+            kind, items = ("list", dict(enumerate(own))) if type(own) is list else ("dict", own)
+            yield from [(kind, items)] if are_all(np.ndarray, items.values()) else []
+
+
+def like_the_weights(
+    held: Iterable[Held],
+    shapes: Sequence[Shape],
+    known: Collection[Any],
+    address: Callable[[Any], int | None],
+) -> dict[Entry, Any]:
+    """Name the tensors of the containers that mirror a model.
+
+    Args:
+        held: The containers to choose from.
+        shapes: Those of the model's weights and buffers.
+        known: The tensors of all models and optimizers, and the gradients.
+        address: Of a tensor's memory, or None unless it holds plain floats.
+    """
+    taken, found, counts = {None, *map(address, known)}, {}, Counter[str]()
+    for kind, items in [*held]:
+        # A copy of a state dict may share the tensors that do not learn.
+        own = {key: tensor for key, tensor in items.items() if address(tensor) not in taken}
+        if own and (kind == "vector" or mirrors([tuple(t.shape) for t in own.values()], shapes)):
+            taken.update(map(address, own.values()))
+            counts[kind] += 1
+            name = f"{BESIDE}{kind}" + f"_{counts[kind]}" * (counts[kind] > 1)
+            for number, (key, tensor) in enumerate(own.items()):
+                is_name = isinstance(key, str) and "[" not in key
+                found[Entry(f"{name}[{key if is_name else number}]")] = tensor
+    return found

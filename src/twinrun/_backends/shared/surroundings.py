@@ -1,0 +1,98 @@
+"""What a case changes in the process, kept apart so that it cannot leak into the other side.
+
+Two cases may each import their own `model.py`, set a framework's switch, or patch a class that
+both use. If such a change reached both sides they would agree, and nothing would be tested.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from twinrun._backends.shared.environment import Environment
+from twinrun._backends.shared.patches import Patches
+from twinrun._backends.shared.patching import patched
+from twinrun._backends.shared.users import file_of, is_users_file
+
+
+class Surroundings:
+    """`classes` are the bases of its layers and optimizers, whose methods may be patched."""
+
+    def __init__(self, folder: Path | None, framework: str, classes: Sequence[type]) -> None:
+        self._folder = None if folder is None else os.path.join(folder.resolve(), "")
+        self._modules: dict[str, types.ModuleType] = {}
+        self._path = [] if self._folder is None else [self._folder.rstrip(os.sep) or os.sep]
+        # The caller's own modules may lie in the case's folder, and are not imported again.
+        self._shared = {
+            file_of(module) for module in [*sys.modules.values()] if _is_imported(module)
+        }
+        self._patches = Patches(framework, classes, self._is_own)
+        self._environment = Environment(self._is_own)
+        self.variables = self._environment.variables
+        self._is_active = False
+
+    def _is_own(self, file: str) -> bool:
+        if self._folder is None:
+            return False
+        return file.startswith(self._folder) and file not in self._shared and is_users_file(file)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Entering it again changes nothing."""
+        with ExitStack() as stack:
+            if not self._is_active:
+                stack.enter_context(patched(self, "_is_active", True))
+                self._enter(stack)
+            yield
+
+    def _enter(self, stack: ExitStack) -> None:
+        for context in (self._own_imports, self._patches.active, self._environment.active):
+            stack.enter_context(context())
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Be active, and keep for later what the code inside changes."""
+        with (
+            patched(self._environment, "learning", True),
+            self.active(),
+            self._patches.learning(),
+        ):
+            yield
+
+    @contextmanager
+    def _own_imports(self) -> Iterator[None]:
+        if self._folder is None:
+            yield
+            return
+        path, known = list(sys.path), set(sys.modules)
+        shadowed = {name: sys.modules[name] for name in self._modules if name in sys.modules}
+        sys.path[:0] = self._path
+        sys.modules.update(self._modules)
+        try:
+            yield
+        finally:
+            self._path = [entry for entry in sys.path if entry not in path] or self._path
+            folders = (self._folder, *(os.path.join(os.path.abspath(p), "") for p in self._path))
+            for name in sys.modules.keys() - known:
+                module = sys.modules[name]
+                spec = getattr(module, "__dict__", {}).get("__spec__")
+                places = [
+                    file_of(module),
+                    *(getattr(spec, "submodule_search_locations", None) or ()),
+                ]
+                if any(
+                    is_users_file(p) and p.startswith(folders)
+                    for p in map(str, filter(None, places))
+                ):
+                    self._modules[name] = module
+            for name in self._modules:
+                sys.modules.pop(name, None)
+            sys.modules.update(shadowed)
+            sys.path[:] = path
+
+
+def _is_imported(module: object) -> bool:
+    """As against a case file, which is run anew for each side."""
+    return getattr(module, "__dict__", {}).get("__spec__") is not None

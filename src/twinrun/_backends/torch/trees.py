@@ -1,0 +1,32 @@
+"""PyTorch's tensors inside tuples, lists, dicts, dataclasses and model outputs."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from twinrun._backends.shared.trees import MAX_NESTING, Leaf, Trees, Undo, copied
+from twinrun._backends.torch import arrays
+from twinrun._side import Array
+
+__all__ = ["MAX_NESTING", "Leaf", "Undo", "copied"]
+
+
+def _to_array(tensor: Tensor, any_layout: bool = False) -> Array | None:
+    plain = arrays.dense(tensor)  # with dispatch switched off, detach() would unwrap a subclass
+    return None if plain is None else arrays.to_array(plain, any_layout)
+
+
+_TREES = Trees(Tensor, nn.Module, arrays.is_plain, _to_array)
+leaves, lists, of_batch, of_call = _TREES.leaves, _TREES.lists, _TREES.of_batch, _TREES.of_call
+read, read_all, swap, unswap = _TREES.read, _TREES.read_all, _TREES.swap, _TREES.unswap
+view_all = Trees(Tensor, nn.Module, arrays.is_plain, partial(_to_array, any_layout=True)).read_all
+tensors: Callable[[Any], Iterator[Tensor]] = _TREES.tensors
+
+
+def copied_module(model: nn.Module) -> nn.Module:
+    """Also one that holds a tensor computed from its weights, which deepcopy refuses."""
+    made = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
+    return copy.deepcopy(model, {id(t): t.detach().clone() for t in made if not t.is_leaf})

@@ -1,0 +1,316 @@
+"""Run two sides in lockstep for some steps, and report."""
+
+from dataclasses import replace
+from functools import cache, cached_property, partial
+
+from twinrun._compare import paths
+from twinrun._compare.beside import Beside, Compared
+from twinrun._compare.lockstep import converted, operators, repacked, scores, stretches
+from twinrun._compare.lockstep.accuracy import Accuracy
+from twinrun._compare.lockstep.examine import Examination, Result
+from twinrun._compare.lockstep.explain import explain
+from twinrun._compare.lockstep.faults import Fault, Place, first_misshapen, is_ignored
+from twinrun._compare.lockstep.given import with_drawn_weights
+from twinrun._compare.lockstep.hashes import (
+    compare_hashes,
+    may_compare_hashes_after,
+    may_compare_hashes_first,
+)
+from twinrun._compare.lockstep.precedent import Precedents
+from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.lockstep.unpaired import Unpaired
+from twinrun._compare.pairing import Model, Pairing
+from twinrun._compare.sides import Stop, TwoSides, failure_finding
+from twinrun._errors import CannotRun, NoEffect
+from twinrun._judge import limits
+from twinrun._judge.ruling import Outcome
+from twinrun._judge.verdict import Unseen
+from twinrun._messages import Reason
+from twinrun._report import Finding, Phase, some
+from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
+
+
+class SplitReference(Exception):
+    """Only the reference splits its batch. Parts can follow a whole, so the sides must swap."""
+
+
+class Lockstep(TwoSides):
+    _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
+    _tries_hashes = True
+    converted = False  # the weights differ, and may be meant to
+    _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
+
+    @cached_property
+    def _precedents(self) -> Precedents:
+        return Precedents()
+
+    @cached_property
+    def _beside(self) -> Beside:
+        return Beside((self._reference.structure, self._candidate.structure), self._pairing.modules)
+
+    def _pair(self, theirs: Model, own: Model) -> Pairing:
+        return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
+
+    def _compare_start(self) -> None:
+        structures = self._reference.structure, self._candidate.structure
+        self._states = self._states[0], with_drawn_weights(structures, self._states, self._pairing)
+        super()._compare_start()
+        self._compare_beside(0, "at the start")
+
+    def _compare_beside(self, step: int, when: str) -> None:
+        called = cache(partial(self._call_order, self._reference, self._states[0]))
+        handed = self._take_beside(step, self._beside.compare(step, self._states, when, called))
+        theirs, own = self._states
+        self._states = theirs, replace(own, arrays={**own.arrays, **handed}) if handed else own
+
+    def _take_beside(self, step: int, outcome: Compared) -> dict[Entry, Stored]:
+        """Count what was found beside the model, and give what the candidate should go on with."""
+        self._tally.add_given(step, Phase.STATE, outcome.compared)
+        for unseen in outcome.unseen:
+            self._miss(unseen)
+        for finding in outcome.findings:
+            self._add_to_place(finding)
+        return outcome.handed
+
+    def _add_to_place(self, finding: Finding) -> None:
+        """What is lost outside the model has no module, so it shares one finding."""
+        if paths.matches(finding.tensor or "", self._options.ignore):
+            self._tally.use_globs([finding.tensor or ""])
+        elif finding.where is None and (known := self._findings.get((Phase.STATE, None))):
+            if known.step == finding.step:
+                details = (*known.details, *finding.details)
+                self._findings[Phase.STATE, None] = replace(known, details=details)
+        else:
+            self._add(finding)
+
+    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+        a, b = (
+            next((s for s in batch.arrays.values() if s.shape), None) for batch in (theirs, own)
+        )
+        if not (a and b) or a.digest == b.digest or self._reference.traits.function:
+            return False
+        if not repacked.is_repacked([a.load()], [b.load()]):
+            return False
+        self._note_repacked(self._reference.traits.backward)
+        return True
+
+    def _note_repacked(self, trains: bool) -> None:
+        if not trains:
+            raise Stop(repacked.NOTHING_SHARED)
+        self._notes.append(repacked.NOTE)
+        self._tally.bits_differ = True
+
+    def _doubt_conversion(self, stage: Stage, own: Snapshot) -> None:
+        """After the first step. `own` is the state with which the candidate came."""
+        wrong, lone = self._starts_apart, self._unpaired.weights()
+        suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
+        self.converted = suspect
+        if not (self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, own)):
+            return
+        if not wrong and any(place[0] is not Phase.STATE for place in self._findings):
+            return
+        self.converted = True
+        if not (self._reference.traits.backward or stage.taped):
+            return  # the findings stand unless a sharper look at the outputs clears them
+        self._findings.clear()
+        names = some([given.name for given in wrong] or lone[0])
+        raise Stop(
+            Reason.CONVERTED_WEIGHTS(
+                f"the weights differ ({names}), and with its own the candidate gives the same "
+                "outputs, as after a right conversion; the rest cannot be matched\nCompare the "
+                "two as cases with no loss, whose outputs are then judged."
+            )
+        )
+
+    def _look_at(self, stage: Stage) -> Result:
+        examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
+        self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
+        return examination.run(self._precedents)
+
+    def _step(self, step: int) -> None:
+        stage = self._stage(step)
+        if step == 0 and may_compare_hashes_first(stage) and not self._findings:
+            self._skipped = 0
+        if self._skipped is not None and (equal := compare_hashes(stage, self._skipped)):
+            self._conclude_step(equal)
+            return
+        result = self._look_at(stage)
+        # A skim that fails where the bits turn out equal would fail every time.
+        self._tries_hashes &= self._skipped is None or result.bits_differ or step == 0
+        may_try_hashes = (
+            self._tries_hashes and may_compare_hashes_after(result) and not self._findings
+        )
+        self._skipped = result.trial.follower.skipped if may_try_hashes else None
+        if step == 0 and result.faults and self._pairing.by_chance:
+            stage, result = self._without_chance_pairs(stage, result)
+        if rewritten := stretches.rewritten(result, self._findings):
+            self._pairing = operators.without(self._pairing, rewritten)
+            result = self._look_at(replace(stage, pairing=self._pairing))
+            result.cleared += rewritten
+        if result.failure and result.failure.unsupported:
+            raise CannotRun(f"{result.failure.text}")
+        if (calls := result.trial.follower.calls).reference_is_split:
+            if calls.split is None and not self._options.swapped:
+                raise SplitReference
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "each side splits its batch another way. Compare each with the whole batch"
+                )
+            )
+        self._conclude_step(result)
+
+    def _conclude_step(self, result: Result) -> None:
+        stage = result.trial.stage
+        self._weigh(result)
+        if stage.step == 0:
+            self._doubt_conversion(stage, self._states[1])
+            self._gather_evidence(result)
+        self._compare_generators(result.trial)
+        self._advance(result.trial)
+        self._compare_beside(stage.step, "after the step")
+
+    def _compare_generators(self, trial: Trial) -> None:
+        """Each step is seeded anew, which would hide that one side never moves on."""
+        runs = trial.recording.run, trial.run
+        theirs, own = (REWINDS in run.observed for run in runs)
+        both_drew = all(any(stats.drew for stats in run.stats.values()) for run in runs)
+        if theirs != own and both_drew and not self._findings:
+            text = (
+                f"the {'candidate' if own else 'reference'} restores or reseeds its generator "
+                "after drawing, as fork_rng does, so its next step may get the same random numbers"
+            )
+            step, details = trial.stage.step, (text,)
+            self._add_to_place(
+                Finding(step=step, phase=Phase.STATE, where=None, tensor=GENERATOR, details=details)
+            )
+
+    def _without_chance_pairs(self, stage: Stage, result: Result) -> tuple[Stage, Result]:
+        """A GELU in a ReLU's place is a fault there. A Dropout in that place is no twin at all."""
+        if not (blamed := self._pairing.by_chance & {fault.owner for fault in result.faults}):
+            return stage, result
+        fewer = replace(stage, pairing=operators.without(self._pairing, blamed), draws={})
+        again = self._look_at(fewer)
+        if again.failure or len(again.faults) >= len(result.faults):
+            return stage, result
+        self._pairing, structures = (
+            fewer.pairing,
+            (self._reference.structure, self._candidate.structure),
+        )
+        self._unpaired = Unpaired(*structures, self._pairing, self._options.ignore)
+        return fewer, again
+
+    def _weigh(self, result: Result) -> None:
+        self._tally.add_step(result)
+        lone = self._unpaired.judge(result)
+        for finding in [
+            *lone.findings,
+            *(
+                found
+                for f in result.faults
+                if f.owner not in lone.owners
+                for found in self._placed(f)
+            ),
+        ]:
+            self._add(finding)
+        if not (self._reference.traits.foreign or result.trial.stage.taped):
+            self._doubt_the_reference(result)
+        self._note_doubts(result)
+        self._doubt_lone_results(result.trial)
+        self._doubt_integers(result.trial)
+        if result.failure:
+            self._add_failure(result, result.failure)
+            raise Stop
+        if lone.doubt:
+            raise Stop(lone.doubt)
+        if self._pairing.entangled and self._findings:
+            raise Stop  # one memory cannot be given two of the reference's tensors
+
+    def _doubt_the_reference(self, result: Result) -> None:
+        """A faulty kernel that is given as the reference would swell its own noise floor."""
+        excused = [
+            tensor
+            for tensor in result.judged
+            if (tensor.ruling.error or 0) > limits.ACCURATE_SHARE
+            and not is_ignored(tensor, self._options.ignore)
+            and (self._reference.traits.function or _is_in_float32(tensor, result.trial))
+        ]
+        if self._findings or not excused:
+            return
+        accuracy, precision = Accuracy(result.trial, excused), result.trial.recording.run.precision
+        remark = f"it is the case itself that is so far, in {precision}, from its run in float64"
+        for finding in accuracy.findings(accuracy.unsound(), remark):
+            self._add(finding)
+
+    def _doubt_lone_results(self, trial: Trial) -> None:
+        """Without a loss, nothing else would show that they differ."""
+        if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
+            return
+        for site, slot in trial.follower.lone_results:
+            name = paths.join(paths.join(site.path, "output"), slot)
+            if not paths.matches(name, self._options.ignore):
+                self._doubts.append(
+                    Reason.NOT_COMPARED(
+                        f"at step {trial.stage.step}, the model's {name} was not compared: the "
+                        "batch is split, and it has no rows in common with the reference's\nCheck "
+                        "its shape, or leave it out with --ignore."
+                    )
+                )
+                return
+
+    def _doubt_integers(self, trial: Trial) -> None:
+        """Without a loss, equal tokens vouch for nothing unless their logits were compared."""
+        if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
+            return
+        trace, seen = trial.recording.trace, {tensor.key.site for tensor in trial.tensors}
+        outermost = (call for call, caller in trace.callers.items() if caller is None)
+        for call in (inner for outer in outermost for inner in scores.behind(trace, outer)):
+            if Site(Role.OUTPUT, *call) not in seen:
+                why = "its output has no twin, and the integers made of it can hide an error"
+                self._miss(Unseen(call.path, why))
+
+    def _placed(self, fault: Fault) -> list[Finding]:
+        parts = stretches.placed(fault)
+        self._moved |= {fault.place} - {(fault.phase, where) for _, where in parts}
+        found = ((self._explain(part), where) for part, where in parts)
+        return [own if where == fault.owner else replace(own, where=where) for own, where in found]
+
+    def _explain(self, fault: Fault) -> Finding:
+        return explain(fault)
+
+    def _add_failure(self, result: Result, failure: Failure) -> None:
+        trial = result.trial
+        where = None if failure.path is None else self._pairing.nearest(failure.path)
+        finding = failure_finding(trial.stage.step, failure, where)
+        if (cause := first_misshapen(trial)) and failure.phase in (Phase.FORWARD, Phase.LOSS):
+            earlier = explain(Fault(Phase.FORWARD, cause.owner, (cause,), trial, 0))
+            finding = replace(earlier, details=(*earlier.details, *finding.details))
+        if known := self._findings.pop((finding.phase, finding.where), None):
+            finding = replace(known, details=(*known.details, finding.details[-1]), settings=())
+        self._add(replace(finding, exception=failure.text))
+
+    def _gather_evidence(self, result: Result) -> None:
+        sides = self._candidate, self._reference
+        observed = result.trial.run.observed, result.trial.recording.run.observed
+        texts = [{variant.text for variant in side.variants} for side in sides]
+        alone = len(texts[0] ^ texts[1]) == 1
+        for own, other in ((0, 1), (1, 0)):
+            for variant in (v for v in sides[own].variants if v.text not in texts[other]):
+                try:
+                    found = variant.evidence(
+                        observed[own], observed[other], alone and result.bits_differ
+                    )
+                except NoEffect as error:
+                    if self._findings or self._doubts:
+                        continue
+                    who = "it" if alone and not own else ("the reference's " * own + variant.text)
+                    raise NoEffect(error.why, who) from None
+                self._evidence.append(f"in the reference, {found}" if own else found)
+
+
+def _is_in_float32(tensor: Tensor, trial: Trial) -> bool:
+    """Whether it is of the forward pass, where no narrow type or flipped ReLU swells a floor."""
+    types = {name for side in trial.stats for name in side[tensor.owner].types}
+    is_wide = trial.precision <= limits.FLOAT32 and types <= {"float32", "float64"}
+    is_excused = tensor.ruling.outcome is Outcome.ROUNDING and all(tensor.wide)
+    return is_wide and is_excused and tensor.phase in (Phase.FORWARD, Phase.LOSS)

@@ -1,0 +1,98 @@
+"""Write a step's tensors on the sheet that the report's page is drawn from."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from functools import partial
+
+from twinrun._compare import paths
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.explain import clearest
+from twinrun._compare.lockstep.faults import tensor_name
+from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.results_table import Entry, Name, ResultsTable
+from twinrun._compare.state import Given, distance_between
+from twinrun._detail import FAULT, IGNORED, UNDECIDED, CloseUp
+from twinrun._judge import limits
+from twinrun._judge.closeup import close_up
+from twinrun._judge.ruling import GUILTY, Outcome, Ruling
+from twinrun._report import Phase
+from twinrun._side import Role, Stored
+from twinrun._trace.trace import loaded
+
+
+def write_given(
+    table: ResultsTable, step: int, phase: Phase, given: Sequence[Given], modules: Container[str]
+) -> None:
+    equal, entries = [], list[Entry]()
+    for tensor in given:
+        owners = (path for path in paths.outwards(tensor.name)[1:] if path in modules)
+        name = Name(phase, None if phase is Phase.DATA else next(owners, None), tensor.name)
+        theirs, own = tensor.reference, tensor.candidate
+        if tensor.identical:
+            equal.append(name)
+        elif theirs and own and tensor.fits:
+            wrong = not tensor.agrees()
+            ruling = Ruling(Outcome.PLAIN if wrong else Outcome.ROUNDING, _error(theirs, own))
+            first = wrong and not any(entry.named for entry in entries)
+            look = partial(_look, theirs, own)
+            entries.append(Entry(name, ruling, None, math.prod(own.shape), look, first))
+        else:
+            entries.append(Entry(name, Ruling(Outcome.PLAIN)))
+    table.add(step, equal, entries)
+
+
+def write_result(table: ResultsTable, result: Result, ignored: Sequence[Tensor]) -> None:
+    trial = result.trial
+    # A fault's tensors may have been given to another module, or have come from another trial.
+    owners = {(t.phase, t.key): t.owner for t in trial.tensors}
+    marks = {id(t.comparison): IGNORED for t in ignored}
+    marks |= {id(t.comparison): IGNORED for t in result.judged if t.owner in result.by_design}
+    marks |= {id(t.comparison): UNDECIDED for t, _ in result.undecided}
+    marks |= {id(t.comparison): UNDECIDED for f in result.unsteady for t in f.tensors}
+    faulty = [t for fault in result.faults for t in fault.tensors]
+    marks |= {id(t.comparison): FAULT for t in faulty}
+    named = {id(clearest(fault).comparison) for fault in result.faults}
+    tensors = {id(t.comparison): t for t in (*trial.tensors, *result.judged, *faulty)}
+    equal, entries = [], []
+    for identity, tensor in tensors.items():
+        theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+        owner = owners.get((tensor.phase, tensor.key), tensor.owner)
+        name = Name(tensor.phase, owner, tensor_name(tensor))
+        if tensor.comparison.identical and tensor.ruling.outcome not in GUILTY:
+            equal += [name] if theirs else []
+            continue
+        size, look = math.prod(own.shape) if own else 0, partial(_look_at, tensor)
+        ruling = tensor.ruling
+        ruling = replace(ruling, error=_error(theirs, own)) if ruling.error is None else ruling
+        entries.append(Entry(name, ruling, marks.get(identity), size, look, identity in named))
+    table.add(trial.stage.step, equal, entries)
+    if losses := (result.untouched and _losses(result.untouched)) or _losses(trial):
+        table.add_loss(trial.stage.step, *losses)
+
+
+def _error(theirs: Stored | None, own: Stored | None) -> float | None:
+    found = distance_between(theirs, own)
+    return None if found is None or found.misplaced else found.relative
+
+
+def _losses(trial: Trial) -> tuple[float, float] | None:
+    for role in (Role.TOTAL_LOSS, Role.LOSS):
+        for found in (c for c in trial.follower.comparisons if c.key.site.role is role):
+            theirs, own = found.reference, found.candidate
+            if theirs and own and math.prod(theirs.shape) == math.prod(own.shape) == 1:
+                return float(theirs.load().item()), float(own.load().item())
+    return None
+
+
+def _look(theirs: Stored | None, own: Stored | None, exact: Stored | None = None) -> CloseUp | None:
+    return close_up(own.load(), theirs.load(), loaded(exact)) if theirs and own else None
+
+
+def _look_at(tensor: Tensor) -> CloseUp | None:
+    """Another formula that drowns in the real run's rounding is shown in float64."""
+    ruling, comparison = tensor.ruling, tensor.comparison
+    drowned = ruling.outcome is Outcome.FORMULA and (ruling.floors or 0) < limits.KERNEL_FLOORS
+    if drowned and (found := _look(*tensor.wide)):
+        return replace(found, wide=True)
+    return _look(comparison.reference, comparison.candidate, tensor.wide[0])

@@ -1,0 +1,109 @@
+"""Check that the hooks change nothing on either side. Then they can hide no fault (rule 7)."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare.lockstep.hooks import Listener, Recorder
+from twinrun._compare.lockstep.stage import Runner, Stage, plan_for
+from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._judge import limits
+from twinrun._judge.distance import distance, is_float, is_near
+from twinrun._report import Phase
+from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Plan, Role, Seen, Site, Stored
+from twinrun._trace.store import Store, glance
+
+
+def _is_unchanged(hooked: Stored | None, own: Stored | None, tensor: Tensor, trial: Trial) -> bool:
+    """Bit for bit, except that a hook may change the order in which gradients are added."""
+    if not (hooked and own) or hooked.digest == own.digest:
+        return bool(hooked) == bool(own)
+    if tensor.phase is not Phase.BACKWARD or hooked.shape != own.shape or not is_float(own.dtype):
+        return False
+    found, share = distance(hooked.load(), own.load()), limits.KERNEL_FLOORS * limits.FLOAT32
+    if found.misplaced or found.error.times(found.size * share) <= 1:
+        return not found.misplaced
+    return found.error.times(trial.scale(tensor.phase, tensor.owner) * share) <= 1
+
+
+class _ReplaceByCopies(Listener):
+    """Replaces some tensors, each by a copy of itself."""
+
+    def __init__(
+        self,
+        copied: Iterable[Key],
+        expected: dict[Key, tuple[Stored | None, Tensor]],
+        untouched: Trial,
+        draws: dict[int, Draw] | None,
+        recalls: bool,
+    ) -> None:
+        super().__init__(draws, recalls)
+        self._untouched, self._unconfirmed = untouched, expected
+        self._copied = {key for key in copied if key.site.role in (*GRADIENT_OF, *VALUE_OF)}
+
+    def _answer(
+        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
+    ) -> Mapping[str, Array | None]:
+        for slot, array in () if seen.again else seen.arrays.items():
+            if expected := self._unconfirmed.get(Key(site, slot)):
+                hooked = None if array is None else glance(array)
+                if _is_unchanged(hooked, *expected, self._untouched):
+                    del self._unconfirmed[Key(site, slot)]
+        return {slot: own for slot, own in seen.arrays.items() if Key(site, slot) in self._copied}
+
+    def confirms(self, runner: Runner) -> bool:
+        """Whether the run gives what was expected."""
+        plan = replace(plan_for(Scope()), update=False, needed=self.needs(self._unconfirmed))
+        run = runner.side.run(self._untouched.stage.step, runner.state, runner.batch, plan, self)
+        return not (run.failure or self._unconfirmed)
+
+
+def hooks_change_nothing(main: Trial, untouched: Trial) -> bool:
+    """Then what lockstep has found of each module holds for the two untouched runs too."""
+    follower, stage = main.follower, main.stage
+    if main.scope != Scope() or not follower.steered or follower.loss_moved:
+        return False
+    if follower.misfits or untouched.follower.misfits:
+        return False
+    for tensor in untouched.tensors:
+        hooked = tensor.comparison.source.read(main.recording.trace)
+        if not _is_unchanged(hooked, tensor.comparison.reference, tensor, untouched):
+            return False
+    stage.progress("the candidate, with copies")
+    copied = (own.key for own in follower.comparisons if not own.identical)
+    expected = {own.comparison.key: (own.comparison.candidate, own) for own in untouched.tensors}
+    hook = _ReplaceByCopies(copied, expected, untouched, stage.draws, follower.trace.recomputes)
+    return hook.confirms(stage.candidate)
+
+
+def floors_are_rounding(main: Trial, untouched: Trial) -> bool:
+    """The reference's float64 run is fed copies. If those change it, its floors hide a fault."""
+    stage = main.stage
+    stage.progress("the reference, with copies")
+    copied = frozenset(key for source in main.follower.forced.values() for key in source.keys)
+    expected = {
+        key: (untouched.recording.trace.get(key), tensor)
+        for tensor in untouched.tensors
+        for key in tensor.comparison.source.keys
+    }
+    hook = _ReplaceByCopies(copied, expected, untouched, None, main.recording.trace.recomputes)
+    if not stage.remembered:
+        return hook.confirms(stage.reference)
+    way = stage.step, copied, frozenset(expected)
+    return stage.remembered.passes(stage.reference, way, hook.confirms)
+
+
+def hooks_change_outputs(stage: Stage) -> bool:
+    """Whether hooks change what a side computes, even though they replace nothing."""
+
+    def outputs(runner: Runner, depth: int | None) -> list[Stored]:
+        hook, plan = Recorder(Store()), Plan(depth=depth, update=False, backward=False)
+        runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
+        sites = (Site(Role.OUTPUT, *call) for call, by in hook.trace.callers.items() if by is None)
+        return [own for site in sites for own in hook.trace.sites.get(site, {}).values() if own]
+
+    return any(
+        not is_near(hooked.load(), plain.load(), limits.PLAUSIBLE_UNITS)
+        for runner in (stage.reference, stage.candidate)
+        for plain, hooked in zip(outputs(runner, 0), outputs(runner, None), strict=False)
+    )

@@ -1,0 +1,156 @@
+"""Both sides at the start of one step, ready to run it as often as they are asked."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from twinrun._compare import state
+from twinrun._compare.lockstep.calls import Calls, MakeCalls
+from twinrun._compare.lockstep.follower import Follower, Scope
+from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.remembered import Remembered
+from twinrun._compare.lockstep.repacked import Unmatched
+from twinrun._compare.pairing import Pairing
+from twinrun._judge import limits
+from twinrun._side import (
+    Draw,
+    OperatorStats,
+    Plan,
+    Run,
+    Side,
+    Snapshot,
+    Stored,
+)
+from twinrun._trace.store import Digests, Store
+from twinrun._trace.trace import Trace
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A side, ready to run one step as often as it is asked."""
+
+    side: Side
+    state: Snapshot
+    batch: Snapshot
+
+    def given(self) -> list[tuple[str, Stored]]:
+        """The state and the batch by name, without the optimizers' slots and leftover gradients."""
+        arrays = (*self.state.arrays.items(), *self.batch.arrays.items())
+        return [(entry.name, stored) for entry, stored in arrays if not entry.slot]
+
+
+@dataclass(frozen=True)
+class Recording:
+    trace: Trace
+    run: Run
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Both sides at the start of one step, in the same state."""
+
+    step: int
+    reference: Runner
+    candidate: Runner
+    pairing: Pairing
+    progress: Callable[[str], None]
+    store: Store = field(default_factory=Store)
+    draws: dict[int, Draw] = field(default_factory=dict)
+    taped: bool = False  # the sides are scripts, and what runs again is their tapes
+    recorded: Recording | None = None  # the reference's own run, if it cannot be made again
+    calls: MakeCalls = Calls
+    remembered: Remembered | None = None
+    repacked: bool = False  # each side keeps its own batch
+    # Of the reference's main run. An untouched run is not watched, and tells of no work.
+    stats: dict[str | None, OperatorStats] = field(default_factory=dict)
+
+    @property
+    def upcasts(self) -> bool:
+        return self.reference.side.traits.upcasts and self.candidate.side.traits.upcasts
+
+    @cached_property
+    def is_large(self) -> bool:
+        runner = self.reference
+        elements = sum(math.prod(stored.shape) for _, stored in runner.given())
+        return elements >= limits.LARGE_MODEL and not runner.side.traits.function
+
+    def plan(self, scope: Scope, keep: Store | None) -> Plan:
+        """For a real run. With `keep`, it is the step's main one."""
+        if keep is None:
+            return plan_for(scope)
+        return replace(
+            plan_for(scope), keep=keep.keep, transcribed=self.is_large and scope == Scope()
+        )
+
+    def record(self, scope: Scope, keep: Store | None = None) -> Recording:
+        if self.recorded:
+            return self.recorded
+        self.progress("the reference")
+        runner, way = self.reference, (self.step, plan_for(scope), scope == Scope(), bool(keep))
+
+        def remember(store: Store) -> Recording:
+            return self._record(scope, store, keep and store)
+
+        if not (found := self.remembered and self.remembered.run(runner, way, remember)):
+            found = self._record(scope, self.store, keep)
+        elif keep and found.run.after:
+            keep.adopt(found.run.after.arrays.values())
+        if keep:
+            self.stats.update(found.run.stats)
+        return found
+
+    def _record(self, scope: Scope, store: Store, keep: Store | None) -> Recording:
+        hook = Recorder(Digests() if scope.passive else store, scope.passive, keep)
+        runner, plan = self.reference, self.plan(scope, keep)
+        return Recording(
+            hook.trace, runner.side.run(self.step, runner.state, runner.batch, plan, hook)
+        )
+
+    def follower(self, scope: Scope, recording: Recording) -> Follower:
+        structure = self.reference.side.structure
+        return Follower(
+            recording.trace,
+            structure,
+            self.pairing,
+            scope,
+            self.store,
+            self.draws,
+            self.taped,
+            self.calls,
+        )
+
+    def unmatched(self) -> "Stage":
+        """For two batches in other layouts."""
+        return replace(self, calls=Unmatched, repacked=True, draws={})
+
+    def nudged(
+        self, attempt: int, grain: float, weights: bool = True, share: float = limits.NUDGE
+    ) -> "Stage":
+        reference, candidate = self.reference, self.candidate
+        structure = reference.side.structure
+        names = {n: info for n, info in structure.tensors.items() if weights and info.is_weight}
+        moved = state.nudged(reference.state, names, attempt, grain, share)
+        inputs = {entry.name: None for entry in reference.batch.arrays}
+        batch = state.nudged(
+            reference.batch, {} if self.repacked else inputs, attempt, grain, share
+        )
+        own = candidate.batch if self.repacked else state.align_batch(batch, candidate.batch)
+        aligned = state.align_state(moved, candidate.state, self.pairing, structure)
+        return replace(
+            self,
+            reference=Runner(reference.side, moved, batch),
+            candidate=Runner(candidate.side, aligned, own),
+            store=Store(),
+            recorded=None,
+        )
+
+
+def plan_for(scope: Scope) -> Plan:
+    return Plan(
+        depth=scope.depth,
+        update=not scope.untouched,
+        backward=scope.backward,
+        inputs_after=scope.inputs_after,
+        passive=scope.passive,
+    )

@@ -1,0 +1,387 @@
+"""One trial of one step: both sides in lockstep, then in float64 where their bits differ."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from twinrun._compare import paths
+from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs
+from twinrun._compare.lockstep.follower import Comparison, Follower, Scope
+from twinrun._compare.lockstep.owners import Owners
+from twinrun._compare.lockstep.shaking import Shaking
+from twinrun._compare.lockstep.stage import Recording, Stage
+from twinrun._compare.state import Given
+from twinrun._judge import limits
+from twinrun._judge.distance import Norms, is_float, size
+from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
+from twinrun._judge.update import changed_settings, cost_of_rounding, judge_update
+from twinrun._report import Phase
+from twinrun._side import (
+    VALUE_OF,
+    Array,
+    Entry,
+    Failure,
+    Key,
+    OperatorStats,
+    Role,
+    Run,
+    Stored,
+)
+from twinrun._trace.store import Store
+from twinrun._trace.trace import arranged, loaded
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A comparison with its place, and once it is judged, its ruling."""
+
+    comparison: Comparison
+    phase: Phase
+    owner: str | None
+    ruling: Ruling = field(default=Ruling(Outcome.ROUNDING))
+    wide: tuple[Stored | None, Stored | None] = (None, None)
+
+    @property
+    def key(self) -> Key:
+        return self.comparison.source.key
+
+    @property
+    def group(self) -> tuple[bool, str | None]:
+        """Tensors of one group are upcast together."""
+        return (True, None) if self.phase is Phase.UPDATE else (False, self.owner)
+
+
+class Trial:
+    """The candidate's run beside a recording. `judge` makes the float64 runs and the rulings."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        scope: Scope,
+        recording: Recording,
+        keep: Store | None = None,
+        made: tuple[Follower, Run] | None = None,
+    ) -> None:
+        """`made` is the candidate's run, if it has been made already."""
+        self.stage, self.scope, self.recording = stage, scope, recording
+        self.structure = stage.reference.side.structure
+        self.follower, self.run = made or self._follow(keep)
+        self.owners = Owners(recording.trace, self.structure, self.follower)
+        self.tensors = [Tensor(c, *self.owners.place(c)) for c in self.follower.comparisons]
+        if scope.untouched and recording.trace.optimizers:
+            self.tensors = [t for t in self.tensors if t.phase is not Phase.UPDATE]
+        self.wide_failure: Failure | None = None
+        self._scales: dict[tuple[Phase, str | None], Norms] = {}
+
+    def _follow(self, keep: Store | None) -> tuple[Follower, Run]:
+        stage, scope, runner = self.stage, self.scope, self.stage.candidate
+        follower = stage.follower(scope, self.recording)
+        stage.progress("the candidate")
+        plan = replace(stage.plan(scope, keep), bridged=scope.bridged)
+        return follower, runner.side.run(stage.step, runner.state, runner.batch, plan, follower)
+
+    @cached_property
+    def narrowed(self) -> bool:
+        """Whether the candidate as a whole runs in a type that loses what the reference keeps."""
+        return _is_narrower(self.run.precision, self.recording.run.precision) or self._adds_tf32
+
+    def precision_at(self, owner: str | None) -> tuple[float, bool]:
+        """`precision` and `narrowed` for one module, whose model may be wider than another."""
+        runs = self.recording.run, self.run
+        theirs, own = (
+            w[owner].precision or r.precision for w, r in zip(self.stats, runs, strict=True)
+        )
+        narrowed = _is_narrower(own, theirs) or self._adds_tf32
+        return max(limits.UNITS[theirs], limits.UNITS[own]), narrowed
+
+    @cached_property
+    def _adds_tf32(self) -> bool:
+        """Whether the candidate may use TF32 in a module where the reference does not."""
+        if not self.uses_tf32 or self.run.precision != "tf32":
+            return False
+        theirs, own = ({o for o, w in side.items() if "tf32" in w.types} for side in self.stats)
+        return self.scope.untouched or not own <= theirs
+
+    @cached_property
+    def _is_exact(self) -> bool:
+        return self.stage.candidate.side.traits.exact
+
+    @cached_property
+    def _is_swept(self) -> bool:
+        return self.stage.reference.side.traits.function
+
+    @cached_property
+    def precision(self) -> float:
+        return max(limits.UNITS[run.precision] for run in (self.run, self.recording.run))
+
+    @cached_property
+    def uses_tf32(self) -> bool:
+        """Whether TF32 is the narrowest type of either side."""
+        names = {run.precision for run in (self.run, self.recording.run)}
+        return "tf32" in names and names <= {"tf32", "float32", "float64"}
+
+    @cached_property
+    def stats(self) -> tuple[dict[str | None, OperatorStats], dict[str | None, OperatorStats]]:
+        owners = self.owners
+        return owners.reference_stats(self.recording.run.stats), owners.candidate_stats(
+            self.run.stats
+        )
+
+    @cached_property
+    def changed_buffers(self) -> list[str]:
+        """The reference's buffers that this step changed."""
+        start = self.stage.reference.state.arrays
+        return [
+            site.path
+            for site, slots in self.recording.trace.sites.items()
+            if site.role is Role.FINAL
+            and (info := self.structure.tensors.get(site.path))
+            and not info.is_weight
+            and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
+        ]
+
+    def _has_travelled(self, tensor: Tensor) -> bool:
+        """Whether it is a gradient in which code outside its own module has had a part."""
+        reduced = self.follower.calls.on_ranks and tensor.key.site.role is Role.APPLIED_GRADIENT
+        return tensor.phase is Phase.BACKWARD and (reduced or not self.follower.steered)
+
+    def drew_unshared(self, tensor: Tensor) -> bool:
+        travels = self._has_travelled(tensor) or self.scope.untouched
+        all_stats = (
+            w for side in self.stats for o, w in side.items() if travels or o == tensor.owner
+        )
+        return any(stats.drew_unshared for stats in all_stats) or (
+            self.stage.repacked and any(w.drew for side in self.stats for w in side.values())
+        )
+
+    def module_settings(self, path: str | None) -> tuple[str, ...]:
+        twin = self._twins.get(path)
+        if path is None or twin is None:
+            return ()
+        own = self.stage.candidate.side.structure.modules[twin]
+        return changed_settings(self.structure.modules[path].settings, own.settings)
+
+    def has_other_constants(self, path: str | None) -> bool:
+        """Whether two modules of one kind differ in a setting such as eps, that no bit may show."""
+        twin = self._twins.get(path)
+        if path is None or twin is None:
+            return False
+        theirs, own = (
+            self.structure.modules[path],
+            self.stage.candidate.side.structure.modules[twin],
+        )
+        numbers = {name: v for name, v in theirs.settings.items() if isinstance(v, float)}
+        return theirs.kind == own.kind and bool(changed_settings(numbers, own.settings))
+
+    @cached_property
+    def _twins(self) -> dict[str | None, str]:
+        return {theirs: own for own, theirs in self.stage.pairing.modules.items()}
+
+    def optimizer_settings(self, comparison: Comparison) -> tuple[str, ...]:
+        theirs = self.recording.trace.optimizers.get(comparison.source.key.site)
+        own = self.follower.trace.optimizers.get(comparison.key.site)
+        return changed_settings(theirs.settings, own.settings) if theirs and own else ()
+
+    def _is_suspect(self, tensor: Tensor) -> bool:
+        """A change too small to move a bit can still be another formula."""
+        if not tensor.comparison.identical:
+            return True
+        if tensor.phase is not Phase.UPDATE:
+            return tensor.key.site.role is Role.OUTPUT and bool(self.module_settings(tensor.owner))
+        theirs = self.recording.trace.optimizers.get(tensor.key.site)
+        return theirs != self.follower.trace.optimizers.get(tensor.comparison.key.site)
+
+    @property
+    def has_suspects(self) -> bool:
+        return any(map(self._is_suspect, self.tensors))
+
+    def suspects(self, only: Collection[tuple[bool, str | None]] | None = None) -> list[Tensor]:
+        """Every tensor of the groups in which something differs."""
+        groups = {t.group for t in self.tensors if self._is_suspect(t)}
+        groups &= groups if only is None else set(only)
+        return [t for t in self.tensors if t.group in groups]
+
+    def judge(
+        self,
+        floors: float = limits.KERNEL_FLOORS,
+        only: Collection[tuple[bool, str | None]] | None = None,
+    ) -> list[Tensor]:
+        if not (tensors := self.suspects(only)):
+            return []
+        if not self.stage.upcasts:
+            shaking = Shaking(self, tensors, floors)
+            return [
+                replace(t, ruling=shaking.rule(t) or rule_on_absence(t.comparison)) for t in tensors
+            ]
+        wide = Float64Runs(self, tensors)
+        judged = [self._rule(tensor, wide, floors) for tensor in tensors]
+        self.wide_failure = wide.failure
+        return judged
+
+    def _rule(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Tensor:
+        comparison = tensor.comparison
+        theirs, own = comparison.reference, comparison.candidate
+        if theirs is None or own is None:
+            return replace(tensor, ruling=rule_on_absence(comparison))
+        # A script's batch is made before its tape begins, so float64 keeps its rounding.
+        given = self.stage.taped and tensor.phase is Phase.DATA and not comparison.identical
+        if given and not self.stage.candidate.side.traits.exact and Given("", theirs, own).agrees():
+            return tensor
+        exact, twin = wide.reference(comparison), wide.candidate(comparison)
+        narrowed = self.precision_at(tensor.owner)[1]
+        modelled = wide.modelled(comparison, narrowed)
+        self.stage.progress("judging")
+        tensor = replace(tensor, wide=(exact, twin))
+        if self.has_other_settings(tensor):
+            return replace(tensor, ruling=Ruling(Outcome.PLAIN))
+        if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
+            return tensor
+        sample = Sample(
+            theirs.load(),
+            own.load(),
+            *(loaded(exact), loaded(twin), loaded(modelled)),
+            gap=twin.gap if isinstance(twin, Alike) else None,
+        )
+        context = self._context(tensor, wide, floors)
+        if exact and not self.stage.taped and self.drew_unshared(tensor):
+            # With other random numbers the float64 run is another function, and gives no floor.
+            sample = Sample(sample.reference, sample.candidate, sample.reference).without_float64()
+        updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
+        before = self.before_update(comparison) if updated else None
+        if self.stage.taped:
+            sample = without_stale(sample, before, tensor.phase, context)
+        if self.follower.calls.on_ranks and tensor.phase is not Phase.FORWARD:
+            sample = without_stale_twin(sample, before, tensor.phase, context)
+        ruling = judge_update(sample, before, context) if updated else judge(sample, context)
+        if self.stage.taped and any(self.stats[1][o].compiled for o in self._makers(tensor, wide)):
+            ruling = judge_compiled(sample, tensor.phase, context, ruling)
+        if narrowed and wide.failure and not modelled and ruling.outcome is Outcome.KERNEL:
+            ruling = replace(ruling, outcome=Outcome.UNDECIDED)  # its floor knows no narrow type
+        if self._is_exact and not comparison.identical:
+            ruling = replace(ruling, outcome=Outcome.PLAIN)
+        return replace(tensor, ruling=ruling)
+
+    def has_other_settings(self, tensor: Tensor) -> bool:
+        theirs = self.recording.trace.optimizers.get(tensor.key.site)
+        own = self.follower.trace.optimizers.get(tensor.comparison.key.site)
+        related = theirs and own and theirs.kind == own.kind
+        return bool(related and self.optimizer_settings(tensor.comparison))
+
+    def before_update(self, comparison: Comparison) -> Array | None:
+        source = comparison.source
+        if source.key.site.role is Role.FINAL:
+            start = self.stage.reference.state.arrays
+            parts = [start.get(Entry(key.site.path)) for key in source.keys]
+        else:
+            keys = (k._replace(site=k.site._replace(role=Role.BEFORE_UPDATE)) for k in source.keys)
+            parts = [self.recording.trace.get(key) for key in keys]
+        stored = arranged(parts, source.arrange)
+        return stored.load() if stored else None
+
+    def _makers(self, tensor: Tensor, wide: Float64Runs) -> list[str | None]:
+        """The modules whose code has had a part in it since the last replacement."""
+        role = tensor.key.site.role
+        if self._has_travelled(tensor):
+            return list({*wide.stats[0], *wide.stats[1]})
+        if self.stage.taped and role is Role.FINAL and tensor.phase is Phase.STATE:
+            return [tensor.owner, self.owners.of_weight(tensor.key.site.path)]
+        return [tensor.owner]
+
+    @cached_property
+    def _with_converted_weights(self) -> set[str | None]:
+        """The modules that use a weight with no twin. It may be made of others, and so rounded."""
+        pairing, own = self.stage.pairing, self.stage.candidate.side.structure
+        linked = {name for link in pairing.tensors.values() for name in link.names}
+        found: set[str | None] = set()
+        for structure, known, trace, twin in (
+            (self.structure, linked, self.recording.trace, str),
+            (own, pairing.tensors, self.follower.trace, pairing.nearest),
+        ):
+            weights = (
+                n for n, info in structure.tensors.items() if info.is_weight and n not in known
+            )
+            holders = {*map(paths.parent, weights)}
+            if self.scope.depth is None:
+                holders &= {call.path for call in trace.callers}
+            found.update(map(self.owners.of_module, map(twin, holders)))
+        return found
+
+    def _context(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Context:
+        owners = self._makers(tensor, wide)
+        theirs, own = ([side[owner] for owner in owners] for side in wide.stats)
+        context = self.plain_context(tensor, floors)
+        constants = context.rounded_constants
+        if tensor.phase is not Phase.UPDATE:
+            constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+            constants |= not self._with_converted_weights.isdisjoint(owners)
+        partly = any(stats.not_upcasted for stats in (*theirs, *own))
+        return replace(context, rounded_constants=constants, partly_upcasted=partly)
+
+    def plain_context(self, tensor: Tensor, floors: float) -> Context:
+        """What is known without a run in float64."""
+        role = tensor.key.site.role
+        maker = self.owners.of_weight(tensor.key.site.path) if role is Role.FINAL else tensor.owner
+        terms = max(side[maker].forward_terms for side in self.stats)
+        if tensor.phase is Phase.BACKWARD:
+            terms = max(terms, *(side[maker].backward_terms for side in self.stats))
+        if self._has_travelled(tensor):
+            floors = max(floors, limits.UNHOOKED_FLOORS)
+        constants, update_units = False, 0.0
+        if tensor.phase is Phase.UPDATE:
+            # State that could not be replaced, or a rate held in a tensor, has its own rounding.
+            optimizers = self.recording.trace.optimizers, self.follower.trace.optimizers
+            a, b = optimizers[0].get(tensor.key.site), optimizers[1].get(tensor.comparison.key.site)
+            constants = bool(a and b and (a.kind, a.settings) != (b.kind, b.settings))
+            constants |= self.stats[0][None].readings != self.stats[1][None].readings
+            sides = self.stage.reference.side, self.stage.candidate.side
+            if a and len({side.traits.rounds_settings for side in sides}) > 1:
+                update_units = cost_of_rounding(a.settings)
+        precision, narrowed = self.precision_at(maker)
+        return Context(
+            precision=precision,
+            narrowed=narrowed,
+            terms=terms,
+            floors=floors,
+            rounded_constants=constants,
+            update_units=update_units,
+            swept=self._is_swept,
+            scale=partial(self.scale, tensor.phase, tensor.owner),
+        )
+
+    def scale(self, phase: Phase, owner: str | None) -> Norms:
+        """The size of the largest tensor that this module took or made in this phase."""
+        if (phase, owner) not in self._scales:
+            scale = Norms()
+            for stored in self._neighbours[phase, owner]:
+                scale = scale.at_least(size(stored.load())) if is_float(stored.dtype) else scale
+            self._scales[phase, owner] = scale
+        return self._scales[phase, owner]
+
+    @cached_property
+    def _neighbours(self) -> dict[tuple[Phase, str | None], list[Stored]]:
+        found: dict[tuple[Phase, str | None], list[Stored]] = defaultdict(list)
+        for tensor in self.tensors:
+            site, stored = tensor.key.site, tensor.comparison.reference
+            users = {tensor.owner}
+            if site.role in (Role.INPUT, Role.OUTPUT, *VALUE_OF):
+                users |= {
+                    site.path,
+                    self.owners.of_call(self.recording.trace.callers.get(site.call)),
+                }
+            for user in users if stored else ():
+                found[tensor.phase, user] += [stored] if stored else []
+        return found
+
+
+def _is_narrower(own: str, theirs: str) -> bool:
+    return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
+
+
+def rule_on_absence(comparison: Comparison) -> Ruling:
+    present = comparison.reference or comparison.candidate
+    # An optimizer treats a gradient of zeros differently from none. Backward does not.
+    in_backward = comparison.key.site.role in (*VALUE_OF, Role.CARRIED_GRADIENT)
+    harmless = present is None or (in_backward and not present.load().any())
+    return Ruling(Outcome.ROUNDING if harmless else Outcome.PLAIN)

@@ -1,0 +1,160 @@
+"""Lockstep between a model and its port, which is given the model's weights."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice, permutations
+
+import numpy as np
+
+from twinrun._compare import paths, state
+from twinrun._compare.converted_weights import is_distinctive
+from twinrun._compare.lockstep import given
+from twinrun._compare.lockstep.driver import Lockstep
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.faults import Fault
+from twinrun._compare.pairing import Model, Pairing
+from twinrun._compare.ports.matching import pair_across
+from twinrun._compare.sides import Options
+from twinrun._judge import limits
+from twinrun._judge.distance import is_near
+from twinrun._judge.verdict import undecidable
+from twinrun._messages import Note, Reason
+from twinrun._opening import Portable
+from twinrun._report import (
+    Phase,
+    Report,
+    count,
+    module_name,
+    notes_of,
+    some,
+    with_notes,
+)
+from twinrun._side import Entry, Shape, Snapshot
+
+# The starting state of the reference and of the port, when they are built from another seed.
+Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
+
+
+class Ported(Lockstep):
+    def __init__(
+        self, reference: Portable, candidate: Portable, options: Options, reseeded: Reseeded
+    ) -> None:
+        self._conventions, self._reseeded = (reference.conventions, candidate.conventions), reseeded
+        super().__init__(reference, candidate, options)
+
+    def _pair(self, theirs: Model, own: Model) -> Pairing:
+        return pair_across((theirs, own), self._conventions, self._options.mapping)
+
+    def _is_learnt(self, name: str) -> bool:
+        convention = self._conventions[0].get(name)
+        is_statistic = bool(convention and convention.statistic)
+        return is_statistic or self._reference.structure.tensors[name].is_weight
+
+    def conclusion(self, name: str) -> Report:
+        """Each framework has its own generator, so the order of the draws is no news."""
+        report = super().conclusion(name)
+        return with_notes(report, (n for n in notes_of(report) if n.code != Note.RANDOM_ORDER))
+
+    def _weigh(self, result: Result) -> None:
+        """`rand < p` and `floor(rand + 1 - p)` drop other elements, given the same numbers."""
+        owners = [fault.owner for fault in result.faults if _is_another_mask(fault)]
+        result.faults = [fault for fault in result.faults if fault.owner not in owners]
+        self._doubts += [
+            undecidable(
+                Reason.RANDOM_NUMBERS_NOT_SHARED,
+                f"{module_name(owner or '')} makes another mask of "
+                "the same random numbers\nCompare the two with that noise switched off.",
+            )
+            for owner in owners
+        ]
+        super()._weigh(result)
+
+    def _compare_start(self) -> None:
+        """Copying would hide a mistake in the user's own conversion, so that is compared."""
+        paired = list(state.paired_state(*self._states, self._pairing))
+        learnt = [tensor for tensor in paired if self._is_learnt(tensor.name)]
+        alike = [_has_same_values(tensor) for tensor in learnt]
+        if alike.count(True) > alike.count(False):
+            self._notes.append(
+                Note.WEIGHTS_NOT_COPIED(
+                    "the port brings the reference's weights itself; none was copied"
+                )
+            )
+        elif learnt := self._without_tables(learnt):
+            copied = {id(tensor) for tensor in learnt}
+            paired = [tensor for tensor in paired if id(tensor) not in copied]
+            self._notes.append(
+                Note.WEIGHTS_COPIED(
+                    f"{count(len(learnt), 'weight or statistic', 'weights and statistics')} copied "
+                    "to the port, so how it starts them was not compared"
+                )
+            )
+        wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
+        for finding in given.state_findings(wrong):
+            self._add(finding)
+        self._compare_tying(0)
+
+    def _without_tables(self, learnt: list[state.Given]) -> list[state.Given]:
+        """A frozen weight that each side fills without drawing is part of its formula."""
+        tensors = self._reference.structure.tensors
+        frozen = [own for own in learnt if tensors[own.name].frozen and not own.agrees()]
+        if not frozen:
+            return learnt
+        again = {own.name: own for own in state.paired_state(*self._reseeded(), self._pairing)}
+        tables = [own for own in frozen if _is_table(own, again[own.name])]
+        if copied := [own.name for own in frozen if own not in tables]:
+            self._notes.append(
+                Note.WEIGHTS_COPIED(
+                    f"these never learn, and the port starts them at other values: {some(copied)}. "
+                    "They were copied too, so make sure that the port loads them"
+                )
+            )
+        return [own for own in learnt if own not in tables]
+
+    def swaps(self) -> Iterator[dict[str, str]]:
+        """Other maps that are as likely as the guess, for layers alike whose names say nothing."""
+        structure, groups = self._candidate.structure, dict[object, dict[str, str]]()
+        shapes: dict[str, list[Shape]] = {}
+        for name in structure.tensors:
+            shape = self._states[1].arrays[Entry(name)].shape
+            shapes.setdefault(paths.parent(name), []).append(shape)
+        blamed = {where for _, where in self._findings if where is not None}
+        for own, theirs in self._pairing.modules.items():
+            guessed = paths.last(own) != paths.last(theirs) and theirs not in self._options.mapping
+            if guessed and own in shapes and blamed.intersection(paths.outwards(theirs)[1:]):
+                kind = paths.parent(own), structure.modules[own].kind, *shapes[own]
+                groups.setdefault(kind, {})[theirs] = own
+        for group in groups.values():
+            for order in islice(permutations(group.values()), 1, None):
+                yield dict(zip(group, order, strict=True))
+
+
+def _is_table(first: state.Given, again: state.Given) -> bool:
+    """All zeros or ones is how a layer starts that waits for a checkpoint."""
+    pairs = (first.reference, again.reference), (first.candidate, again.candidate)
+    if not (first.candidate and all(a and b and a.digest == b.digest for a, b in pairs)):
+        return False
+    own = first.candidate.load()
+    return not ((own == 0).all() or (own == 1).all())
+
+
+def _has_same_values(tensor: state.Given) -> bool | None:
+    """In whatever order. None if all the reference's are one number, which says nothing."""
+    if not (tensor.reference and tensor.candidate):
+        return None
+    theirs, own = tensor.reference.load(), tensor.candidate.load()
+    if not is_distinctive(theirs):
+        return None
+    return np.array_equal(np.sort(theirs, axis=None), np.sort(own, axis=None))
+
+
+def _is_another_mask(fault: Fault) -> bool:
+    """Whether both sides drew, and the outputs differ only where one of them is zero."""
+    trial, comparison = fault.trial, fault.tensors[0].comparison
+    theirs, own = comparison.reference, comparison.candidate
+    drew = fault.phase is Phase.FORWARD and all(stats[fault.owner].drew for stats in trial.stats)
+    if not (drew and theirs and own and theirs.shape == own.shape):
+        return False
+    a, b = theirs.load(), own.load()
+    kept = (a != 0) & (b != 0)
+    agree = is_near(b[kept], a[kept], limits.KERNEL_FLOORS)
+    return agree and ((a == 0) != (b == 0)).any() and not trial.module_settings(fault.owner)

@@ -1,0 +1,143 @@
+"""Pair two frameworks' models: write both in a common form, pair those, and translate back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from twinrun._compare import paths
+from twinrun._compare.converted_weights import Link, reshaped, transposed
+from twinrun._compare.pairing import Model, Pairing, pair
+from twinrun._opening import Convention
+from twinrun._side import Array, Entry, ModelStructure, ModuleInfo, Shape, Snapshot, Stored
+from twinrun._trace.trace import Arranged
+
+Conventions = Mapping[str, Convention]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A tensor of the common form, as a part of a real one."""
+
+    name: str
+    index: int
+    convention: Convention
+
+    def of(self, parts: Sequence[Array]) -> Array:
+        whole = parts[0].T if self.convention.turned else parts[0]
+        count = len(self.convention.names)
+        return np.split(whole, count)[self.index] if count > 1 else whole
+
+
+class _Common:
+    def __init__(self, model: Model, conventions: Conventions) -> None:
+        self.pieces: dict[str, _Piece] = {}
+        modules, tensors, arrays = dict(model.structure.modules), {}, dict[Entry, Stored]()
+
+        def convention(name: str) -> Convention:
+            return conventions.get(name) or Convention((paths.last(name),))
+
+        def written(name: str) -> list[str]:
+            return [paths.join(paths.parent(name), own) for own in convention(name).names]
+
+        for name, info in model.structure.tensors.items():
+            for index, common in enumerate(written(name)):
+                self.pieces[common] = piece = _Piece(name, index, convention(name))
+                aliases = (written(alias)[index:][:1] for alias in info.names)
+                names = tuple(alias for found in aliases for alias in found)
+                tensors[common] = replace(info, names=names, memory_of=None)
+                arrays[Entry(common)] = Arranged([model.value(name)], piece.of)
+                for alias in names:
+                    modules.setdefault(paths.parent(alias), ModuleInfo("Linear", None, {}))
+        owners = {path: rank for rank, path in enumerate(dict.fromkeys(map(paths.parent, tensors)))}
+        tensors = dict(sorted(tensors.items(), key=lambda item: owners[paths.parent(item[0])]))
+        self.model = Model(ModelStructure(modules, tensors), Snapshot(arrays), model.call_order)
+
+
+def pair_across(
+    models: tuple[Model, Model],
+    conventions: tuple[Conventions, Conventions],
+    mapping: Mapping[str, str],
+) -> Pairing:
+    theirs, own = map(_Common, models, conventions)
+    common = pair(theirs.model, own.model, mapping)
+    # Inside two blocks that were paired by order, equal names say more than the order does.
+    own_children, their_children = _children(own.model), _children(theirs.model)
+    blocks = {
+        twin: path
+        for path, twin in common.modules.items()
+        if path != twin and path in own_children and own_children[path] == their_children.get(twin)
+    }
+    if blocks:
+        common = pair(theirs.model, own.model, {**blocks, **mapping})
+    _link_turned(common, theirs.model, own.model)
+    modules = {
+        path: twin
+        for path, twin in common.modules.items()
+        if path in models[1].structure.modules and twin in models[0].structure.modules
+    }
+    tensors = {}
+    for name in models[1].structure.tensors:
+        pieces = {alias: piece for alias, piece in own.pieces.items() if piece.name == name}
+        if pieces.keys() <= common.tensors.keys():
+            links = [common.tensors[alias] for alias in pieces]
+            tensors[name] = _translated(links, theirs, next(iter(pieces.values())).convention)
+    retied = {
+        theirs.pieces[n].name if n in theirs.pieces else n: t for n, t in common.retied.items()
+    }
+    guessed = sum(path != twin for path, twin in modules.items())
+    return Pairing(
+        modules, tensors, retied, guessed=0 if mapping else guessed, by_chance=common.by_chance
+    )
+
+
+def _children(model: Model) -> dict[str, set[str]]:
+    """Of each module, those that have tensors."""
+    found: dict[str, set[str]] = {}
+    for name in model.structure.tensors:
+        for owner in filter(None, paths.outwards(name)[1:]):
+            found.setdefault(paths.parent(owner), set()).add(paths.last(owner))
+    return found
+
+
+def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:
+    """A weight in the user's own layer has no convention, but its shape may tell."""
+    used = {name for link in pairing.tensors.values() for name in link.names}
+    for name in (name for name in own.structure.tensors if name not in pairing.tensors):
+        twin = paths.join(pairing.modules.get(paths.parent(name), "\0"), paths.last(name))
+        shape = own.value(name).shape
+        is_free = twin in theirs.structure.tensors and twin not in used
+        if is_free and len(shape) == 2 and theirs.value(twin).shape == shape[::-1]:
+            pairing.tensors[name] = transposed(twin)
+        elif is_free and _squeezed(theirs.value(twin).shape) == _squeezed(shape):
+            pairing.tensors[name] = reshaped(twin, shape)
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _translated(links: Sequence[Link], theirs: _Common, convention: Convention) -> Link:
+    pieces = [theirs.pieces[name] for link in links for name in link.names]
+    names = tuple(dict.fromkeys(piece.name for piece in pieces))
+    judged = all(link.judged for link in links)
+    forms = {(len(c.names), c.turned) for c in (convention, *(p.convention for p in pieces))}
+    if len(names) == len(forms) == 1 and not any(link.arrange for link in links):
+        return Link(names, judged=judged)
+    return Link(names, partial(_arrange, links, theirs, names, convention.turned), judged)
+
+
+def _arrange(
+    links: Sequence[Link],
+    theirs: _Common,
+    names: Sequence[str],
+    turned: bool,
+    parts: Sequence[Array],
+) -> Array:
+    given, made = dict(zip(names, parts, strict=True)), []
+    for link in links:
+        own = [(piece := theirs.pieces[name]).of([given[piece.name]]) for name in link.names]
+        made.append(link.arrange(own) if link.arrange else own[0])
+    whole = np.concatenate(made) if len(made) > 1 else made[0]
+    return whole.T if turned else whole

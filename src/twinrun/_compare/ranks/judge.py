@@ -1,0 +1,281 @@
+"""The judgement of all ranks together, from the trace and from what each wrote beside it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from twinrun._compare.lockstep.driver import Lockstep
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.explain import explain
+from twinrun._compare.lockstep.faults import Fault
+from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare.lockstep.stage import Recording, Runner, Stage
+from twinrun._compare.lockstep.trial import Trial
+from twinrun._compare.ranks.batch import Batch, batch_of, wrong_batch
+from twinrun._compare.ranks.calls import NoCalls, RankCalls
+from twinrun._compare.ranks.causes import Causes
+from twinrun._compare.ranks.copies import ReplicaMismatch, drifting, replica_mismatch
+from twinrun._compare.ranks.joined import Joined, whole_structure
+from twinrun._compare.ranks.players import MultiRankPlayer, RecordedValues
+from twinrun._compare.ranks.view import in_outline, joined_step
+from twinrun._compare.recorded.examine import TapedExamination
+from twinrun._compare.recorded.played import Played, Tape
+from twinrun._compare.recorded.unseeded import Unseeded
+from twinrun._compare.sides import Options, Stop
+from twinrun._judge import limits
+from twinrun._messages import Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    Verdict,
+    notes_of,
+    on_ranks,
+    rank_names,
+    reason_of,
+    some,
+    with_detail,
+)
+from twinrun._script import FINAL_STATE, LATER_STEPS, PlayTogether
+from twinrun._side import GENERATOR, Key, Plan, Role, Side, Site, Snapshot, Stored
+from twinrun._trace.folder import Reader
+from twinrun._trace.store import Store
+from twinrun._trace.trace import Source
+
+_NO_BATCH = Snapshot({})
+_LATE = (Phase.BACKWARD, Phase.UPDATE)
+_TOTAL = Key(Site(Role.TOTAL_LOSS))
+
+
+class Together(Lockstep):
+    """`own` has the candidate's steps, of which there is one at least."""
+
+    def __init__(self, trace: Reader, own: Reader, play: PlayTogether, options: Options) -> None:
+        self._traces, self._play = (trace, own), play
+        theirs, mine = (joined_step(each, own.numbers[0]) for each in (trace, own))
+        self._sides = (
+            Played(
+                whole_structure(trace.header.structure),
+                theirs.state,
+                MultiRankPlayer(theirs, play),
+                elsewhere=True,
+            ),
+            Played(
+                whole_structure(own.header.structure),
+                in_outline(mine.state, own.header.structure),
+                MultiRankPlayer(mine, play),
+                exact=options.exact,
+            ),
+        )
+        super().__init__(*self._sides, options)
+        self._ranks = len(own.parts)
+        self._causes: Causes | None = None
+
+    def _call_order(self, side: Side, start: Snapshot) -> list[str]:
+        return []  # the ranks paired their modules before any call
+
+    def answer(self, name: str, of_ranks: Mapping[int, Report], ending: Finding | None) -> Report:
+        """`ending` is what cut the run short."""
+        given = merged(of_ranks, self._ranks)
+        try:
+            for number in self._traces[1].numbers:
+                self._take([f for f in given if f.step < number + _is_at_start(f)])
+                self._step(number)
+            self._take([*given, *filter(None, [ending])])
+            self._stopped = ending is not None
+        except Stop as stop:
+            self._halt(stop)
+        tally = self._tally
+        tally.use_globs([GENERATOR, FINAL_STATE, LATER_STEPS, *self._reference.structure.tensors])
+        for report in of_ranks.values():
+            self._doubts += [reason_of(report)] if report.verdict is Verdict.INCONCLUSIVE else []
+            self._notes += notes_of(report)
+            tally.add_counts(report.coverage, report.verdict is not Verdict.IDENTICAL)
+        return with_detail(self.conclusion(name), ranks=self._ranks)
+
+    def _take(self, findings: Sequence[Finding]) -> None:
+        """The ranks have named the modules already."""
+        for finding in findings:
+            # An update that went wrong on a weight's owner is still there as the next step begins.
+            inherited = _is_at_start(finding) and any(p is Phase.UPDATE for p, _ in self._findings)
+            if not inherited:
+                self._findings.setdefault((finding.phase, finding.where), finding)
+
+    def _step(self, step: int) -> None:
+        theirs = joined_step(self._traces[0], step)
+        own = joined_step(self._traces[1], step, expected=partial(self._expected, theirs))
+        _match_losses(theirs, own)
+        stage = self._stage_of(step, theirs, own)
+        assert stage.recorded
+        self._require_sound(step, None, stage.recorded)
+        stage.progress("judging")
+        found = replica_mismatch(theirs)
+        if found and found.phase is Phase.STATE:
+            self._stop_at(found, step, own)
+        trial = _recorded_trial(stage, own)
+        calls = trial.follower.calls
+        assert isinstance(calls, RankCalls)
+        batch = self._check_batch(step, calls, theirs)
+        self._causes = Causes(own, batch, is_split=not calls.in_step and _splits(calls))
+        result = self._examine(trial)
+        if batch and (batch.shapeless or batch.ambiguous):
+            result = self._without_rows(result, own)
+        if found:  # no one copy can stand for the reference's
+            result.faults = [fault for fault in result.faults if fault.phase not in _LATE]
+            result.undecided = []
+        self._weigh(result)
+        if found:
+            self._stop_at(found, step, own)
+        self._note_copies(theirs, own)
+
+    def _examine(self, trial: Trial) -> Result:
+        return TapedExamination(trial, self._options.ignore, set(self._findings)).run()
+
+    def _without_rows(self, result: Result, own: Joined) -> Result:
+        """Rows that were not replaced, or were taken for others, leave rounding in float64."""
+        phases = {fault.phase for fault in result.faults} | {t.phase for t, _ in result.undecided}
+        if phases & {Phase.DATA, Phase.FORWARD} or not phases & {Phase.LOSS, Phase.BACKWARD}:
+            return result
+        drew = any(stats.drew for stats in own.run.stats.values())
+        own.run.stats[None].drew_unshared |= drew
+        stage = replace(result.trial.stage, calls=partial(NoCalls, sizes=(0, 0)))
+        return self._examine(_recorded_trial(stage, own))
+
+    def _stop_at(self, found: ReplicaMismatch, step: int, own: Joined) -> NoReturn:
+        if found.is_shared_by(own):
+            raise Stop(
+                Reason.REFERENCE_RANKS_DIFFER(
+                    f"at step {step} {found}, and the candidate's do alike\n"
+                    "If that is not meant, record one process and replay the ranks against it."
+                )
+            )
+        self._add(found.finding(step))
+        raise Stop
+
+    def _stage_of(self, step: int, theirs: Joined, own: Joined) -> Stage:
+        runners = []
+        for side, joined in zip(self._sides, (theirs, own), strict=True):
+            tape = Tape(joined.trace, joined.run, joined.steps[0].program)
+            side = replace(side, script=MultiRankPlayer(joined, self._play), tape=tape)
+            runners.append(Runner(side, joined.state, _NO_BATCH))
+        return Stage(
+            step,
+            runners[0],
+            runners[1],
+            self._pairing,
+            partial(self._options.progress or (lambda step, doing: None), step),
+            Store(),
+            taped=True,
+            recorded=Recording(theirs.trace, theirs.run),
+            calls=partial(RankCalls, sizes=(len(theirs.steps), len(own.steps))),
+        )
+
+    def _expected(self, theirs: Joined, key: Key) -> Stored | None:
+        link = self._pairing.link(key.site.path, self._reference.structure)
+        if link is None:
+            return None
+        keys = tuple(Key(key.site._replace(path=name), key.slot) for name in link.names)
+        return Source(keys, link.arrange).read(theirs.trace)
+
+    def _check_batch(self, step: int, calls: RankCalls, theirs: Joined) -> Batch | None:
+        if not calls.parts:
+            return None
+        path = calls.parts[0].call.path
+        parts = [part for part in calls.parts if part.call.path == path]
+        batch = batch_of(parts, theirs.trace, self._pairing.modules[path])
+        if wrong := wrong_batch(step, batch, self._options.has_sampler):
+            if batch.strangers and (
+                doubt := Unseeded(self._traces[0].parts[0]).of_batch(step, None)
+            ):
+                raise Stop(doubt)
+            self._add(wrong if self._ranks > 1 else on_ranks(wrong, ()))
+            raise Stop
+        if batch.shapeless:
+            self._notes.append(
+                Note.JUDGED_WHOLE(
+                    "the two sides' batches differ in more than their count of rows, as when each "
+                    "is padded to its own length, so not every part was compared layer by layer"
+                )
+            )
+        elif batch.times > 1:
+            self._notes.append(
+                Note.ROWS_REPEATED(f"each row of the batch is computed {batch.times:g} times")
+            )
+        return batch
+
+    def _explain(self, fault: Fault) -> Finding:
+        assert self._causes
+        finding = explain(fault)
+        finding = replace(finding, details=(*finding.details, *self._causes.clues(fault)))
+        return on_ranks(finding, self._causes.ranks(fault)) if self._ranks > 1 else finding
+
+    def _note_copies(self, theirs: Joined, own: Joined) -> None:
+        if not self._findings and (names := drifting(own) or drifting(theirs)):
+            self._notes.append(
+                Note.RANK_COPIES_DIFFER(
+                    f"the ranks' copies of {some(names)} differ by rounding, so they will drift "
+                    "apart"
+                )
+            )
+        seeds: dict[int, list[int]] = {}
+        for rank, step in enumerate(own.steps):
+            for _, draw in step.trace.draws[:1]:
+                seeds.setdefault(draw.seed, []).append(rank)
+        for ranks in [ranks for ranks in seeds.values() if len(ranks) > 1][:1]:
+            self._notes.append(
+                Note.RANKS_SHARE_SEED(
+                    f"{rank_names(ranks)} draw the same random numbers, so outside a replay their "
+                    "dropout masks are alike; seed each with its rank once the model is built"
+                )
+            )
+
+
+def _recorded_trial(stage: Stage, own: Joined) -> Trial:
+    """The main trial, from what the ranks really computed."""
+    side, recording = stage.candidate.side, stage.recorded
+    assert isinstance(side, Played) and recording
+    follower = stage.follower(Scope(), recording)
+    recorded = replace(side, script=RecordedValues(own, stage.store))
+    recorded.run(stage.step, own.state, _NO_BATCH, Plan(), follower)
+    return Trial(stage, Scope(), recording, made=(follower, own.run))
+
+
+def _splits(calls: RankCalls) -> bool:
+    return any(part.pool or not part.twins for part in calls.parts)
+
+
+def _is_at_start(finding: Finding) -> bool:
+    return finding.phase is Phase.STATE
+
+
+def merged(of_ranks: Mapping[int, Report], ranks: int) -> list[Finding]:
+    """One finding for each phase and place, with the ranks that have it at its first step."""
+    found: dict[tuple[Phase, str | None], Finding] = {}
+    each = ((rank, f) for rank, report in sorted(of_ranks.items()) for f in report.findings)
+    for rank, finding in sorted(each, key=lambda item: item[1].step):
+        first = found.setdefault((finding.phase, finding.where), finding)
+        if first.step == finding.step and ranks > 1:
+            found[finding.phase, finding.where] = on_ranks(first, (*first.ranks, rank))
+    return [_with_start_clue(finding, ranks) for finding in found.values()]
+
+
+def _with_start_clue(finding: Finding, ranks: int) -> Finding:
+    if not (_is_at_start(finding) and 0 < len(finding.ranks) < ranks):
+        return finding
+    text = "the other ranks are right"
+    if not finding.step:
+        text += ": seed all alike before the model is built, or broadcast it from rank 0"
+    return replace(finding, details=(*finding.details, text))
+
+
+def _match_losses(theirs: Joined, own: Joined) -> None:
+    """Ranks that add up their gradients have losses that add up, and others take the mean."""
+    if not all(_TOTAL.site in joined.parties for joined in (theirs, own)):
+        return
+    a, b = (sum(float(s.load()) for s in j.by_rank(_TOTAL).values() if s) for j in (theirs, own))
+    for shares in ((s, t) for s in (theirs.loss_share, 1) for t in (own.loss_share, 1)):
+        if math.isclose(a * shares[0], b * shares[1], rel_tol=limits.SAME_ROWS):
+            theirs.loss_share, own.loss_share = shares
+            return

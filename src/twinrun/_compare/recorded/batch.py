@@ -1,0 +1,120 @@
+"""A script's batch, which is never seen whole: what enters the model, and what the loss reads."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from twinrun._compare.lockstep import repacked
+from twinrun._compare.lockstep.follower import Follower
+from twinrun._compare.lockstep.given import finding_in
+from twinrun._compare.slots import pair_slots, same_kind
+from twinrun._compare.state import Given
+from twinrun._judge import limits
+from twinrun._report import Finding, Phase, count
+from twinrun._script import Program
+from twinrun._side import Key, Stored
+from twinrun._trace.trace import Arranged, Trace
+
+
+def inputs_of(trace: Trace) -> dict[Key, Stored]:
+    keys = (Key(site, slot) for site, slots in trace.sites.items() for slot in slots)
+    return {key: stored for key in keys if key in trace.given and (stored := trace.get(key))}
+
+
+def _first_inputs(trace: Trace) -> list[Stored]:
+    """The first input of the first module that is called, in each of its calls."""
+    given = [(key, stored) for key, stored in inputs_of(trace).items() if stored.shape]
+    first = [(key.site.path, key.slot) for key, _ in given[:1]]
+    return [stored for key, stored in given if [(key.site.path, key.slot)] == first]
+
+
+def differ_in_layout(reference: Trace, candidate: Trace, trains: bool) -> bool:
+    """Whether two steps were given the same data, padded, packed or cached otherwise."""
+    theirs, own = _first_inputs(reference), _first_inputs(candidate)
+    if [stored.digest for stored in theirs] == [stored.digest for stored in own]:
+        return False
+    a, b = ([stored.load() for stored in side] for side in (theirs, own))
+    is_cached = not trains and bool(a and b) and repacked.continues(a[0], b[0])
+    return is_cached or repacked.is_repacked(a, b)
+
+
+def with_clues(
+    finding: Finding, reference: Trace, own: Trace, batches: Mapping[int, set[bytes]]
+) -> Finding:
+    """`batches` has the digests of each recorded step's inputs."""
+    digests = {stored.digest for stored in inputs_of(own).values()} - batches[finding.step]
+    steps = [number for number, theirs in batches.items() if digests and digests <= theirs]
+    calls = [len({key.site for key in trace.given}) for trace in (own, reference)]
+    if calls[0] != calls[1] and not steps:
+        text = (
+            f"the model is given {count(calls[0], 'batch', 'batches')} in this step, and in the "
+            f"reference {calls[1]:,}: look at accumulation, or for a trial call without no_grad()"
+        )
+        return replace(finding, details=(*finding.details, text))
+    if not steps:
+        return finding
+    number = min(steps, key=lambda number: abs(number - finding.step))
+    text = f"the batch at step {finding.step} is the one from step {number}"
+    return replace(finding, details=(text, *finding.details[:1]), pattern=None)
+
+
+def misshapen(step: int, reference: Trace, own: Trace, follower: Follower) -> Finding | None:
+    """Such a batch cannot be replaced, so nothing after it can be judged."""
+    if split := follower.calls.split:
+        rows, theirs = split.rows
+        text = f"the step has {count(rows, 'row')} in all, and the reference's has {theirs:,}"
+        details = text, "look at the batch size, and at the number of batches in one update"
+        finding = Finding(step=step, phase=Phase.DATA, where=None, details=details)
+        return None if rows % theirs == 0 and rows >= theirs else finding
+    first = [next(iter(inputs_of(trace)), None) for trace in (own, reference)]
+    if first[0] is None or first[1] is None or first[0].site.call not in follower.calls.matched:
+        return None
+    slots, their_slots = own.sites[first[0].site], reference.sites[first[1].site]
+    for slot, twin in pair_slots(slots, their_slots, lambda a, b: len(a) == len(b)).items():
+        given = Given(f"input {twin}", their_slots[twin], slots[slot])
+        if not given.fits:
+            return finding_in(given, step, Phase.DATA, None, "")
+    return None
+
+
+def with_shared_targets(reference: Program, own: Program) -> Program:
+    """Targets are made before the tape begins, so float64 would keep their rounding."""
+    constants = [*own.constants]
+    theirs = [reference.constants[index] for index in reference.targets]
+    digests = {target.digest for target in theirs}
+    for index in (i for i in own.targets if constants[i].digest not in digests):
+        mine = constants[index]
+        alike = (t for t in theirs if (t.shape, t.dtype) == (mine.shape, mine.dtype))
+        constants[index] = next((t for t in alike if Given("", t, mine).agrees()), mine)
+    return replace(own, constants=constants)
+
+
+def may_be_rounding(finding: Finding, precision: float) -> bool:
+    """Of a batch that a whole network has made, as a frozen encoder or a teacher does."""
+    line = min(limits.PLAUSIBLE_UNITS * precision, limits.STALE_SHARE)
+    return finding.error is not None and finding.error <= line
+
+
+def target_finding(step: int, wrong: Given) -> Finding:
+    clue = "the model's inputs agree; this is a tensor that only the loss reads"
+    return finding_in(wrong, step, Phase.DATA, None, "", clue)
+
+
+def wrong_targets(reference: Program, own: Program, trace: Trace) -> list[Given]:
+    """Two losses may flatten one target in two ways, so only the values count."""
+    rows = next((stored.shape[0] for stored in inputs_of(trace).values() if stored.shape), 1)
+    theirs, mine = (
+        [
+            Arranged([stored], lambda parts: parts[0].reshape(-1))
+            for stored in (program.constants[index] for index in program.targets)
+            if (size := math.prod(stored.shape)) > 1 and size % max(rows, 1) == 0
+        ]
+        for program in (reference, own)
+    )
+    for target in theirs:
+        alike = [
+            other for other in mine if other.shape == target.shape and same_kind(other, target)
+        ]
+        if alike and not any(Given("", target, other).agrees() for other in alike):
+            return [Given("the target", target, alike[0])]
+    return []

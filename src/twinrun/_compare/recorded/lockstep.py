@@ -1,0 +1,452 @@
+"""A script in lockstep with a trace. The script sets the pace: each step is begun, then ended."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from twinrun._compare import paths
+from twinrun._compare.beside import Compared
+from twinrun._compare.lockstep import repacked
+from twinrun._compare.lockstep.driver import Lockstep
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.explain import explain
+from twinrun._compare.lockstep.follower import Follower, Scope
+from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.stage import Recording, Runner, Stage
+from twinrun._compare.lockstep.trial import Trial
+from twinrun._compare.pairing import Model, pair
+from twinrun._compare.recorded import batch
+from twinrun._compare.recorded.examine import TapedExamination
+from twinrun._compare.recorded.lineup import state_after
+from twinrun._compare.recorded.played import Both, Played, Tape
+from twinrun._compare.recorded.start import AT_BEGINNING, Start
+from twinrun._compare.recorded.unseeded import Unseeded
+from twinrun._compare.sides import Options, Stop, failure_finding
+from twinrun._compare.state import Given, paired_state
+from twinrun._judge.distance import is_float, unit
+from twinrun._judge.verdict import Unseen
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import Finding, Phase
+from twinrun._script import (
+    CRASH,
+    FINAL_STATE,
+    LATER_STEPS,
+    NEXT_STEP,
+    SCHEDULER,
+    TAKEN,
+    Script,
+    Settings,
+    Steering,
+    Taken,
+)
+from twinrun._side import BESIDE, GENERATOR, Entry, Failure, Side, Snapshot, Stored
+from twinrun._trace.codec import Step, only_state
+from twinrun._trace.folder import Steps
+from twinrun._trace.store import Store, glance
+
+_NO_BATCH = Snapshot({})
+
+
+@dataclass(frozen=True)
+class _Open:
+    step: Step
+    stage: Stage
+    keeper: Recorder
+    follower: Follower
+
+
+class Replayed(Lockstep):
+    def __init__(self, trace: Steps, script: Script, first: int, options: Options) -> None:
+        """`first` is the step with which the script began."""
+        self._trace, self._first = trace, first
+        step = trace.step(max(first, trace.numbers[0]))
+        reference = Played(trace.header.structure, step.state, script, elsewhere=True)
+        candidate = Played(
+            script.structure, script.state(glance), script, notes=script.notes, exact=options.exact
+        )
+        super().__init__(reference, candidate, options)
+        self._sides = reference, candidate
+        self._tally.use_globs([LATER_STEPS, FINAL_STATE])
+        self._open: _Open | None = None
+        self._unseeded, self._trains = Unseeded(trace), script.trains
+        self._grain_beside = 0.0  # the rounding unit of the script's other models, if it has any
+        self._handed: dict[Entry, Stored] = {}  # beside the model
+        self._came_with: Snapshot | None = None  # if its first weights are not the trace's
+        self._last: int | None = None  # the latest step, unless it ended the comparison
+        self._if_it_trains_on: list[Unseen] | None = None  # set once the model runs freely
+        self._scheduled: tuple[Settings, Settings] = {}, {}
+        self._same_draws = first == step.number  # so far, the two have drawn the same numbers
+
+    def _call_order(self, side: Side, start: Snapshot) -> list[str]:
+        return []  # pairing must be done before the script's first call
+
+    def note(self, note: Message) -> None:
+        self._notes.append(note)
+
+    def stop(self, stop: Stop) -> None:
+        self._halt(stop)
+
+    def unfinished(self, step: int, backward: bool) -> None:
+        if not backward:
+            self._halt(
+                Stop(
+                    Reason.SCRIPT_ENDED_EARLY(
+                        f"the script ended in step {step}, before its backward pass"
+                    )
+                )
+            )
+            return
+        text = "backward ran, and no optimizer's step followed before the script ended"
+        self._add(Finding(step=step, phase=Phase.UPDATE, where=None, details=(text,)))
+        self._halt(Stop())
+
+    def calls_again(self, script: Script) -> None:
+        """Where the recorded script ended, this one begins a step, or only evaluates its model."""
+        last, unseen = self._last, [*self._unseen]
+        self.finish(script, NEXT_STEP)
+        self._last, self._unseen, self._if_it_trains_on = last, unseen, self._unseen
+
+    def trains_on(self) -> None:
+        assert self._if_it_trains_on is not None
+        self._last, self._unseen = None, self._if_it_trains_on
+        last = self._trace.numbers[-1]
+        self.note(
+            Note.MORE_STEPS(f"the recorded script ended after step {last}, and this one trains on")
+        )
+
+    def _schedules(self) -> tuple[Settings, Settings]:
+        return self._scheduled
+
+    def crashed(self, step: int, failure: Failure) -> None:
+        where = None if failure.path is None else self._pairing.nearest(failure.path)
+        self._add(failure_finding(step, failure, where))
+        self._halt(Stop())
+
+    def begin(self, script: Script, number: int) -> Steering:
+        step, store = self._trace.step(number), Store()
+        start = self._arrive(script, step)
+        arrays = self._hand_over(script, start, step.state)
+        for entry, stored in arrays.items():
+            if stored is start.own.arrays.get(entry):
+                arrays[entry] = store.keep(stored.load(), stored.digest)
+        reference = replace(self._sides[0], tape=Tape(step.trace, step.run, step.program))
+        stage = Stage(
+            number,
+            Runner(reference, step.state, _NO_BATCH),
+            Runner(self._sides[1], Snapshot(arrays), _NO_BATCH),
+            self._pairing,
+            lambda doing: None,
+            store,
+            taped=True,
+            recorded=(recording := Recording(step.trace, step.run)),
+        )
+        self._require_sound(number, None, recording)
+        keeper, follower = Recorder(store), stage.follower(Scope(), recording)
+        self._open = _Open(step, stage, keeper, follower)
+        return Steering(Both(keeper, follower), store.keep, step.program.draws, follower)
+
+    def _arrive(self, script: Script, step: Step) -> Start:
+        if script.structure.tensors.keys() != self._candidate.structure.tensors.keys():
+            raise Stop(
+                Reason.OTHER_MODEL(f"at step {step.number} the script went on to another model")
+            )
+        self._compare_state(start := self._start(script, step))
+        return start
+
+    def _is_wrong(self, start: Start, given: Given, resumed: bool) -> bool:
+        return start.is_wrong(given, resumed) or (self._options.exact and not given.identical)
+
+    def _start(self, script: Script, step: Step) -> Start:
+        structure = self._reference.structure
+        return Start(step, structure, script.state(glance), script.helpers(), self._pairing)
+
+    def _hand_over(self, script: Script, start: Start, state: Snapshot) -> dict[Entry, Stored]:
+        arrays, own = {**start.aligned(state).arrays, **self._handed}, start.own.arrays
+        self._handed = {}
+        script.adopt({e: s for e, s in arrays.items() if e not in own or own[e].digest != s.digest})
+        return arrays
+
+    def _compare_state(self, start: Start) -> None:
+        number, is_first = start.step.number, not self._tally.steps
+        resumed = is_first and number > 0 and number == self._first
+        model, optimizer = (
+            [
+                g
+                for g in self._tally.add_given(number, Phase.STATE, given)
+                if self._is_wrong(start, g, resumed)
+            ]
+            for given in (start.model(), start.optimizer())
+        )
+        beside = self._beside_at(start, AT_BEGINNING, resumed)
+        theirs, own = (
+            helpers.get(SCHEDULER, {}) for helpers in (start.step.helpers, start.helpers)
+        )
+        # One that is advanced for each rank or each part of a batch counts in other units.
+        keeps_pace = theirs.get("last_epoch") == own.get("last_epoch")
+        self._scheduled = (theirs, own) if keeps_pace else ({}, {})
+        if is_first:
+            self._compare_tying(number)
+        if is_first and number > self._first:
+            self._handed = beside.handed
+            if model or optimizer:
+                self.note(
+                    Note.START_STEP(
+                        f"the script reached step {number} in another state and was given the "
+                        "trace's; the steps before it are not in the trace, and were not judged"
+                    )
+                )
+            if start.is_far():
+                self._doubts.append(
+                    Reason.OTHER_START(
+                        f"the script reached step {number} in a state that is far from the "
+                        f"trace's\nRecord from step {self._first} on, to tell drift from a bug."
+                    )
+                )
+            return
+        origin = self._trace.step(0).state if model and 0 in self._trace.numbers else None
+        if is_first and not number and (doubt := self._unseeded.of_weights(model)):
+            self._doubts.append(doubt)
+            model, beside.findings = [], []
+        if is_first and not resumed and (model or all(self._unpaired.weights())):
+            self._keep_start(start, model)
+        findings = start.model_findings(model, resumed, origin)
+        if optimizer and not any(phase is Phase.UPDATE for phase, _ in self._findings):
+            findings.append(start.optimizer_finding(optimizer, resumed))
+        for finding in findings:
+            self._add_to_place(finding)
+        self._handed = self._take_beside(number, beside)
+        for finding in start.helper_findings() if resumed else ():
+            self._add_to_place(finding)
+
+    def _keep_start(self, start: Start, wrong: list[Given]) -> None:
+        """The script's own weights are about to be overwritten."""
+        store = Store()
+        own = {e: store.keep(s.load(), s.digest) for e, s in start.own.arrays.items() if not e.slot}
+        kept = {stored.digest: stored for stored in own.values()}
+        self._came_with = Snapshot(own)
+        self._starts_apart = [
+            replace(g, candidate=g.candidate and kept[g.candidate.digest]) for g in wrong
+        ]
+
+    def _beside_at(self, start: Start, when: str, resumed: bool) -> Compared:
+        number, trace = start.step.number, self._trace
+        if not any(
+            e.name.startswith(BESIDE) for s in (start.step.state, start.own) for e in s.arrays
+        ):
+            return Compared()
+        of_modules = (
+            s
+            for e, s in start.own.arrays.items()
+            if e.name.startswith(BESIDE) and e.name[-1] != "]"
+        )
+        self._grain_beside = max(
+            (unit(s.dtype) for s in of_modules if is_float(s.dtype)), default=0
+        )
+        near = [n for n in (number - 1, number + 1) if n in trace.numbers or n == trace.final]
+        return self._beside.compare(
+            number,
+            (start.step.state, start.own),
+            when,
+            lambda: {call.path for call in trace.step(number).trace.callers},
+            [trace.step(n).state for n in near],
+            resumed,
+        )
+
+    def finish(self, script: Script, moment: str) -> None:
+        """Compare what the script has made of its state since its last step."""
+        if self._last is None or not self._trains:
+            return
+        number, trace, self._last = self._last + 1, self._trace, None
+        if number in trace.numbers or paths.matches(FINAL_STATE, self._options.ignore):
+            return  # if it has stopped early, the report says so
+        if number == trace.final:
+            step = trace.step(number)
+        else:
+            step = only_state(number, state_after(last := trace.step(number - 1)), last.helpers)
+        start, when = self._start(script, step), "after the last step"
+        given = [g for g in start.model() if not paths.matches(g.name, self._options.ignore)]
+        theirs = step.helpers.get(TAKEN, {}).get(TAKEN)
+        at_first = paired_state(*self._states, self._pairing)
+        one_type = {g.name for g in at_first if _have_one_type(g) and theirs == moment}
+        wrong = [
+            g
+            for g in given
+            if g.fits and not g.identical
+            if self._is_wrong(start, g, resumed=False)
+            or (g.name in one_type and not _have_one_type(g))
+        ]
+        tensors = self._reference.structure.tensors
+        ran_freely = self._if_it_trains_on is not None
+        unsure = [g for g in wrong if ran_freely and not tensors[g.name].is_weight]
+        unsure += start.rebuilt(given) if number == trace.final else []
+        for own in unsure:
+            self._miss(Unseen(own.name, f"{when}, the two scripts do not hold it alike"))
+        findings = start.model_findings([g for g in wrong if g not in unsure], False, None, when)
+        if number == trace.final:
+            beside = self._beside_at(start, when, resumed=False)
+            findings += beside.findings
+            for unseen in beside.unseen if step.helpers[TAKEN][TAKEN] == moment else ():
+                self._miss(unseen)
+        found = {finding.tensor for finding in self._findings.values()}
+        for finding in (finding for finding in findings if finding.tensor not in found):
+            if theirs == moment != CRASH:
+                self._add_to_place(replace(finding, step=number - 1))
+                continue
+            kept = f"the trace has it {theirs}" if theirs else "the trace ends with that step"
+            why = f"{moment}, it is not what the last step left in the trace, and {kept}"
+            self._miss(Unseen(finding.tensor or "", why))
+
+    def _unseen_so_far(self) -> list[Unseen]:
+        """A script that is killed never comes to `finish`."""
+        why = "the script was gone before the state that follows its last step could be read"
+        is_due = self._trains and self._last == self._trace.numbers[-1]
+        pending = is_due and not paths.matches(FINAL_STATE, self._options.ignore)
+        return super()._unseen_so_far() + [Unseen(FINAL_STATE, why)] * pending
+
+    def end(self, script: Script, taken: Taken) -> None:
+        assert self._open
+        opened, self._open = self._open, None
+        own = opened.keeper.trace
+        own.given.update(taken.given)
+        own.tracked -= taken.muted
+        own.without_gradients = opened.follower.trace.without_gradients
+        runner, calls = opened.stage.candidate, opened.follower.calls
+        program = batch.with_shared_targets(opened.step.program, taken.program)
+        side = replace(self._sides[1], tape=Tape(own, taken.run, program))
+        stage = replace(opened.stage, candidate=replace(runner, side=side))
+        self._last = None
+        if batch.differ_in_layout(opened.step.trace, own, script.trains):
+            self._note_repacked(script.trains)
+            self._judge_repacked(stage.unmatched())
+        elif calls.reference_is_split and calls.split:
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "each side splits its batch another way. Record the whole batch at once"
+                )
+            )
+        elif calls.reference_is_split:
+            self._judge_swapped(stage, Recording(own, taken.run))
+        else:
+            self._judge(replace(opened, stage=stage), taken)
+        self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
+        self._last = opened.step.number
+
+    def _judge_repacked(self, stage: Stage) -> None:
+        """Both tapes are played freely, since the script was steered by what does not fit it."""
+        assert stage.recorded
+        trial = Trial(stage, Scope(steered=False), stage.recorded)
+        if trial.run.failure:
+            raise Stop(
+                Reason.OTHER_BATCH_LAYOUT(
+                    f"{repacked.OTHER_LAYOUT}, and the script's step cannot be run again freely"
+                )
+            )
+        self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
+
+    def _judge(self, opened: _Open, taken: Taken) -> None:
+        step, stage, own, follower = opened.step, opened.stage, opened.keeper.trace, opened.follower
+        assert stage.recorded
+        if wrong := batch.misshapen(step.number, step.trace, own, follower):
+            self._add(batch.with_clues(wrong, step.trace, own, self._batches_by_step()))
+            raise Stop
+        self._compare_draws(step, taken, whole=not follower.calls.split)
+        scope, known = Scope(bridged=taken.bridged), set(self._findings)
+        trial = Trial(stage, scope, stage.recorded, made=(follower, taken.run))
+        result = TapedExamination(trial, self._options.ignore, known).run()
+        wrong_loss = any(f.phase is Phase.LOSS for f in result.faults) and not follower.calls.split
+        if wrong_loss and (targets := batch.wrong_targets(step.program, taken.program, own)):
+            self._add(batch.target_finding(step.number, targets[0]))
+            result.faults = [f for f in result.faults if f.phase is not Phase.LOSS]
+        try:
+            self._weigh(result)
+        finally:
+            if (place := (Phase.DATA, None)) in self._findings.keys() - known:
+                self._reconsider_batch(self._findings[place], opened, result, taken)
+        if own_weights := self._came_with:
+            self._came_with = None
+            self._doubt_conversion(stage, own_weights)
+
+    def _reconsider_batch(
+        self, found: Finding, opened: _Open, result: Result, taken: Taken
+    ) -> None:
+        place, step = (found.phase, found.where), opened.step
+        self._findings[place] = placed = batch.with_clues(
+            found, step.trace, opened.keeper.trace, self._batches_by_step()
+        )
+        wrong = [
+            Given("", t.comparison.reference, t.comparison.candidate)
+            for t in result.judged
+            if t.phase is Phase.DATA and not t.comparison.identical
+        ] or batch.wrong_targets(step.program, taken.program, opened.keeper.trace)
+        doubt = self._unseeded.of_batch(step.number, wrong) if placed == found else None
+        grain = max(result.trial.precision, self._grain_beside)
+        unhooked = self._grain_beside and not any(
+            c.path.startswith(BESIDE) for c in step.trace.callers
+        )
+        if unhooked and not self._options.exact and batch.may_be_rounding(found, grain):
+            doubt = Reason.NO_NOISE_FLOOR(
+                f"at step {found.step}, {found.details[0]}\nIf a model that no optimizer holds "
+                "made it, that may be rounding. Record and replay that model by itself."
+            )
+        if doubt:
+            del self._findings[place]
+            self._doubts.append(doubt)
+
+    def _batches_by_step(self) -> Mapping[int, set[bytes]]:
+        traces = ((number, self._trace.step(number).trace) for number in self._trace.numbers)
+        return {n: {s.digest for s in batch.inputs_of(trace).values()} for n, trace in traces}
+
+    def _compare_draws(self, step: Step, taken: Taken, whole: bool) -> None:
+        """A generator's state counts once something draws from it, and while the two keep pace."""
+        theirs, own = [*step.program.draws], [*taken.program.draws]
+        alike = self._same_draws and step.device == taken.device and whole
+        self._same_draws = alike and theirs == own
+        if not (alike and theirs and own and theirs[0] != own[0]):
+            return
+        if not taken.redrawn and not any(stats.drew_unshared for stats in taken.run.stats.values()):
+            return
+        if doubt := self._unseeded.of_draws():
+            self._doubts.append(doubt)
+            return
+        cause = "the seeds differ, or something else has drawn from it on one side"
+        if step.number and step.number == self._first:
+            cause = "the generator was not restored: save and load what get_rng_state() gives"
+        details = "the random numbers differ: the generator is in another state", cause
+        self._add_to_place(
+            Finding(
+                step=step.number, phase=Phase.STATE, where=None, tensor=GENERATOR, details=details
+            )
+        )
+
+    def _judge_swapped(self, stage: Stage, whole: Recording) -> None:
+        """Parts can follow a whole and not the reverse, so the trace's tape follows the script."""
+        sides = stage.candidate, stage.reference
+        own, theirs = (Model(runner.side.structure, runner.state, list) for runner in sides)
+        pairing = pair(own, theirs, {new: old for old, new in self._options.mapping.items()})
+        for stats in whole.run.stats.values():
+            stats.drew_unshared |= stats.drew
+        stage = replace(
+            stage, reference=sides[0], candidate=sides[1], pairing=pairing, recorded=whole
+        )
+        trial = Trial(stage, Scope(), whole)
+        if trial.run.failure or pairing.tensors.keys() != self._reference.structure.tensors.keys():
+            raise Stop(
+                Reason.OTHER_BATCH_SPLIT(
+                    "the trace splits its batch and the script does not. Record the whole batch"
+                )
+            )
+        result = TapedExamination(trial, self._options.ignore, set()).run()
+        self._tally.add_step(result)
+        for finding in map(explain, result.faults):
+            self._add(
+                replace(finding, where=finding.where and self._pairing.nearest(finding.where))
+            )
+            self.note(
+                Note.SIDES_SWAPPED(
+                    "the trace splits its batch, so the findings call it the candidate"
+                )
+            )
+        self._note_doubts(result)
+
+
+def _have_one_type(given: Given) -> bool:
+    return len({own.dtype for own in (given.reference, given.candidate) if own}) == 1

@@ -1,0 +1,404 @@
+"""What every comparison of two sides does: the start, each batch, the verdict and the report."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from twinrun._compare import paths, state
+from twinrun._compare.lockstep import given
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.explain import subject
+from twinrun._compare.lockstep.faults import Fault, Place
+from twinrun._compare.lockstep.finite import first_not_finite
+from twinrun._compare.lockstep.hooks import Listener
+from twinrun._compare.lockstep.notes import Tally
+from twinrun._compare.lockstep.remembered import Outdated, Remembered
+from twinrun._compare.lockstep.stage import Recording, Runner, Stage
+from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.lockstep.unpaired import Unpaired
+from twinrun._compare.pairing import Model, Pairing, pair
+from twinrun._compare.variables import without_effect
+from twinrun._detail import Module
+from twinrun._errors import Unavailable
+from twinrun._judge.update import changed_settings
+from twinrun._judge.verdict import (
+    NO_FURTHER,
+    OTHERS_AGREE,
+    UNSEEN_IGNORED,
+    Evidence,
+    Unseen,
+    conclude,
+    not_repeatable,
+    undecidable,
+)
+from twinrun._messages import Message, Note, Reason
+from twinrun._report import (
+    Finding,
+    Phase,
+    Report,
+    module_name,
+)
+from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
+from twinrun._trace.spill import recycling
+from twinrun._trace.store import Store
+
+Progress = Callable[[int, str], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int
+    ignore: tuple[str, ...] = ()
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    progress: Progress | None = None
+    exact: bool = False  # a replayed script must give the trace's bits
+    has_sampler: bool = True  # False where twinrun deals a case's rows to the ranks
+    swapped: bool = False  # the user's reference is this driver's candidate
+    remembered: Remembered | None = None  # the reference's runs for earlier candidates
+
+
+class Stop(Exception):
+    """The comparison cannot go on. With a reason, that leaves it undecided."""
+
+    def __init__(self, *reasons: Message) -> None:
+        self.reasons = reasons
+
+    @property
+    def reason(self) -> Message:
+        """For a caller that makes no findings, so that a stop with one needs a reason too."""
+        return next(iter(self.reasons), not_repeatable("two calls of batch() end differently"))
+
+
+def failure_finding(step: int, failure: Failure, where: str | None = None) -> Finding:
+    details = (f"the candidate fails where the reference runs: {failure.text}",)
+    return Finding(
+        step=step, phase=failure.phase, where=where, details=details, exception=failure.text
+    )
+
+
+def flaw_findings(step: int, *runs: Run) -> list[Finding]:
+    return [
+        Finding(step=step, phase=flaw.phase, where=flaw.path, details=(flaw.text,))
+        for run in runs
+        for flaw in run.flaws
+    ]
+
+
+def reference_fails(step: int, failure: Failure) -> Message:
+    place = "" if failure.path is None else f" in {module_name(failure.path)}"
+    return Reason.REFERENCE_FAILS(f"the reference fails at step {step}{place}\n{failure.text}")
+
+
+class TwoSides:
+    """`report` raises `Unavailable` if the candidate cannot run here or had no effect."""
+
+    def __init__(self, reference: Side, candidate: Side, options: Options) -> None:
+        self._reference, self._candidate, self._options = reference, candidate, options
+        self._tally = Tally(options.ignore, reference.structure.modules)
+        self._findings: dict[Place, Finding] = {}
+        self._doubts: list[Message] = []
+        self._unseen: list[Unseen] = []
+        self._evidence: list[str] = []
+        self._notes: list[Message] = []
+        self._batches: dict[bytes, int] = {}
+        self._starts_apart: list[state.Given] = []
+        self._stopped = False
+        self._stopped_because = NO_FURTHER
+        store = Store()
+        first = options.remembered.start(reference) if options.remembered else None
+        store.adopt(first.arrays.values() if first else ())
+        self._states = first or reference.start(store.keep), candidate.start(store.keep)
+        theirs, own = (
+            Model(side.structure, start, partial(self._call_order, side, start))
+            for side, start in zip((reference, candidate), self._states, strict=True)
+        )
+        self._pairing = self._pair(theirs, own)
+        self._unpaired = Unpaired(
+            reference.structure, candidate.structure, self._pairing, options.ignore
+        )
+
+    def _pair(self, theirs: Model, own: Model) -> Pairing:
+        return pair(theirs, own, self._options.mapping)
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """The reference's name for each module of the candidate, or for the nearest around it."""
+        return {path: self._pairing.nearest(path) for path in self._candidate.structure.modules}
+
+    def report(self, name: str) -> Report:
+        try:
+            with recycling():
+                self._compare_start()
+                for step in self._numbers():
+                    self._step(step)
+                self._finish()
+        except Stop as stop:
+            self._halt(stop)
+        return self.conclusion(name)
+
+    def _numbers(self) -> range:
+        return range(self._options.steps)
+
+    def _halt(self, stop: Stop) -> None:
+        self._stopped = True
+        self._doubts[:0] = stop.reasons
+
+    def _call_order(self, side: Side, start: Snapshot) -> list[str]:
+        return call_order(side, start)
+
+    def conclusion(self, name: str) -> Report:
+        """The report on the steps so far."""
+        self._doubts += filter(
+            None, [self._candidate.traits.blind_spot, self._reference.traits.blind_spot]
+        )
+        sides = self._reference, self._candidate
+        for unseen in (
+            *without_effect(*(side.traits.variables for side in sides)),
+            *self._not_run(),
+        ):
+            self._miss(unseen)
+        # It is taken over all steps, so a later one may withdraw it.
+        lost = self._tally.lost_updates.finding()
+        findings = (*self._findings.values(),)
+        findings += (lost,) if lost and all(f.phase is not lost.phase for f in findings) else ()
+        notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
+        notes += self._notes
+        modules = (Module(p, own.kind, own.source) for p, own in sides[0].structure.modules.items())
+        detail = self._tally.table.detail(modules, findings)
+        if self._options.swapped and findings:
+            notes.append(
+                Note.SIDES_SWAPPED(
+                    "the reference splits its batch, so the findings call it the candidate"
+                )
+            )
+            names = {b: a for a, b in self._pairing.modules.items()}
+            findings = tuple(
+                replace(f, where=None if f.where is None else names.get(f.where)) for f in findings
+            )
+            detail = detail.renamed(names)
+        coverage = self._tally.coverage(self._unpaired.names(), self._evidence)
+        return conclude(name, self._evidence_for(findings), coverage, notes, detail)
+
+    def _not_run(self) -> Iterator[Unseen]:
+        """What is known to differ, and that the steps have not brought into play."""
+        theirs, own = self._reference.traits.not_shown, self._candidate.traits.not_shown
+        yield from (Unseen(*part) for part in theirs if own.get(part, theirs[part]) != theirs[part])
+        schedules = self._schedules()
+        if changed := ", ".join(changed_settings(*schedules)):
+            why = f"the schedulers differ, which more steps may show: {changed}"
+            # Schedulers of two classes may give one name two meanings.
+            if schedules[0].keys() == schedules[1].keys() and not self._findings:
+                yield Unseen("scheduler", why)
+            else:
+                self._notes.append(Note.SCHEDULERS_DIFFER(why))
+
+    def _schedules(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
+        return self._reference.structure.schedule, self._candidate.structure.schedule
+
+    def _evidence_for(self, findings: tuple[Finding, ...]) -> Evidence:
+        tally = self._tally
+        others = "some others are undecided" if self._doubts else OTHERS_AGREE
+        others = self._stopped_because if self._stopped else others
+        empty = "the model returned no tensor"
+        empty = "every output is ignored" if self._options.ignore else empty
+        return Evidence(
+            findings=findings,
+            others=others,
+            doubts=self._doubts,
+            unseen=self._unseen_so_far(),
+            empty=None if tally.computed else empty,
+            bits_differ=tally.bits_differ,
+            in_float64=tally.in_float64 and tally.rulings > 0,
+        )
+
+    def _unseen_so_far(self) -> list[Unseen]:
+        return self._unseen
+
+    def _miss(self, unseen: Unseen) -> None:
+        """Note something that cannot be compared, unless the user has accepted that."""
+        if paths.matches(unseen.name, self._options.ignore):
+            self._tally.use_globs([unseen.name])
+            self._tally.mention(UNSEEN_IGNORED, [unseen.name])
+        elif unseen not in self._unseen:
+            self._unseen.append(unseen)
+
+    def _add(self, finding: Finding) -> None:
+        own = {theirs: own for own, theirs in self._pairing.modules.items()}.get(
+            finding.where or ""
+        )
+        if finding.where is not None and finding.where in self._reference.structure.modules:
+            theirs = self._reference.structure.modules[finding.where]
+            info = theirs if own is None else self._candidate.structure.modules[own]
+            other = info.kind.lower() != theirs.kind.lower() and not info.kind.endswith("()")
+            settings = [f"class {theirs.kind} -> {info.kind}"] if other else []
+            renamed = [f"in the candidate it is {own}"] if own not in (None, finding.where) else []
+            finding = replace(
+                finding,
+                module_class=info.kind,
+                source=info.source,
+                settings=(*settings, *finding.settings),
+                details=(*finding.details, *renamed),
+            )
+        self._findings.setdefault((finding.phase, finding.where), finding)
+
+    def _compare_start(self) -> None:
+        paired = list(state.paired_state(*self._states, self._pairing))
+        wrong = [g for g in self._tally.add_given(0, Phase.STATE, paired) if not self._agrees(g)]
+        self._starts_apart = wrong
+        if wrong:
+            self._require_repeat(
+                self._states[0], self._reference.start(Store().keep, anew=True), "model()"
+            )
+        for finding in given.state_findings(wrong):
+            self._add(finding)
+        self._compare_tying(0)
+
+    def _compare_tying(self, step: int) -> None:
+        for name, text in self._pairing.retied.items():
+            if not paths.matches(name, self._options.ignore):
+                where, details = paths.parent(name), (f"{name}: {text}",)
+                self._add(
+                    Finding(step=step, phase=Phase.STATE, where=where, tensor=name, details=details)
+                )
+
+    def _agrees(self, tensor: state.Given) -> bool:
+        return tensor.identical if self._candidate.traits.exact else tensor.agrees()
+
+    def _require_repeat(self, first: Snapshot, second: Snapshot, what: str) -> None:
+        for entry, stored in first.arrays.items():
+            if entry not in second.arrays or second.arrays[entry].digest != stored.digest:
+                raise Stop(
+                    not_repeatable(
+                        f"{what} gave other values of {entry.name} "
+                        "when called again\n"
+                        "Draw from the global generators, which twinrun seeds, or seed your own."
+                    )
+                )
+
+    def _step(self, step: int) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        """Called when every step has run. Raises `Unavailable`."""
+
+    def _require_sound(self, step: int, failure: Failure | None, recording: Recording) -> None:
+        if failure and failure.unsupported and self._reference.variants:
+            raise Unavailable(Reason.CANNOT_RUN(f"the reference cannot run here: {failure.text}"))
+        if failure:
+            raise Stop(reference_fails(step, failure))
+        if place := first_not_finite(recording.trace):
+            raise Stop(
+                Reason.REFERENCE_NOT_FINITE(
+                    "the reference is not finite: NaN or infinity first appears at "
+                    f"step {step}, in {place}"
+                )
+            )
+
+    def _advance(self, trial: Trial) -> None:
+        for finding in flaw_findings(trial.stage.step, trial.recording.run, trial.run):
+            self._add(finding)
+        after = trial.recording.run.after, trial.run.after
+        assert after[0] and after[1]
+        self._states = after[0], after[1]
+
+    def _stage(self, step: int) -> Stage:
+        store, sides = Store(), (self._reference, self._candidate)
+        try:
+            theirs = sides[0].batch(step, store.keep)
+        except Failed as error:
+            raise Stop(reference_fails(step, error.failure)) from None
+        runner, remembered = Runner(sides[0], self._states[0], theirs), self._options.remembered
+        if remembered and not remembered.is_as_before(step, runner):
+            raise Outdated
+        try:
+            own = sides[1].batch(step, store.keep)
+        except Failed as error:
+            self._add(failure_finding(step, error.failure))
+            raise Stop from None
+        is_repacked = self._is_repacked(theirs, own)
+        if not is_repacked:
+            self._compare_batch(step, state.paired_batch(theirs, own), theirs, store)
+        aligned = state.align_state(*self._states, self._pairing, sides[0].structure)
+        before = Store()  # an update shows the starting state again
+        before.adopt(self._states[0].arrays.values())
+        stage = Stage(
+            step,
+            runner,
+            Runner(sides[1], aligned, own if is_repacked else state.align_batch(theirs, own)),
+            self._pairing,
+            partial(self._options.progress or (lambda step, doing: None), step),
+            store=before,
+            remembered=remembered,
+        )
+        return stage.unmatched() if is_repacked else stage
+
+    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+        """Whether the two batches differ only in layout, and this driver can judge such."""
+        return False
+
+    def _compare_batch(
+        self, step: int, paired: list[state.Given], theirs: Snapshot, store: Store
+    ) -> None:
+        # A field that only one side has, such as a mask of ones, shows its effect later if it has
+        # one.
+        shared = [g for g in paired if g.reference and g.candidate] or paired
+        counted = self._tally.add_given(step, Phase.DATA, shared)
+        if wrong := [tensor for tensor in counted if not self._agrees(tensor)]:
+            if (Phase.DATA, None) not in self._findings:
+                again = Snapshot({})
+                with suppress(Failed):  # as when an iterator has run out
+                    again = self._reference.batch(step, store.keep, anew=True)
+                self._require_repeat(theirs, again, f"batch({step})")
+            self._add(given.batch_finding(step, wrong[0], self._batches))
+        if not all(g.fits for g in shared):
+            raise Stop(
+                *([] if wrong else [Reason.OTHER_BATCH_LAYOUT("the two batches differ in shape")])
+            )
+        self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
+
+    def _note_doubts(self, result: Result) -> None:
+        step = result.trial.stage.step
+        self._doubts += result.doubts
+        for fault in result.unsteady:
+            self._doubts.append(
+                not_repeatable(
+                    f"at step {step}, {_named(fault)} differs between "
+                    "two runs from the same state\n"
+                    "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
+                    "deterministic."
+                )
+            )
+        for tensor, trial in result.undecided:
+            if any(owner == tensor.owner for _, owner in self._findings):
+                continue
+            code, why = _why_undecided(tensor, trial)
+            name = subject(replace(tensor, owner=None))
+            self._doubts.append(undecidable(code, f"at step {step}, {name} differs, and {why}"))
+
+
+def _why_undecided(tensor: Tensor, trial: Trial) -> tuple[Reason, str]:
+    if trial.wide_failure:
+        return Reason.FLOAT64_FAILS, f"the run in float64 fails\n{trial.wide_failure.text}"
+    if trial.drew_unshared(tensor):
+        return Reason.RANDOM_NUMBERS_NOT_SHARED, (
+            "the two sides cannot share its random numbers. Set that dropout to 0, seed its "
+            "generator, or pass the noise in as an input"
+        )
+    if any(stats.compiled for side in trial.stats for stats in side.values()):
+        why = "compiled code cannot be run again. Use `twinrun check --against compile`"
+        return Reason.COMPILED_CODE, why
+    return Reason.NO_NOISE_FLOOR, "float64 gives no trustworthy noise floor for it"
+
+
+def _named(fault: Fault) -> str:
+    return subject(replace(fault.tensors[0], owner=None))
+
+
+def call_order(side: Side, start: Snapshot) -> list[str]:
+    hook = Listener()
+    try:
+        side.run(0, start, side.batch(0, Store().keep), Plan(update=False), hook)
+    except Failed:
+        return []  # the step itself will report it
+    return [call.path for call in hook.trace.callers]

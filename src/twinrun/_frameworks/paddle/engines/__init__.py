@@ -1,1 +1,0 @@
-"""Ways to run a Paddle model as a program, which cannot be tapped."""

@@ -1,1 +1,0 @@
-"""Ways to run a PyTorch model that cannot be tapped: compiled, exported or transformed."""
