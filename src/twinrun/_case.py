@@ -189,14 +189,14 @@ def _case_in(path: Path, names: dict[str, Any]) -> tuple[Case, list[Message]]:
     if len(ready) == 1 and not {"model", "batch"} <= given.keys():
         return ready[0], []
 
-    own = [
+    functions = [
         name
         for name, value in names.items()
         if inspect.isfunction(value) and value.__module__ == names["__name__"] and name not in known
     ]
     for name in ("model", "batch"):
         if name not in given:
-            near = _look_alike(name, own)
+            near = _look_alike(name, functions)
             fix = f"Rename {near}() to {name}(), or add one." if near else "Add one."
             raise UsageError(f"{path} has no function {_signature(name)}. {fix}")
     try:
@@ -211,7 +211,7 @@ def _case_in(path: Path, names: dict[str, Any]) -> tuple[Case, list[Message]]:
             f"{path} defines {near}(), which twinrun does not call; the name it looks for is {name}"
         )
         for name in absent
-        if (near := _look_alike(name, own))
+        if (near := _look_alike(name, functions))
     ]
     return case, notes
 

@@ -77,5 +77,7 @@ class Detail:
     call: str | None = None  # of `compare`, if the report came from Python
 
     def renamed(self, names: Mapping[str, str]) -> "Detail":
-        modules = (own._replace(path=names.get(own.path, own.path)) for own in self.modules)
+        modules = (
+            module._replace(path=names.get(module.path, module.path)) for module in self.modules
+        )
         return replace(self, modules=tuple(modules))

@@ -60,7 +60,7 @@ class OnDevice(NDArrayOperatorsMixin, ABC):
         return (np.array if copy else np.asarray)(self._host, dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        arrays = (np.asarray(own) if isinstance(own, OnDevice) else own for own in inputs)
+        arrays = (np.asarray(value) if isinstance(value, OnDevice) else value for value in inputs)
         return getattr(ufunc, method)(*arrays, **kwargs)
 
     def __getitem__(self, index: Any) -> Any:

@@ -138,10 +138,10 @@ class Team(Protocol):
     def has_group(self) -> bool:
         """Without one, each rank's own value is all that it gets."""
 
-    def first_offer(self, name: str, own: str) -> str:
+    def first_offer(self, name: str, offer: str) -> str:
         """The value of whichever rank asked first. It does not wait."""
 
-    def of_rank_zero(self, name: str, own: str) -> str: ...
+    def of_rank_zero(self, name: str, offer: str) -> str: ...
 
 
 class Script(Player, Protocol):

@@ -76,7 +76,9 @@ def _in_words(words: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 @lru_cache(1)
 def _known(command: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> list[str]:
-    found = {value for own in (command, map("=".join, variables)) for _, value in _in_words(own)}
+    found = {
+        value for words in (command, map("=".join, variables)) for _, value in _in_words(words)
+    }
     return [value for value in found if len(value) >= _SHORTEST and not os.path.exists(value)]
 
 

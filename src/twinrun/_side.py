@@ -174,7 +174,7 @@ class Hook(Protocol):
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
         """The earlier call that a recomputation with these inputs repeats."""
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
         """The numbers to use. `fresh`: the next in the step's stream, with no reseeding."""
 
 
@@ -358,7 +358,7 @@ class Variant(Protocol):
     @property
     def text(self) -> str: ...
 
-    def evidence(self, own: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
+    def evidence(self, observed: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
         """What shows, in the signs of the two runs, that it took effect. Raises `NoEffect`."""
 
 

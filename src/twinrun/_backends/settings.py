@@ -40,11 +40,11 @@ class Settings:
     def name(cls) -> str:
         return cls.usage.partition(":")[0].rstrip("[")
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         """Say what shows that the variant took effect, or raise `NoEffect`.
 
         Args:
-            own: The signs of the run under this variant.
+            observed: The signs of the run under this variant.
             other: Those of the other side's run.
             bits_differ: The runs' bits differ, and nothing but this variant sets them apart.
         """

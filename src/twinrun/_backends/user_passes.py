@@ -105,11 +105,11 @@ class UserPasses(Generic[G]):
         return f"the graph was changed by {some(n for n in self._functions if n in self._fired)}"
 
     def advice(self, passes: Sequence[str]) -> list[str]:
-        own = [name for name in passes if name in self._functions]
-        if not own:
+        user_names = [name for name in passes if name in self._functions]
+        if not user_names:
             return []
-        noun = "pass" if len(own) == 1 else "passes"
-        return [f"without your {noun} {' and '.join(own)}, the two agree"]
+        noun = "pass" if len(user_names) == 1 else "passes"
+        return [f"without your {noun} {' and '.join(user_names)}, the two agree"]
 
 
 def check_known(text: str, off: Iterable[str], known: Collection[str]) -> None:

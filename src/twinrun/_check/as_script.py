@@ -75,17 +75,17 @@ class Scripts:
         if self._options.progress:
             self._options.progress(0 if role != order.LOADS else self._span[0], doing)
         self._runs += 1
-        (own := self._folder / str(self._runs)).mkdir()
+        (run_folder := self._folder / str(self._runs)).mkdir()
         todo = order.Order(
             way.case, way.specs, way.compiler, self._seed, *self._span, self._folder, self._saving
         )
-        order.write(todo, own / "order")
+        order.write(todo, run_folder / "order")
         parallel, how = way.parallel, dict[str, Any]()
         if self._most_ranks:
             ranks = workers.Ranks(way.ranks, self._most_ranks, int(role == order.LOADS))
             usual = TIMEOUT * (_COMPILING if way.compiler else 1)
             how = {"workers": ranks, "timeout": (parallel and parallel.timeout) or usual}
-        return [sys.executable, "-m", _SCRIPT, str(own / "order"), role], how
+        return [sys.executable, "-m", _SCRIPT, str(run_folder / "order"), role], how
 
     def _read_messages(self) -> None:
         found = sorted((self._folder / str(self._runs)).glob("*.json"), reverse=True)

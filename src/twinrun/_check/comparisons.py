@@ -75,5 +75,5 @@ def _merged(reports: Sequence[Report]) -> Report:
     )
     if last.verdict is Verdict.IDENTICAL:
         last = next((report for report in reports if report.verdict is Verdict.ROUNDING), last)
-    detail = last.detail or next((own.detail for own in reports if own.detail), None)
+    detail = last.detail or next((report.detail for report in reports if report.detail), None)
     return with_notes(replace(last, coverage=coverage, detail=detail), notes)

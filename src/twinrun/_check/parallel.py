@@ -17,39 +17,42 @@ from twinrun._side import Failure
 NAMES = ("ddp", "zero", "fsdp")
 
 
-def check(theirs: Way, own: Way, seed: int, options: Options) -> Report:
-    for variant in map(variants.make, (*theirs.specs, *own.specs)):
+def check(reference: Way, candidate: Way, seed: int, options: Options) -> Report:
+    for variant in map(variants.make, (*reference.specs, *candidate.specs)):
         variant.check_machine()
-    others = {spec.text for spec in own.specs} ^ {spec.text for spec in theirs.specs}
-    options = replace(options, exact=own.case == theirs.case and others == {"repeat"})
+    others = {spec.text for spec in candidate.specs} ^ {spec.text for spec in reference.specs}
+    options = replace(options, exact=candidate.case == reference.case and others == {"repeat"})
     with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
-        scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (theirs, own))
-        if failed := scripts.record(theirs, PLAIN, "the reference"):
+        scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (reference, candidate))
+        if failed := scripts.record(reference, PLAIN, "the reference"):
             return failed
         reference_observed = scripts.observed
-        report = scripts.replay(own, PLAIN, 0, "the candidate")
+        report = scripts.replay(candidate, PLAIN, 0, "the candidate")
         if agrees(report):
-            evidence = _evidence(theirs, own, (reference_observed, scripts.observed))
+            evidence = _evidence(reference, candidate, (reference_observed, scripts.observed))
             return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
         if text := not report.findings and scripts.messages.get("fails"):
             finding = failure_finding(0, Failure(Phase.STATE, None, text))
             return with_findings(report, [finding])
         ran = report.findings and scripts.observed
-        return (scripts.unsteady(theirs) if ran else None) or report
+        return (scripts.unsteady(reference) if ran else None) or report
 
 
 def _evidence(
-    theirs: Way, own: Way, observed: tuple[frozenset[str], frozenset[str]]
+    reference: Way, candidate: Way, observed: tuple[frozenset[str], frozenset[str]]
 ) -> Iterator[str]:
-    for way, other, found in ((own, theirs, observed[::-1]), (theirs, own, observed)):
-        prefix = "in the reference, " * (way is theirs)
+    for way, other, found in (
+        (candidate, reference, observed[::-1]),
+        (reference, candidate, observed),
+    ):
+        prefix = "in the reference, " * (way is reference)
         for spec in (spec for spec in way.specs if spec not in other.specs):
             variant = variants.make(spec)
             try:
                 yield prefix + variant.evidence(*found, False)
             except NoEffect as error:
                 raise NoEffect(error.why, spec.text) from None
-    if own.compiler:
+    if candidate.compiler:
         if "compiled" not in observed[1]:
-            raise NoEffect("the ranks ran no compiled code", own.compiler.text)
+            raise NoEffect("the ranks ran no compiled code", candidate.compiler.text)
         yield "the ranks ran compiled code"

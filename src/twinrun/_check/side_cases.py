@@ -82,12 +82,12 @@ def check(request: Request, candidate: Candidate, options: Options, alone: Alone
 
 def passes(request: Request, candidate: Candidate) -> Sequence[Pass]:
     check = _Check(request, candidate, Options(steps=1))
-    if not check.own.engines:
-        able = ", ".join(kind.name() for kind in check.own.framework.variants if kind.opaque)
+    if not check.way.engines:
+        able = ", ".join(kind.name() for kind in check.way.framework.variants if kind.opaque)
         fix = f"Those that run a graph are {able}." if able else "Nor has any other for this case."
         raise UsageError(f"{candidate.name} has no passes. {fix}")
     try:
-        return check.passes(check.own)
+        return check.passes(check.way)
     except Unbuilt as error:
         raise Unavailable(reference_fails(0, error.failure)) from None
 
@@ -99,21 +99,21 @@ class _Check:
                 "An ONNX model is compared with another, or with a PyTorch case, in this Python."
             )
         self._request, self._candidate, self._options = request, candidate, options
-        self._theirs = _way(request.case, request.reference)
-        self.own = _way(candidate.case or request.case, candidate.specs, request.python)
+        self._reference_way = _way(request.case, request.reference)
+        self.way = _way(candidate.case or request.case, candidate.specs, request.python)
         self._compiles = False  # the candidate asks for a compiler itself
-        self._ported = self.own.framework != self._theirs.framework
+        self._ported = self.way.framework != self._reference_way.framework
         if self._ported and (function_of(request.case) or function_of(candidate.case)):
             raise UsageError("A function is compared with a function in PyTorch or NumPy.")
         crosses = self._ported or request.python
-        for variant in self._theirs.variants:
+        for variant in self._reference_way.variants:
             if not variant.hooked and (crosses or not variant.opaque):
                 raise UsageError(
                     f"{variant.text} cannot be the reference here. Check it by itself."
                 )
 
     def _opening(self, way: _Way, **more: Any) -> Opening:
-        request, role = self._request, "the case" if way is self._theirs else "the candidate"
+        request, role = self._request, "the case" if way is self._reference_way else "the candidate"
         opening = Opening(way.source, role, request.seed, way.hooked, inputs=request.inputs)
         return replace(opening, **more)
 
@@ -126,24 +126,30 @@ class _Check:
             )
 
     def comparisons(self, alone: Alone) -> Iterator[Report]:
-        own, theirs, names = self.own, self._theirs, dict[str, str]()
-        later = [variant for variant in own.variants if not variant.hooked]
-        is_same = self._candidate.case is None and own.hooked == theirs.hooked and not own.python
-        if not (is_same and (later or any(not v.hooked for v in theirs.variants))):
+        candidate, reference, names = self.way, self._reference_way, dict[str, str]()
+        later = [variant for variant in candidate.variants if not variant.hooked]
+        is_same = (
+            self._candidate.case is None
+            and candidate.hooked == reference.hooked
+            and not candidate.python
+        )
+        if not (is_same and (later or any(not v.hooked for v in reference.variants))):
             yield self._port(names) if self._ported else self._lockstep(names, self._options, [])
-        if self._ported or own.python:
-            if later or own.engines or self._compiles:
-                request = replace(self._request, case=own.source, reference=own.hooked, mapping={})
+        if self._ported or candidate.python:
+            if later or candidate.engines or self._compiles:
+                request = replace(
+                    self._request, case=candidate.source, reference=candidate.hooked, mapping={}
+                )
                 yield comparisons.renamed(
                     alone(request, replace(self._candidate, case=None)), names
                 )
             return
-        if own.engines or self._compiles:
-            yield comparisons.renamed(self._graph(own, self._request), names)
-        if theirs.engines and not (is_same and theirs.engines == own.engines):
-            report = self._graph(theirs, replace(self._request, dot=None))
+        if candidate.engines or self._compiles:
+            yield comparisons.renamed(self._graph(candidate, self._request), names)
+        if reference.engines and not (is_same and reference.engines == candidate.engines):
+            report = self._graph(reference, replace(self._request, dot=None))
             yield comparisons.about_the_reference(
-                report, "+".join(spec.text for spec in theirs.engines)
+                report, "+".join(spec.text for spec in reference.engines)
             )
         for variant in (variant for variant in later if not variant.opaque):
             if isinstance(variant, Saving):
@@ -156,14 +162,14 @@ class _Check:
         self, names: dict[str, str], options: Options, swaps: list[dict[str, str]]
     ) -> Report:
         """It fills `names`, and for a port `swaps`."""
-        own, theirs = self.own, self._theirs
-        texts = [{spec.text for spec in way.hooked} for way in (theirs, own)]
-        same = self._candidate.case is None and not own.python
+        cand, ref = self.way, self._reference_way
+        texts = [{spec.text for spec in way.hooked} for way in (ref, cand)]
+        same = self._candidate.case is None and not cand.python
         exact = same and texts[0] ^ texts[1] == {"repeat"}
-        beside = tuple(spec for spec in own.hooked if spec.text not in texts[0])
+        beside = tuple(spec for spec in cand.hooked if spec.text not in texts[0])
         with ExitStack() as stack:
-            reference = self._open(stack, theirs, True, beside=beside, ported=self._ported)
-            candidate = self._open(stack, own, False, exact=exact, ported=self._ported)
+            reference = self._open(stack, ref, True, beside=beside, ported=self._ported)
+            candidate = self._open(stack, cand, False, exact=exact, ported=self._ported)
             if reference.traits.backward != candidate.traits.backward and not beside:
                 raise NothingCompared(
                     Reason.NOTHING_COMPARED(
@@ -182,14 +188,14 @@ class _Check:
             names.update(driver.names)
             swaps += islice(driver.swaps(), _MOST_SWAPS) if isinstance(driver, Ported) else ()
             self._compiles = candidate.traits.compiles
-            return self._with_versions(report, candidate) if own.python else report
+            return self._with_versions(report, candidate) if cand.python else report
 
     def _reseeded(self) -> tuple[Snapshot, Snapshot]:
         with ExitStack() as stack:
-            ways, seed = ((self._theirs, True), (self.own, False)), self._request.seed + 1
+            ways, seed = ((self._reference_way, True), (self.way, False)), self._request.seed + 1
             sides = [self._open(stack, *way, ported=True, seed=seed) for way in ways]
-            theirs, own = (side.start(Store().keep) for side in sides)
-            return theirs, own
+            reference, candidate = (side.start(Store().keep) for side in sides)
+            return reference, candidate
 
     def _port(self, names: dict[str, str]) -> Report:
         """Copied weights cannot show that layers were paired wrongly, so other pairs are tried."""
@@ -209,7 +215,7 @@ class _Check:
         if best is None:
             return report
         report = self._lockstep(names, mapped(best), [])
-        pairs = some(f"{theirs}={own}" for theirs, own in best.items())
+        pairs = some(f"{reference}={candidate}" for reference, candidate in best.items())
         note = Note.PAIRED_BY_GUESS(
             f"layers alike were paired in the way that agrees best: {pairs}"
         )
@@ -218,9 +224,9 @@ class _Check:
     def _with_versions(self, report: Report, candidate: FarSide) -> Report:
         if candidate.process.child.poll() is not None:
             return report
-        there = candidate.process.peer.call(None, "versions", self.own.framework)
+        there = candidate.process.peer.call(None, "versions", self.way.framework)
         text = Note.ENVIRONMENT(
-            f"the candidate ran {there}, and the reference {host.versions(self._theirs.framework)}"
+            f"the candidate ran {there}, and the reference {host.versions(self._reference_way.framework)}"
         )
         return add_notes(report, text)
 
@@ -255,15 +261,15 @@ class _Check:
 
     def _differences(self) -> Report:
         with ExitStack() as stack:
-            side = self._open(stack, self.own, True)
+            side = self._open(stack, self.way, True)
             return Differences(side, self._options).report(self._candidate.name)
 
     def _on_ranks(self, variant: Settings) -> Report:
-        opening = self._opening(self.own, specs=(*self.own.hooked, variant.spec))
+        opening = self._opening(self.way, specs=(*self.way.hooked, variant.spec))
         with ExitStack() as stack:
-            reference = self._open(stack, self.own, True)
+            reference = self._open(stack, self.way, True)
             with _built(False):
-                team = stack.enter_context(open_team(self.own.framework, opening, variant.ranks))
+                team = stack.enter_context(open_team(self.way.framework, opening, variant.ranks))
                 driver = Lockstep(reference, team, replace(self._options, mapping={}))
                 return driver.report(self._candidate.name)
 
@@ -275,10 +281,10 @@ class _Check:
 
             def load() -> Any:
                 opening = self._opening(
-                    self.own, checkpoint=checkpoint, reseeded=reloads, exact=True
+                    self.way, checkpoint=checkpoint, reseeded=reloads, exact=True
                 )
-                return stack.enter_context(open_far(self.own.framework, opening, None))
+                return stack.enter_context(open_far(self.way.framework, opening, None))
 
-            reference = self._open(stack, self.own, True)
+            reference = self._open(stack, self.way, True)
             course = resumed.Course(range(*span), checkpoint, reloads)
             return resumed.report(reference, load, course, replace(self._options, mapping={}))

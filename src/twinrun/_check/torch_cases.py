@@ -95,22 +95,22 @@ def _comparisons(
         raise UsageError(f"{only[0].text!r} is for PyTorch cases, not for {rest.case}.")
     if only and function_of(request.case):
         raise CannotRun(NO_TRAINING)
-    own = _way(request, rest)
+    way = _way(request, rest)
     is_same = rest.case is None and rest.specs == request.reference
     if any(ranks) and not (savings and is_same):
         for report in _comparisons_on_ranks(request, rest, options, sweeping):
             yield replace(report, candidate=candidate.name)
     elif not (savings and is_same):
         yield from _running_comparisons(request, rest, options, sweeping)
-    loader = Way(own.case, own.plain)
+    loader = Way(way.case, way.plain)
     # A checkpoint that the reference's ranks wrote is resumed on another number of them.
     reshards = ranks[0] and all(spec.name == ranks[0][0].name for spec in ranks[1])
-    saver = Way(own.case, (*_without(own.plain, ranks[1]), *ranks[0])) if reshards else loader
+    saver = Way(way.case, (*_without(way.plain, ranks[1]), *ranks[0])) if reshards else loader
     saver = loader if ranks[0] == ranks[1] else saver
     for saving in savings:
         report = resuming.check(saver, loader, saving, request.seed, options)
         notes = [
-            Note.LEFT_OUT(f"{saving.text} was checked without {spec.text}") for spec in own.engines
+            Note.LEFT_OUT(f"{saving.text} was checked without {spec.text}") for spec in way.engines
         ]
         yield add_notes(replace(report, candidate=candidate.name), *notes)
 
@@ -124,14 +124,14 @@ def _gradient_comparisons(
     alone = rest.case is None and not rest.specs
     if not alone and (rest.case is not None or rest.specs != request.reference):
         yield from _comparisons(request, rest, options, sweeping)
-    own = _way(request, replace(rest, specs=request.reference) if alone else rest)
+    way = _way(request, replace(rest, specs=request.reference) if alone else rest)
     elsewhere = (*resuming.NAMES, *parallel.NAMES)
-    specs = [spec for spec in own.plain if spec.name not in elsewhere]
-    with open_side(own.case, specs, request.seed) as side:
+    specs = [spec for spec in way.plain if spec.name not in elsewhere]
+    with open_side(way.case, specs, request.seed) as side:
         report, compiles = Differences(side, options).report(rest.name), side.traits.compiles
     yield report
-    if alone and (own.is_opaque or compiles):
-        compiled = _Way(own.case, tuple(specs), own.engines or (AS_WRITTEN,))
+    if alone and (way.is_opaque or compiles):
+        compiled = _Way(way.case, tuple(specs), way.engines or (AS_WRITTEN,))
         yield _opaque(request, compiled, rest.name, options)
 
 
@@ -151,14 +151,14 @@ def _comparisons_on_ranks(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
     """What one process can tell is judged there first, where a step can be run at will."""
-    theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
-    ranks, ranked = _ranks_of(own.plain), Way(own.case, own.plain)
-    if _ranks_of(theirs.plain):
-        if any(spec.name in _PRUNING for spec in own.plain):
+    ref, cand = _Way(request.case, *split(request.reference)), _way(request, candidate)
+    ranks, ranked = _ranks_of(cand.plain), Way(cand.case, cand.plain)
+    if _ranks_of(ref.plain):
+        if any(spec.name in _PRUNING for spec in cand.plain):
             raise CannotRun("the reference has ranks, and those train")
-        if candidate.case is not None or own.plain != theirs.plain or not own.is_opaque:
-            yield parallel.check(Way(theirs.case, theirs.plain), ranked, request.seed, options)
-        for way in (w for w in (own, theirs) if w.is_opaque and (w is own or w != own)):
+        if candidate.case is not None or cand.plain != ref.plain or not cand.is_opaque:
+            yield parallel.check(Way(ref.case, ref.plain), ranked, request.seed, options)
+        for way in (w for w in (cand, ref) if w.is_opaque and (w is cand or w != cand)):
             single = replace(way, plain=_without(way.plain, _ranks_of(way.plain)))
             yield _opaque(request, single, candidate.name, options)
     else:
@@ -166,11 +166,11 @@ def _comparisons_on_ranks(
         if alone.case is not None or alone.specs != request.reference:
             yield from _running_comparisons(request, alone, options, sweeping)
         splits = [
-            spec for spec in own.plain if spec.name == "accumulate" and spec not in theirs.plain
+            spec for spec in cand.plain if spec.name == "accumulate" and spec not in ref.plain
         ]
-        whole = Way(own.case, _without(own.plain, [*ranks, *splits]))
+        whole = Way(cand.case, _without(cand.plain, [*ranks, *splits]))
         yield parallel.check(whole, ranked, request.seed, replace(options, mapping={}))
-    for spec in own.engines if ranks else ():
+    for spec in cand.engines if ranks else ():
         if spec.name == "compile" and not spec.options.keys() & {"only", "off", "optimizer"}:
             compiled = replace(ranked, compiler=spec)
             yield parallel.check(ranked, compiled, request.seed, replace(options, mapping={}))
@@ -184,24 +184,22 @@ def _comparisons_on_ranks(
 def _running_comparisons(
     request: Request, candidate: Candidate, options: Options, sweeping: bool
 ) -> Iterator[Report]:
-    theirs, own = _Way(request.case, *split(request.reference)), _way(request, candidate)
+    ref, cand = _Way(request.case, *split(request.reference)), _way(request, candidate)
     names: Mapping[str, str] = {}
-    other = None if own.file else candidate.case
-    if other is not None or own.plain != theirs.plain or not (own.is_opaque or theirs.is_opaque):
-        hooked = _hooked(request, other, (theirs, own), candidate.name, options, sweeping)
+    other = None if cand.file else candidate.case
+    if other is not None or cand.plain != ref.plain or not (cand.is_opaque or ref.is_opaque):
+        hooked = _hooked(request, other, (ref, cand), candidate.name, options, sweeping)
         yield hooked.report
         names = hooked.names
-        if hooked.compiles[1] and not own.is_opaque:
-            own = replace(own, engines=(AS_WRITTEN,))
-        if hooked.compiles[0] and other is not None and not theirs.is_opaque:
-            theirs = replace(theirs, engines=(AS_WRITTEN,))
-    if own.is_opaque:
-        yield comparisons.renamed(_opaque(request, own, candidate.name, options), names)
-    if theirs.is_opaque and theirs != own:
-        report = _opaque(replace(request, dot=None), theirs, candidate.name, options)
-        yield comparisons.about_the_reference(
-            report, "+".join(spec.text for spec in theirs.engines)
-        )
+        if hooked.compiles[1] and not cand.is_opaque:
+            cand = replace(cand, engines=(AS_WRITTEN,))
+        if hooked.compiles[0] and other is not None and not ref.is_opaque:
+            ref = replace(ref, engines=(AS_WRITTEN,))
+    if cand.is_opaque:
+        yield comparisons.renamed(_opaque(request, cand, candidate.name, options), names)
+    if ref.is_opaque and ref != cand:
+        report = _opaque(replace(request, dot=None), ref, candidate.name, options)
+        yield comparisons.about_the_reference(report, "+".join(spec.text for spec in ref.engines))
 
 
 def _hooked(

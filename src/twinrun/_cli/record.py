@@ -46,8 +46,8 @@ def record(
     if done.fault:
         terminal.say(f"{done.fault}twinrun: this is a fault in twinrun. Please report it.")
     terminal.say(f"twinrun: {done.text}")
-    own = Exit.FAULT if done.fault else Exit.AGREE if done.steps else Exit.INCONCLUSIVE
-    raise typer.Exit(done.status or own)
+    code = Exit.FAULT if done.fault else Exit.AGREE if done.steps else Exit.INCONCLUSIVE
+    raise typer.Exit(done.status or code)
 
 
 def _span(text: str) -> tuple[int, int]:

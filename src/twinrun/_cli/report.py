@@ -28,6 +28,6 @@ def report(
     outputs.write_document(document)
     for own in document.reports:
         terminal.report(own)
-    terminal.skipped({own.candidate: own.reason for own in document.skipped})
+    terminal.skipped({skipped.candidate: skipped.reason for skipped in document.skipped})
     if len(document.reports) != 1 or document.cut_short:
         terminal.say(f"{document.title}.")

@@ -64,13 +64,16 @@ def _moving(groups: Sequence[_Group], neighbours: Sequence[Sequence[_Group]]) ->
     return found
 
 
-def _twins(theirs: _Group, own: _Group) -> list[tuple[Given, Entry]]:
+def _twins(reference: _Group, candidate: _Group) -> list[tuple[Given, Entry]]:
     """By their keys, or else in order."""
-    keys = [(key, key) for key in theirs.tensors if key in own.tensors]
-    if not (theirs.is_module and own.is_module) and len(keys) < len(theirs.tensors):
-        keys = [*zip(theirs.tensors, own.tensors, strict=False)]
+    keys = [(key, key) for key in reference.tensors if key in candidate.tensors]
+    if not (reference.is_module and candidate.is_module) and len(keys) < len(reference.tensors):
+        keys = [*zip(reference.tensors, candidate.tensors, strict=False)]
     return [
-        (Given(theirs.name + a, theirs.tensors[a], own.tensors[b]), Entry(own.name + b))
+        (
+            Given(reference.name + a, reference.tensors[a], candidate.tensors[b]),
+            Entry(candidate.name + b),
+        )
         for a, b in keys
     ]
 
@@ -112,13 +115,15 @@ class Beside:
             later: The reference's states around this one, where they are known.
             resumed: The candidate has loaded this state, so it must have the same bits.
         """
-        theirs, own = (_groups(*side) for side in zip(states, self._layouts, strict=True))
+        reference, candidate = (_groups(*side) for side in zip(states, self._layouts, strict=True))
         for state, structure in zip(states, self._layouts, strict=True):
             self._weights |= {
                 s.digest for e, s in state.arrays.items() if e.name in structure.tensors
             }
         around = [_groups(state, self._layouts[0]) for state in later]
-        moving = _moving(theirs, [*self._earlier[0], *around]) | _moving(own, self._earlier[1])
+        moving = _moving(reference, [*self._earlier[0], *around]) | _moving(
+            candidate, self._earlier[1]
+        )
         outcome, grain = Compared(), _grain(states, self._layouts)
 
         def agrees(given: Given) -> bool:
@@ -127,7 +132,7 @@ class Beside:
                 return given.identical
             return is_near(b.load(), a.load(), limits.START_UNITS * grain / limits.FLOAT32)
 
-        pairs = self._pair(theirs, own, moving, agrees)
+        pairs = self._pair(reference, candidate, moving, agrees)
         for first, second in pairs:
             twins = _twins(first, second)
             wrong = [given for given, _ in twins if not agrees(given)]
@@ -143,15 +148,15 @@ class Beside:
                 outcome.compared += [given for given, _ in twins]
                 outcome.handed |= {e: g.reference for g, e in twins if g.reference and g.fits}
         lone = moving - {group for pair in pairs for group in pair}
-        outcome.unseen = [*self._unseen(lone, (theirs, own), states)]
+        outcome.unseen = [*self._unseen(lone, (reference, candidate), states)]
         going_on = Snapshot({**states[1].arrays, **outcome.handed})
-        self._earlier = [theirs], [_groups(going_on, self._layouts[1])]
+        self._earlier = [reference], [_groups(going_on, self._layouts[1])]
         return outcome
 
     def _pair(
         self,
-        theirs: Sequence[_Group],
-        own: Sequence[_Group],
+        reference: Sequence[_Group],
+        candidate: Sequence[_Group],
         moving: Collection[_Group],
         agrees: Callable[[Given], bool],
     ) -> list[tuple[_Group, _Group]]:
@@ -165,7 +170,9 @@ class Beside:
             return a.shapes == b.shapes and (a in moving or b in moving)
 
         # A checkpoint that was loaded and kept looks like an average, and stands still.
-        waiting = [sorted(side, key=lambda group: group not in moving) for side in (theirs, own)]
+        waiting = [
+            sorted(side, key=lambda group: group not in moving) for side in (reference, candidate)
+        ]
         pairs = []
         for fit in (are_twins, are_equal, are_alike):
             for first in [*waiting[0]]:

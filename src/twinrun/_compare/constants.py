@@ -79,26 +79,26 @@ def changed_constants(reference: Listing, candidate: Listing) -> list[Change]:
         for constant in _read(listing):
             kinds[constant.kind][side].append(constant)
     changes = []
-    for theirs, own in kinds.values():
-        if len(theirs) == len(own):  # most graphs keep the order, which then tells the place
-            pairs = zip(theirs, own, strict=True)
+    for ref, cand in kinds.values():
+        if len(ref) == len(cand):  # most graphs keep the order, which then tells the place
+            pairs = zip(ref, cand, strict=True)
             left = [(a, b) for a, b in pairs if not (is_same(a, b) and _gap(a, b) is not None)]
-            theirs, own = [a for a, _ in left], [b for _, b in left]
-        _take_pairs(theirs, own, is_same)
-        changes += _take_pairs(theirs, own, lambda a, b: not is_same(a, b) and _is_sure(a, b))
+            ref, cand = [a for a, _ in left], [b for _, b in left]
+        _take_pairs(ref, cand, is_same)
+        changes += _take_pairs(ref, cand, lambda a, b: not is_same(a, b) and _is_sure(a, b))
     return changes
 
 
 def _take_pairs(
-    theirs: list[Constant], own: list[Constant], fits: Callable[[Constant, Constant], bool]
+    reference: list[Constant], candidate: list[Constant], fits: Callable[[Constant, Constant], bool]
 ) -> list[Change]:
     """Remove the pairs that fit from both lists, each with its nearest. Known sizes go first."""
     pairs = []
-    for mine in sorted(own, key=lambda constant: constant.size is None):
-        gaps = {other: gap for other in theirs if (gap := _gap(other, mine)) is not None}
+    for mine in sorted(candidate, key=lambda constant: constant.size is None):
+        gaps = {other: gap for other in reference if (gap := _gap(other, mine)) is not None}
         if found := next((c for c in sorted(gaps, key=gaps.__getitem__) if fits(c, mine)), None):
-            theirs.remove(found)
-            own.remove(mine)
+            reference.remove(found)
+            candidate.remove(mine)
             pairs.append(Change(found, mine))
     return pairs
 

@@ -29,8 +29,10 @@ class Model:
     ) -> None:
         self.beside = [path for path in structure.modules if path.startswith(BESIDE)]
         if self.beside:
-            own = {path: m for path, m in structure.modules.items() if not path.startswith(BESIDE)}
-            structure = replace(structure, modules=own)
+            modules = {
+                path: m for path, m in structure.modules.items() if not path.startswith(BESIDE)
+            }
+            structure = replace(structure, modules=modules)
         self.structure, self._start, self.call_order = structure, start, call_order
         self.first_name = {
             alias: n for n, info in structure.tensors.items() for alias in info.names
@@ -91,10 +93,10 @@ def pair(reference: Model, candidate: Model, mapping: Mapping[str, str]) -> Pair
 
 
 def _pair_beside(
-    theirs: Sequence[str], own: Sequence[str], mapping: Mapping[str, str]
+    reference: Sequence[str], candidate: Sequence[str], mapping: Mapping[str, str]
 ) -> dict[str, str]:
     """Models that no optimizer holds go by class or by order, and their layers by name."""
-    roots = [[path for path in side if "." not in path] for side in (theirs, own)]
+    roots = [[path for path in side if "." not in path] for side in (reference, candidate)]
     twins = {root: root for root in roots[1] if root in roots[0]}
     twins |= {new: old for old, new in mapping.items() if old in roots[0] and new in roots[1]}
     loose = (
@@ -102,8 +104,8 @@ def _pair_beside(
         [r for r in roots[1] if r not in twins],
     )
     twins |= dict(zip(loose[1], loose[0], strict=True)) if len({*map(len, loose)}) == 1 else {}
-    known, found = {*theirs}, {}
-    for path in own:
+    known, found = {*reference}, {}
+    for path in candidate:
         root, dot, rest = path.partition(".")
         if (twin := twins.get(root, "\0") + dot + rest) in known:
             found[path] = twin
@@ -139,7 +141,7 @@ class _Pairer:
                 len(m.structure.modules) for m in (self.reference, self.candidate)
             ):
                 guess()
-        by_chance = {self.modules[own] for own in self.by_chance if own in self.modules}
+        by_chance = {self.modules[path] for path in self.by_chance if path in self.modules}
         guessed = len(self.modules) - named
         return self._untangle(Pairing(self.modules, guessed=guessed, by_chance=by_chance))
 
@@ -150,31 +152,34 @@ class _Pairer:
         except ValueError:
             return None
 
-    def _pair_modules(self, own: str, theirs: str) -> None:
-        if own not in self.modules and theirs not in self._taken:
-            self.modules[own] = theirs
-            self._taken.add(theirs)
+    def _pair_modules(self, candidate: str, reference: str) -> None:
+        if candidate not in self.modules and reference not in self._taken:
+            self.modules[candidate] = reference
+            self._taken.add(reference)
 
     def _take_tensors(self, mapping: Mapping[str, str]) -> dict[str, str]:
         """Link the entries that name two tensors, and give back the others."""
         rest = dict(mapping)
-        for theirs, own in mapping.items():
-            if theirs in self.reference.first_name and own in self.candidate.first_name:
-                shapes = self.reference.value(theirs).shape, self.candidate.value(own).shape
+        for reference, candidate in mapping.items():
+            if reference in self.reference.first_name and candidate in self.candidate.first_name:
+                shapes = (
+                    self.reference.value(reference).shape,
+                    self.candidate.value(candidate).shape,
+                )
                 if shapes[0] != shapes[1]:
                     raise UsageError(
-                        f"The map pairs {theirs} of shape {list(shapes[0])} with {own} of shape "
-                        f"{list(shapes[1])}. Pair tensors of one shape."
+                        f"The map pairs {reference} of shape {list(shapes[0])} with {candidate} of "
+                        f"shape {list(shapes[1])}. Pair tensors of one shape."
                     )
-                self.links[own] = Link((theirs,))
-                del rest[theirs]
+                self.links[candidate] = Link((reference,))
+                del rest[reference]
         return rest
 
     def _modules_by_name(self, mapping: Mapping[str, str]) -> None:
-        theirs, own = self.reference.structure.modules, self.candidate.structure.modules
+        reference, candidate = self.reference.structure.modules, self.candidate.structure.modules
         for pair_ in mapping.items():
             for path, known, who in zip(
-                pair_, (theirs, own), ("reference", "candidate"), strict=True
+                pair_, (reference, candidate), ("reference", "candidate"), strict=True
             ):
                 if path not in known:
                     raise UsageError(
@@ -185,21 +190,24 @@ class _Pairer:
         taken = self._taken
         # The deepest entry wins, and what lies below an entry follows it by name.
         for start, twin in [*sorted(mapping.items(), key=lambda p: -len(p[1])), ("", "")]:
-            for path in own:
+            for path in candidate:
                 if path in self.modules or not (path == twin or paths.is_inside(path, twin)):
                     continue
                 other = paths.join(start, path[len(twin) :].lstrip("."))
                 trusted = path == twin or self._numbers_hold(path, other, twin)
-                if other in theirs and other not in taken and trusted:
+                if other in reference and other not in taken and trusted:
                     self.modules[path] = other
                     taken.add(other)
 
-    def _numbers_hold(self, own: str, theirs: str, top: str) -> bool:
+    def _numbers_hold(self, candidate: str, reference: str, top: str) -> bool:
         """An index is a name only while its list is as long on both sides."""
-        while own != top:
-            numbered = paths.last(own).isdigit()
-            own, theirs = paths.parent(own), paths.parent(theirs)
-            if numbered and self.candidate.children[own] != self.reference.children[theirs]:
+        while candidate != top:
+            numbered = paths.last(candidate).isdigit()
+            candidate, reference = paths.parent(candidate), paths.parent(reference)
+            if (
+                numbered
+                and self.candidate.children[candidate] != self.reference.children[reference]
+            ):
                 return False
         return True
 
@@ -211,14 +219,14 @@ class _Pairer:
             twin = paths.join(owner, paths.last(alias))
             if twin not in self.reference.first_name or twin in mapped:
                 continue
-            own, theirs = self.candidate.value(alias), self.reference.value(twin)
-            if own.shape == theirs.shape:
+            candidate, reference = self.candidate.value(alias), self.reference.value(twin)
+            if candidate.shape == reference.shape:
                 kind = self.candidate.structure.modules[paths.parent(alias)].kind
                 turned = (
                     kind != self.reference.structure.modules[owner].kind
-                    and len(own.shape) == 2
-                    and own.digest != theirs.digest
-                    and np.array_equal(own.load(), theirs.load().T)
+                    and len(candidate.shape) == 2
+                    and candidate.digest != reference.digest
+                    and np.array_equal(candidate.load(), reference.load().T)
                 )
                 self.links[alias] = transposed(twin) if turned else Link((twin,))
 
@@ -231,19 +239,23 @@ class _Pairer:
         )
 
     def _tensors_by_value(self) -> None:
-        theirs, own = self._loose_tensors()
-        own = [name for name in own if is_distinctive(self.candidate.value(name).load())]
-        their_twins = _group(theirs, lambda name: self.reference.value(name).digest)
-        for digest, names in _group(own, lambda name: self.candidate.value(name).digest).items():
-            if len(names) == len(their_twins[digest]) == 1:
-                self.links[names[0]] = link = Link((their_twins[digest][0],))
-                self._link_siblings(names[0], link, theirs)
-        theirs, loose = self._loose_tensors()
-        pool = {name: self.reference.value(name) for name in theirs}
-        for name in (name for name in loose if name in own and name not in self.links):
+        reference, candidate = self._loose_tensors()
+        candidate = [
+            name for name in candidate if is_distinctive(self.candidate.value(name).load())
+        ]
+        ref_twins = _group(reference, lambda name: self.reference.value(name).digest)
+        for digest, names in _group(
+            candidate, lambda name: self.candidate.value(name).digest
+        ).items():
+            if len(names) == len(ref_twins[digest]) == 1:
+                self.links[names[0]] = link = Link((ref_twins[digest][0],))
+                self._link_siblings(names[0], link, reference)
+        reference, loose = self._loose_tensors()
+        pool = {name: self.reference.value(name) for name in reference}
+        for name in (name for name in loose if name in candidate and name not in self.links):
             if found := find_by_value(self.candidate.value(name).load(), pool):
                 self.links[name] = found[0]
-                self._link_siblings(name, found[1], theirs)
+                self._link_siblings(name, found[1], reference)
 
     def _link_siblings(self, name: str, like: Link | None, loose: list[str]) -> None:
         """Biases and statistics start alike everywhere, so they follow their module's weight."""
@@ -268,11 +280,17 @@ class _Pairer:
                 return paths.last(name), value.shape
             return value.shape if model.is_weight(name) else value.digest
 
-        theirs, own = self._loose_tensors()
-        theirs, own = self.reference.in_call_order(theirs), self.candidate.in_call_order(own)
-        tokens = [token(self.reference, n) for n in theirs], [token(self.candidate, n) for n in own]
+        reference, candidate = self._loose_tensors()
+        reference, candidate = (
+            self.reference.in_call_order(reference),
+            self.candidate.in_call_order(candidate),
+        )
+        tokens = (
+            [token(self.reference, n) for n in reference],
+            [token(self.candidate, n) for n in candidate],
+        )
         for i, j in _aligned(*tokens):
-            self.links[own[j]] = Link((theirs[i],))
+            self.links[candidate[j]] = Link((reference[i],))
 
     def _tensors_by_shape(self) -> None:
         """In any order, the one weight of its shape that is left in each of two paired modules."""
@@ -281,9 +299,9 @@ class _Pairer:
             weights = [*filter(model.is_weight, names)]
             return _group(weights, lambda n: (twin(paths.parent(n)), model.value(n).shape))
 
-        theirs, own = self._loose_tensors()
-        twins = by_shape(self.reference, theirs, str)
-        for place, names in by_shape(self.candidate, own, self.modules.get).items():
+        reference, candidate = self._loose_tensors()
+        twins = by_shape(self.reference, reference, str)
+        for place, names in by_shape(self.candidate, candidate, self.modules.get).items():
             if len(names) == len(twins[place]) == 1:
                 self.links[names[0]] = Link((twins[place][0],))
 
@@ -300,16 +318,18 @@ class _Pairer:
                 recut[self.candidate].add(paths.parent(alias))
                 recut[self.reference].update(map(paths.parent, link.names))
 
-        theirs, own = leaves(self.reference), leaves(self.candidate)
+        reference, candidate = leaves(self.reference), leaves(self.candidate)
         taken = set(self.modules.values())
-        their_tokens = [
-            p if p in taken else (self.reference.structure.modules[p].kind,) for p in theirs
+        ref_tokens = [
+            p if p in taken else (self.reference.structure.modules[p].kind,) for p in reference
         ]
-        own_tokens = [self.modules.get(p, (self.candidate.structure.modules[p].kind,)) for p in own]
-        for i, j in _aligned(their_tokens, own_tokens, also_replaced=True):
-            if their_tokens[i] != own_tokens[j] and own[j] not in self.modules:
-                self.by_chance.add(own[j])
-            self._pair_modules(own[j], theirs[i])
+        cand_tokens = [
+            self.modules.get(p, (self.candidate.structure.modules[p].kind,)) for p in candidate
+        ]
+        for i, j in _aligned(ref_tokens, cand_tokens, also_replaced=True):
+            if ref_tokens[i] != cand_tokens[j] and candidate[j] not in self.modules:
+                self.by_chance.add(candidate[j])
+            self._pair_modules(candidate[j], reference[i])
 
     def _containers_by_content(self) -> None:
         def by_content(model: Model, paired: Mapping[str, str]) -> dict[Hashable, list[str]]:
@@ -320,14 +340,14 @@ class _Pairer:
             loose = [p for p in model.structure.modules if p in inside and p not in paired]
             return _group(loose, lambda path: frozenset(inside[path]))
 
-        theirs = by_content(self.reference, {path: path for path in self.modules.values()})
-        for content, own in by_content(self.candidate, self.modules).items():
-            kinds = [self.reference.structure.modules[path].kind for path in theirs[content]]
-            own_kinds = [self.candidate.structure.modules[path].kind for path in own]
+        reference = by_content(self.reference, {path: path for path in self.modules.values()})
+        for content, candidate in by_content(self.candidate, self.modules).items():
+            kinds = [self.reference.structure.modules[path].kind for path in reference[content]]
+            own_kinds = [self.candidate.structure.modules[path].kind for path in candidate]
             for i, j in _aligned(kinds, own_kinds):
-                self._pair_modules(own[j], theirs[content][i])
+                self._pair_modules(candidate[j], reference[content][i])
             # A wrapper is outside what it wraps, so the innermost are the likeliest pair.
-            for path, twin in zip(reversed(own), reversed(theirs[content]), strict=False):
+            for path, twin in zip(reversed(candidate), reversed(reference[content]), strict=False):
                 self._pair_modules(path, twin)
 
     def _untangle(self, pairing: Pairing) -> Pairing:
@@ -354,15 +374,15 @@ class _Pairer:
         """`a.data = b.data` ties two tensors that keep their own names and gradients."""
         twins = {n: link.names[0] for n, link in pairing.tensors.items() if not link.arrange}
         for name, twin in twins.items():
-            own = self.candidate.structure.tensors[name].memory_of
-            theirs = self.reference.structure.tensors[twin].memory_of
-            if own and not theirs and own in twins:
+            candidate = self.candidate.structure.tensors[name].memory_of
+            reference = self.reference.structure.tensors[twin].memory_of
+            if candidate and not reference and candidate in twins:
                 pairing.entangled = True
                 pairing.retied[twin] = (
-                    f"it shares memory with {own}, and in the reference it does not"
+                    f"it shares memory with {candidate}, and in the reference it does not"
                 )
-            elif theirs and not own and theirs in twins.values():
-                pairing.retied[twin] = f"in the reference it shares memory with {theirs}"
+            elif reference and not candidate and reference in twins.values():
+                pairing.retied[twin] = f"in the reference it shares memory with {reference}"
 
 
 def _bias_of(weight: str) -> str:
@@ -377,8 +397,10 @@ def _group(names: list[str], key: Callable[[str], Hashable]) -> dict[Hashable, l
 
 
 def _aligned(
-    theirs: Sequence[Hashable], own: Sequence[Hashable], also_replaced: bool = False
+    reference: Sequence[Hashable], candidate: Sequence[Hashable], also_replaced: bool = False
 ) -> Iterator[tuple[int, int]]:
-    for tag, i, i_end, j, j_end in SequenceMatcher(None, theirs, own, autojunk=False).get_opcodes():
+    for tag, i, i_end, j, j_end in SequenceMatcher(
+        None, reference, candidate, autojunk=False
+    ).get_opcodes():
         if tag == "equal" or (also_replaced and i_end - i == j_end - j):
             yield from zip(range(i, i_end), range(j, j_end), strict=True)

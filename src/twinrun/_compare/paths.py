@@ -42,6 +42,6 @@ def outermost(paths: Sequence[str]) -> list[str]:
 
 def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob names this path or one that encloses it, the root excepted."""
-    names = [own for own in outwards(path) if own or not path]
+    names = [outer for outer in outwards(path) if outer or not path]
     names += outwards(path.removeprefix(BESIDE))[:-1] if path.startswith(BESIDE) else []
     return any(fnmatchcase(name, glob) for glob in globs for name in names)

@@ -102,7 +102,7 @@ class ResultsTable:
     def _look(self, step: int, entries: list[Entry]) -> None:
         """At what findings name, and at each module's worst tensor in a phase."""
         room = max(_ELEMENTS, _SHARE_OF_ELEMENTS * sum(entry.size for entry in entries))
-        for entry in sorted(entries, key=lambda own: (not own.named, -own.nearness)):
+        for entry in sorted(entries, key=lambda entry: (not entry.named, -entry.nearness)):
             name, others = entry.name, self._others
             if name in self._named:
                 continue
@@ -154,7 +154,7 @@ class ResultsTable:
             short = tensor[len(owner) :] if owner and tensor.startswith(owner + ".") else tensor
             module = _detail.OUTSIDE if owner is None else numbers[owner]
             rows.append(Row(module, phase.value, short, marks, worst and worst[1]))
-        looks = {name: own for _, name, own in self._others.values()} | self._named
+        looks = {name: entry for _, name, entry in self._others.values()} | self._named
         return Detail(
             modules=tuple(known.values()),
             columns=tuple((at, min(at + self._width - 1, self._last)) for at in starts),

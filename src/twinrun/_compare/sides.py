@@ -109,17 +109,17 @@ class TwoSides:
         first = options.remembered.start(reference) if options.remembered else None
         store.adopt(first.arrays.values() if first else ())
         self._states = first or reference.start(store.keep), candidate.start(store.keep)
-        theirs, own = (
+        ref, cand = (
             Model(side.structure, start, partial(self._call_order, side, start))
             for side, start in zip((reference, candidate), self._states, strict=True)
         )
-        self._pairing = self._pair(theirs, own)
+        self._pairing = self._pair(ref, cand)
         self._unpaired = Unpaired(
             reference.structure, candidate.structure, self._pairing, options.ignore
         )
 
-    def _pair(self, theirs: Model, own: Model) -> Pairing:
-        return pair(theirs, own, self._options.mapping)
+    def _pair(self, reference: Model, candidate: Model) -> Pairing:
+        return pair(reference, candidate, self._options.mapping)
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -164,7 +164,9 @@ class TwoSides:
         findings += (lost,) if lost and all(f.phase is not lost.phase for f in findings) else ()
         notes = [*sides[0].notes, *sides[1].notes, *self._unpaired.notes(), *self._tally.notes()]
         notes += self._notes
-        modules = (Module(p, own.kind, own.source) for p, own in sides[0].structure.modules.items())
+        modules = (
+            Module(p, info.kind, info.source) for p, info in sides[0].structure.modules.items()
+        )
         detail = self._tally.table.detail(modules, findings)
         if self._options.swapped and findings:
             notes.append(
@@ -182,8 +184,12 @@ class TwoSides:
 
     def _not_run(self) -> Iterator[Unseen]:
         """What is known to differ, and that the steps have not brought into play."""
-        theirs, own = self._reference.traits.not_shown, self._candidate.traits.not_shown
-        yield from (Unseen(*part) for part in theirs if own.get(part, theirs[part]) != theirs[part])
+        reference, candidate = self._reference.traits.not_shown, self._candidate.traits.not_shown
+        yield from (
+            Unseen(*part)
+            for part in reference
+            if candidate.get(part, reference[part]) != reference[part]
+        )
         schedules = self._schedules()
         if changed := ", ".join(changed_settings(*schedules)):
             why = f"the schedulers differ, which more steps may show: {changed}"
@@ -224,15 +230,19 @@ class TwoSides:
             self._unseen.append(unseen)
 
     def _add(self, finding: Finding) -> None:
-        own = {theirs: own for own, theirs in self._pairing.modules.items()}.get(
-            finding.where or ""
-        )
+        candidate = {
+            reference: candidate for candidate, reference in self._pairing.modules.items()
+        }.get(finding.where or "")
         if finding.where is not None and finding.where in self._reference.structure.modules:
-            theirs = self._reference.structure.modules[finding.where]
-            info = theirs if own is None else self._candidate.structure.modules[own]
-            other = info.kind.lower() != theirs.kind.lower() and not info.kind.endswith("()")
-            settings = [f"class {theirs.kind} -> {info.kind}"] if other else []
-            renamed = [f"in the candidate it is {own}"] if own not in (None, finding.where) else []
+            reference = self._reference.structure.modules[finding.where]
+            info = reference if candidate is None else self._candidate.structure.modules[candidate]
+            other = info.kind.lower() != reference.kind.lower() and not info.kind.endswith("()")
+            settings = [f"class {reference.kind} -> {info.kind}"] if other else []
+            renamed = (
+                [f"in the candidate it is {candidate}"]
+                if candidate not in (None, finding.where)
+                else []
+            )
             finding = replace(
                 finding,
                 module_class=info.kind,
@@ -305,27 +315,31 @@ class TwoSides:
     def _stage(self, step: int) -> Stage:
         store, sides = Store(), (self._reference, self._candidate)
         try:
-            theirs = sides[0].batch(step, store.keep)
+            reference = sides[0].batch(step, store.keep)
         except Failed as error:
             raise Stop(reference_fails(step, error.failure)) from None
-        runner, remembered = Runner(sides[0], self._states[0], theirs), self._options.remembered
+        runner, remembered = Runner(sides[0], self._states[0], reference), self._options.remembered
         if remembered and not remembered.is_as_before(step, runner):
             raise Outdated
         try:
-            own = sides[1].batch(step, store.keep)
+            candidate = sides[1].batch(step, store.keep)
         except Failed as error:
             self._add(failure_finding(step, error.failure))
             raise Stop from None
-        is_repacked = self._is_repacked(theirs, own)
+        is_repacked = self._is_repacked(reference, candidate)
         if not is_repacked:
-            self._compare_batch(step, state.paired_batch(theirs, own), theirs, store)
+            self._compare_batch(step, state.paired_batch(reference, candidate), reference, store)
         aligned = state.align_state(*self._states, self._pairing, sides[0].structure)
         before = Store()  # an update shows the starting state again
         before.adopt(self._states[0].arrays.values())
         stage = Stage(
             step,
             runner,
-            Runner(sides[1], aligned, own if is_repacked else state.align_batch(theirs, own)),
+            Runner(
+                sides[1],
+                aligned,
+                candidate if is_repacked else state.align_batch(reference, candidate),
+            ),
             self._pairing,
             partial(self._options.progress or (lambda step, doing: None), step),
             store=before,
@@ -333,12 +347,12 @@ class TwoSides:
         )
         return stage.unmatched() if is_repacked else stage
 
-    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+    def _is_repacked(self, reference: Snapshot, candidate: Snapshot) -> bool:
         """Whether the two batches differ only in layout, and this driver can judge such."""
         return False
 
     def _compare_batch(
-        self, step: int, paired: list[state.Given], theirs: Snapshot, store: Store
+        self, step: int, paired: list[state.Given], reference: Snapshot, store: Store
     ) -> None:
         # A field that only one side has, such as a mask of ones, shows its effect later if it has
         # one.
@@ -349,13 +363,13 @@ class TwoSides:
                 again = Snapshot({})
                 with suppress(Failed):  # as when an iterator has run out
                     again = self._reference.batch(step, store.keep, anew=True)
-                self._require_repeat(theirs, again, f"batch({step})")
+                self._require_repeat(reference, again, f"batch({step})")
             self._add(given.batch_finding(step, wrong[0], self._batches))
         if not all(g.fits for g in shared):
             raise Stop(
                 *([] if wrong else [Reason.OTHER_BATCH_LAYOUT("the two batches differ in shape")])
             )
-        self._batches.update((stored.digest, step) for stored in theirs.arrays.values())
+        self._batches.update((stored.digest, step) for stored in reference.arrays.values())
 
     def _note_doubts(self, result: Result) -> None:
         step = result.trial.stage.step

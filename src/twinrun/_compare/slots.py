@@ -22,16 +22,16 @@ def same_kind(a: Shaped, b: Shaped) -> bool:
 
 
 def pair_slots(
-    own: Mapping[str, Shaped | None],
-    theirs: Mapping[str, Shaped | None],
+    candidate: Mapping[str, Shaped | None],
+    reference: Mapping[str, Shaped | None],
     fits: Callable[[Shape, Shape], bool] = tuple.__eq__,
 ) -> dict[str, str]:
     """By name; then, among the names that only one side has, by order, kind and shape."""
-    paired = {slot: slot for slot in own if slot in theirs}
-    loose = [slot for slot in theirs if slot not in own and not slot.endswith(AFTERWARDS)]
-    for slot, mine in own.items():
+    paired = {slot: slot for slot in candidate if slot in reference}
+    loose = [slot for slot in reference if slot not in candidate and not slot.endswith(AFTERWARDS)]
+    for slot, mine in candidate.items():
         for other in loose if slot not in paired and not slot.endswith(AFTERWARDS) else ():
-            twin = theirs[other]
+            twin = reference[other]
             if mine is None or twin is None:
                 continue
             if same_kind(mine, twin) and fits(mine.shape, twin.shape):

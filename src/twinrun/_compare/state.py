@@ -40,16 +40,16 @@ class Given:
     def agrees(self) -> bool:
         if self.identical or self.reference is None or self.candidate is None:
             return self.identical
-        own, theirs = self.candidate.load(), self.reference.load()
-        if is_float(own.dtype) != is_float(theirs.dtype):
-            return bool(np.array_equal(own, theirs))
-        return is_near(own, theirs, limits.START_UNITS)
+        candidate, reference = self.candidate.load(), self.reference.load()
+        if is_float(candidate.dtype) != is_float(reference.dtype):
+            return bool(np.array_equal(candidate, reference))
+        return is_near(candidate, reference, limits.START_UNITS)
 
 
 def paired_state(reference: Snapshot, candidate: Snapshot, pairing: Pairing) -> Iterator[Given]:
     for name, link in pairing.tensors.items():
-        theirs = arranged([reference.arrays.get(Entry(n)) for n in link.names], link.arrange)
-        yield Given(link.names[0], theirs, candidate.arrays.get(Entry(name)))
+        ref = arranged([reference.arrays.get(Entry(n)) for n in link.names], link.arrange)
+        yield Given(link.names[0], ref, candidate.arrays.get(Entry(name)))
 
 
 def _by_name(batch: Snapshot) -> dict[str, Stored]:
@@ -57,24 +57,26 @@ def _by_name(batch: Snapshot) -> dict[str, Stored]:
 
 
 def paired_batch(reference: Snapshot, candidate: Snapshot) -> list[Given]:
-    theirs, own = _by_name(reference), _by_name(candidate)
-    slots = {twin: slot for slot, twin in pair_slots(own, theirs).items()}
-    given = [Given(name, stored, own.get(slots.get(name, "\0"))) for name, stored in theirs.items()]
-    return given + [Given(name, None, own[name]) for name in own if name not in slots.values()]
+    ref, cand = _by_name(reference), _by_name(candidate)
+    slots = {twin: slot for slot, twin in pair_slots(cand, ref).items()}
+    given = [Given(name, stored, cand.get(slots.get(name, "\0"))) for name, stored in ref.items()]
+    return given + [Given(name, None, cand[name]) for name in cand if name not in slots.values()]
 
 
 def align_batch(reference: Snapshot, candidate: Snapshot) -> Snapshot:
-    theirs = _by_name(reference)
-    slots = pair_slots(_by_name(candidate), theirs)
-    shared = {Entry(slot): theirs[twin] for slot, twin in slots.items()}
+    ref = _by_name(reference)
+    slots = pair_slots(_by_name(candidate), ref)
+    shared = {Entry(slot): ref[twin] for slot, twin in slots.items()}
     return replace(candidate, arrays={**candidate.arrays, **shared})
 
 
-def distance_between(theirs: Stored | None, own: Stored | None) -> Distance | None:
+def distance_between(reference: Stored | None, candidate: Stored | None) -> Distance | None:
     """None unless both are there, in one shape, and the reference's is of floats."""
-    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+    if not (
+        reference and candidate and reference.shape == candidate.shape and is_float(reference.dtype)
+    ):
         return None
-    return distance(own.load(), theirs.load())
+    return distance(candidate.load(), reference.load())
 
 
 def _unit_of(stored: Stored) -> float:
@@ -98,26 +100,26 @@ def align_state(
     for entry in reference.arrays:
         slots.setdefault(entry.name, []).append(entry.slot)
     arrays, usual = dict(candidate.arrays), _usual_unit(reference, structure)
-    for entry, own in candidate.arrays.items():
+    for entry, cand in candidate.arrays.items():
         if (link := pairing.link(entry.name, structure)) is None:
             continue
         # Another optimizer may keep the same state under another name.
         others = [slot for slot in slots.get(link.names[0], ()) if slot and slot != entry.slot]
         for slot in [entry.slot, *others] if entry.slot else [""]:
             parts = [reference.arrays.get(Entry(name, slot)) for name in link.names]
-            fit = all(part and len(part.shape) == len(own.shape) for part in parts)
-            theirs = arranged(parts, link.arrange) if fit or not entry.slot else None
-            if theirs is None or theirs.shape != own.shape:
+            fit = all(part and len(part.shape) == len(cand.shape) for part in parts)
+            ref = arranged(parts, link.arrange) if fit or not entry.slot else None
+            if ref is None or ref.shape != cand.shape:
                 continue
-            if not entry.slot and _unit_of(theirs) > max(usual, _unit_of(own), limits.FLOAT32):
+            if not entry.slot and _unit_of(ref) > max(usual, _unit_of(cand), limits.FLOAT32):
                 continue  # what the reference loses by keeping it so narrow has to show
             outright = not entry.slot and entry.name in pairing.tensors
             if (
                 outright
-                or theirs.digest == own.digest
-                or is_near(own.load(), theirs.load(), limits.SAME_TENSOR_UNITS)
+                or ref.digest == cand.digest
+                or is_near(cand.load(), ref.load(), limits.SAME_TENSOR_UNITS)
             ):
-                arrays[entry] = theirs
+                arrays[entry] = ref
                 break
     return replace(candidate, arrays=arrays)
 

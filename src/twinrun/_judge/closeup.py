@@ -43,7 +43,7 @@ def close_up(candidate: Array, reference: Array, exact: Array | None = None) -> 
         types=(reference.dtype.name, candidate.dtype.name),
         differing=int(counts.sum()),
         not_finite=int(counts[-1]),
-        profiles=tuple((axis, _shades(own, peak)) for axis, own in profiles.items()),
+        profiles=tuple((axis, _shades(profile, peak)) for axis, profile in profiles.items()),
         plane=tuple(plane),
         grid=tuple(_shades(line, peak) for line in grid),
         histogram=_histogram(counts[:-1]),
@@ -61,10 +61,10 @@ def _scan(candidate: Array, reference: Array) -> tuple[Array, Array, list[tuple[
     worst: list[tuple[int, float]] = []
     start = 0
     with np.errstate(all="ignore"):
-        for own, theirs in blocks(candidate, reference):
-            error = np.abs(own - theirs)
+        for cand, ref in blocks(candidate, reference):
+            error = np.abs(cand - ref)
             if (odd := np.isnan(error)).any():
-                alike = (own == theirs) | (np.isnan(own) & np.isnan(theirs))
+                alike = (cand == ref) | (np.isnan(cand) & np.isnan(ref))
                 error[odd] = np.where(alike[odd], 0, np.inf)
             code = np.maximum(error.view(np.uint64) >> np.uint64(48), error > 0).astype(np.uint16)
             codes[start : start + code.size] = code
@@ -105,10 +105,12 @@ def _histogram(counts: Array) -> tuple[tuple[int, int, int], ...]:
     return tuple((a - _BIAS, b - _BIAS, int(counts[a:b].sum())) for a, b in pairwise(edges))
 
 
-def _element(at: int, error: float, own: Array, theirs: Array, exact: Array | None) -> Element:
-    place = tuple(map(int, np.unravel_index(at, theirs.shape)))
+def _element(
+    at: int, error: float, candidate: Array, reference: Array, exact: Array | None
+) -> Element:
+    place = tuple(map(int, np.unravel_index(at, reference.shape)))
     wide = None if exact is None or not is_float(exact.dtype) else f"{float(exact[place]):.12g}"
     size = float(f"{error:.3g}")
     return Element(
-        place, str(theirs[place]), str(own[place]), size if size < math.inf else None, wide
+        place, str(reference[place]), str(candidate[place]), size if size < math.inf else None, wide
     )

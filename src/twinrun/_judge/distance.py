@@ -124,13 +124,13 @@ class _Sums:
             ratio(a, b * b) for a, b in zip(squares.tolist(), self._peaks, strict=True)
         ]
 
-    def add(self, mine: Array, theirs: Array) -> None:
-        error = mine - theirs
-        local = _peak(error), _peak(theirs)
+    def add(self, candidate: Array, reference: Array) -> None:
+        error = candidate - reference
+        local = _peak(error), _peak(reference)
         if not (local[0] < limits.MASK_VALUE and local[1] < limits.MASK_VALUE):
-            error, theirs = self._without_special(mine, theirs, error)
-            local = _peak(error), _peak(theirs)
-        for which, values in enumerate((error, theirs)):
+            error, reference = self._without_special(candidate, reference, error)
+            local = _peak(error), _peak(reference)
+        for which, values in enumerate((error, reference)):
             if local[which] > self._peaks[which]:
                 self._squares[which] *= (self._peaks[which] / local[which]) ** 2
                 self._peaks[which] = local[which]
@@ -138,17 +138,17 @@ class _Sums:
                 values /= self._peaks[which]
                 self._squares[which] += float(np.einsum("i,i->", values, values))
 
-    def _without_special(self, mine: Array, theirs: Array, error: Array) -> tuple[Array, Array]:
-        kinds, own = _kind(theirs, self._reference.dtype), _kind(mine, self._own_type)
-        apart = (own != kinds) & ~(np.abs(error) <= np.abs(theirs) / 2)
-        apart |= (own != kinds) & ~np.isfinite(error)
+    def _without_special(self, mine: Array, reference: Array, error: Array) -> tuple[Array, Array]:
+        kinds, candidate = _kind(reference, self._reference.dtype), _kind(mine, self._own_type)
+        apart = (candidate != kinds) & ~(np.abs(error) <= np.abs(reference) / 2)
+        apart |= (candidate != kinds) & ~np.isfinite(error)
         self._misplaced += int(np.count_nonzero(apart))
         plain = (kinds == 0) & ~apart
-        error, theirs = np.where(plain, error, 0), np.where(plain, theirs, 0)
-        if theirs.min() < -limits.MASK_VALUE and self._typical:
-            weight = np.where(theirs < -limits.MASK_VALUE, self._typical / -theirs, 1)
-            error, theirs = error * weight, theirs * weight
-        return error, theirs
+        error, reference = np.where(plain, error, 0), np.where(plain, reference, 0)
+        if reference.min() < -limits.MASK_VALUE and self._typical:
+            weight = np.where(reference < -limits.MASK_VALUE, self._typical / -reference, 1)
+            error, reference = error * weight, reference * weight
+        return error, reference
 
     @cached_property
     def _typical(self) -> float:

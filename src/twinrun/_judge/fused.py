@@ -38,18 +38,18 @@ def _compiled(function: Callable[..., Any]) -> Any:
 @intrinsic  # type: ignore[untyped-decorator]
 def _wide(typing: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (own,) = args
+        (element,) = args
         if value == numba.uint16 and _converts_halves():
-            own = builder.fpext(builder.bitcast(own, ir.HalfType()), _FLOAT)
+            element = builder.fpext(builder.bitcast(element, ir.HalfType()), _FLOAT)
         elif value in (numba.int16, numba.uint16):
-            own = builder.zext(own, ir.IntType(32))
-            own = (
-                _from_half(builder, own)
+            element = builder.zext(element, ir.IntType(32))
+            element = (
+                _from_half(builder, element)
                 if value == numba.uint16
-                else builder.shl(own, own.type(16))
+                else builder.shl(element, element.type(16))
             )
-            own = builder.bitcast(own, _FLOAT)
-        return own if value == numba.float64 else builder.fpext(own, _DOUBLE)
+            element = builder.bitcast(element, _FLOAT)
+        return element if value == numba.float64 else builder.fpext(element, _DOUBLE)
 
     return numba.float64(value), build
 
@@ -68,8 +68,8 @@ def _from_half(builder: Any, bits: Any) -> Any:
     bias = builder.select(is_special, number(224 << 23), number(112 << 23))
     normal = builder.add(builder.shl(size, number(13)), bias)
     small = builder.bitcast(builder.fmul(builder.sitofp(size, _FLOAT), _FLOAT(2.0**-24)), number)
-    own = builder.select(builder.icmp_unsigned("<", size, number(0x400)), small, normal)
-    return builder.or_(own, builder.shl(builder.xor(bits, size), number(16)))
+    magnitude = builder.select(builder.icmp_unsigned("<", size, number(0x400)), small, normal)
+    return builder.or_(magnitude, builder.shl(builder.xor(bits, size), number(16)))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -136,21 +136,21 @@ def _fetch_ahead(part: Array) -> None:
 
 
 @_compiled
-def _with_pair(sums: _Sums, own: Any, theirs: Any) -> _Sums:
+def _with_pair(sums: _Sums, candidate: Any, reference: Any) -> _Sums:
     errors, sizes, worst, largest = sums
-    value = _wide(theirs)
-    error = _minus(_wide(own), value)
+    value = _wide(reference)
+    error = _minus(_wide(candidate), value)
     worst, largest = _larger(worst, abs(error)), _larger(largest, abs(value))
     return errors + error * error, sizes + value * value, worst, largest
 
 
 @_compiled
-def norms(own: Array, theirs: Array, block: int) -> Array:
-    """For each block: the sums of squares of the error and of `theirs`, and their peaks."""
-    found = np.empty(((own.size + block - 1) // block, 4))
-    stretch = _STRETCH // min(own.itemsize, theirs.itemsize)
+def norms(candidate: Array, reference: Array, block: int) -> Array:
+    """For each block: the sums of squares of the error and of `reference`, and their peaks."""
+    found = np.empty(((candidate.size + block - 1) // block, 4))
+    stretch = _STRETCH // min(candidate.itemsize, reference.itemsize)
     for number in range(len(found)):
-        mine, other = own[number * block :][:block], theirs[number * block :][:block]
+        mine, other = candidate[number * block :][:block], reference[number * block :][:block]
         sums = (0.0, 0.0, 0.0, 0.0)
         for start in range(0, mine.size, stretch):
             my_part, other_part = mine[start:][:stretch], other[start:][:stretch]
@@ -166,11 +166,11 @@ def norms(own: Array, theirs: Array, block: int) -> Array:
 
 
 @_compiled
-def _margin(own: Any, theirs: Any, share: float, least: float) -> Any:
-    """Below zero if they are apart. NaN if either is, or if `theirs` is infinite."""
-    value = _wide(theirs)
+def _margin(candidate: Any, reference: Any, share: float, least: float) -> Any:
+    """Below zero if they are apart. NaN if either is, or if `reference` is infinite."""
+    value = _wide(reference)
     allowed = share * abs(value)
-    return _minus(allowed if allowed > least else least, abs(_minus(_wide(own), value)))
+    return _minus(allowed if allowed > least else least, abs(_minus(_wide(candidate), value)))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -181,10 +181,10 @@ def _are_neighbours(typing: Any, first: Any, second: Any) -> Any:
         if first != second:
             return context.get_constant(numba.boolean, False)
         number = ir.IntType(first.bitwidth)
-        own, theirs = (builder.bitcast(value, number) for value in args)
+        candidate, reference = (builder.bitcast(value, number) for value in args)
         below = partial(builder.icmp_unsigned, "<")
-        near = below(builder.add(builder.sub(own, theirs), number(1)), number(3))
-        for bits in (own, theirs):
+        near = below(builder.add(builder.sub(candidate, reference), number(1)), number(3))
+        for bits in (candidate, reference):
             size = builder.and_(bits, number((1 << number.width - 1) - 1))
             near = builder.and_(near, below(size, number(_INFINITY[first])))
         return near
@@ -193,26 +193,26 @@ def _are_neighbours(typing: Any, first: Any, second: Any) -> Any:
 
 
 @_compiled
-def _count_apart(own: Array, theirs: Array, share: float, least: float) -> int:
+def _count_apart(candidate: Array, reference: Array, share: float, least: float) -> int:
     wrong, margins = 0, 0.0
-    for at in range(own.size):
-        margin = _margin(own[at], theirs[at], share, least)
+    for at in range(candidate.size):
+        margin = _margin(candidate[at], reference[at], share, least)
         wrong, margins = wrong + (margin < 0), margins + margin
-    for at in range(own.size if np.isnan(margins) else 0):
-        a, b = _wide(own[at]), _wide(theirs[at])
+    for at in range(candidate.size if np.isnan(margins) else 0):
+        a, b = _wide(candidate[at]), _wide(reference[at])
         wrong += np.isnan(_margin(a, b, share, least)) & (a != b) & ((a == a) | (b == b))
     return wrong
 
 
 @_compiled
-def count_apart(own: Array, theirs: Array, share: float, least: float, block: int) -> int:
+def count_apart(candidate: Array, reference: Array, share: float, least: float, block: int) -> int:
     """The elements that are off by more than `share` of themselves, and by more than `least`.
 
     The two must allow for one last place.
     """
     wrong = 0
-    for start in range(0, own.size, block):
-        mine, other, near = own[start:][:block], theirs[start:][:block], True
+    for start in range(0, candidate.size, block):
+        mine, other, near = candidate[start:][:block], reference[start:][:block], True
         for at in range(mine.size):
             near &= _are_neighbours(mine[at], other[at])
         if not near:
@@ -222,12 +222,12 @@ def count_apart(own: Array, theirs: Array, share: float, least: float, block: in
 
 @_compiled
 def count_and_norms(
-    own: Array, theirs: Array, share: float, least: float, block: int
+    candidate: Array, reference: Array, share: float, least: float, block: int
 ) -> tuple[int, Array]:
     """Both, of one block after another, while it is in the cache."""
-    wrong, found = 0, np.empty(((own.size + block - 1) // block, 4))
+    wrong, found = 0, np.empty(((candidate.size + block - 1) // block, 4))
     for number in range(len(found)):
-        mine, other = own[number * block :][:block], theirs[number * block :][:block]
+        mine, other = candidate[number * block :][:block], reference[number * block :][:block]
         found[number] = norms(mine, other, block)[0]
         wrong += _count_apart(mine, other, share, least)
     return wrong, found
@@ -235,14 +235,19 @@ def count_and_norms(
 
 @_compiled
 def worst_in_units(
-    own: Array, theirs: Array, old: Array, new: Array, terms: tuple[float, ...], as_excess: bool
+    candidate: Array,
+    reference: Array,
+    old: Array,
+    new: Array,
+    terms: tuple[float, ...],
+    as_excess: bool,
 ) -> float:
     """The largest finite error beyond two units of an element, or else counted in such units."""
     grain, per_change, least = terms
     worst = 0
-    for at in range(own.size):
+    for at in range(candidate.size):
         before, after = _wide(old[at]), _wide(new[at])
-        error = abs(_minus(_wide(own[at]), _wide(theirs[at])))
+        error = abs(_minus(_wide(candidate[at]), _wide(reference[at])))
         size = _magnitude(max(_rank(before), _rank(after)))
         unit = grain * size + per_change * abs(_minus(after, before)) + least
         found = _minus(error, 2 * unit) if as_excess else error / unit

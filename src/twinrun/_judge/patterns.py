@@ -59,8 +59,8 @@ def wrong_places(candidate: Array, reference: Array) -> Array:
     """The elements that carry the error, leaving out those that merely round differently."""
 
     def errors() -> Iterator[Array]:
-        for own, theirs in blocks(candidate, reference):
-            error = np.abs(np.subtract(own, theirs, out=own), out=own)
+        for cand, ref in blocks(candidate, reference):
+            error = np.abs(np.subtract(cand, ref, out=cand), out=cand)
             is_plain = error.max() < np.inf
             yield (
                 error if is_plain else np.nan_to_num(error, posinf=float(np.finfo(np.float32).max))
@@ -72,11 +72,11 @@ def wrong_places(candidate: Array, reference: Array) -> Array:
     return np.concatenate(found or [np.empty(0, bool)]).reshape(reference.shape)
 
 
-def _not_finite(mine: Array, theirs: Array) -> str | None:
-    if np.isfinite(mine).all() and np.isfinite(theirs).all():
+def _not_finite(candidate: Array, reference: Array) -> str | None:
+    if np.isfinite(candidate).all() and np.isfinite(reference).all():
         return None
     for name, test in (("NaN", np.isnan), ("an infinity", np.isinf)):
-        for who, a, b in (("it", mine, theirs), ("the reference", theirs, mine)):
+        for who, a, b in (("it", candidate, reference), ("the reference", reference, candidate)):
             if (places := test(a) & ~test(b)).any():
                 first = [int(i) for i in np.argwhere(places)[0]] if places.ndim else []
                 where = f" in {int(places.sum()):,} of {places.size:,} places, first at {first}"
@@ -87,23 +87,23 @@ def _not_finite(mine: Array, theirs: Array) -> str | None:
 
 
 def _of_value(candidate: Array, reference: Array) -> str | None:
-    mine, theirs = candidate.astype(np.float64), reference.astype(np.float64)
-    plain = np.isfinite(mine) & np.isfinite(theirs)
-    mine, theirs = mine[plain], theirs[plain]
-    error = mine - theirs
+    cand, ref = candidate.astype(np.float64), reference.astype(np.float64)
+    plain = np.isfinite(cand) & np.isfinite(ref)
+    cand, ref = cand[plain], ref[plain]
+    error = cand - ref
     if not error.any():
         return None
-    is_varied = len(np.unique(mine[:1024])) > 3  # a few round numbers fit any type
+    is_varied = len(np.unique(cand[:1024])) > 3  # a few round numbers fit any type
     for narrow in map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32)):
-        close = np.linalg.norm(error) < 8 * unit(narrow) * np.linalg.norm(theirs)
+        close = np.linalg.norm(error) < 8 * unit(narrow) * np.linalg.norm(ref)
         if close and _fits(candidate, narrow) and not _fits(reference, narrow) and is_varied:
             return f"its values are rounded to {narrow.name}"
-    if theirs.any():
-        excess = float(error @ theirs / (theirs @ theirs))
-        if np.linalg.norm(error - excess * theirs) < _RESIDUE * np.linalg.norm(error):
+    if ref.any():
+        excess = float(error @ ref / (ref @ ref))
+        if np.linalg.norm(error - excess * ref) < _RESIDUE * np.linalg.norm(error):
             digits = min(12, max(4, 3 - int(np.floor(np.log10(abs(excess))))))
-            factor = float(mine @ theirs / (theirs @ theirs))
-            if np.linalg.norm(mine - factor * theirs) < _RESIDUE * np.linalg.norm(mine):
+            factor = float(cand @ ref / (ref @ ref))
+            if np.linalg.norm(cand - factor * ref) < _RESIDUE * np.linalg.norm(cand):
                 return f"it is the reference's times a constant factor, {factor:.{digits}g}"
     if error.std() < _RESIDUE * abs(error.mean()):
         return f"it is the reference's plus a constant, {error.mean():.4g}"
@@ -120,15 +120,19 @@ def _transposed(candidate: Array, reference: Array) -> str | None:
             # The corner of a large tensor is enough to tell.
             side = round(_SAMPLE ** (1 / reference.ndim)) if reference.size > _SAMPLE else None
             corner = (slice(side),) * reference.ndim
-            if _close(*(own[corner].astype(np.float64) for own in (candidate, swapped, reference))):
+            if _close(
+                *(array[corner].astype(np.float64) for array in (candidate, swapped, reference))
+            ):
                 return f"it is the reference's transpose, with axes {a} and {b} swapped"
     return None
 
 
-def _close(mine: Array, guess: Array, theirs: Array) -> bool:
+def _close(candidate: Array, guess: Array, reference: Array) -> bool:
     """Whether `guess` is far nearer to the candidate than the reference is."""
-    error = np.linalg.norm(mine - theirs if mine.shape == theirs.shape else theirs)
-    return bool(np.linalg.norm(mine - guess) < _RESIDUE / 5 * error)
+    error = np.linalg.norm(
+        candidate - reference if candidate.shape == reference.shape else reference
+    )
+    return bool(np.linalg.norm(candidate - guess) < _RESIDUE / 5 * error)
 
 
 def _of_place(wrong: Array) -> str | None:

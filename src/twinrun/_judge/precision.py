@@ -15,7 +15,7 @@ _SAMPLE = 1 << 18
 def _bulk(first: Array, second: Array) -> float:
     """The error that all but the worst elements stay within. A flipped top-k moves only a few."""
     picked = np.random.default_rng(0).integers(first.size, size=_SAMPLE)
-    a, b = (own.reshape(-1)[picked if first.size > _SAMPLE else ...] for own in (first, second))
+    a, b = (array.reshape(-1)[picked if first.size > _SAMPLE else ...] for array in (first, second))
     with np.errstate(all="ignore"):
         errors = np.abs(np.subtract(a, b, dtype=np.float64))
     return float(np.quantile(np.nan_to_num(errors, nan=0, posinf=0), limits.BULK))
@@ -37,10 +37,12 @@ def times_the_least_loss(
     if np.abs(exact).max(initial=0) <= limits.FLOAT32 * found.error.rms:
         return 0.0  # it cancels to zero, so it has no size of which to lose a share
     rounding = share * found.size.rms
-    floor = max([rounding, *(distance(own, exact).error.rms for own in moved)])
+    floor = max([rounding, *(distance(array, exact).error.rms for array in moved)])
     if (times := ratio(found.error.rms, floor)) <= allowed:
         return times
-    return min(times, ratio(_bulk(*sides), max([rounding, *(_bulk(own, exact) for own in moved)])))
+    return min(
+        times, ratio(_bulk(*sides), max([rounding, *(_bulk(array, exact) for array in moved)]))
+    )
 
 
 @dataclass

@@ -37,7 +37,7 @@ def is_same_number(a: float, b: float, types: Iterable[np.dtype[Any]]) -> bool:
     with np.errstate(all="ignore"):
         stored = [(np.array(x).astype(t), x, y) for t in types for x, y in ((a, b), (b, a))]
     return any(
-        math.isclose(float(held), own, rel_tol=limits.PRINTED_TOLERANCE)
+        math.isclose(float(held), value, rel_tol=limits.PRINTED_TOLERANCE)
         and is_rounded(held, np.array(other))
-        for held, own, other in stored
+        for held, value, other in stored
     )

@@ -143,18 +143,18 @@ def noise_floor(sample: Sample, context: Context) -> Norms:
     """The reference's distance from its float64 run, and at least one rounding unit."""
     reference = sample.reference
     exact = reference if sample.wide_reference is None else sample.wide_reference
-    own = distance(reference if sample.modelled is None else sample.modelled, exact)
+    error = distance(reference if sample.modelled is None else sample.modelled, exact)
     tiny = max(tiniest(a.dtype) for a in (reference, sample.candidate) if is_float(a.dtype))
-    return own.error.at_least(own.size * _grain(sample, context)).at_least(Norms(tiny, tiny))
+    return error.error.at_least(error.size * _grain(sample, context)).at_least(Norms(tiny, tiny))
 
 
 def _grain(sample: Sample, context: Context) -> float:
     """The rounding unit of the reference's type, or of the narrower one that was asked for."""
-    own = unit(sample.reference.dtype)
+    stored_unit = unit(sample.reference.dtype)
     if context.narrowed:
-        return max(own, context.precision)
+        return max(stored_unit, context.precision)
     # A Python float or a float64 tensor in a float32 model was still computed from float32.
-    return max(own, min(context.precision, limits.FLOAT32))
+    return max(stored_unit, min(context.precision, limits.FLOAT32))
 
 
 def _judge_formula(
@@ -190,11 +190,11 @@ def _hides_an_error(sample: Sample, grain: float) -> bool:
     assert sample.wide_reference is not None and sample.wide_candidate is not None
     arrays = sample.reference, sample.candidate, sample.wide_reference, sample.wide_candidate
     with np.errstate(all="ignore"):
-        for theirs, own, exact, twin in blocks(*arrays):
-            floor = np.maximum(np.abs(theirs - exact), grain * np.abs(exact))
+        for reference, candidate, exact, twin in blocks(*arrays):
+            floor = np.maximum(np.abs(reference - exact), grain * np.abs(exact))
             line = np.maximum(limits.KERNEL_FLOORS * floor, limits.FORMULA_FLOORS * limits.FLOAT32)
             gap = twin - exact
-            stays = np.abs(own - theirs - gap) < limits.FLIP_SHRINKS_TO * np.abs(gap)
+            stays = np.abs(candidate - reference - gap) < limits.FLIP_SHRINKS_TO * np.abs(gap)
             if (stays & (np.abs(gap) > line) & (exact > -limits.MASK_VALUE)).any():
                 return True
     return False

@@ -41,7 +41,7 @@ def judge_shaken(sample: Sample, shaken: Sequence[Array], context: Context) -> R
     if not shaken:
         return judge(sample, context)
     real, grain = distance(candidate, reference), max(unit(reference.dtype), context.precision)
-    moves = [distance(own, reference).error for own in shaken]
+    moves = [distance(array, reference).error for array in shaken]
     moved = Norms(median_low(m.rms for m in moves), median_low(m.peak for m in moves))
     tiny = tiniest(reference.dtype)
     floor = moved.at_least(real.size * grain).at_least(Norms(tiny, tiny))

@@ -73,8 +73,8 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 def _processors() -> int:
-    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(own or 1, _MOST_THREADS)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_THREADS)
 
 
 def _readable(piece: Array) -> Array:

@@ -16,12 +16,13 @@ _COARSE = frozenset(
 )
 
 
-def same_bits(own: Array, theirs: Array) -> bool:
-    if own.dtype != theirs.dtype or own.shape != theirs.shape:
+def same_bits(candidate: Array, reference: Array) -> bool:
+    if candidate.dtype != reference.dtype or candidate.shape != reference.shape:
         return False
-    word = np.uint8 if own.nbytes % 8 else np.uint64
+    word = np.uint8 if candidate.nbytes % 8 else np.uint64
     a, b = (
-        np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(word) for array in (own, theirs)
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8).view(word)
+        for array in (candidate, reference)
     )
     if (a[:_GLANCE] != b[:_GLANCE]).any():
         return False
@@ -33,52 +34,62 @@ def _are_equal(a: Array, b: Array) -> bool:
     return all((a[piece] == b[piece]).all() for piece in pieces)
 
 
-def _allowed(own: Array, theirs: Array) -> tuple[float, float]:
+def _allowed(candidate: Array, reference: Array) -> tuple[float, float]:
     """As a share of an element, and at least."""
-    share = limits.STORED_UNITS * unit(max(own.dtype, theirs.dtype, key=unit))
-    return share, max(float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (own, theirs))
+    share = limits.STORED_UNITS * unit(max(candidate.dtype, reference.dtype, key=unit))
+    return share, max(
+        float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (candidate, reference)
+    )
 
 
-def how_far_beyond(own: Array, theirs: Array) -> tuple[int, Distance | None]:
+def how_far_beyond(candidate: Array, reference: Array) -> tuple[int, Distance | None]:
     """`beyond_rounding`, and the distance if some elements are and the reference is of floats."""
-    if own.dtype in _COARSE or theirs.dtype in _COARSE:
-        wrong = _beyond_a_cast(own, theirs)
-        return wrong, distance(own, theirs) if wrong and is_float(theirs.dtype) else None
-    floats = is_float(own.dtype) and is_float(theirs.dtype)
-    fused = loops_for(_GLANCE) if floats and own.size > BLOCK else None
+    if candidate.dtype in _COARSE or reference.dtype in _COARSE:
+        wrong = _beyond_a_cast(candidate, reference)
+        return wrong, distance(candidate, reference) if wrong and is_float(
+            reference.dtype
+        ) else None
+    floats = is_float(candidate.dtype) and is_float(reference.dtype)
+    fused = loops_for(_GLANCE) if floats and candidate.size > BLOCK else None
     # Where the start is wrong the distance will be needed, and one pass gives both.
-    if fused and beyond_rounding(own.flat[:_GLANCE], theirs.flat[:_GLANCE]):
-        terms = *_allowed(own, theirs), BLOCK
-        pieces = spread(lambda *both: fused.count_and_norms(*both, *terms), own, theirs)
+    if fused and beyond_rounding(candidate.flat[:_GLANCE], reference.flat[:_GLANCE]):
+        terms = *_allowed(candidate, reference), BLOCK
+        pieces = spread(lambda *both: fused.count_and_norms(*both, *terms), candidate, reference)
         counts, measured = zip(*pieces, strict=True)
-        return sum(counts), distance(own, theirs, measured)
-    wrong = beyond_rounding(own, theirs)
-    return wrong, distance(own, theirs) if wrong and is_float(theirs.dtype) else None
+        return sum(counts), distance(candidate, reference, measured)
+    wrong = beyond_rounding(candidate, reference)
+    return wrong, distance(candidate, reference) if wrong and is_float(reference.dtype) else None
 
 
-def _beyond_a_cast(own: Array, theirs: Array) -> int:
+def _beyond_a_cast(candidate: Array, reference: Array) -> int:
     """In one coarse type elements must be equal. Across two types, less than a place apart."""
-    is_cast = own.dtype != theirs.dtype and is_float(own.dtype) and is_float(theirs.dtype)
-    share, least = _allowed(own, theirs) if is_cast else (0.0, 0.0)
+    is_cast = (
+        candidate.dtype != reference.dtype
+        and is_float(candidate.dtype)
+        and is_float(reference.dtype)
+    )
+    share, least = _allowed(candidate, reference) if is_cast else (0.0, 0.0)
     wrong = 0
     with np.errstate(all="ignore"):
-        for a, b in blocks(own, theirs):
+        for a, b in blocks(candidate, reference):
             near = np.abs(a - b) < np.maximum(share * np.minimum(np.abs(a), np.abs(b)), least)
             wrong += int(np.count_nonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b)))))
     return wrong
 
 
-def beyond_rounding(own: Array, theirs: Array) -> int:
+def beyond_rounding(candidate: Array, reference: Array) -> int:
     """How many elements differ by more than storing them in the narrower type explains."""
-    if not (is_float(own.dtype) and is_float(theirs.dtype)):
-        return int(np.count_nonzero(own != theirs))
-    share, least = _allowed(own, theirs)
-    if fused := loops_for(own.size):
+    if not (is_float(candidate.dtype) and is_float(reference.dtype)):
+        return int(np.count_nonzero(candidate != reference))
+    share, least = _allowed(candidate, reference)
+    if fused := loops_for(candidate.size):
         terms = share, least, BLOCK
-        return int(sum(spread(lambda *both: fused.count_apart(*both, *terms), own, theirs)))
+        return int(
+            sum(spread(lambda *both: fused.count_apart(*both, *terms), candidate, reference))
+        )
     wrong = 0
     with np.errstate(all="ignore"):
-        for a, b in blocks(own, theirs):
+        for a, b in blocks(candidate, reference):
             near = np.isfinite(b) & (np.abs(a - b) <= np.maximum(share * np.abs(b), least))
             wrong += int(np.count_nonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b)))))
     return wrong

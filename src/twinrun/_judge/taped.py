@@ -36,8 +36,8 @@ def without_stale_twin(
     sample: Sample, before: Array | None, phase: Phase, context: Context
 ) -> Sample:
     """A rank's tape may lack what a collective's callback did in another thread."""
-    own = Sample(sample.candidate, sample.candidate, sample.wide_candidate)
-    stale = without_stale(own, before, phase, context).wide_reference is None
+    alone = Sample(sample.candidate, sample.candidate, sample.wide_candidate)
+    stale = without_stale(alone, before, phase, context).wide_reference is None
     return replace(sample, wide_candidate=None) if stale else sample
 
 

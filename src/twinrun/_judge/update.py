@@ -82,12 +82,12 @@ def _worst(arrays: tuple[Array, ...], terms: tuple[float, float, float], as_exce
     """The largest finite error beyond two units of an element, or else counted in such units."""
     if fused := loops_for(2 * arrays[0].size):
         return float(
-            max(spread(lambda *own: fused.worst_in_units(*own, terms, as_excess), *arrays))
+            max(spread(lambda *pieces: fused.worst_in_units(*pieces, terms, as_excess), *arrays))
         )
     (grain, per_change, least), worst = terms, 0.0
     with np.errstate(all="ignore"):
-        for own, theirs, old, new in blocks(*arrays):
-            size, error = np.maximum(np.abs(old), np.abs(new)), np.abs(own - theirs)
+        for candidate, reference, old, new in blocks(*arrays):
+            size, error = np.maximum(np.abs(old), np.abs(new)), np.abs(candidate - reference)
             one = grain * size + per_change * np.abs(new - old) + least
             found = error - 2 * one if as_excess else error / one
             worst = max(worst, float(found[np.isfinite(found)].max(initial=0)))
@@ -96,7 +96,9 @@ def _worst(arrays: tuple[Array, ...], terms: tuple[float, float, float], as_exce
 
 def cost_of_rounding(settings: Mapping[str, object]) -> float:
     """In rounding units of the change. A decay of 0.999 in float32 leaves few bits to 0.001."""
-    values = [v for own in settings.values() for v in (own if isinstance(own, tuple) else [own])]
+    values = [
+        v for value in settings.values() for v in (value if isinstance(value, tuple) else [value])
+    ]
     decays = [value for value in values if isinstance(value, float) and 0 < value < 1]
     return max([limits.KERNEL_FLOORS, *(1 / (1 - decay) for decay in decays)])
 

@@ -8,14 +8,16 @@ from twinrun._report import count
 from twinrun._side import Array
 
 
-def how_far(what: str, own: Array, theirs: Array, ruling: Ruling) -> str:
-    if own.shape != theirs.shape:
-        return f"{what} has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
-    if is_float(own.dtype) != is_float(theirs.dtype):
-        return f"{what} is {own.dtype.name}, and the reference's {theirs.dtype.name}"
-    if not is_float(theirs.dtype) and (wrong := int((own != theirs).sum())):
-        return f"{what} differs in {wrong:,} of {count(own.size, 'element')}"
-    found = distance(own, theirs)
+def how_far(what: str, candidate: Array, reference: Array, ruling: Ruling) -> str:
+    if candidate.shape != reference.shape:
+        return (
+            f"{what} has shape {list(candidate.shape)}, and the reference's {list(reference.shape)}"
+        )
+    if is_float(candidate.dtype) != is_float(reference.dtype):
+        return f"{what} is {candidate.dtype.name}, and the reference's {reference.dtype.name}"
+    if not is_float(reference.dtype) and (wrong := int((candidate != reference).sum())):
+        return f"{what} differs in {wrong:,} of {count(candidate.size, 'element')}"
+    found = distance(candidate, reference)
     if found.misplaced:
         return f"{what} differs in where it is finite"
     if not found.error.peak:

@@ -40,7 +40,7 @@ class Document:
 
     def __post_init__(self) -> None:
         for name in ("reference", "command"):
-            object.__setattr__(self, name, (own := getattr(self, name)) and masked(own))
+            object.__setattr__(self, name, (text := getattr(self, name)) and masked(text))
 
     @property
     def verdict(self) -> Verdict:
@@ -50,7 +50,7 @@ class Document:
 
     @property
     def worst_first(self) -> list[Report]:
-        return sorted(self.reports, key=lambda own: min(_WORST_FIRST.index(own.verdict), 2))
+        return sorted(self.reports, key=lambda report: min(_WORST_FIRST.index(report.verdict), 2))
 
     @property
     def title(self) -> str:
@@ -84,8 +84,8 @@ def environment() -> dict[str, str]:
         found = {}
     found["python"] = platform.python_version()
     for name in _LIBRARIES:
-        if own := getattr(sys.modules.get(name), "__version__", None):
-            found[name] = str(own)
+        if found_version := getattr(sys.modules.get(name), "__version__", None):
+            found[name] = str(found_version)
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda and cuda.is_initialized():
         found["gpu"] = cuda.get_device_name()

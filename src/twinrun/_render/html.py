@@ -26,11 +26,11 @@ def to_html(document: Document) -> str:
     reports = document.worst_first
     data = [
         {
-            "detail": own.detail,
-            "verdict": own.verdict,
-            "findings": [(f.phase, f.where, f.tensor) for f in own.findings],
+            "detail": report.detail,
+            "verdict": report.verdict,
+            "findings": [(f.phase, f.where, f.tensor) for f in report.findings],
         }
-        for own in reports
+        for report in reports
     ]
     templates = jinja2.Environment(
         autoescape=True,

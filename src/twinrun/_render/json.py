@@ -63,9 +63,11 @@ def read(path: Path) -> Document:
         raise UsageError(
             f"{path} is damaged: a report's notes do not fit their codes. {_WRITE_ONE}"
         )
-    if any(bool(own.findings) != (own.verdict is Verdict.DIVERGED) for own in document.reports):
+    if any(
+        bool(report.findings) != (report.verdict is Verdict.DIVERGED) for report in document.reports
+    ):
         raise UsageError(f"{path} is damaged: a verdict does not fit its findings. {_WRITE_ONE}")
-    if not all(_holds_together(own.detail) for own in document.reports if own.detail):
+    if not all(_holds_together(report.detail) for report in document.reports if report.detail):
         raise UsageError(f"{path} is damaged: a report's detail does not fit. {_WRITE_ONE}")
     return document
 
@@ -105,5 +107,5 @@ def _holds_together(detail: Detail) -> bool:
         and all(OUTSIDE <= row.module < len(detail.modules) for row in detail.rows)
         and all(row.phase in phases and marks.issuperset(row.marks) for row in detail.rows)
         and all(len(row.marks) == len(detail.columns) for row in detail.rows)
-        and all(0 <= own.row < len(detail.rows) for own in detail.close_ups)
+        and all(0 <= close_up.row < len(detail.rows) for close_up in detail.close_ups)
     )

@@ -34,4 +34,6 @@ def to_junit(document: Document) -> str:
 
 
 def _add(parent: XML.Element, tag: str, **attributes: str) -> XML.Element:
-    return XML.SubElement(parent, tag, {name: harmless(own) for name, own in attributes.items()})
+    return XML.SubElement(
+        parent, tag, {name: harmless(value) for name, value in attributes.items()}
+    )

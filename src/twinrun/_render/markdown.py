@@ -19,10 +19,10 @@ def to_markdown(document: Document) -> str:
             verdict = report.verdict if agrees(report) else f"**{report.verdict}**"
             parts.append(_row(_cell(report.candidate), verdict, _cell(in_one_line(report))))
         parts.append("\n")
-    parts += [_block(str(own)) for own in reports if len(reports) == 1 or not agrees(own)]
-    if len(reports) > 1 and (fine := [str(own) for own in reports if agrees(own)]):
+    parts += [_block(str(report)) for report in reports if len(reports) == 1 or not agrees(report)]
+    if len(reports) > 1 and (fine := [str(report) for report in reports if agrees(report)]):
         parts.append(_folded("What the agreeing checks covered", "\n".join(fine)))
-    if skipped := [f"{own.candidate}: {own.reason}" for own in document.skipped]:
+    if skipped := [f"{skipped.candidate}: {skipped.reason}" for skipped in document.skipped]:
         parts.append(_folded(f"{count(len(skipped), 'variant')} skipped", "\n".join(skipped)))
     versions = ", ".join(f"{name} {value}" for name, value in document.environment.items())
     if origin := "\n".join(filter(None, [document.command, versions and f"# {versions}"])):

@@ -31,24 +31,29 @@ def of_ranks(report: Report) -> list[tuple[str, list[Cell]]]:
     def findings(rank: int) -> tuple[Finding, ...]:
         return tuple(finding for finding, ranks in shown if rank in ranks or not ranks)
 
-    def cells(own: tuple[Finding, ...]) -> list[Cell]:
+    def cells(findings: tuple[Finding, ...]) -> list[Cell]:
         return [
-            _fault(phase, own) or (Cell("rounding", "✓ no finding") if phase in wrong else other)
+            _fault(phase, findings)
+            or (Cell("rounding", "✓ no finding") if phase in wrong else other)
             for phase, other in zip(Phase, plain, strict=True)
         ]
 
     if size <= 8:
         groups = [(findings(rank), [rank]) for rank in range(size if size > 1 else 0)]
     else:
-        groups = [(own, [*ranks]) for own, ranks in groupby(range(size), findings)]
-    return [(rank_names(ranks), cells(own)) for own, ranks in groups]
+        groups = [(shared, [*ranks]) for shared, ranks in groupby(range(size), findings)]
+    return [(rank_names(ranks), cells(shared)) for shared, ranks in groups]
 
 
 def _fault(phase: Phase, findings: tuple[Finding, ...]) -> Cell | None:
-    if not (own := [finding for finding in findings if finding.phase is phase]):
+    if not (in_phase := [finding for finding in findings if finding.phase is phase]):
         return None
-    place = f"at step {own[0].step}" if own[0].where is None else f"in {module_name(own[0].where)}"
-    return Cell("diverged", f"✕ {place}" + (f" +{len(own) - 1}" if own[1:] else ""))
+    place = (
+        f"at step {in_phase[0].step}"
+        if in_phase[0].where is None
+        else f"in {module_name(in_phase[0].where)}"
+    )
+    return Cell("diverged", f"✕ {place}" + (f" +{len(in_phase) - 1}" if in_phase[1:] else ""))
 
 
 def _without_fault(report: Report, phase: Phase) -> Cell:

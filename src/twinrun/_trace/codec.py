@@ -144,7 +144,7 @@ def _stats_out(stats: OperatorStats) -> dict[str, Any]:
         "constants": sorted(map(_setting_out, stats.constants), key=str),
         "readings": sorted(map(_setting_out, stats.readings), key=str),
         "did": [name for name in ("drew", "drew_unshared", "compiled") if getattr(stats, name)],
-    } | {name: own for name in ("precision", "running_sum") if (own := getattr(stats, name))}
+    } | {name: value for name in ("precision", "running_sum") if (value := getattr(stats, name))}
 
 
 def _stats_in(data: Any) -> OperatorStats:
@@ -189,8 +189,8 @@ def _call_in(data: Any) -> Call:
 
 def _trace_in(data: Any, tensors: Mapping[str, Stored]) -> Trace:
     trace = Trace()
-    for own, by, gradients_on in data["calls"]:
-        call, caller = _call_in(own), None if by is None else _call_in(by)
+    for listed, by, gradients_on in data["calls"]:
+        call, caller = _call_in(listed), None if by is None else _call_in(by)
         # A caller comes before its calls, so that none can be its own.
         if call in trace.callers or (caller and caller not in trace.callers):
             raise ValueError
@@ -226,7 +226,7 @@ def step_in(number: int, data: Any, tensors: Mapping[str, Stored]) -> Step:
     }
     if data["precision"] not in limits.UNITS or not all(constants[i] for i in data["targets"]):
         raise ValueError
-    stats = {path: _stats_in(own) for path, own in data["work"]}
+    stats = {path: _stats_in(module_stats) for path, module_stats in data["work"]}
     return Step(
         number,
         Snapshot(state),

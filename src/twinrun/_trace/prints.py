@@ -26,7 +26,7 @@ class LogWriter:
 
     def add(self, number: int, prints: Prints) -> int:
         """Gives the bytes written. Names are written only when they change."""
-        packed = b"".join(_PRINT.pack(*own) for own in prints.values())
+        packed = b"".join(_PRINT.pack(*fingerprint) for fingerprint in prints.values())
         line: dict[str, object] = {"step": number, "prints": base64.b64encode(packed).decode()}
         if self._names != [*prints]:
             line["names"] = self._names = [*prints]

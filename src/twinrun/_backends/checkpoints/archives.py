@@ -59,7 +59,7 @@ def open_archive(path: Path, stack: ExitStack) -> Weights:
         elif name.endswith(".json") and not is_torch:
             others.append((shown, settings.of_text(archive.read(name))))
         else:
-            read = lazily(path, lambda own: member(span, archive, own).array(), name)
+            read = lazily(path, lambda file: member(span, archive, file).array(), name)
             others.append((shown, Entry(read, unread="it is in no format that diff reads")))
     add_tree(weights, path, Node(children=saved), meanings_for(span))
     if others and weights.entries:

@@ -53,14 +53,14 @@ def open_distributed(path: Path) -> Weights:
             shards[index.state["fqn"]][shard.offsets] = shard
             weights.companions.add(shard.span.path)
     for name, kind in kinds.items():
-        own, found = [shard for _, shard in sorted(shards[name].items())], Weights()
-        if not all(shard.is_plain for shard in own):
+        ordered, found = [shard for _, shard in sorted(shards[name].items())], Weights()
+        if not all(shard.is_plain for shard in ordered):
             why = "it is stored compressed, or in another form than that of torch.save"
-            found.add(name, Entry(lazily(path, _bytes, own), unread=why))
+            found.add(name, Entry(lazily(path, _bytes, ordered), unread=why))
         elif kind.name.endswith("TensorStorageMetadata"):
-            found.add(name, Entry(lazily(path, _joined, path, name, kind.state["size"], own)))
+            found.add(name, Entry(lazily(path, _joined, path, name, kind.state["size"], ordered)))
         else:
-            add_tree(found, path, {name: _content(own[0].span)}, meanings_for(own[0].span))
+            add_tree(found, path, {name: _content(ordered[0].span)}, meanings_for(ordered[0].span))
         weights.families |= found.families
         outer, *inner = keys.get(name, [name])
         for key, entry in found.entries.items():

@@ -51,9 +51,13 @@ def list_saved(path: Path) -> Saved:
         file = _named_file(path)
         return Saved(str(path), [file], file, is_folder=False)
     with reading(path):
-        paths = {own.relative_to(path).as_posix(): own for own in _walk(path)}
-        documents = {name for name, own in paths.items() if _DOCUMENTS.fullmatch(own.name.lower())}
-        files, stale = _files({name: own for name, own in paths.items() if name not in documents})
+        paths = {member.relative_to(path).as_posix(): member for member in _walk(path)}
+        documents = {
+            name for name, member in paths.items() if _DOCUMENTS.fullmatch(member.name.lower())
+        }
+        files, stale = _files(
+            {name: member for name, member in paths.items() if name not in documents}
+        )
     if all(file.content is Content.SETTINGS for file in files):
         raise UsageError(f"{path} is a folder with no file of weights. Name the file.")
     return Saved(
@@ -69,8 +73,10 @@ def _named_file(path: Path) -> File:
     """As in llama.cpp, the first shard of a GGUF model stands for them all."""
     if path.is_file() and re.search(r"(?i)-00001-of-\d{5}\.gguf$", path.name):
         whole = _name_of_set(path.name)
-        own = sorted(other for other in path.parent.iterdir() if _name_of_set(other.name) == whole)
-        return _file(path.name, Content.WEIGHTS, own, partial(_open_set, own))
+        siblings = sorted(
+            other for other in path.parent.iterdir() if _name_of_set(other.name) == whole
+        )
+        return _file(path.name, Content.WEIGHTS, siblings, partial(_open_set, siblings))
     return _file(path.name, Content.WEIGHTS, [path], partial(open_weights, path))
 
 
@@ -85,7 +91,7 @@ def _walk(root: Path) -> Iterator[Path]:
             if _OF_TOOLS.fullmatch(name.lower()):
                 continue
             if (path := folder / name).is_dir():
-                if not any(own.is_relative_to(path.resolve()) for own in outer):
+                if not any(folder.is_relative_to(path.resolve()) for folder in outer):
                     waiting.append((path, [*outer, path.resolve()]))
             elif "wandb" in path.relative_to(root).parts and not _OF_WEIGHTS.fullmatch(
                 name.lower()
@@ -104,7 +110,7 @@ def _file(
     stem = _ENDINGS.sub("", place.name.lower()) or place.name
     is_model = distributed.METADATA.fullmatch(stem) or _MODEL_FILES.fullmatch(stem)
     purpose = (place.parent / (_MODEL if is_model else stem)).as_posix()
-    raw = [lazily(path, lambda own: Span.whole(own).array(), path) for path in paths]
+    raw = [lazily(path, lambda file: Span.whole(file).array(), path) for path in paths]
     return File(writable(name), purpose, content, paths, opener, raw)
 
 
@@ -114,29 +120,35 @@ def _files(paths: dict[str, Path]) -> tuple[list[File], list[str]]:
     for name, index in paths.items():
         if not _INDEX.fullmatch(name.lower()) or (places := shards.read_index(index)) is None:
             continue
-        own = [index.parent / shard for shard in places if is_inside(shard)]
+        shard_paths = [index.parent / shard for shard in places if is_inside(shard)]
         # An unsharded save after a sharded one deletes the shards, and leaves their index.
         whole = index.with_name(re.sub(r"(?i)\.index|\.json$", "", index.name))
-        if whole.is_file() and not all(shard.exists() for shard in own):
+        if whole.is_file() and not all(shard.exists() for shard in shard_paths):
             stale.append(name)
         else:
-            files.append(_file(name, Content.WEIGHTS, [index, *own], partial(open_weights, index)))
+            files.append(
+                _file(name, Content.WEIGHTS, [index, *shard_paths], partial(open_weights, index))
+            )
     taken = {path for file in files for path in file.paths} | {paths[name] for name in stale}
     sets = defaultdict(list)
     for name, path in paths.items():
         if path not in taken:
             sets[_name_of_set(name)].append(name)
     for name, members in sets.items():
-        own = [paths[member] for member in members]
+        shard_paths = [paths[member] for member in members]
         if members == [name]:
-            files.append(_single(name, own[0]))
-        elif distributed.METADATA.fullmatch(own[0].name):
-            files.append(_file(name, Content.WEIGHTS, own, partial(open_file, own[0])))
+            files.append(_single(name, shard_paths[0]))
+        elif distributed.METADATA.fullmatch(shard_paths[0].name):
+            files.append(
+                _file(name, Content.WEIGHTS, shard_paths, partial(open_file, shard_paths[0]))
+            )
         else:
             whole_name = _NUMBERED.sub("", name)
             is_free = whole_name not in paths and all(file.name != whole_name for file in files)
             shown = whole_name if is_free else members[0]
-            files.append(_file(shown, Content.WEIGHTS, own, partial(_open_set, own)))
+            files.append(
+                _file(shown, Content.WEIGHTS, shard_paths, partial(_open_set, shard_paths))
+            )
     return sorted(files, key=lambda file: file.name), stale
 
 
@@ -202,4 +214,4 @@ def _main(files: Sequence[File]) -> File | None:
     if usual:
         return min(usual, key=rank)
     indexes = [file for file in weights if file.name.lower().endswith(".json")]
-    return next((own[0] for own in (indexes, safe, weights) if len(own) == 1), None)
+    return next((group[0] for group in (indexes, safe, weights) if len(group) == 1), None)

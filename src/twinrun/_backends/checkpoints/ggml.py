@@ -44,9 +44,9 @@ def open_gguf(path: Path) -> Weights:
         span = whole.part(tensor.data_offset, tensor.n_bytes)
         weights.add(tensor.name, _entry(span, tensor))
     fields = [
-        (name, Label(own) if _LABELS.fullmatch(name) else own)
+        (name, Label(value) if _LABELS.fullmatch(name) else value)
         for name, field in reader.fields.items()
-        for own in [_field(path, field)]
+        for value in [_field(path, field)]
     ]
     add_tree(weights, path, Node(settings=fields, family="GGUF"))
     return weights

@@ -131,7 +131,7 @@ class Meanings:
         if (content := _content(call)) is not None:
             # Some dicts keep each item as an attribute too. A state dict's _metadata are versions.
             known = {"_metadata", *(key for key, _ in getattr(content, "children", ()))}
-            others = [(key, own) for key, own in attributes if key not in known]
+            others = [(key, value) for key, value in attributes if key not in known]
             if call.name == "collections.deque":
                 others += [("maxlen", length) for length in call.args[1:]]
             elif call.name == "collections.defaultdict":

@@ -90,7 +90,7 @@ def _open_index(index: Path, stack: ExitStack) -> Weights:
             f"{index} is no index of shards: it has no weight_map, or is no JSON of under 100 MB. "
             f"Name a folder, or a {KINDS} file."
         )
-    names = {inside(index, shard): own for shard, own in places.items()}
+    names = {inside(index, shard): names for shard, names in places.items()}
     return shards.open_shards(
         [*names],
         lambda shard: shards.check_index(index, shard, names[shard], open_file(shard, stack)),

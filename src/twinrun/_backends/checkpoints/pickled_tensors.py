@@ -133,7 +133,7 @@ class Tensors:
         def dequantized() -> Array:
             codes = self._view(storage, offset, shape, strides)
             along = [-1 if [n] == axis else 1 for n in range(codes.ndim)]
-            step, centre = (self._values(own).reshape(along) for own in (scale, zero))
+            step, centre = (self._values(part).reshape(along) for part in (scale, zero))
             return np.asarray((codes - centre.astype(np.float64)) * step, np.float32)
 
         kind = storage.kind.removesuffix("Storage").lower()
@@ -163,7 +163,7 @@ class Tensors:
         return [
             Entry(lazily(self._path, self._view, storage, start + offset, shape, strides, dtype))
             for shape, strides, offset in zip(
-                *(self._values(own).tolist() for own in layout), strict=True
+                *(self._values(part).tolist() for part in layout), strict=True
             )
         ]
 

@@ -28,14 +28,14 @@ def open_pickles(span: Span) -> Weights:
     found = [_next_pickle(span)]
     while found[-1].rest.size:
         found.append(_next_pickle(found[-1].rest))
-    content = found[0].content if len(found) == 1 else [own.content for own in found]
+    content = found[0].content if len(found) == 1 else [opcode.content for opcode in found]
     is_paddle = span.path.suffix.lower() in _PADDLE_ENDINGS or (
         isinstance(content, dict) and _PADDLE_NAMES in content
     )
     meanings, weights = meanings_for(span, is_paddle), Weights()
     if is_paddle and isinstance(content, dict):
         _tidy_paddle(span, content, meanings)
-    effects = [call for own in found for call in own.effects]
+    effects = [call for opcode in found for call in opcode.effects]
     add_tree(weights, span.path, with_effects(Pickle(content, effects, span), meanings), meanings)
     return weights
 

@@ -49,7 +49,7 @@ def _tidied(content: Any) -> Any:
         if key in _SETS and isinstance(value, list):
             value = sorted(value, key=repr)
         if key == "merges" and isinstance(value, list):  # as older tokenizers write each pair
-            value = [" ".join(map(str, own)) if isinstance(own, list) else own for own in value]
+            value = [" ".join(map(str, item)) if isinstance(item, list) else item for item in value]
         is_type = key in _STORED_TYPES and isinstance(value, str) and "float" in value
         tidied[key] = Label(value) if is_type else _tidied(value)
     return tidied
@@ -76,7 +76,9 @@ class _KerasNames:
     def replaced(self, value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             is_link = key in _KERAS_LINKS[2:]
-            return {own: self.replaced(v, key if is_link else own) for own, v in value.items()}
+            return {
+                subkey: self.replaced(v, key if is_link else subkey) for subkey, v in value.items()
+            }
         if isinstance(value, list):
             return [self.replaced(inner, key) for inner in value]
         is_name = isinstance(value, str) and key in ("name", *_KERAS_LINKS)

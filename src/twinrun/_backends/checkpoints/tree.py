@@ -147,9 +147,11 @@ class _Resolver:
             if self._meaning is None:
                 raise TypeError(f"it holds a {type(value).__name__}")
             return self.resolve(self._meaning(value), keys)
-        own = self.resolve(value.value, keys)
-        branch = replace(own, below=[*own.below], is_model=own.is_model or value.is_model)
-        branch.family = value.family or own.family
+        resolved = self.resolve(value.value, keys)
+        branch = replace(
+            resolved, below=[*resolved.below], is_model=resolved.is_model or value.is_model
+        )
+        branch.family = value.family or resolved.family
         for pairs, role in ((value.children, Role.VALUE), (value.settings, Role.SETTING)):
             for key, child in pairs:
                 inner = self.resolve(child, (*keys, key))

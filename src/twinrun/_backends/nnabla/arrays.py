@@ -45,4 +45,4 @@ def typed(value: Any) -> Any:
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
-TREES = Trees(nn.Variable, nn.Module, lambda _: True, lambda own: read(own.data))
+TREES = Trees(nn.Variable, nn.Module, lambda _: True, lambda variable: read(variable.data))

@@ -35,14 +35,14 @@ class Batch:
         return cls(given, dict(_read(given)))
 
     def snapshot(self, keep: Keep) -> Snapshot:
-        return Snapshot({Entry(slot): keep(own) for slot, own in self.values.items()}, self)
+        return Snapshot({Entry(slot): keep(array) for slot, array in self.values.items()}, self)
 
     def fresh(self, kept: Mapping[Entry, Stored] | None = None) -> Any:
         made = {}
         for slot, tensor, _ in _TREES.of_batch(self.given):
             if isinstance(tensor, _TREES.tensor) and slot in self.values:
-                own = self.values[slot]
-                values = own if kept is None else kept[Entry(slot)].load().astype(own.dtype)
+                array = self.values[slot]
+                values = array if kept is None else kept[Entry(slot)].load().astype(array.dtype)
                 made[id(tensor)] = arrays.variable(values, getattr(tensor, "need_grad", False))
         return _TREES.swap(self.given, made)
 

@@ -39,13 +39,17 @@ class HookedModel:
         context: RunContext = self._context
         whole = context.plan.depth == 0
         given = _distinct(TREES.leaves(dict(enumerate(args)) | kwargs))
-        inner = [arrays.variable(zeros_like(own), own.need_grad) for _, own, _ in given]
-        for made, (_, own, _) in zip(inner, given, strict=True):
+        inner = [
+            arrays.variable(zeros_like(variable), variable.need_grad) for _, variable, _ in given
+        ]
+        for made, (_, variable, _) in zip(inner, given, strict=True):
             # A model may read its inputs' values while it builds its graph.
-            if own.parent is None or nn.get_auto_forward():
-                arrays.write(made.data, arrays.read(own.data))
+            if variable.parent is None or nn.get_auto_forward():
+                arrays.write(made.data, arrays.read(variable.data))
         new = {id(leaf.value): made for leaf, made in zip(given, inner, strict=True)}
-        origins = Origins(context.next_draw, lambda own: context.draw(None, own) if whole else own)
+        origins = Origins(
+            context.next_draw, lambda variable: context.draw(None, variable) if whole else variable
+        )
         with context.at(Phase.FORWARD, ""):
             output = job.build(origins, *TREES.swap((args, kwargs), new))
         if not (results := _distinct(TREES.leaves(output))):
@@ -89,8 +93,8 @@ class _Boundary(PythonFunction):  # type: ignore[misc]
         return False
 
     def setup_impl(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        for output, own in zip(outputs, self._built.outputs, strict=True):
-            output.reset_shape(own.shape, True)
+        for output, inner in zip(outputs, self._built.outputs, strict=True):
+            output.reset_shape(inner.shape, True)
 
     def forward_impl(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         for output in outputs:
@@ -100,9 +104,9 @@ class _Boundary(PythonFunction):  # type: ignore[misc]
     def backward_impl(
         self, inputs: Sequence[Any], outputs: Sequence[Any], wanted: Any, adds: Sequence[bool]
     ) -> None:
-        for own, keeps in zip(inputs, adds, strict=True):
+        for variable, keeps in zip(inputs, adds, strict=True):
             if not keeps:
-                own.grad.zero()
+                variable.grad.zero()
         self._guarded(Phase.BACKWARD, lambda: self._backward(inputs[:-1], outputs))
 
     def _guarded(self, phase: Phase, work: Callable[[], None]) -> None:
@@ -118,37 +122,41 @@ class _Boundary(PythonFunction):  # type: ignore[misc]
         self, site: Site, values: Sequence[Array], inner: Sequence[Any], into: Sequence[Any]
     ) -> None:
         slots = self._slots[site.role]
-        tracked = frozenset(slot for slot, own in zip(slots, inner, strict=True) if own.need_grad)
+        tracked = frozenset(
+            slot for slot, variable in zip(slots, inner, strict=True) if variable.need_grad
+        )
         answer = self._context.see(
             site, Seen(dict(zip(slots, values, strict=True)), tracked=tracked)
         )
-        for slot, own, variable in zip(slots, values, into, strict=True):
+        for slot, array, variable in zip(slots, values, into, strict=True):
             new = answer.get(slot)
-            arrays.write(variable.data, own if new is None else new.astype(own.dtype))
+            arrays.write(variable.data, array if new is None else new.astype(array.dtype))
 
     def _forward(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         built, context = self._built, self._context
         self._call = call = context.begin("")
-        values = [arrays.read(own.data) for own in inputs]
+        values = [arrays.read(variable.data) for variable in inputs]
         self._pass(Site(Role.INPUT, *call), values, built.inputs, built.inputs)
         results = self._runner.forward(call)
         self._pass(Site(Role.OUTPUT, *call), results, built.outputs, outputs)
         outside = context.stats[None]  # the loss may add up a whole output
-        outside.forward_terms = max(outside.forward_terms, *(own.size for own in results))
+        outside.forward_terms = max(outside.forward_terms, *(result.size for result in results))
 
     def _backward(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         built, context, call = self._built, self._context, self._call
         if call is None:
             raise RuntimeError("backward() was called before forward()")
         given = [
-            self._gradient(call, Role.OUTPUT, slot, arrays.gradient(end), own)
-            if own.need_grad
+            self._gradient(call, Role.OUTPUT, slot, arrays.gradient(end), inner)
+            if inner.need_grad
             else None
-            for slot, end, own in zip(self._slots[Role.OUTPUT], outputs, built.outputs, strict=True)
+            for slot, end, inner in zip(
+                self._slots[Role.OUTPUT], outputs, built.outputs, strict=True
+            )
         ]
         of_inputs, of_weights = self._runner.backward(given)
-        for slot, own, values in zip(self._slots[Role.INPUT], inputs, of_inputs, strict=True):
-            _add(own, self._gradient(call, Role.INPUT, slot, values, own))
+        for slot, variable, values in zip(self._slots[Role.INPUT], inputs, of_inputs, strict=True):
+            _add(variable, self._gradient(call, Role.INPUT, slot, values, variable))
         again = context.count((call, Role.GRADIENT))
         for name, values in of_weights.items():
             site = Site(Role.GRADIENT, name, call.number, (0, again))

@@ -80,7 +80,7 @@ def _save_training(job: Job, folder: Path, kind: str) -> None:
 
 def _ports(prefix: str, tree: Any) -> dict[str, Any]:
     distinct = {id(leaf.value): leaf.value for leaf in TREES.leaves(tree)}
-    return {f"{prefix}{number}": own for number, own in enumerate(distinct.values())}
+    return {f"{prefix}{number}": variable for number, variable in enumerate(distinct.values())}
 
 
 def _save_network(job: Job, folder: Path, kind: str, batch: Any) -> list[str]:
@@ -89,11 +89,11 @@ def _save_network(job: Job, folder: Path, kind: str, batch: Any) -> list[str]:
     nodes = nodes_of([*outputs.values()], job.names, {})
     if written := [node.kind for node in nodes if node.in_python]:
         return [f"save_parameters, since no network file can hold {some(written)}"]
-    size = next((own.shape[0] for own in inputs.values() if own.shape), 1)
+    size = next((variable.shape[0] for variable in inputs.values() if variable.shape), 1)
     network = {"name": "main", "batch_size": size, "outputs": outputs, "names": inputs}
     with nn.parameter_scope("", {}), nn.auto_forward(False):
-        for name, own in job.parameters.items():
-            nn.parameter.set_parameter(name, own)
+        for name, variable in job.parameters.items():
+            nn.parameter.set_parameter(name, variable)
         try:
             save_network(
                 str(folder / _NETWORK), {"networks": [network]}, parameter_format=f".{kind}"
@@ -136,8 +136,8 @@ def _load_training(job: Job, folder: Path, kind: str) -> None:
     source = folder / _NETWORK if (folder / _NETWORK).exists() else folder / f"parameters.{kind}"
     with nn.parameter_scope("", {}):
         nn.load_parameters(str(source))
-        for name, own in nn.get_parameters(grad_only=False).items():
-            arrays.write(job.parameters[name].data, arrays.read(own.data))
+        for name, variable in nn.get_parameters(grad_only=False).items():
+            arrays.write(job.parameters[name].data, arrays.read(variable.data))
     settings = json.loads((folder / _SETTINGS).read_text())
     for number, solver in enumerate(job.solvers.values()):
         solver.load_states(str(folder / f"solver{number}.{kind}"))
@@ -153,7 +153,9 @@ class _Saved:
         self._output, self._job = output, job
         self._graph = nn.graph_def.load(str(path), exclude_parameter=True)
         self._network = self._graph.default_graph()
-        self._settings = {name: dict(own.args) for name, own in self._network.functions.items()}
+        self._settings = {
+            name: dict(function.args) for name, function in self._network.functions.items()
+        }
         if lost := [name for name in self._network.inputs if not name[1:].isdigit()]:
             text = (
                 f"the saved network has no values for {some(lost)}: NNabla saves only parameters. "
@@ -164,13 +166,13 @@ class _Saved:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         network, inputs = self._network, _ports("x", (args, kwargs))
         for name, entry in network.parameters.items():
-            own = self._job.parameters[name]
-            entry.need_grad = own.need_grad
-            self._graph.set_parameter(name, own.get_unlinked_variable())
+            variable = self._job.parameters[name]
+            entry.need_grad = variable.need_grad
+            self._graph.set_parameter(name, variable.get_unlinked_variable())
         for name, function in network.functions.items():
             # Both would keep the last call's batch size.
             function.function_instance, function.args = None, dict(self._settings[name])
-        size = next((own.shape[0] for own in inputs.values() if own.shape), 1)
+        size = next((variable.shape[0] for variable in inputs.values() if variable.shape), 1)
         network(*(inputs[name] for name in network.inputs), batch_size=size)
         ends = _ports("y", self._output).items()
         new = {id(old): network.variables[name].variable_instance for name, old in ends}

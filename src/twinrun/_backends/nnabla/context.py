@@ -52,20 +52,22 @@ class RunContext:
         except Exception as error:
             raise Escape from error
 
-    def see_gradient(self, key: Key, role: Role, own: Array | None, zeros: Array) -> Array | None:
+    def see_gradient(
+        self, key: Key, role: Role, gradient: Array | None, zeros: Array
+    ) -> Array | None:
         """The gradient to go on with, at the boundary `key`."""
-        if own is None and key not in self.plan.bridged:
+        if gradient is None and key not in self.plan.bridged:
             return None
         site = Site(role, *key.site.call, turn=(1, self.count(key)))
-        shown = zeros if own is None else own
-        return self.see(site, Seen({key.slot: shown})).get(key.slot, own)
+        shown = zeros if gradient is None else gradient
+        return self.see(site, Seen({key.slot: shown})).get(key.slot, gradient)
 
     def next_draw(self, shape: Shape) -> Draw:
         # NNabla takes a seed as a C int.
         return Draw(seed_for(self._seed, _DRAW_STREAM, self.count(Draw)) >> 1, shape)
 
-    def draw(self, call: Call | None, own: Draw) -> Draw:
-        chosen = self._hook.draw(call, own, True)
+    def draw(self, call: Call | None, draw: Draw) -> Draw:
+        chosen = self._hook.draw(call, draw, True)
         stats = self.stats[call and call.path]
         stats.drew = True
         stats.drew_unshared |= chosen.rows is not None

@@ -56,8 +56,8 @@ class Globals:
             nn.set_auto_forward(self._eager)
             stack.enter_context(nn.parameter_scope("", self.scope))
             stack.enter_context(private.own_graph_builder())
-            own = self.surroundings
-            stack.enter_context(own.learning() if learning else own.active())
+            entered = self.surroundings
+            stack.enter_context(entered.learning() if learning else entered.active())
             yield
             if learning:
                 self._context, self._eager = nn.get_current_context(), nn.get_auto_forward()
@@ -115,19 +115,21 @@ class Job:
         self, outputs: Sequence[Any], origins: Origins
     ) -> tuple[list[Node], list[tuple[str, ModuleInfo]]]:
         nodes = nodes_of(outputs, self.names, origins.found)
-        scopes = {id(own): dotted(start) for start, own in scopes_of(self._scope, self.model)}
+        scopes = {id(inner): dotted(start) for start, inner in scopes_of(self._scope, self.model)}
         return nodes, name_functions(nodes, scopes, self.extras.labels)
 
     def _found(self) -> dict[str, Any]:
         return {
-            start + name: own
+            start + name: inner
             for start, scope in scopes_of(self._scope, self.model)
-            for name, own in scope.items()
-            if isinstance(own, nn.Variable)
+            for name, inner in scope.items()
+            if isinstance(inner, nn.Variable)
         }
 
     def require_known_parameters(self) -> None:
-        if new := [name for name, own in self._found().items() if own.data not in self.names]:
+        if new := [
+            name for name, variable in self._found().items() if variable.data not in self.names
+        ]:
             raise UsageError(
                 f"{self.name}: a step made the parameters {some(new)}, which no solver can know. "
                 "Make every parameter in model(), or in the model's first call."
@@ -135,17 +137,19 @@ class Job:
 
     def survey(self, batch: Any) -> tuple[Any, ModelStructure]:
         """Build the graph once, to learn the parameters and the functions. Gives its output too."""
-        origins = Origins(lambda shape: Draw(0, shape), lambda own: own)
+        origins = Origins(lambda shape: Draw(0, shape), lambda draw: draw)
         output = call(Phase.FORWARD, self.build, origins, *arguments(batch[0]))
         if self.case.loss and not self.case.step:
             call(Phase.LOSS, self.case.loss, output, batch[1])
         self.parameters, self.names = self._found(), {}
         aliases: dict[str, list[str]] = {}
-        for name, own in self.parameters.items():
-            arrays.write(own.data, arrays.read(own.data))
-            aliases.setdefault(self.names.setdefault(own.data, dotted(name)), []).append(name)
+        for name, variable in self.parameters.items():
+            arrays.write(variable.data, arrays.read(variable.data))
+            aliases.setdefault(self.names.setdefault(variable.data, dotted(name)), []).append(name)
         self.tensors = {path: self.parameters[names[0]] for path, names in aliases.items()}
-        self.weights = {path: own for path, own in self.tensors.items() if own.need_grad}
+        self.weights = {
+            path: variable for path, variable in self.tensors.items() if variable.need_grad
+        }
         _, functions = self.read([leaf.value for leaf in TREES.leaves(output)], origins)
         kind = type(self.model).__name__ if isinstance(self.model, nn.Module) else "network"
         modules = {"": ModuleInfo(kind, None, {})} | dict(functions)
@@ -165,7 +169,9 @@ class Job:
     def make_solvers(self) -> None:
         case = self.case
         learning = {
-            name: own for name, own in self.parameters.items() if dotted(name) in self.weights
+            name: variable
+            for name, variable in self.parameters.items()
+            if dotted(name) in self.weights
         }
         if case.optimizer:
             self.solvers = {"optimizer": call(Phase.UPDATE, case.optimizer, dict(learning))}
@@ -191,7 +197,7 @@ class Job:
 
     def strangers(self) -> list[str]:
         held = (item for s in self.solvers.values() for item in s.get_parameters().items())
-        return [key for key, own in held if own.data not in self.names]
+        return [key for key, variable in held if variable.data not in self.names]
 
     def _scheduler(self, given: Any) -> Any:
         if not (hasattr(given, "get_learning_rate") or hasattr(given, "step") or callable(given)):

@@ -42,16 +42,16 @@ def _load(opening: Opening, variants: list[Settings]) -> Loaded:
     source, extras = opening.source, Extras()
     is_code = isinstance(source, Path) and not is_network_file(source)
     folder = source.parent if isinstance(source, Path) and is_code else None
-    own = Globals(Surroundings(folder, "nnabla", (nn.Module,)))
+    state = Globals(Surroundings(folder, "nnabla", (nn.Module,)))
     if (expands or names) and not is_network_file(source):
         raise Unavailable(Reason.CANNOT_RUN("it is for a .nnp or .nntxt file"))
     if not isinstance(source, Path):
         notes = [_GLOBAL_SCOPE] if nn.get_parameters(grad_only=False) else []
-        return Loaded(opening.role, source, own, extras, notes)
-    with own.active(learning=is_code):
+        return Loaded(opening.role, source, state, extras, notes)
+    with state.active(learning=is_code):
         seed_all(opening.seed)
         if is_code:
             case, notes, _ = import_case(source)
         else:
             case, notes = file_case(source, opening, expands, names[-1] if names else None, extras)
-    return Loaded(str(source), case, own, extras, notes)
+    return Loaded(str(source), case, state, extras, notes)

@@ -30,11 +30,13 @@ def scopes_of(scope: dict[str, Any], model: Any) -> Iterator[tuple[str, dict[str
         if id(module) not in seen:
             seen.add(id(module))
             stack.append((prefix, module.parameter_scope))
-            modules += [(f"{prefix}@{name}/", own) for name, own in module.submodules.items()]
+            modules += [(f"{prefix}@{name}/", child) for name, child in module.submodules.items()]
     while stack:
         prefix, scope = stack.pop(0)
         yield prefix, scope
-        stack[:0] = [(f"{prefix}{n}/", own) for n, own in scope.items() if isinstance(own, dict)]
+        stack[:0] = [
+            (f"{prefix}{n}/", inner) for n, inner in scope.items() if isinstance(inner, dict)
+        ]
 
 
 def name_functions(

@@ -61,8 +61,12 @@ class Origins:
         if settings.get("seed") != _UNSEEDED:
             # A graph that runs as it is built runs again later, and must not count twice.
             runs = options.get("auto_forward")
-            still = [own for own in inputs[1:] if runs and own is not None and not own.need_grad]
-            kept = [(own.data, arrays.read(own.data)) for own in still]
+            still = [
+                variable
+                for variable in inputs[1:]
+                if runs and variable is not None and not variable.need_grad
+            ]
+            kept = [(variable.data, arrays.read(variable.data)) for variable in still]
             outputs = function(*inputs, **options)
             for held, values in kept:
                 arrays.write(held, values)

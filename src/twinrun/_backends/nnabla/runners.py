@@ -70,7 +70,7 @@ class Whole:
         found = {name: arrays.gradient(weight) for name, weight in built.weights.items()}
         for weight, before in carried:
             arrays.set_gradient(weight, before)
-        return [arrays.gradient(own) for own in built.inputs], found
+        return [arrays.gradient(variable) for variable in built.inputs], found
 
 
 @dataclass(frozen=True)
@@ -121,22 +121,24 @@ class Stepwise:
         names: dict[Any, str] = {}
         return [
             None
-            if held or own.data in self._statistics
-            else names.setdefault(own, f"x{len(names) or ''}")
-            for own, held in zip(node.inputs, node.held, strict=True)
+            if held or variable.data in self._statistics
+            else names.setdefault(variable, f"x{len(names) or ''}")
+            for variable, held in zip(node.inputs, node.held, strict=True)
         ]
 
     def _forward(self, node: Node, path: str, root: Call) -> None:
         context, slots, function = self._context, self._slots(node), node.function
         call = context.begin(path)
         context.stats[path].add(_stats(node))
-        inputs = [nn.Variable(own.shape, need_grad=own.need_grad) for own in node.inputs]
-        for made, own in zip(inputs, node.inputs, strict=True):
-            made.data = self._value(own)
+        inputs = [
+            nn.Variable(variable.shape, need_grad=variable.need_grad) for variable in node.inputs
+        ]
+        for made, variable in zip(inputs, node.inputs, strict=True):
+            made.data = self._value(variable)
         inputs = self._show(Site(Role.INPUT, *call), root, inputs, slots, node.inputs)
         if node.origin and node.origin.draw and node.origin.reseed:
             function = node.origin.reseed(context.draw(call, node.origin.draw).seed)
-        outputs = [nn.Variable(need_grad=own.need_grad) for own in node.outputs]
+        outputs = [nn.Variable(need_grad=variable.need_grad) for variable in node.outputs]
         function.setup(inputs, outputs)
         function.forward(inputs, outputs)
         # BatchNorm writes to its statistics through such a view, which a replacement would cut.
@@ -145,7 +147,7 @@ class Stepwise:
         shown: Sequence[str | None] = [None] if is_view else _output_slots(node)
         passed = self._show(Site(Role.OUTPUT, *call), root, outputs, shown, node.outputs)
         self._values.update(
-            (own.data, new.data) for own, new in zip(node.outputs, passed, strict=True)
+            (variable.data, new.data) for variable, new in zip(node.outputs, passed, strict=True)
         )
         self._ran.append(_Ran(node, call, function, inputs, outputs, slots))
 
@@ -174,14 +176,18 @@ class Stepwise:
         for ran in reversed(self._ran):
             with self._context.at(Phase.BACKWARD, ran.call.path):
                 self._backward(ran, sums)
-        return [sums.take(own) for own in built.inputs], {n: sums.take(n) for n in built.weights}
+        return [sums.take(variable) for variable in built.inputs], {
+            n: sums.take(n) for n in built.weights
+        }
 
     def _backward(self, ran: _Ran, sums: _Sums) -> None:
         node, context, reached = ran.node, self._context, False
-        for slot, own, output in zip(_output_slots(node), node.outputs, ran.outputs, strict=True):
+        for slot, variable, output in zip(
+            _output_slots(node), node.outputs, ran.outputs, strict=True
+        ):
             key = Key(Site(Role.OUTPUT, *ran.call), slot)
             values = context.see_gradient(
-                key, Role.OUTPUT_GRADIENT, sums.take(own), zeros_like(own)
+                key, Role.OUTPUT_GRADIENT, sums.take(variable), zeros_like(variable)
             )
             arrays.set_gradient(output, values)
             reached |= values is not None
@@ -190,22 +196,24 @@ class Stepwise:
     def _shares(self, ran: _Ran, sums: _Sums) -> _Sums:
         """The gradients of its inputs, by slot. Those of its weights go to `sums`."""
         shares = _Sums()
-        if any(own.need_grad for own in ran.inputs):
-            for own in ran.inputs:
-                own.grad.zero()
+        if any(variable.need_grad for variable in ran.inputs):
+            for variable in ran.inputs:
+                variable.grad.zero()
             ran.function.backward(ran.inputs, ran.outputs, [True] * len(ran.inputs))
-            for own, slot, held in zip(ran.inputs, ran.slots, ran.node.held, strict=True):
-                if own.need_grad:
-                    (sums if held else shares).add(held or slot, arrays.read(own.grad))
+            for variable, slot, held in zip(ran.inputs, ran.slots, ran.node.held, strict=True):
+                if variable.need_grad:
+                    (sums if held else shares).add(held or slot, arrays.read(variable.grad))
         return shares
 
     def _pass_back(self, ran: _Ran, shares: _Sums, sums: _Sums) -> None:
-        for slot, own in dict(zip(ran.slots, ran.node.inputs, strict=True)).items():
+        for slot, variable in dict(zip(ran.slots, ran.node.inputs, strict=True)).items():
             if slot is not None:
                 key, share = Key(Site(Role.INPUT, *ran.call), slot), shares.take(slot)
                 sums.add(
-                    own,
-                    self._context.see_gradient(key, Role.INPUT_GRADIENT, share, zeros_like(own)),
+                    variable,
+                    self._context.see_gradient(
+                        key, Role.INPUT_GRADIENT, share, zeros_like(variable)
+                    ),
                 )
 
 

@@ -45,25 +45,27 @@ class SavedState(Undoer):
         """A second solver of the same weights keeps its state under its own name."""
         found, held = [], set[Any]()
         for name, solver in self._job.solvers.items():
-            own = {weight.data for weight in solver.get_parameters().values()}
-            found.append((solver, f"{name}:" if own & held else ""))
-            held |= own
+            weights = {weight.data for weight in solver.get_parameters().values()}
+            found.append((solver, f"{name}:" if weights & held else ""))
+            held |= weights
         return found
 
     def snapshot(self, keep: Keep) -> Snapshot:
         job = self._job
-        kept = {Entry(name): keep(arrays.read(own.data)) for name, own in job.tensors.items()}
+        kept = {
+            Entry(name): keep(arrays.read(variable.data)) for name, variable in job.tensors.items()
+        }
         for solver, prefix in self._prefixes():
             for name, slots in solvers.state_of(solver, job.names).items():
-                kept |= {Entry(name, prefix + slot): keep(own) for slot, own in slots.items()}
+                kept |= {Entry(name, prefix + slot): keep(array) for slot, array in slots.items()}
         return Snapshot(kept, self)
 
     def restore(self, kept: Mapping[Entry, Stored], variables: bool = True) -> None:
         job = self._job
         self._undo_all(variables)
-        for name, own in job.tensors.items():
+        for name, variable in job.tensors.items():
             values = kept[Entry(name)].load()
-            arrays.write(own.data, values.astype(arrays.read(own.data).dtype, copy=False))
+            arrays.write(variable.data, values.astype(arrays.read(variable.data).dtype, copy=False))
         for solver, prefix in self._prefixes():
             state: dict[str, dict[str, Array]] = {}
             for (name, slot), stored in kept.items():

@@ -66,7 +66,9 @@ class NNablaSide:
             upcasts=False,
             rounds_settings=True,
             variables=loaded.globals.surroundings.variables,
-            not_shown={(name, _NOT_RUN): own for name, own in loaded.extras.not_run.items()},
+            not_shown={
+                (name, _NOT_RUN): content for name, content in loaded.extras.not_run.items()
+            },
         )
 
     def _build(self) -> tuple[Job, ModelStructure]:
@@ -98,13 +100,13 @@ class NNablaSide:
                 self._first = self._latest = SavedState(self._job).snapshot(keep)
             return self._first
         self.close()
-        own = self._loaded.globals
-        scope, own.scope = own.scope, _copy(self._imported)
+        loaded_globals = self._loaded.globals
+        scope, loaded_globals.scope = loaded_globals.scope, _copy(self._imported)
         try:
-            with own.active():
+            with loaded_globals.active():
                 return SavedState(self._build()[0]).snapshot(keep)
         finally:
-            own.scope = scope
+            loaded_globals.scope = scope
 
     def close(self) -> None:
         """A module that the caller made gets its parameters back."""
@@ -153,7 +155,9 @@ class NNablaSide:
 
 
 def _copy(scope: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _copy(own) if isinstance(own, dict) else own for name, own in scope.items()}
+    return {
+        name: _copy(inner) if isinstance(inner, dict) else inner for name, inner in scope.items()
+    }
 
 
 def _failure_of(step: Callable[[], None], context: RunContext) -> Failure | None:

@@ -42,9 +42,9 @@ def take_step(job: Job, number: int, batch: Any, context: RunContext) -> None:
     with context.at(Phase.UPDATE, None):
         job.schedule(number + 1)
     job.require_known_parameters()
-    for name, own in job.tensors.items():
+    for name, variable in job.tensors.items():
         if context.plan.update or not (solvers and name in job.weights):
-            context.see(Site(Role.FINAL, name), Seen({"": arrays.read(own.data)}))
+            context.see(Site(Role.FINAL, name), Seen({"": arrays.read(variable.data)}))
 
 
 def _usual_step(job: Job, model: HookedModel, batch: Any, context: RunContext) -> None:

@@ -12,7 +12,7 @@ class Repeat(Settings):
     usage = "repeat"
     summary = "the same again, which must give the same bits"
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return "the model was built and run a second time"
 
 
@@ -20,8 +20,8 @@ class Expanded(Settings):
     usage = "expanded"
     summary = "a file's repeat loops as NNabla expands them, beside the loops run turn by turn"
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if found := [sign for sign in own - other if sign.startswith(EXPANDED)]:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if found := [sign for sign in observed - other if sign.startswith(EXPANDED)]:
             return found[0]
         raise NoEffect("the network has no repeat loops")
 
@@ -39,8 +39,8 @@ class Network(Settings):
     usage = "network[:NAME]"
     summary = "the network of a file that has this name, in place of the one that is trained"
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if found := [sign for sign in own - other if sign.startswith(NETWORK)]:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if found := [sign for sign in observed - other if sign.startswith(NETWORK)]:
             return found[0]
         raise NoEffect("both sides ran the same network. Name another, as in network:runtime")
 

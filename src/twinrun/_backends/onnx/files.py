@@ -41,10 +41,10 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     if not model.functions:
         return model
-    versions = {own.domain: own.version for own in model.opset_import}
+    versions = {opset.domain: opset.version for opset in model.opset_import}
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for own in (own for function in model.functions for own in function.opset_import):
-        own.version = versions.get(own.domain, own.version)
+    for opset in (opset for function in model.functions for opset in function.opset_import):
+        opset.version = versions.get(opset.domain, opset.version)
     for node in (node for graph in (model.graph, *model.functions) for node in nodes_in(graph)):
         given = {attribute.name for attribute in node.attribute}
         known = defaults.get((node.domain, node.op_type, node.overload), ())

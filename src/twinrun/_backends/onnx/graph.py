@@ -186,13 +186,13 @@ class OnnxGraph:
         made = {name for node in graph.node for name in node.output}
         made.update(tensor.name for tensor in graph.initializer)
         needed = dict.fromkeys(n for node in graph.node for n in reads(node) if n not in made)
-        own = [name for name in needed if name in self.constants]
+        held = [name for name in needed if name in self.constants]
         graph = helper.make_graph(
             in_order(graph.node),
             "part",
             [self._input(name, tensors[name]) for name in needed if name not in self.constants],
             [onnx.ValueInfoProto(name=name) for name in outputs],
-            [*graph.initializer, *(numpy_helper.from_array(self.constants[n], n) for n in own)],
+            [*graph.initializer, *(numpy_helper.from_array(self.constants[n], n) for n in held)],
         )
         return model_like(self.model, graph)
 

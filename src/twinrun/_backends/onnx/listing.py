@@ -69,7 +69,7 @@ class _Lister:
 
     def run(self, bodies: bool) -> None:
         self._listing.types |= {a.dtype for a in self._tensors.values() if is_float(a.dtype)}
-        self._listing.types |= {own for own in [self._graph.stored_type] if own is not None}
+        self._listing.types |= {dtype for dtype in [self._graph.stored_type] if dtype is not None}
         for node in self._graph.nodes:
             place = self._place or node.name
             self._add_fused(node, place)

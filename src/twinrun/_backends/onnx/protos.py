@@ -112,10 +112,10 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and the names that its branches and loop bodies take from outside."""
     yield from filter(None, node.input)
     for body in graphs_in(node).values():
-        own = {v.name for v in (*body.input, *body.initializer)}
-        own.update(name for inner in body.node for name in inner.output)
-        yield from (name for inner in body.node for name in reads(inner) if name not in own)
-        yield from (value.name for value in body.output if value.name not in own)
+        local = {v.name for v in (*body.input, *body.initializer)}
+        local.update(name for inner in body.node for name in inner.output)
+        yield from (name for inner in body.node for name in reads(inner) if name not in local)
+        yield from (value.name for value in body.output if value.name not in local)
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

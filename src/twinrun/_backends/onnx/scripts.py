@@ -60,18 +60,18 @@ def between(
     graphs = [OnnxGraph(side.model(), side.runtime) for side in (reference, candidate)]
     same = reference.model() is candidate.model()
     names = {name: name for name in cut.tensors} if same else cut.edge
-    own_output = next((own for own, theirs in names.items() if theirs == cut.tensor), None)
-    if own_output is None:
+    cand_output = next((name for name, twin in names.items() if twin == cut.tensor), None)
+    if cand_output is None:
         return
-    own_tensors = {own: cut.tensors[theirs] for own, theirs in names.items()}
+    cand_tensors = {name: cut.tensors[twin] for name, twin in names.items()}
     # A fusion may need more than the nodes that it replaces, so everything before them comes next.
     for shared in (
         cut.edge,
-        {own: name for own, name in cut.edge.items() if name in graphs[0].inputs},
+        {name: twin for name, twin in cut.edge.items() if twin in graphs[0].inputs},
     ):
         files = _part("reference", graphs[0], cut.tensor, set(shared.values()), cut.tensors)
         if not same:
-            files |= _part("candidate", graphs[1], own_output, shared, own_tensors)
+            files |= _part("candidate", graphs[1], cand_output, shared, cand_tensors)
         files[SCRIPT] = _SCRIPT.format(
             summary=comment(summary),
             version=onnxruntime.__version__,

@@ -36,10 +36,10 @@ class OnnxSide:
         self,
         model: onnx.ModelProto,
         runtime: Runtime,
-        own: UserPasses[onnx.ModelProto] | None = None,
+        user_passes: UserPasses[onnx.ModelProto] | None = None,
         needs_evidence: bool = False,
     ) -> None:
-        self._model, self.runtime, self._own = model, runtime, own
+        self._model, self.runtime, self._own = model, runtime, user_passes
         self._needs_evidence = needs_evidence
         self._passes: dict[str, Pass] = {}
         self._made: dict[tuple[str, frozenset[str]], Any] = {}
@@ -101,18 +101,18 @@ class OnnxSide:
         return [name for name, known in self._passes.items() if known.fired]
 
     def suspects(self) -> Iterator[Sequence[str]]:
-        own = self._own.names if self._own else []
-        yield own
+        user_names = self._own.names if self._own else []
+        yield user_names
         names: list[str] = []
         self.passes()
         for _ in range(_ROUNDS):
             if names == (names := self._fired()):
                 break
-            yield [*names, *own]
+            yield [*names, *user_names]
             with suppress(Failed):
-                self.graph(frozenset([*names, *own]))
+                self.graph(frozenset([*names, *user_names]))
         # One that fails before it is done never says that it fired.
-        yield [*self._passes, *own]
+        yield [*self._passes, *user_names]
 
     def advice(self, passes: Sequence[str]) -> list[str]:
         lines = self._own.advice(passes) if self._own else []

@@ -52,9 +52,9 @@ def open_files(
     twin = model if other is None else read_model(other)
     if other is not None:
         _loadable(other, twin)
-        if len(own := inputs.signature(twin, str(other))) > len(slots):
+        if len(twin_slots := inputs.signature(twin, str(other))) > len(slots):
             raise UsageError(
-                f"{other} takes {len(own)} inputs, and {case} only {len(slots)}. "
+                f"{other} takes {len(twin_slots)} inputs, and {case} only {len(slots)}. "
                 "Make the file with more inputs the reference."
             )
     reference = _side(case, model, specs[0], False) if specs[0] else plain
@@ -81,8 +81,8 @@ def open_files(
 def _shared_axes(reference: OnnxGraph, model: onnx.ModelProto, candidate: OnnxSide) -> Axes:
     with suppress(Failed):  # a pass that raises is a finding, which the driver makes
         model = candidate.model()
-    own, names = axes_of(model), pair_names(OnnxGraph(model, Runtime()).inputs, reference.inputs)
-    return shared_axes(axes_of(reference.model), {names[n]: own[n] for n in names if n in own})
+    axes, names = axes_of(model), pair_names(OnnxGraph(model, Runtime()).inputs, reference.inputs)
+    return shared_axes(axes_of(reference.model), {names[n]: axes[n] for n in names if n in axes})
 
 
 def _loadable(path: Path, model: onnx.ModelProto) -> OnnxSide:
@@ -98,15 +98,15 @@ def _loadable(path: Path, model: onnx.ModelProto) -> OnnxSide:
 
 
 def _side(path: Path, model: onnx.ModelProto, specs: Sequence[Spec], alone: bool) -> OnnxSide:
-    runtime, own, off = Runtime(), None, frozenset[str]()
+    runtime, user_passes, off = Runtime(), None, frozenset[str]()
     for spec in specs:
         if spec.name == "onnxruntime":
             runtime = Runtime.of(RuntimeSettings(spec))
         else:
             settings = PassesSettings(spec)
-            own = onnx_passes(settings.functions({}, str(path.parent)))
-            check_known(spec.text, off := settings.off, own.names)
+            user_passes = onnx_passes(settings.functions({}, str(path.parent)))
+            check_known(spec.text, off := settings.off, user_passes.names)
     if runtime.off:
         known = OnnxSide(model, replace(runtime, level="all", off=frozenset())).passes()
         check_known("onnxruntime", runtime.off, switches(known))
-    return OnnxSide(model, runtime.without(off), own, needs_evidence=alone)
+    return OnnxSide(model, runtime.without(off), user_passes, needs_evidence=alone)

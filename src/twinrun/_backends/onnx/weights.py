@@ -33,7 +33,7 @@ def open_onnx(path: Path) -> Weights:
     if not model.HasField("graph") or not model.opset_import:
         raise ValueError("it has no graph, or no operator set")
     walk = _Walk(path)
-    walk.note(sorted((own.domain, own.version) for own in model.opset_import))
+    walk.note(sorted((opset.domain, opset.version) for opset in model.opset_import))
     walk.graph(model.graph, {})
     for function in model.functions:
         walk.function(function)
@@ -42,7 +42,7 @@ def open_onnx(path: Path) -> Weights:
     weights, digest = walk.weights, walk.digest.hexdigest()
     read = plain(path, digest)
     weights.add(_GRAPH, Entry(read, Role.SETTING, family=_FAMILY, unread=_GRAPH_DIFFERS))
-    said = {own.key: settings.of_text(own.value) for own in model.metadata_props}
+    said = {entry.key: settings.of_text(entry.value) for entry in model.metadata_props}
     add_tree(weights, path, Node(settings=[("metadata_props", said)], family=_FAMILY))
     weights.layout = f"{_FAMILY} {digest}"
     return weights
@@ -71,10 +71,10 @@ class _Walk:
             self._add(name, self._tensor(tensor), is_weight=not _NUMBERED.fullmatch(name))
         for sparse in graph.sparse_initializer:
             self._add_sparse(sparse.values.name, sparse, is_weight=True)
-        self.note([_signature(own) for own in graph.input if own.name not in stored])
+        self.note([_signature(value) for value in graph.input if value.name not in stored])
         numbers = {name: number for name, number in outer.items() if name not in stored}
         self._all(nodes, numbers)
-        self.note([(_signature(own), numbers.get(own.name)) for own in graph.output])
+        self.note([(_signature(value), numbers.get(value.name)) for value in graph.output])
 
     def function(self, function: onnx.FunctionProto) -> None:
         self.note(function.domain, function.name, function.overload, [*function.input])
@@ -91,7 +91,7 @@ class _Walk:
             inputs = [numbers.get(name, name) for name in node.input]
             self.note(node.domain, node.op_type, node.overload, inputs, [*map(bool, node.output)])
             is_constant = node.op_type == "Constant"
-            for attribute in sorted(node.attribute, key=lambda own: own.name):
+            for attribute in sorted(node.attribute, key=lambda attribute: attribute.name):
                 name = node.output[0] if is_constant else f"{place}.{attribute.name}"
                 self._attribute(attribute, name, numbers)
             for name in () if is_constant else filter(None, node.output):
@@ -105,15 +105,15 @@ class _Walk:
         if attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
             self._add(name, lazily(self._path, np.array, value, np.float32))
             return
-        for own in value if isinstance(value, list) else [value]:
-            if isinstance(own, onnx.GraphProto):
-                self.graph(own, numbers)
-            elif isinstance(own, onnx.TensorProto):
-                self._add(name, self._tensor(own))
-            elif isinstance(own, onnx.SparseTensorProto):
-                self._add_sparse(name, own)
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, onnx.GraphProto):
+                self.graph(item, numbers)
+            elif isinstance(item, onnx.TensorProto):
+                self._add(name, self._tensor(item))
+            elif isinstance(item, onnx.SparseTensorProto):
+                self._add_sparse(name, item)
             else:
-                self.note(own)
+                self.note(item)
 
     def _add(self, name: str, read: Read, is_weight: bool = False) -> None:
         role = Role.VALUE if is_weight else Role.SETTING

@@ -94,12 +94,12 @@ class _Trail(NamedTuple):
 
 def _resemble(wide: Mapping[str, Any], real: Arrays) -> bool:
     for name in wide.keys() & real.keys():
-        own, theirs = wide[name], real[name]
-        if not isinstance(own, np.ndarray) or own.shape != theirs.shape:
+        exact, actual = wide[name], real[name]
+        if not isinstance(exact, np.ndarray) or exact.shape != actual.shape:
             return False
-        if is_float(theirs.dtype):
-            found = distance(theirs, own)
-            share = max(limits.SAME_MEANING, limits.KERNEL_FLOORS * unit(theirs.dtype))
+        if is_float(actual.dtype):
+            found = distance(actual, exact)
+            share = max(limits.SAME_MEANING, limits.KERNEL_FLOORS * unit(actual.dtype))
             if found.misplaced or found.relative > share:
                 return False
     return True
@@ -142,8 +142,8 @@ def _by_reference(
                 run = partial(_run_body, model, inputs, settings, trail or _Trail("", set()))
                 results = flow(run, *arguments, **settings)
                 return {name: v for name, v in zip(node.output, results, strict=True) if name}
-            own = _OWN.get(node.op_type) if len(names) == 1 else None
-            if own and (result := own(*arguments, **settings)) is not None:
+            kernel = _OWN.get(node.op_type) if len(names) == 1 else None
+            if kernel and (result := kernel(*arguments, **settings)) is not None:
                 return {names[0]: upcast(result)}
             if node.op_type == "Cast" and settings["to"] in _NARROW:
                 node = helper.make_node("Cast", node.input, node.output, to=TensorProto.DOUBLE)
@@ -162,7 +162,7 @@ def _run_body(
     given: Sequence[Any],
 ) -> list[Any]:
     """Raises if one of its nodes has no float64."""
-    path = f"{trail.node}/{next(name for name, own in settings.items() if own is body)}"
+    path = f"{trail.node}/{next(name for name, value in settings.items() if value is body)}"
     trail.ran.add(path)
     known = {**outer, **{name: upcast(array) for name, array in constants_of(body).items()}}
     known.update(zip((value.name for value in body.input), map(upcast, given), strict=True))

@@ -55,10 +55,10 @@ def to_array(tensor: Tensor) -> Array:
 
 def _in_type(array: Array, name: str) -> Array:
     with np.errstate(over="ignore"):
-        own = np.asarray(array, _REAL.get(name, name), order="C")
+        array_copy = np.asarray(array, _REAL.get(name, name), order="C")
     if name in _REAL:
-        return own.view(name)[..., 0]
-    return own.view(np.uint16) if name == "bfloat16" else own
+        return array_copy.view(name)[..., 0]
+    return array_copy.view(np.uint16) if name == "bfloat16" else array_copy
 
 
 def write(array: Array, into: Tensor, dtype: str | None = None) -> Tensor:

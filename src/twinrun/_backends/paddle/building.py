@@ -130,7 +130,7 @@ class Loaded:
                     f"{self.name}: optimizers(model) returned {cases.describe(made)}, not a dict "
                     'of optimizers. Return them by name: {"main": optimizer}.'
                 )
-        own = {*map(id, job.model.parameters())}
+        in_model = {*map(id, job.model.parameters())}
         for optimizer in made.values():
             if not isinstance(optimizer, paddle.optimizer.Optimizer):
                 raise UsageError(
@@ -139,7 +139,7 @@ class Loaded:
                 )
             job.schedulers += filter(None, [self._scheduler(optimizer)])
         held = {id(weight) for one in made.values() for weight in optimizers.weights_of(one)}
-        if made and not held & own:
+        if made and not held & in_model:
             raise UsageError(
                 f"{self.name}: the optimizer holds none of the model's weights. "
                 "Build it from the function's argument, not from a model made elsewhere."

@@ -71,17 +71,19 @@ def _settings(layer: Layer, ported: bool) -> Mapping[str, object]:
     return _in_pytorch(found, is_standard) if ported else found
 
 
-def _in_pytorch(own: Mapping[str, Any], is_standard: bool) -> dict[str, object]:
+def _in_pytorch(given: Mapping[str, Any], is_standard: bool) -> dict[str, object]:
     """Of Paddle's layers, only the settings whose twins are known to mean the same."""
-    found = {name: value for name, value in own.items() if name in _NAMED_ALIKE or not is_standard}
-    if "epsilon" in own:
-        found["eps"] = own["epsilon"]
-    if "momentum" in own and is_standard:
-        found["momentum"] = round(1 - own["momentum"], 12)
-    if isinstance(own.get("approximate"), bool | str) and is_standard:
-        found["approximate"] = "tanh" if own["approximate"] in (True, "tanh") else "none"
-    if "exclusive" in own:
-        found["count_include_pad"] = not own["exclusive"]
+    found = {
+        name: value for name, value in given.items() if name in _NAMED_ALIKE or not is_standard
+    }
+    if "epsilon" in given:
+        found["eps"] = given["epsilon"]
+    if "momentum" in given and is_standard:
+        found["momentum"] = round(1 - given["momentum"], 12)
+    if isinstance(given.get("approximate"), bool | str) and is_standard:
+        found["approximate"] = "tanh" if given["approximate"] in (True, "tanh") else "none"
+    if "exclusive" in given:
+        found["count_include_pad"] = not given["exclusive"]
     return found
 
 
@@ -95,7 +97,7 @@ def structure(job: Job, births: Births) -> ModelStructure:
     for name, tensor, is_weight in named_tensors(job.model):
         names.setdefault(id(tensor), []).append(name)
         kinds[name] = TensorInfo((), is_weight, frozen=is_weight and tensor.stop_gradient)
-    tensors = {own[0]: replace(kinds[own[0]], names=tuple(own)) for own in names.values()}
+    tensors = {group[0]: replace(kinds[group[0]], names=tuple(group)) for group in names.values()}
     return ModelStructure(modules, tensors, {} if job.ported else schedule(job.schedulers))
 
 
@@ -103,7 +105,7 @@ def conventions(model: Layer) -> dict[str, Convention]:
     found: dict[str, Convention] = {}
     for path, layer in layers_of(model).items():
         prefix = f"{path}." if path else ""
-        found |= {prefix + n: Convention((own,), statistic=True) for n, own in STATISTICS.items()}
+        found |= {prefix + n: Convention((name,), statistic=True) for n, name in STATISTICS.items()}
         if isinstance(layer, nn.Linear):
             found[f"{prefix}weight"] = Convention(("weight",), turned=True)
         if type(layer).__name__.startswith("InstanceNorm"):

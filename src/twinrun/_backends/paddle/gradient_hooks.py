@@ -45,7 +45,7 @@ class GradientHooks:
             for identity, group in groups.items():
                 key, tensor = Key(site, group[0].slot), group[0].value
                 given = (answer.get(leaf.slot) for leaf in group)
-                array = next((own for own in given if own is not None), None)
+                array = next((tensor for tensor in given if tensor is not None), None)
                 if key.slot in seen.tracked or (arrays.is_float(tensor) and self._is_bridged(key)):
                     found[identity] = self._through_identity(
                         key, tensor, array, key.slot in seen.tracked

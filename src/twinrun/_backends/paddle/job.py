@@ -24,10 +24,10 @@ def named_tensors(model: Layer) -> list[tuple[str, Tensor, bool]]:
     """Under every name, each with whether it is a weight."""
     found = []
     for path, layer in layers_of(model).items():
-        own = {"prefix": path, "include_sublayers": False, "remove_duplicate": False}
-        for name, tensor in layer.named_parameters(**own):
+        options = {"prefix": path, "include_sublayers": False, "remove_duplicate": False}
+        for name, tensor in layer.named_parameters(**options):
             found.append((name, tensor, name.rpartition(".")[2] not in STATISTICS))
-        found += [(name, tensor, False) for name, tensor in layer.named_buffers(**own)]
+        found += [(name, tensor, False) for name, tensor in layer.named_buffers(**options)]
     return [entry for entry in found if arrays.is_plain(entry[1])]
 
 
@@ -64,7 +64,9 @@ class Job:
         """The model's, and any others that an optimizer holds."""
         found = self._tensors(weights=True)
         known = {id(tensor) for tensor in (*found.values(), *self.buffers().values())}
-        for weight in (w for own in self.optimizers.values() for w in optimizers.weights_of(own)):
+        for weight in (
+            w for optimizer in self.optimizers.values() for w in optimizers.weights_of(optimizer)
+        ):
             if id(weight) not in known:
                 known.add(id(weight))
                 found[f"{OUTSIDE}[{len(found) + 1}]"] = weight

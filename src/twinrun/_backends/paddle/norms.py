@@ -21,12 +21,14 @@ def batch_norm(operation: Operation, stretch: float, unbiased: bool) -> Any:
     if is_frozen or (is_test and not always_learns):
         changed = operation.with_args(_1=mean * scales[0], _2=variance * scales[1])
         return stretched(changed, stretch)
-    before = [arrays.to_array(own).astype(np.float64) for own in (mean, variance)]
+    before = [arrays.to_array(statistic).astype(np.float64) for statistic in (mean, variance)]
     result, rounded = stretched(operation, stretch), float(np.float32(momentum))
     terms = arrays.size(x) // max(arrays.size(mean), 1)
     factors = 1, terms / (terms - 1) if unbiased and terms > 1 else 1
-    for own, old, scale, factor in zip((mean, variance), before, scales, factors, strict=True):
+    for statistic, old, scale, factor in zip(
+        (mean, variance), before, scales, factors, strict=True
+    ):
         if rounded != 1:
-            batch = (arrays.to_array(own) - old * rounded) / (1 - rounded) / scale
-            arrays.write(old * momentum + batch * factor * (1 - momentum), own)
+            batch = (arrays.to_array(statistic) - old * rounded) / (1 - rounded) / scale
+            arrays.write(old * momentum + batch * factor * (1 - momentum), statistic)
     return result

@@ -89,7 +89,9 @@ def _wrapped(kernel: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _stand_ins() -> list[tuple[Any, str, Any, Any]]:
     made = {id(kernel): _wrapped(kernel) for _, _, kernel in private.operators()}
-    return [(holder, name, own, made[id(own)]) for holder, name, own in private.operators()]
+    return [
+        (holder, name, kernel, made[id(kernel)]) for holder, name, kernel in private.operators()
+    ]
 
 
 def _install(wanted: bool) -> None:

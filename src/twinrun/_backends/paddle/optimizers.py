@@ -31,8 +31,8 @@ _IN_PYTORCH = {
 
 
 def groups(optimizer: Any) -> list[Mapping[str, Any]]:
-    own = optimizer._param_groups or []
-    return own if own and isinstance(own[0], dict) else [{"params": own}]
+    groups = optimizer._param_groups or []
+    return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
 
 
 def weights_of(optimizer: Any) -> list[Tensor]:
@@ -69,7 +69,9 @@ def clips_wrapped(optimizer: Any, wrap: Callable[[Clip], Clip]) -> Iterator[None
 def state_of(optimizer: Any, weight: Tensor, ported: bool) -> dict[str, Tensor]:
     """What was loaded waits under other names until the next step takes it."""
     found = {
-        s: own[weight.name] for s, own in optimizer._accumulators.items() if weight.name in own
+        s: tensors[weight.name]
+        for s, tensors in optimizer._accumulators.items()
+        if weight.name in tensors
     }
     waiting = optimizer._accumulators_holder
     for name in [n for n in waiting if n.startswith(f"{weight.name}_") and n.endswith("_0")]:
@@ -77,7 +79,7 @@ def state_of(optimizer: Any, weight: Tensor, ported: bool) -> dict[str, Tensor]:
             waiting[name] = paddle.to_tensor(waiting[name])
         if arrays.is_plain(waiting[name]):
             found.setdefault(name[len(weight.name) + 1 : -2], waiting[name])
-    return {_IN_PYTORCH.get(s, s) if ported else s: own for s, own in found.items()}
+    return {_IN_PYTORCH.get(s, s) if ported else s: tensors for s, tensors in found.items()}
 
 
 def kind_of(optimizer: Any, ported: bool) -> str:
@@ -109,10 +111,10 @@ def describe(optimizer: Any, group: Mapping[str, Any], weight: Tensor, ported: b
         betas = tuple(settings.pop(name) for name in ("beta1", "beta2") if name in settings)
         settings = {_IN_PYTORCH.get(name, name): value for name, value in settings.items()}
         settings |= {"betas": betas} if betas else {}
-    own, kind = type(optimizer), kind_of(optimizer, ported)
-    is_standard = own.__module__.startswith("paddle.")
-    code = f"paddle.{own.__name__}" if is_standard else own
-    return Optimizer(kind if is_standard else own.__name__, kind, code, settings)
+    cls, kind = type(optimizer), kind_of(optimizer, ported)
+    is_standard = cls.__module__.startswith("paddle.")
+    code = f"paddle.{cls.__name__}" if is_standard else cls
+    return Optimizer(kind if is_standard else cls.__name__, kind, code, settings)
 
 
 def add_state(optimizer: Any, weight: Tensor, slot: str, tensor: Tensor) -> None:

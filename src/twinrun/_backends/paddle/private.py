@@ -39,7 +39,9 @@ def operators() -> list[tuple[Any, str, Callable[..., Any]]]:
     found: list[tuple[Any, str, Callable[..., Any]]] = []
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "paddle" and "libpaddle" not in name and "legacy" not in name:
-            found += [(module, key, own) for key, own in vars(module).items() if _is_kernel(own)]
+            found += [
+                (module, key, value) for key, value in vars(module).items() if _is_kernel(value)
+            ]
     return found + [(paddle.Tensor, name, vars(paddle.Tensor)[name]) for name in _METHODS]
 
 
@@ -50,12 +52,12 @@ def _is_kernel(value: Any) -> bool:
 def overwrite(tensor: Any, array: Array) -> None:
     """In the array's type and shape, and unseen by autograd."""
     place = tensor.place
-    own = paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
+    device = paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
     memory = tensor.get_tensor()
     # An RNN's weights lie end to end in one block, where wider values would run into the next.
     if is_dense(tensor) and array.nbytes > math.prod(tensor.shape) * tensor.element_size():
         memory._clear()
-    memory.set(array, own)
+    memory.set(array, device)
 
 
 def is_dense(tensor: Any) -> bool:

@@ -63,10 +63,10 @@ class Sharing:
 
     def _average(self) -> None:
         for weight in (w for w in self._job.weights().values() if not w.stop_gradient):
-            own = weight.grad if arrays.is_plain(weight.grad) else None
-            ones = paddle.full([1], float(own is not None), weight.dtype)
+            gradient = weight.grad if arrays.is_plain(weight.grad) else None
+            ones = paddle.full([1], float(gradient is not None), weight.dtype)
             both = paddle.concat(
-                [(paddle.zeros_like(weight) if own is None else own).flatten(), ones]
+                [(paddle.zeros_like(weight) if gradient is None else gradient).flatten(), ones]
             )
             distributed.all_reduce(both)
             if both[-1]:

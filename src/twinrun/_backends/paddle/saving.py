@@ -11,13 +11,13 @@ from twinrun._report import Phase
 
 
 def _is_own(case: Case, job: Job, checkpoint: Checkpoint) -> bool:
-    own = checkpoint.format == "own" or (not checkpoint.format and bool(case.save or case.load))
-    if own and not (case.save and case.load):
+    by_case = checkpoint.format == "own" or (not checkpoint.format and bool(case.save or case.load))
+    if by_case and not (case.save and case.load):
         raise UsageError(
             f"{job.name} needs both save(folder, model, optimizers) and load(folder, model, "
             "optimizers). Define them, or choose format=paddle."
         )
-    return own
+    return by_case
 
 
 def save(case: Case, job: Job, checkpoint: Checkpoint) -> str:

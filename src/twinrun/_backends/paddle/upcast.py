@@ -68,8 +68,8 @@ class Upcast:
 
         def upcast(value: Any) -> Any:
             if isinstance(value, (*private.DTYPES, str)) or value is np.float32:
-                own = np.dtype(value).name if isinstance(value, type) else arrays.type_name(value)
-                return paddle.float64 if own in self._types else value
+                name = np.dtype(value).name if isinstance(value, type) else arrays.type_name(value)
+                return paddle.float64 if name in self._types else value
             if isinstance(value, float) and math.isfinite(value) and abs(value) < 1e30:
                 rounded = not exact and float(np.float32(value)) != value
                 stats.constants.update([value] if rounded or constants.is_cut_short(value) else [])

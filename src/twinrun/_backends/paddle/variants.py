@@ -15,7 +15,7 @@ _FORMATS = ("paddle", "own")
 class Variant(Settings):
     took_effect = ""
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return self.took_effect
 
 
@@ -34,7 +34,7 @@ class Threads(Variant):
         super().__init__(spec)
         self.threads = self.number(spec.argument, 1, _MOST_THREADS)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         if not (counts := [sign for sign in other if sign.startswith("threads:")]):
             raise NoEffect("no operator uses the math library")
         if counts == [f"threads:{self.threads}"]:
@@ -110,7 +110,7 @@ class DDP(Variant):
         super().__init__(spec)
         self.ranks = self.number(spec.argument, 2, _MOST_RANKS)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return f"it ran on {self.ranks} ranks under DataParallel"
 
 

@@ -22,30 +22,35 @@ def are_all(kind: type, values: Iterable[Any]) -> bool:
 
 def _variables() -> list[Any]:
     """The values of the running script's own variables, and of its objects' attributes."""
-    frames = [own for own, _ in traceback.walk_stack(None) if is_users_file(own.f_code.co_filename)]
+    frames = [
+        frame for frame, _ in traceback.walk_stack(None) if is_users_file(frame.f_code.co_filename)
+    ]
     scopes = [vars(sys.modules["__main__"]), *(frame.f_locals for frame in frames)]
     held = [value for scope in scopes for value in [*scope.values()]]
-    objects = (own for own in held if is_users_class(type(own)))
-    return [*held, *(value for own in objects for value in getattr(own, "__dict__", {}).values())]
+    objects = (holder for holder in held if is_users_class(type(holder)))
+    return [
+        *held,
+        *(value for holder in objects for value in getattr(holder, "__dict__", {}).values()),
+    ]
 
 
 def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
     """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
     most = 2 * len(shapes)
-    tuples: Iterable[Any] = (own for own in _variables() if type(own) is tuple)
-    for own in chain(live.all_but_tuples(), tuples):
-        kind = type(own)
+    tuples: Iterable[Any] = (variables for variables in _variables() if type(variables) is tuple)
+    for holder in chain(live.all_but_tuples(), tuples):
+        kind = type(holder)
         if kind is tensor:
-            yield from [("vector", {0: own})] if tuple(own.shape) == (flat,) else []
+            yield from [("vector", {0: holder})] if tuple(holder.shape) == (flat,) else []
         elif issubclass(kind, dict):
-            if 0 < dict.__len__(own) <= most:
-                items = dict(dict.items(own))
+            if 0 < dict.__len__(holder) <= most:
+                items = dict(dict.items(holder))
                 is_ours = isinstance(next(iter(items)), Entry)
                 if not is_ours and are_all(tensor, items.values()):
                     yield "dict", items
-        elif (kind is list or kind is tuple) and 0 < len(own) <= most:
-            fits = live.is_filled(own) and are_all(tensor, own)
-            yield from [("list", dict(enumerate(own)))] if fits else []
+        elif (kind is list or kind is tuple) and 0 < len(holder) <= most:
+            fits = live.is_filled(holder) and are_all(tensor, holder)
+            yield from [("list", dict(enumerate(holder)))] if fits else []
 
 
 def of_arrays(most: int) -> Iterator[Held]:
@@ -53,9 +58,13 @@ def of_arrays(most: int) -> Iterator[Held]:
 
     The garbage collector does not list a dict that holds only arrays.
     """
-    for own in _variables():
-        if type(own) in (dict, OrderedDict, list) and 0 < len(own) <= most:
-            kind, items = ("list", dict(enumerate(own))) if type(own) is list else ("dict", own)
+    for variables in _variables():
+        if type(variables) in (dict, OrderedDict, list) and 0 < len(variables) <= most:
+            kind, items = (
+                ("list", dict(enumerate(variables)))
+                if type(variables) is list
+                else ("dict", variables)
+            )
             yield from [(kind, items)] if are_all(np.ndarray, items.values()) else []
 
 
@@ -76,12 +85,14 @@ def like_the_weights(
     taken, found, counts = {None, *map(address, known)}, {}, Counter[str]()
     for kind, items in [*held]:
         # A copy of a state dict may share the tensors that do not learn.
-        own = {key: tensor for key, tensor in items.items() if address(tensor) not in taken}
-        if own and (kind == "vector" or mirrors([tuple(t.shape) for t in own.values()], shapes)):
-            taken.update(map(address, own.values()))
+        alike = {key: tensor for key, tensor in items.items() if address(tensor) not in taken}
+        if alike and (
+            kind == "vector" or mirrors([tuple(t.shape) for t in alike.values()], shapes)
+        ):
+            taken.update(map(address, alike.values()))
             counts[kind] += 1
             name = f"{BESIDE}{kind}" + f"_{counts[kind]}" * (counts[kind] > 1)
-            for number, (key, tensor) in enumerate(own.items()):
+            for number, (key, tensor) in enumerate(alike.items()):
                 is_name = isinstance(key, str) and "[" not in key
                 found[Entry(f"{name}[{key if is_name else number}]")] = tensor
     return found

@@ -17,13 +17,13 @@ def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
     """The settings of some schedulers, with those of their parts and of their functions."""
     found: dict[str, object] = {}
     for scheduler in schedulers:
-        own = getattr(scheduler, "__dict__", {})
-        bound = (item for function in own.get("lr_lambdas", ()) for item in _bound(function))
-        for name, value in (*own.items(), *bound):
+        attributes = getattr(scheduler, "__dict__", {})
+        bound = (item for function in attributes.get("lr_lambdas", ()) for item in _bound(function))
+        for name, value in (*attributes.items(), *bound):
             plain = tuple(value) if isinstance(value, list | Counter) else value
             if not name.startswith("_") and is_setting(name, plain):
                 found.setdefault(name, plain)
-        for number, part in enumerate(own.get("_schedulers", ())):
+        for number, part in enumerate(attributes.get("_schedulers", ())):
             found |= {f"{number}.{name}": value for name, value in schedule([part]).items()}
     return found
 
@@ -31,7 +31,9 @@ def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
 def _bound(function: Any) -> Iterable[tuple[str, object]]:
     """The arguments of a partial, or what a closure holds."""
     if isinstance(function, partial):
-        numbered = ((f"argument {number}", own) for number, own in enumerate(function.args))
+        numbered = (
+            (f"argument {number}", argument) for number, argument in enumerate(function.args)
+        )
         return [*numbered, *function.keywords.items()]
     if not inspect.isfunction(function):
         return ()

@@ -55,9 +55,11 @@ class Entropy:
         import numpy as np
 
         found = [
-            own for own in live.all_but_tuples() if issubclass(type(own), np.random.BitGenerator)
+            value
+            for value in live.all_but_tuples()
+            if issubclass(type(value), np.random.BitGenerator)
         ]
-        seeds = ((own, getattr(own.seed_seq, "entropy", 0)) for own in found)
+        seeds = ((value, getattr(value.seed_seq, "entropy", 0)) for value in found)
         self._numpy = [g for g, seed in seeds if isinstance(seed, int) and seed >> _SYSTEM_BITS]
 
     def marks(self) -> dict[str, object]:
@@ -68,10 +70,10 @@ class Entropy:
     def used(self) -> list[str]:
         """The kinds that have been drawn from so far."""
         # Libraries draw from Python's as they load.
-        named = any(own is random for own in vars(sys.modules["__main__"]).values())
+        named = any(value is random for value in vars(sys.modules["__main__"]).values())
         python = named and not _seeded[0] and random.getstate() != _AT_FIRST
         numpy = _fresh[0] or any(
-            pickle.dumps(own.state) != pickle.dumps(type(own)(own.seed_seq).state)
-            for own in self._numpy
+            pickle.dumps(generator.state) != pickle.dumps(type(generator)(generator.seed_seq).state)
+            for generator in self._numpy
         )
         return [PYTHON] * python + [NUMPY] * bool(numpy)

@@ -52,10 +52,10 @@ def _settings_in(module: types.ModuleType) -> Iterator[Any]:
 def _imported(name: str, module: Any, wanted: Iterable[str]) -> Iterator[tuple[Any, bool]]:
     """The classes that an import has brought within reach, and the registries that it names."""
     names = getattr(module if wanted else sys.modules.get(name), "__dict__", {})
-    values: list[Any] = [names.get(own) for own in wanted] or [*names.values()]
-    registries = (own for own in values if wanted and issubclass(type(own), dict))
-    yield from ((own, False) for own in registries if len(own) <= _MOST_SETTINGS)
-    yield from ((own, False) for own in values if issubclass(type(own), type))
+    values: list[Any] = [names.get(value) for value in wanted] or [*names.values()]
+    registries = (value for value in values if wanted and issubclass(type(value), dict))
+    yield from ((value, False) for value in registries if len(value) <= _MOST_SETTINGS)
+    yield from ((value, False) for value in values if issubclass(type(value), type))
 
 
 class Patches:
@@ -136,7 +136,7 @@ class Patches:
                 if not (is_users_file(file) or is_own_code(file)):
                     yield module, False
                 elif not (is_own_code(file) or self._is_own(file)):
-                    yield from ((own, True) for own in (module, *_settings_in(module)))
+                    yield from ((value, True) for value in (module, *_settings_in(module)))
         kinds = (kind for root in self._classes for kind in _subclasses(root))
         yield from ((kind, False) for kind in kinds if id(kind) not in known)
 

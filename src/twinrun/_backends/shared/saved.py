@@ -32,7 +32,7 @@ class Contents:
         if len(now) != len(old):
             return False
         if isinstance(now, dict):
-            return all(dict.get(now, key, _ABSENT) is own for key, own in old.items())
+            return all(dict.get(now, key, _ABSENT) is value for key, value in old.items())
         return all(a is b for a, b in zip(now, old, strict=True))
 
     def change(self) -> Action | None:
@@ -42,7 +42,7 @@ class Contents:
             return partial(refill, self.holder, list(self.holder))
         # Key by key, since the two sides may keep other things under the other keys.
         now, old = dict.fromkeys(self._old, _ABSENT) | entries(self.holder), self._old
-        changed = {key: own for key, own in now.items() if own is not old.get(key, _ABSENT)}
+        changed = {key: value for key, value in now.items() if value is not old.get(key, _ABSENT)}
         return partial(_assign, self.holder, changed)
 
 

@@ -10,8 +10,8 @@ from twinrun._errors import CannotRun, UsageError
 
 def _is_out_of_reach(name: str, module: ModuleType) -> bool:
     """As a test file is when pytest imports it by its path."""
-    own = is_users_file(getattr(module, "__dict__", {}).get("__file__")) and name != "__main__"
-    return own and PathFinder.find_spec(name.partition(".")[0]) is None
+    is_users = is_users_file(getattr(module, "__dict__", {}).get("__file__")) and name != "__main__"
+    return is_users and PathFinder.find_spec(name.partition(".")[0]) is None
 
 
 def pickled(value: object) -> bytes:

@@ -128,7 +128,7 @@ class Trees:
 
     def tensors(self, value: Any) -> Iterator[Any]:
         found = (leaf.value for leaf in self.leaves(value, everything=True))
-        return (own for own in found if isinstance(own, self.tensor))
+        return (leaf for leaf in found if isinstance(leaf, self.tensor))
 
     def lists(self, value: Any, depth: int = 0) -> Iterator[list[Any]]:
         """The outermost ones."""
@@ -146,7 +146,9 @@ class Trees:
         forward = inspect.getattr_static(type(module), "forward", None)
         names = _positional_names(forward) if inspect.isfunction(forward) else ()
         named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
-        return [leaf for name, own in (named | kwargs).items() for leaf in self.leaves(own, name)]
+        return [
+            leaf for name, value in (named | kwargs).items() for leaf in self.leaves(value, name)
+        ]
 
 
 @cache

@@ -67,7 +67,7 @@ class Undoer:
         """Those same tensors."""
 
     def _saved(self) -> list[Saved]:
-        return [own for own in (*self._undo, *self._undo_variables) if isinstance(own, Saved)]
+        return [saved for saved in (*self._undo, *self._undo_variables) if isinstance(saved, Saved)]
 
     def changes_by(
         self, call: Callable[[], T], values: Mapping[Entry, Stored]
@@ -76,13 +76,15 @@ class Undoer:
         self._undo_all()
         self._restore_loose(values)
         result, store = call(), Store()
-        objects = ((own.holder, change) for own in self._saved() if (change := own.change()))
-        arrays = (own for own in self._loose() if digest(own[1]) != values[own[0]].digest)
-        return result, Changes(tuple(objects), {entry: store.keep(own) for entry, own in arrays})
+        objects = ((saved.holder, change) for saved in self._saved() if (change := saved.change()))
+        arrays = (saved for saved in self._loose() if digest(saved[1]) != values[saved[0]].digest)
+        return result, Changes(
+            tuple(objects), {entry: store.keep(stored) for entry, stored in arrays}
+        )
 
     def covers(self, changes: Changes) -> bool:
         """Whether they were made to objects that this side uses too."""
-        holders = {id(own.holder) for own in self._saved()} if changes.objects else set()
+        holders = {id(saved.holder) for saved in self._saved()} if changes.objects else set()
         return all(id(holder) in holders for holder, _ in changes.objects)
 
     def restore_variables(self) -> None:

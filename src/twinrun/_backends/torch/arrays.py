@@ -26,7 +26,7 @@ _FOREIGN = {
     ]
 }
 _USUAL = (torch.float32, torch.float64, torch.int64)
-_FOREIGN_ARRAYS = {array_type: (own, bits) for own, (array_type, bits) in _FOREIGN.items()}
+_FOREIGN_ARRAYS = {array_type: (dtype, bits) for dtype, (array_type, bits) in _FOREIGN.items()}
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -101,8 +101,8 @@ def _from_array(array: Array, like: Tensor) -> Tensor:
     if isinstance(array, on_device.TensorOnDevice):
         values = array.tensor.contiguous() if like.is_complex() else array.tensor
     elif array.dtype in _FOREIGN_ARRAYS:
-        own, bits = _FOREIGN_ARRAYS[array.dtype]
-        values = torch.from_numpy(array.view(type_name(bits))).view(own)
+        dtype, bits = _FOREIGN_ARRAYS[array.dtype]
+        values = torch.from_numpy(array.view(type_name(bits))).view(dtype)
     else:
         values = torch.from_numpy(array)
     return torch.view_as_complex(values) if like.is_complex() else values
@@ -122,9 +122,9 @@ def write(array: Array, into: Tensor) -> Tensor:
     """Copy values into a tensor. A mask at the edge of one type's range goes to the other's."""
     values = _from_array(array, into)
     if values.is_floating_point() and into.is_floating_point() and values.element_size() > 1:
-        own, theirs = _finfo(into.dtype).min, _finfo(values.dtype).min
-        if own > theirs:
-            values = values.masked_fill((values <= theirs / 4) & values.isfinite(), own)
+        target, source = _finfo(into.dtype).min, _finfo(values.dtype).min
+        if target > source:
+            values = values.masked_fill((values <= source / 4) & values.isfinite(), target)
     return into.copy_(values)
 
 

@@ -80,8 +80,8 @@ def drawn_mask(
     operator: private.Operator, named: Keywords, generator: torch.Generator, state: Tensor
 ) -> Tensor:
     """The weights that a kernel keeps if it begins with this state of its generator."""
-    tensors = ((name, own) for name, own in named.items() if isinstance(own, Tensor))
-    blank = {name: arrays.empty_like(own, own.dtype).zero_() for name, own in tensors}
+    tensors = ((name, value) for name, value in named.items() if isinstance(value, Tensor))
+    blank = {name: arrays.empty_like(tensor, tensor.dtype).zero_() for name, tensor in tensors}
     blank["value"] = value = torch.zeros_like(named["value"])
     columns, (length, width), after = [], value.shape[-2:], generator.get_state()
     for start in range(0, length, width):

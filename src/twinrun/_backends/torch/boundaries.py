@@ -162,7 +162,9 @@ class Boundaries:
         if not self._context.needs(site):
             return trees.view_all(leaves)
         quick = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)
-        values = ((leaf.slot, trees.read(leaf) if own is None else own) for leaf, own in quick)
+        values = (
+            (leaf.slot, trees.read(leaf) if array is None else array) for leaf, array in quick
+        )
         return {slot: array for slot, array in values if array is not None}
 
     def _holds(self, tensor: Tensor, array: Array) -> bool:

@@ -233,9 +233,9 @@ class Loaded:
                     'dict of optimizers. Return them by name: {"main": optimizer}.'
                 )
             job.optimizers = {n: self._checked(o, "optimizers(model)") for n, o in several.items()}
-        own = {id(weight) for weight in job.model.parameters()}
+        weights = {id(weight) for weight in job.model.parameters()}
         held = held_by(job.optimizers.values()).keys()
-        if held and not held & own:
+        if held and not held & weights:
             raise UsageError(
                 f"{self.name}: the optimizer holds none of the model's weights. "
                 "Build it from the function's argument, not from a model made elsewhere."

@@ -35,8 +35,10 @@ class Copied:
     def __init__(self, original: nn.Module) -> None:
         self.model = trees.copied_module(original)
         self._modules = [*zip(original.modules(), self.model.modules(), strict=True)]
-        self._tensors = [(*own.parameters(), *own.buffers()) for own in (original, self.model)]
-        self._originals = {id(own) for own in (*original.modules(), *self._tensors[0])}
+        self._tensors = [
+            (*value.parameters(), *value.buffers()) for value in (original, self.model)
+        ]
+        self._originals = {id(value) for value in (*original.modules(), *self._tensors[0])}
         self.tensors_are_named = False  # some variable of the case holds an original weight
 
     def is_original(self, value: object) -> bool:

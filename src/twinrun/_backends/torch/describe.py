@@ -70,7 +70,7 @@ def line_of(code: CodeType | None) -> str | None:
 def structure(
     model: nn.Module, lines: Mapping[str, str | None], schedulers: Sequence[Any]
 ) -> ModelStructure:
-    modules = {path: _described(own, lines.get(path)) for path, own in model.named_modules()}
+    modules = {path: _described(module, lines.get(path)) for path, module in model.named_modules()}
     names: dict[int, list[str]] = {}
     weights = {id(weight) for weight in model.parameters()}
     every = (
@@ -120,7 +120,7 @@ def conventions(model: nn.Module) -> dict[str, Convention]:
         for kind in ("weight", "bias") if isinstance(module, nn.MultiheadAttention) else ():
             pieces = tuple(f"{part}_proj.{kind}" for part in "qkv")
             found[f"{prefix}in_proj_{kind}"] = Convention(pieces)
-            found |= {prefix + own.replace(".", "_"): Convention((own,)) for own in pieces}
+            found |= {prefix + piece.replace(".", "_"): Convention((piece,)) for piece in pieces}
     return found
 
 

@@ -64,7 +64,7 @@ def _kept(generator: torch.Generator) -> Iterator[Tensor]:
 
 def device_of(named: Keywords) -> torch.device:
     """Where an operator with these arguments draws."""
-    tensors = (own.device for own in named.values() if isinstance(own, Tensor))
+    tensors = (value.device for value in named.values() if isinstance(value, Tensor))
     device: torch.device = named.get("device") or next(tensors, torch.device("cpu"))
     return device
 
@@ -84,9 +84,9 @@ class Seeds:
         first = generator.initial_seed()
         fresh = first == self._of_step
         follows = fresh or self._follows_its_seed(generator, device)
-        name = device, (own := _next_seed(generator))
+        name = device, (seed := _next_seed(generator))
         if name in self._given or not follows:
-            return self._given.get(name, own), False
+            return self._given.get(name, seed), False
         if first not in self._on_cpu:
             self._on_cpu[first] = torch.Generator().manual_seed(first)
         self._given[name] = _next_seed(self._on_cpu[first])
@@ -154,8 +154,8 @@ class Draws:
             return results
 
     def _numbers(self, seed: int, fresh: bool, like: Tensor, fill: str, *parameters: Any) -> Tensor:
-        own = Draw(seed, tuple(like.shape))
-        return _fill(self._choose(own, fresh), own, fill, parameters).to(like.device)
+        requested = Draw(seed, tuple(like.shape))
+        return _fill(self._choose(requested, fresh), requested, fill, parameters).to(like.device)
 
     def _elementwise(
         self,
@@ -192,11 +192,11 @@ class Draws:
         return result.copy_(numbers(result, name, *args[1:]))
 
 
-def _fill(draw: Draw, own: Draw, fill: str, parameters: tuple[Any, ...]) -> Tensor:
+def _fill(draw: Draw, requested: Draw, fill: str, parameters: tuple[Any, ...]) -> Tensor:
     size = math.prod(draw.shape)
     size = size if draw.rows is None else size // draw.shape[draw.axis] * len(draw.rows)
-    if size != math.prod(own.shape):
-        draw = Draw(draw.seed, own.shape)
+    if size != math.prod(requested.shape):
+        draw = Draw(draw.seed, requested.shape)
     if fill == "normal_":  # from NumPy, so that a port can be given the same
         mean, spread = parameters[0] if parameters else 0, parameters[1] if parameters[1:] else 1
         normal = np.asarray(np.random.RandomState(draw.seed % 2**32).standard_normal(draw.shape))
@@ -206,7 +206,7 @@ def _fill(draw: Draw, own: Draw, fill: str, parameters: tuple[Any, ...]) -> Tens
         getattr(values, fill)(*parameters, generator=torch.Generator().manual_seed(draw.seed))
     if draw.rows is not None:
         values = values.index_select(draw.axis, torch.tensor(draw.rows, device="cpu"))
-    return values.reshape(own.shape)
+    return values.reshape(requested.shape)
 
 
 def _on_cpu(
@@ -235,5 +235,8 @@ def _on_cpu(
     with _kept(torch.default_generator):
         torch.default_generator.manual_seed(seed)
         result = operator(*args, **kwargs)
-    originals = {id(moved): own if own is moved else own.copy_(moved) for own, moved in written}
+    originals = {
+        id(moved): original if original is moved else original.copy_(moved)
+        for original, moved in written
+    }
     return map_results(result, move_back)

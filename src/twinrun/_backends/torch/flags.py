@@ -129,14 +129,16 @@ _AT_FIRST = current()
 
 def for_another_process() -> Flags:
     """All but the global hooks, which would replace those by which that process is watched."""
-    return {name: own for name, own in current().items() if name not in _HOOKS}
+    return {name: value for name, value in current().items() if name not in _HOOKS}
 
 
 def worth_listing() -> Flags:
     """The usual switches, and those of the rare ones that have been changed."""
-    changed = {name for name, own in current().items() if name in _RARE and own != _AT_FIRST[name]}
+    changed = {
+        name for name, value in current().items() if name in _RARE and value != _AT_FIRST[name]
+    }
     listed = (_USUAL.keys() - {"gradients"}) | changed
-    return {name: own for name, own in current().items() if name in listed}
+    return {name: value for name, value in current().items() if name in listed}
 
 
 def _apply(flags: Flags) -> None:

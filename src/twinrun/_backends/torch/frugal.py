@@ -30,7 +30,7 @@ def _halved(tensor: Tensor) -> Tensor | None:
         return None
     halved = arrays.empty_like(tensor, torch.float32).copy_(tensor)
     flat = arrays.in_memory_order(halved).view(-1), turned.view(-1)
-    pieces = (own.split(4 * _WORTH_HALVING) for own in flat)
+    pieces = (part.split(4 * _WORTH_HALVING) for part in flat)
     return halved if all(map(torch.equal, *pieces)) else None
 
 
@@ -39,11 +39,13 @@ def halving_what_is_saved(job: Job, context: RunContext) -> AbstractContextManag
 
     def pack(tensor: Tensor) -> Tensor | _Halved:
         with context.aside():
-            own = tensor.detach()
-            fits = arrays.is_plain(own) and own.dtype == torch.float64
-            fits = fits and own.numel() >= _WORTH_HALVING
-            fits = fits and own.untyped_storage().data_ptr() not in lasting
-            return _Halved(halved) if fits and (halved := _halved(own)) is not None else own
+            detached = tensor.detach()
+            fits = arrays.is_plain(detached) and detached.dtype == torch.float64
+            fits = fits and detached.numel() >= _WORTH_HALVING
+            fits = fits and detached.untyped_storage().data_ptr() not in lasting
+            return (
+                _Halved(halved) if fits and (halved := _halved(detached)) is not None else detached
+            )
 
     def unpack(saved: Tensor | _Halved) -> Tensor:
         if not isinstance(saved, _Halved):

@@ -88,9 +88,9 @@ class Job:
         """Those that have weights, of which none is the model's or an optimizer's."""
         taken, found = {id(weight) for weight in self.weights().values()}, []
         for module in modules:
-            own = {id(weight) for weight in module.parameters()}
-            if own and taken.isdisjoint(own):
-                taken |= own
+            weights = {id(weight) for weight in module.parameters()}
+            if weights and taken.isdisjoint(weights):
+                taken |= weights
                 found.append(module)
         return by_class(found, BESIDE)
 

@@ -119,8 +119,12 @@ class Notes:
             observed.add("onednn")
 
     def _extend_sum(self, args: Arguments, made: Tensor, stats: OperatorStats) -> None:
-        earlier = ((own, *self._sums[id(own)]) for own in args if id(own) in self._sums)
-        lengths = (length for own, alive, by, length in earlier if alive() is own and by is stats)
+        earlier = (
+            (argument, *self._sums[id(argument)]) for argument in args if id(argument) in self._sums
+        )
+        lengths = (
+            length for argument, alive, by, length in earlier if alive() is argument and by is stats
+        )
         self._sums[id(made)] = weakref.ref(made), stats, (length := 1 + max(lengths, default=0))
         stats.running_sum = max(stats.running_sum, length)
 

@@ -25,7 +25,7 @@ from twinrun._trace.store import digest
 
 _GRADIENT = "grad"
 _PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
-_HOOKS = tuple(name for name, own in vars(nn.Module()).items() if "hooks" in name and own == {})
+_HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "hooks" in name and value == {})
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class SavedState(Undoer):
         self._visit((job.optimizers, job.schedulers), Entry("<optimizer>"))
         self._into = self._undo_variables
         forwards = dict.fromkeys(
-            getattr_static(type(own), "forward") for own in job.model.modules()
+            getattr_static(type(module), "forward") for module in job.model.modules()
         )
         wrapped = job.function.function if job.function else None
         wrapped = None if isinstance(wrapped, nn.Module) else wrapped  # the model is its copy

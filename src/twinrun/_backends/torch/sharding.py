@@ -43,14 +43,14 @@ def shard_of(tensor: Any) -> Shard | None:
     return Shard(tuple(tensor.shape), tuple(map(int, start)), tuple(local(tensor).shape))
 
 
-def sharded_like(weight: Any, own: Tensor) -> Tensor:
-    """A gradient or an optimizer's state for `weight`, of which this rank holds `own`."""
+def sharded_like(weight: Any, part: Tensor) -> Tensor:
+    """A gradient or an optimizer's state for `weight`, of which this rank holds `part`."""
     if not is_sharded(weight):
-        return own
+        return part
     from torch.distributed.tensor import DTensor
 
     where = weight.device_mesh, weight.placements
-    return DTensor.from_local(own, *where, shape=weight.shape, stride=weight.stride())
+    return DTensor.from_local(part, *where, shape=weight.shape, stride=weight.stride())
 
 
 def is_unit(module: nn.Module) -> bool:

@@ -206,17 +206,17 @@ class TorchSide:
         for slot, tensor, _ in trees.of_batch(batch.private):
             if not isinstance(tensor, Tensor):
                 continue
-            own = tensor.detach()
-            own = own if function and function.is_pinned(slot) else self._job.converted(own)
-            if arrays.is_plain(own):
-                dtype = upcast.wider(own.dtype, always=True) if upcast else None
+            base = tensor.detach()
+            base = base if function and function.is_pinned(slot) else self._job.converted(base)
+            if arrays.is_plain(base):
+                dtype = upcast.wider(base.dtype, always=True) if upcast else None
                 make = inputs.laid_out if function else arrays.made_like
                 array = batch.arrays[Entry(slot)].load()
-                if (shape := array.shape[: own.ndim]) != own.shape:  # a free axis at another size
-                    own = own.new_empty(shape)
-                own = make(array, own, dtype)
+                if (shape := array.shape[: base.ndim]) != base.shape:  # a free axis at another size
+                    base = base.new_empty(shape)
+                base = make(array, base, dtype)
             track = inputs.writable if function else Tensor.requires_grad_
-            made[id(tensor)] = track(own, tensor.requires_grad)
+            made[id(tensor)] = track(base, tensor.requires_grad)
         return trees.copied(batch.private, made)
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run:
@@ -284,8 +284,8 @@ class TorchSide:
         job, plan, seed = self._job, context.plan, seed_for(self._loaded.seed, STEP_STREAM, step)
         training = Training(job, context, saved.before_update)
 
-        def choose(own: Draw, fresh: bool) -> Draw:
-            return context.hook.draw(context.call, own, fresh)
+        def choose(requested: Draw, fresh: bool) -> Draw:
+            return context.hook.draw(context.call, requested, fresh)
 
         draws = Draws(seed, choose)
         try:
@@ -350,13 +350,13 @@ class TorchSide:
 
     def _precision(self, context: RunContext, batch: Snapshot) -> str:
         job = self._job
-        own = arrays.main_type(job.model.parameters()) or job.own_type
+        dtype = arrays.main_type(job.model.parameters()) or job.own_type
         # A run with fewer hooks does not see an autocast inside the model.
         self._cast = (
             context.cast if context.plan.depth is None and context.plan.keep else self._cast
         )
-        if (cast := context.autocast or self._cast) and own != torch.float64:
+        if (cast := context.autocast or self._cast) and dtype != torch.float64:
             return arrays.type_name(cast)
-        name = (self.engine and self.engine.precision) or job.precision or arrays.type_name(own)
+        name = (self.engine and self.engine.precision) or job.precision or arrays.type_name(dtype)
         self._uses_tf32 |= TF32 in job.observed  # an untouched run shows no operators
         return with_tf32(name, self._uses_tf32 and context.plan.tf32)

@@ -39,27 +39,25 @@ def open_sides(
     kept: Kept | None = None,
 ) -> Iterator[tuple[Side, Side]]:
     """With no `other` the candidate runs `case` too. A sweep declines what is bound to fail."""
-    theirs, own = (
-        [variants.make(s) for s in specs] for specs in (reference_specs, candidate_specs)
-    )
-    others = {variant.text for variant in own} ^ {variant.text for variant in theirs}
+    ref, cand = ([variants.make(s) for s in specs] for specs in (reference_specs, candidate_specs))
+    others = {variant.text for variant in cand} ^ {variant.text for variant in ref}
     exact = other is None and others == {"repeat"}
     with ExitStack() as stack:
         stack.enter_context(flags.generators_kept())
         until_closed = stack.enter_context(ExitStack())
         helpers = [
-            helper for variant in own if variant.text in others for helper in variant.helpers()
+            helper for variant in cand if variant.text in others for helper in variant.helpers()
         ]
         kept = None if helpers else kept
         loaded = (kept and kept.loaded) or Loaded(case, "the case", seed)
-        loaded.check_machine([*theirs, *own])
+        loaded.check_machine([*ref, *cand])
         twin = _function_beside(loaded, other) if loaded.function and other else None
         if kept and not loaded.function:
-            reference = kept.side or _built(True, loaded, theirs, hooks_beside=True)
+            reference = kept.side or _built(True, loaded, ref, hooks_beside=True)
             kept.loaded, kept.side = loaded, reference
             stack.callback(reference.rewind)
         else:
-            reference = _opened(stack, True, loaded, theirs, helpers, hooks_beside=True)
+            reference = _opened(stack, True, loaded, ref, helpers, hooks_beside=True)
         twin = twin or (loaded if other is None else Loaded(other, "the candidate", seed))
         if bool(twin.function) != bool(loaded.function):
             raise UsageError(
@@ -73,9 +71,9 @@ def open_sides(
                     f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
                 )
             )
-        for variant in own:
+        for variant in cand:
             variant.sweeping = sweeping
-        candidate = _opened(stack, False, twin, own, exact=exact, hooks_beside=True)
+        candidate = _opened(stack, False, twin, cand, exact=exact, hooks_beside=True)
         until_closed.enter_context(on_device.staying(reference.device))
         yield reference, candidate
 
@@ -136,12 +134,12 @@ def open_engine(
         stack.enter_context(flags.generators_kept())
         loaded = Loaded(case, "the case", seed)
         engine, sides = choice.make(engine_specs, loaded, file), []
-        for own in (None, engine):
+        for through in (None, engine):
             made = [variants.make(spec) for spec in specs]
             loaded.check_machine(made)
             helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
             shown = engine.sets_attributes
             sides.append(
-                _opened(stack, True, loaded, made, helpers, engine=own, shows_attributes=shown)
+                _opened(stack, True, loaded, made, helpers, engine=through, shows_attributes=shown)
             )
         yield sides[0], sides[1]

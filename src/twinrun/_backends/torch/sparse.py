@@ -15,7 +15,11 @@ def rebuilt(layout: str, parts: Sequence[Array], shape: list[int]) -> Tensor:
     *places, elements = map(arrays.new_tensor, parts)
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(places[0], elements, shape, check_invariants=True)
-    kind = {str(own): own for own in vars(torch).values() if isinstance(own, torch.layout)}
+    kind = {
+        str(layout_kind): layout_kind
+        for layout_kind in vars(torch).values()
+        if isinstance(layout_kind, torch.layout)
+    }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that these layouts are in beta
         return torch.sparse_compressed_tensor(

@@ -145,8 +145,8 @@ class Training:
     def _see_gradient(self, site: Site, scale: float) -> None:
         weight = self._weights[site.path]
         with self._context.aside():
-            own = sharding.local(weight.grad)
-            values = self._context.read(own, scale)
+            gradient = sharding.local(weight.grad)
+            values = self._context.read(gradient, scale)
             if site.role is Role.CARRIED_GRADIENT and values is not None and not values.any():
                 values = None  # backward adds to zeros as it does to nothing
             answer = self._context.hook.see(site, Seen({"": values}))
@@ -154,12 +154,18 @@ class Training:
                 return
             if (array := answer[""]) is None:
                 weight.grad = None
-            elif arrays.is_plain(own) and not own.requires_grad and own.is_contiguous():
-                arrays.write(array, own).mul_(scale)
+            elif (
+                arrays.is_plain(gradient)
+                and not gradient.requires_grad
+                and gradient.is_contiguous()
+            ):
+                arrays.write(array, gradient).mul_(scale)
             else:
-                like = own if arrays.is_plain(own) else sharding.local(weight)
+                like = gradient if arrays.is_plain(gradient) else sharding.local(weight)
                 value = sharding.sharded_like(weight, arrays.made_like(array, like).mul_(scale))
-                weight.grad = value.to_sparse(1) if own is not None and own.is_sparse else value
+                weight.grad = (
+                    value.to_sparse(1) if gradient is not None and gradient.is_sparse else value
+                )
 
     def _update(
         self,
@@ -256,14 +262,14 @@ def kind_of(optimizer: torch.optim.Optimizer) -> str:
 
 
 def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimizer:
-    own = type(optimizer)
+    cls = type(optimizer)
     settings = {name: _number(value) for name, value in group.items() if name not in _NOT_SETTINGS}
     return Optimizer(
         name=type(optimizer).__name__,
         kind=kind_of(optimizer),
         code=(
             # Two files may each define a class of one name, so only PyTorch's go by it.
-            own.__name__ if own.__module__.startswith("torch.") else own,
+            cls.__name__ if cls.__module__.startswith("torch.") else cls,
             *(group.get(n) for n in (*_KERNEL_CHOICES, "decoupled_weight_decay")),
         ),
         settings={name: value for name, value in settings.items() if value is not None},

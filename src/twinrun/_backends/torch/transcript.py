@@ -30,7 +30,7 @@ _ADDS = re.compile(r"(add|r?sub)_?")
 
 
 def _adds_a_number(known: Facts, args: Arguments) -> bool:
-    sizes = [own.numel() if isinstance(own, Tensor) else 1 for own in args[:2]]
+    sizes = [argument.numel() if isinstance(argument, Tensor) else 1 for argument in args[:2]]
     return bool(_ADDS.fullmatch(known.name)) and min(sizes) == 1 < max(sizes)
 
 
@@ -39,9 +39,13 @@ def _may_have_pieces(known: Facts, args: Arguments) -> bool:
         _SCALE_FREE.fullmatch(known.name) and not _adds_a_number(known, args)
     ):
         return False
-    floats = [own for own in args if isinstance(own, Tensor) and own.is_floating_point()]
+    floats = [
+        argument
+        for argument in args
+        if isinstance(argument, Tensor) and argument.is_floating_point()
+    ]
     # To choose between two numbers is only to write a mask down.
-    return any(own.ndim for own in floats) if known.name == "where" else bool(floats)
+    return any(argument.ndim for argument in floats) if known.name == "where" else bool(floats)
 
 
 def _outline(value: Any) -> object:
@@ -65,7 +69,9 @@ class Scribe:
         outline = operator.name(), _outline(args), _outline([*kwargs.items()])
         self._hashed.update(repr(outline).encode())
         if _may_have_pieces(known, args):
-            numbers = [own for own in (*args, *kwargs.values()) if isinstance(own, _SETTING)]
+            numbers = [
+                argument for argument in (*args, *kwargs.values()) if isinstance(argument, _SETTING)
+            ]
             self._piecewise[repr((known.name.rstrip("_"), numbers))] += 1
         # A tensor that is made of Python's or NumPy's numbers is a constant like any other.
         if known.name.startswith("lift_fresh") and arrays.is_plain(args[0]):

@@ -107,7 +107,7 @@ class Upcast:
         named = known.named(args, kwargs) if known.written else {}
         written = {id(tensor) for name in known.written for tensor in _listed(named.get(name))}
         return map_results(
-            result, lambda own: own if id(own) in written else self._upcast_result(own)
+            result, lambda tensor: tensor if id(tensor) in written else self._upcast_result(tensor)
         )
 
     def _upcast_result(self, tensor: Tensor) -> Tensor:

@@ -72,10 +72,12 @@ def ending(exchange: Exchange, size: int, timeout: float) -> Finding | None:
         step = standings[blamed[0]]["step"]
         return on_ranks(Finding(step=step, phase=phase, where=None, details=details), blamed)
 
-    if own := [rank for rank, failure in failures.items() if not _LOST_PEER.search(failure.text)]:
-        first = failures[rank := min(own, key=lambda rank: standings[rank]["step"])]
+    if failed := [
+        rank for rank, failure in failures.items() if not _LOST_PEER.search(failure.text)
+    ]:
+        first = failures[rank := min(failed, key=lambda rank: standings[rank]["step"])]
         found = failure_finding(standings[rank]["step"], first, first.path)
-        return on_ranks(found, (other for other in own if failures[other].text == first.text))
+        return on_ranks(found, (other for other in failed if failures[other].text == first.text))
     rest = [rank for rank in ranks if rank not in failures and rank not in stacks]
     noticed = [*(f.phase for f in failures.values()), *map(_phase, stacks.values()), Phase.STATE]
     if len(rest) == size and len({standing["step"] for standing in standings}) == 1:

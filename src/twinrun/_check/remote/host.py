@@ -41,8 +41,8 @@ class _Host:
 
 def versions(framework: Backend) -> str:
     framework.require()
-    own = getattr(importlib.import_module(framework.name), "__version__", "")
-    return f"{framework.title} {own} on Python {platform.python_version()}"
+    version = getattr(importlib.import_module(framework.name), "__version__", "")
+    return f"{framework.title} {version} on Python {platform.python_version()}"
 
 
 def serve(incoming: IO[bytes], outgoing: IO[bytes]) -> None:

@@ -24,8 +24,8 @@ class _Variant:
     text: str
     far: Far
 
-    def evidence(self, own: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
-        return str(self.far.evidence(own, other, bits_differ))
+    def evidence(self, observed: frozenset[str], other: frozenset[str], bits_differ: bool) -> str:
+        return str(self.far.evidence(observed, other, bits_differ))
 
 
 def ask_to_open(process: Process, framework: Backend, opening: Opening) -> None:

@@ -64,8 +64,8 @@ class _RankHook:
         call = self._hook.recall(path, inputs)
         return call and Call(call.path, within_rank(call.number))
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        return self._hook.draw(self._own(call), own, fresh)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        return self._hook.draw(self._own(call), requested, fresh)
 
 
 class _Round:
@@ -120,7 +120,7 @@ class _Round:
         seen = copies[0]
         if site.role in _LOSSES:
             means = {s: np.mean([c.arrays[s] for c in copies], axis=0) for s in seen.arrays}
-            seen = replace(seen, arrays={slot: np.asarray(own) for slot, own in means.items()})
+            seen = replace(seen, arrays={slot: np.asarray(mean) for slot, mean in means.items()})
         elif site.role in (Role.APPLIED_GRADIENT, Role.AFTER_UPDATE) and not self.flaws:
             self._compare(site, copies)
         answer = self._hook.see(site, seen)
@@ -129,8 +129,8 @@ class _Round:
         self._waiting = {}
 
     def _compare(self, site: Site, copies: Sequence[Seen]) -> None:
-        prints = [[a is not None and digest(a) for a in own.arrays.values()] for own in copies]
-        if rank := next((r for r, own in enumerate(prints) if own != prints[0]), 0):
+        prints = [[a is not None and digest(a) for a in copy.arrays.values()] for copy in copies]
+        if rank := next((r for r, fingerprint in enumerate(prints) if fingerprint != prints[0]), 0):
             is_update = site.role is Role.AFTER_UPDATE
             what = f"{site.path} after the update" if is_update else f"gradients of {site.path}"
             text = f"ranks 0 and {rank} hold different {what}: look for no_sync(), or a rank's own"
@@ -165,8 +165,8 @@ class Team:
         turn = _Round(self._ranks, hook)
         try:
             for number, rank in enumerate(() if self._failure else self._ranks):
-                own = (Snapshot(whole.arrays, whole.private[number]) for whole in (state, batch))
-                arguments = step, *own, plan, Lent(turn.hooks[number])
+                parts = (Snapshot(whole.arrays, whole.private[number]) for whole in (state, batch))
+                arguments = step, *parts, plan, Lent(turn.hooks[number])
                 turn.latest = number
                 rank.process.peer.send(Request(rank.far, "run", arguments))
             if not self._failure:

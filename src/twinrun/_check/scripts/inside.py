@@ -67,8 +67,8 @@ def attach(scratch: str, framework: str = "torch") -> None:
     from twinrun._backends.torch.script import savers, team
     from twinrun._backends.torch.script.session import Session
 
-    (own := Session(observer)).attach()
-    observer.calls = lambda: own.calls
+    (torch_session := Session(observer)).attach()
+    observer.calls = lambda: torch_session.calls
     if view := copies.of_this_process():
         savers.redirect(view.for_writing, view.for_reading)
     if Mailbox(Path(scratch)).get("order").get("on workers"):
@@ -142,14 +142,14 @@ class _Observer:
             raise
 
     def _require_framework(self, environment: Mapping[str, str]) -> None:
-        theirs, own = (
+        reference, candidate = (
             [f for f in registry.BUILTIN.values() if f.name in e]
             for e in (self._recorded_with, environment)
         )
-        if theirs and theirs != own:
+        if reference and reference != candidate:
             raise UsageError(
-                f"the trace is of {theirs[0].title}, and the script uses {own[0].title}. Write the "
-                "two as cases, and compare them with `twinrun check`"
+                f"the trace is of {reference[0].title}, and the script uses {candidate[0].title}. "
+                "Write the two as cases, and compare them with `twinrun check`"
             )
 
     def _claim(self, team: Team) -> None:

@@ -99,8 +99,8 @@ def _progress(mailbox: Mailbox) -> tuple[Progress, list[int]]:
     """What all the ranks of this host have done, and which they are."""
     names = (path.name for path in mailbox.folder.glob("progress-*[0-9]"))
     each = {int(name.rpartition("-")[2]): Progress(**mailbox.get(name)) for name in names}
-    least = min(each.values(), key=lambda own: own.kept, default=Progress())
-    return replace(least, size=sum(own.size for own in each.values())), [*each]
+    least = min(each.values(), key=lambda progress: progress.kept, default=Progress())
+    return replace(least, size=sum(progress.size for progress in each.values())), [*each]
 
 
 def _summary(wanted: Wanted, progress: Progress, ranks: list[int]) -> str:

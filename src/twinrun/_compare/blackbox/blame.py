@@ -56,8 +56,13 @@ class Search:
 
     def _measure(self, tensor: Tensor) -> tuple[Norms, Norms]:
         """The tensor's error, and the noise that a part's error must stand out from."""
-        theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-        if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+        reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+        if not (
+            reference
+            and candidate
+            and reference.shape == candidate.shape
+            and is_float(reference.dtype)
+        ):
             return Norms(), Norms()
         sample, context = self._outer.sample(tensor, self._wide), self._outer.context(tensor)
         noise = noise_floor(sample, context) * limits.KERNEL_FLOORS
@@ -93,14 +98,17 @@ class Search:
             if witness.key in misfits or witness.key not in found:
                 return True
             comparison = found[witness.key].comparison
-            theirs, own = comparison.reference, comparison.candidate
+            reference, candidate = comparison.reference, comparison.candidate
             if wide:
-                theirs, own = self._outer.wide.reference(comparison), wide.candidate(comparison)
-                if own is None:
+                reference, candidate = (
+                    self._outer.wide.reference(comparison),
+                    wide.candidate(comparison),
+                )
+                if candidate is None:
                     return None
-            if (theirs is None) != (own is None):
+            if (reference is None) != (candidate is None):
                 return True
-            if theirs and own and still_shows(own.load(), theirs.load(), *line):
+            if reference and candidate and still_shows(candidate.load(), reference.load(), *line):
                 return True
         return False
 

@@ -123,7 +123,11 @@ class Opaque(TwoSides):
         result.ignored = [t for t in wrong if is_ignored(t, ignore)]
         wrong = [t for t in wrong if not is_ignored(t, ignore)]
         stats = trial.recording.run.stats.values()
-        if wrong and not self._engine.shares_draws and any(own.drew for own in stats):
+        if (
+            wrong
+            and not self._engine.shares_draws
+            and any(module_stats.drew for module_stats in stats)
+        ):
             raise Stop(
                 undecidable(
                     Reason.RANDOM_NUMBERS_NOT_SHARED,
@@ -131,7 +135,7 @@ class Opaque(TwoSides):
                     "candidate cannot be given the same\nPass the noise in as an input.",
                 )
             )
-        unshared = any(own.drew_unshared for own in stats)
+        unshared = any(module_stats.drew_unshared for module_stats in stats)
         guilty = [t for t in wrong if t.ruling.outcome in GUILTY and not unshared]
         result.undecided = [(t, trial) for t in wrong if t not in guilty]
         self._drop_ignored_misfits(result)
@@ -177,10 +181,13 @@ class Opaque(TwoSides):
 
     def _compare_constants(self, stage: Stage) -> None:
         """Compare the constants, and note the branches that the candidate takes."""
-        constants, own = Constants(stage, self._options.ignore), listing_of(stage, stage.candidate)
-        for name, is_taken in own.branches.items() if own else ():
+        constants, listing = (
+            Constants(stage, self._options.ignore),
+            listing_of(stage, stage.candidate),
+        )
+        for name, is_taken in listing.branches.items() if listing else ():
             self._branches[name] = is_taken or self._branches.get(name, False)
-        if (changes := constants.changes(own) if own else None) is None:
+        if (changes := constants.changes(listing) if listing else None) is None:
             self._notes.append(
                 Note.LEFT_OUT("the constants of the candidate's graph could not be read")
             )

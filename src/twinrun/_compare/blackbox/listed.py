@@ -24,15 +24,15 @@ class Constants:
 
     def __init__(self, stage: Stage, ignore: tuple[str, ...]) -> None:
         self._stage, self._ignore = stage, ignore
-        self._theirs = listing_of(stage, stage.reference)
+        self._reference = listing_of(stage, stage.reference)
         self.ignored: list[str] = []
 
-    def changes(self, own: Listing | None = None) -> list[Change] | None:
+    def changes(self, listing: Listing | None = None) -> list[Change] | None:
         """Those of the candidate as it is aimed now. None if a side cannot be listed."""
-        own = own or listing_of(self._stage, self._stage.candidate)
-        if not (self._theirs and own):
+        listing = listing or listing_of(self._stage, self._stage.candidate)
+        if not (self._reference and listing):
             return None
-        found = [(c, c.reference.place or "") for c in changed_constants(self._theirs, own)]
+        found = [(c, c.reference.place or "") for c in changed_constants(self._reference, listing)]
         self.ignored = [place for _, place in found if paths.matches(place, self._ignore)]
         return [change for change, place in found if place not in self.ignored]
 

@@ -27,7 +27,9 @@ class FreeAxes:
                 self.axes[alike[0].name] = axes
 
     def allow(self, arrays: Arrays) -> bool:
-        shapes = [arrays[own].shape if isinstance(own, str) else own for own in self._inputs]
+        shapes = [
+            arrays[value].shape if isinstance(value, str) else value for value in self._inputs
+        ]
         return self._engine.holds_for(shapes)
 
 

@@ -34,16 +34,18 @@ class Outer:
         return Float64Runs(self.trial, self.differing)
 
     def sample(self, tensor: Tensor, both_wide: bool = False) -> Sample:
-        theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-        assert theirs and own
+        reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+        assert reference and candidate
         exact = self.wide.reference(tensor.comparison)
         twin = self.wide.candidate(tensor.comparison) if both_wide else None
-        return Sample(theirs.load(), own.load(), loaded(exact), loaded(twin))
+        return Sample(reference.load(), candidate.load(), loaded(exact), loaded(twin))
 
     def context(self, tensor: Tensor) -> Context:
         stats = self.trial.recording.run.stats.values()
-        terms = [own.forward_terms for own in stats]
-        terms += [own.backward_terms for own in stats if tensor.phase is Phase.BACKWARD]
+        terms = [module_stats.forward_terms for module_stats in stats]
+        terms += [
+            module_stats.backward_terms for module_stats in stats if tensor.phase is Phase.BACKWARD
+        ]
         return Context(
             precision=self.trial.precision,
             narrowed=self.trial.narrowed,
@@ -155,10 +157,10 @@ def _in_float64(
         if rough.outcome is Outcome.FORMULA and context.precision > limits.FLOAT32:
             return replace(ruling, outcome=Outcome.PLAIN)
         return ruling
-    theirs, own = (
+    reference, candidate = (
         set().union(*(stats.constants for stats in side.values())) for side in outer.wide.stats
     )
-    strict = judge(sample, replace(context, rounded_constants=theirs != own))
+    strict = judge(sample, replace(context, rounded_constants=reference != candidate))
     if strict.outcome is Outcome.FORMULA:
         return strict
     if any(stats.not_upcasted for side in outer.wide.stats for stats in side.values()):

@@ -141,7 +141,7 @@ class _Pool:
         for term in dict.fromkeys(t for score in _picked(listing) for t in score.origins()):
             if term.values is not None:
                 self._arrays[term.values.shape].append(term.values)
-        self._samples = {s: np.stack([*map(_sample, own)]) for s, own in self._arrays.items()}
+        self._samples = {s: np.stack([*map(_sample, array)]) for s, array in self._arrays.items()}
 
     def nearest(self, wanted: Array) -> Array | None:
         if wanted.shape not in self._samples:
@@ -188,5 +188,5 @@ class _Drawing(Listener):
         super().__init__()
         self._hook = hook
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        return self._hook.draw(None, own, fresh=False)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        return self._hook.draw(None, requested, fresh=False)

@@ -46,9 +46,9 @@ def passes_in(trace: Trace, learning: Collection[str]) -> list[Passes]:
             if in_closure and reached:
                 break  # the optimizer goes on from weights that depend on the gradients
             reached[site.number] = set()
-        elif site.role is Role.GRADIENT and (own := slots[""]):
+        elif site.role is Role.GRADIENT and (stored := slots[""]):
             carried = trace.get(Key(site._replace(role=Role.CARRIED_GRADIENT)))
-            changed = not carried or carried.digest != own.digest
+            changed = not carried or carried.digest != stored.digest
             reached.setdefault(site.number, set()).update([site.path] if changed else [])
     reached = reached or {0: set()}
     never = set(learning).difference(*reached.values())

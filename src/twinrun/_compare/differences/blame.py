@@ -52,7 +52,7 @@ def culprits(guilty: Mapping[Account, Evidence], accounts: Accounts) -> Iterator
     tried alone, with all else held still: if the sum of all is then right, those are innocent.
     """
     if len(guilty) == 1:
-        yield from (Culprit(account, own, [account]) for account, own in guilty.items())
+        yield from (Culprit(account, evidence, [account]) for account, evidence in guilty.items())
         return
 
     def among(some: Sequence[Account], ledger: Ledger, step: float) -> Iterator[Account]:

@@ -99,7 +99,7 @@ class Differences(TwoSides):
                 Note.JUDGED_WHOLE("the model fails with hooks, so it was checked as a whole")
             )
         sites = recording.trace.sites.items()
-        forward = {site: own for site, own in sites if site.role in (*GRADIENT_OF, Role.LOSS)}
+        forward = {site: slots for site, slots in sites if site.role in (*GRADIENT_OF, Role.LOSS)}
         only_forward = replace(recording, trace=replace(recording.trace, sites=forward))
         self._require_sound(stage.step, recording.run.failure, only_forward)
         trial = Trial(stage, scope, recording, keep)
@@ -188,7 +188,7 @@ class Differences(TwoSides):
         accounts = ledger.accounts
         if all(map(ledger.is_finite, accounts.variables())):
             return
-        takers = {v: account for account, own in accounts.sources.items() for v in own}
+        takers = {v: account for account, sources in accounts.sources.items() for v in sources}
         variable = next(v for v in accounts.in_backward_order() if not ledger.is_finite(v))
         account, gradient = takers.get(variable), ledger.gradient_of(variable)
         assert gradient is not None
@@ -227,7 +227,9 @@ class Differences(TwoSides):
 
     def _sum_up(self, step: int, survey: Survey) -> None:
         judged = (survey.cleared | survey.guilty).items()
-        entries = [self._entry(one, own.slope, one in survey.guilty) for one, own in judged]
+        entries = [
+            self._entry(one, evidence.slope, one in survey.guilty) for one, evidence in judged
+        ]
         self._tally.table.add(step, (), entries)
         for account, evidence in survey.cleared.items():
             if not evidence.slope.is_flat:

@@ -101,10 +101,14 @@ class Ledger:
         slopes = {}
         for variable in filter(self.has, self.accounts.variables()):
             sizes, gradient = self._reach(variable, self._base), self.gradient_of(variable)
-            own = np.zeros_like(sizes) if gradient is None else np.abs(gradient * sizes)
-            slopes[variable] = np.where(self._loud.get(variable, False) | (sizes == 0), -1, own)
-        line = limits.FAINT_SHARE * max((own.max() for own in slopes.values()), default=0)
-        loud = {variable: ~((own >= 0) & (own < line)) for variable, own in slopes.items()}
+            sizes_of_gradient = (
+                np.zeros_like(sizes) if gradient is None else np.abs(gradient * sizes)
+            )
+            slopes[variable] = np.where(
+                self._loud.get(variable, False) | (sizes == 0), -1, sizes_of_gradient
+            )
+        line = limits.FAINT_SHARE * max((slope.max() for slope in slopes.values()), default=0)
+        loud = {variable: ~((slope >= 0) & (slope < line)) for variable, slope in slopes.items()}
         if all(mask.all() for mask in loud.values()):
             return None
         twin = copy.copy(self)
@@ -189,8 +193,9 @@ class Ledger:
             return False
         both = stored.load(), gradient
         return all(
-            distance(own.swapaxes(-1, -2), own).relative <= limits.START_UNITS * self.setting.unit
-            for own in both
+            distance(slope.swapaxes(-1, -2), slope).relative
+            <= limits.START_UNITS * self.setting.unit
+            for slope in both
         )
 
     @cached_property
@@ -237,7 +242,10 @@ class Ledger:
     def measure(
         self, directions: Iterable[Direction], step: float, alone: bool = False
     ) -> "Measure":
-        runs = [[self.flows(own, times * step, alone) for times in STENCIL] for own in directions]
+        runs = [
+            [self.flows(direction, times * step, alone) for times in STENCIL]
+            for direction in directions
+        ]
         return Measure(self, step, runs)
 
     def unit_of(self, accounts: Collection[Account]) -> float:

@@ -69,7 +69,7 @@ class Survey:
 
     def _move_ties_together(self) -> None:
         """However a tie is broken, the gradients of the tied elements must add up."""
-        wanted = [a for a, own in self.cleared.items() if own.ledger is not self.first]
+        wanted = [a for a, evidence in self.cleared.items() if evidence.ledger is not self.first]
         wanted = [account for account in wanted if account not in self._coarse]
         if not wanted or (ledger := Ledger(self._setting, _TIED, self.bridged)).run.failure:
             return
@@ -83,7 +83,7 @@ class Survey:
         """Move the elements whose slopes the others drown. A fault must show at two points."""
         spots = dict.fromkeys(evidence.ledger for evidence in self.cleared.values())
         for ledger in spots:
-            wanted = [a for a, own in self.cleared.items() if own.ledger is ledger]
+            wanted = [a for a, evidence in self.cleared.items() if evidence.ledger is ledger]
             found = self._faint_suspects(ledger, [a for a in wanted if a not in self._coarse])
             other = replace(ledger.spot, away=_NEAR, seed=9)
             if found and not (twin := Ledger(self._setting, other, self.bridged)).run.failure:
@@ -130,12 +130,12 @@ class Survey:
         self, measure: Measure, accounts: Sequence[Account]
     ) -> Iterator[tuple[Account, Slope]]:
         """A tied weight, or a tensor kept in an attribute, unbalances accounts that then cancel."""
-        own = {account: measure.slope([account]) for account in accounts}
-        unsure = [account for account, slope in own.items() if not slope.is_sharp]
-        wrong = [account for account in unsure if own[account].disagrees]
+        slopes = {account: measure.slope([account]) for account in accounts}
+        unsure = [account for account, slope in slopes.items() if not slope.is_sharp]
+        wrong = [account for account in unsure if slopes[account].disagrees]
         wholes = (measure.slope(group) for group in (wrong, unsure) if wrong and len(group) > 1)
         whole = next((slope for slope in wholes if slope.agrees), None)
-        for account, slope in own.items():
+        for account, slope in slopes.items():
             explained = whole and account in wrong and whole.allowed < slope.gap / 2
             yield account, slope.as_part_of(whole) if whole and explained else slope
 

@@ -50,7 +50,7 @@ def _pairs(old: Golden, new: Golden, ignore: Sequence[str]) -> Iterator[_Pair]:
     for row in old.rows:
         sizes[row.step, row.phase] += [row.sketch.size] if row.sketch.size else []
     typical = {key: statistics.median(found or [0]) for key, found in sizes.items()}
-    olds, news = ({(r.step, r.phase, r.name): r for r in own.rows} for own in (old, new))
+    olds, news = ({(r.step, r.phase, r.name): r for r in golden.rows} for golden in (old, new))
     for key in sorted({**olds, **news}, key=lambda key: key[0]):
         pair = _Pair(olds.get(key), news.get(key), 1.0)
         if any(paths.matches(name, ignore) for name in (pair.row.name, pair.row.where) if name):

@@ -59,8 +59,8 @@ class Sketching(TwoSides):
             stage.reference,
             Recorder(Store()),
         )
-        own = {e: s for e, s in self._wide.items() if e in runner.state.arrays}
-        state = replace(runner.state, arrays={**runner.state.arrays, **own})
+        carried = {e: s for e, s in self._wide.items() if e in runner.state.arrays}
+        state = replace(runner.state, arrays={**runner.state.arrays, **carried})
         plan = Plan(upcast=types_to_upcast(trial), keep=keep.keep)
         wide = runner.side.run(step, state, runner.batch, plan, hook)
         if wide.failure or not wide.after:

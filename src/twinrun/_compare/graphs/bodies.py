@@ -65,20 +65,25 @@ class Branches:
         """
         self._note(trial, within)
         for pair in _pairs(trial):
-            theirs, own = _Branch(False, pair.theirs.name), _Branch(True, pair.own.name)
-            is_known = theirs in self._taken or theirs in self._compared
-            if not pair.theirs.taken and (is_known or not pair.theirs.reachable):
+            reference, candidate = (
+                _Branch(False, pair.reference.name),
+                _Branch(True, pair.candidate.name),
+            )
+            is_known = reference in self._taken or reference in self._compared
+            if not pair.reference.taken and (is_known or not pair.reference.reachable):
                 continue
             graphs = pair.opened(trial)
             if graphs[0].outline({}) == graphs[1].outline(trial.edge):
-                self._equal |= {theirs, own}
+                self._equal |= {reference, candidate}
                 continue
-            self._compared.add(own)  # the reference's answers for both
+            self._compared.add(candidate)  # the reference's answers for both
             if (found := pair.run(trial, graphs)) is None:
-                self._left |= {} if pair.theirs.taken else {theirs: _UNFIT}
-            elif not pair.theirs.taken:
-                self._compared.add(theirs)
-                self._forced.setdefault(within or theirs, []).extend(self.judge(*found, theirs))
+                self._left |= {} if pair.reference.taken else {reference: _UNFIT}
+            elif not pair.reference.taken:
+                self._compared.add(reference)
+                self._forced.setdefault(within or reference, []).extend(
+                    self.judge(*found, reference)
+                )
             else:
                 judged = pair.placed(judged, self.judge(*found, within))
         return judged
@@ -101,13 +106,13 @@ class Branches:
 class _Pair:
     """A body of each graph, and the shared tensors in which their nodes have a part."""
 
-    theirs: Body
-    own: Body
+    reference: Body
+    candidate: Body
     twins: list[Twin]
 
     @property
     def _is_branch(self) -> bool:
-        return self.theirs.node.kind == "If"
+        return self.reference.node.kind == "If"
 
     def opened(self, trial: GraphTrial) -> tuple[Graph, Graph]:
         """A branch is followed to the shared tensors, and a loop's body to its own outputs."""
@@ -120,8 +125,8 @@ class _Pair:
             return ran.graph.opened(body, ran.segment(body.node.outputs[0], edge), ran.tensors)
 
         return (
-            side(trial.reference, self.theirs, {t.name: t.nodes for t in self.twins}),
-            side(trial.candidate, self.own, {t.own_name: t.own_nodes for t in self.twins}),
+            side(trial.reference, self.reference, {t.name: t.nodes for t in self.twins}),
+            side(trial.candidate, self.candidate, {t.own_name: t.own_nodes for t in self.twins}),
         )
 
     def run(
@@ -136,15 +141,15 @@ class _Pair:
         given = {
             name: trial.reference.tensors[name] for name in (*graphs[0].inputs, *ends.values())
         }
-        shared = {name: given[theirs] for name, theirs in ends.items()}
-        own = {n: shared.get(n, trial.candidate.tensors[n]) for n in graphs[1].inputs}
+        shared = {name: given[reference] for name, reference in ends.items()}
+        inputs = {n: shared.get(n, trial.candidate.tensors[n]) for n in graphs[1].inputs}
         ends |= dict(zip(graphs[1].outputs, graphs[0].outputs, strict=False))
         try:
             reference = ran(graphs[0], given)
             results = (reference.tensors.get(name) for name in graphs[0].outputs)
-            if not self.theirs.taken and any(a is not None and is_bad(a) for a in results):
+            if not self.reference.taken and any(a is not None and is_bad(a) for a in results):
                 return None
-            return in_lockstep(reference, ran(graphs[1], graphs[1].cast(own)), ends)
+            return in_lockstep(reference, ran(graphs[1], graphs[1].cast(inputs)), ends)
         except Failed:
             return None
 
@@ -163,15 +168,17 @@ def _pairs(trial: GraphTrial) -> Iterator[_Pair]:
     """The branch that ran goes with the one that ran, since a condition may have been negated."""
     found: dict[tuple[str, str], _Pair] = {}
     for twin in trial.twins:
-        theirs, own = (
+        reference, candidate = (
             [b for n in nodes for b in sorted(ran.graph.bodies(n, tensors), key=lambda b: b.taken)]
             for ran, nodes, tensors in (
                 (trial.reference, twin.nodes, trial.reference.tensors),
                 (trial.candidate, twin.own_nodes, trial.steered),
             )
         )
-        if [(b.node.kind, b.taken) for b in theirs] == [(b.node.kind, b.taken) for b in own]:
-            for a, b in zip(theirs, own, strict=True):
+        if [(b.node.kind, b.taken) for b in reference] == [
+            (b.node.kind, b.taken) for b in candidate
+        ]:
+            for a, b in zip(reference, candidate, strict=True):
                 pair = found.get((a.name, b.name), _Pair(a, b, []))
                 found[a.name, b.name] = replace(pair, twins=[*pair.twins, twin])
     yield from found.values()

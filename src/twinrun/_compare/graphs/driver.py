@@ -75,8 +75,10 @@ class _Result:
     doubts: list[Message] = field(default_factory=list)
 
 
-def _same_bits(own: Arrays, theirs: Arrays, names: Mapping[str, str]) -> bool:
-    return all(a in own and digest(own[a]) == digest(theirs[b]) for a, b in names.items())
+def _same_bits(candidate: Arrays, reference: Arrays, names: Mapping[str, str]) -> bool:
+    return all(
+        a in candidate and digest(candidate[a]) == digest(reference[b]) for a, b in names.items()
+    )
 
 
 def _holders(name: str) -> list[str]:
@@ -235,14 +237,14 @@ class Graphs:
     def _output_errors(self, inputs: Arrays) -> dict[str, float] | None:
         """The untouched outputs' errors, if both sides run and give finite floats of one shape."""
         try:
-            theirs, graph = self._reference.run(inputs), self._candidate.graph()
+            reference, graph = self._reference.run(inputs), self._candidate.graph()
             names = pair_names(graph.inputs, self._reference.graph().inputs)
-            own = self._candidate.run(graph.cast({a: inputs[b] for a, b in names.items()}))
+            candidate = self._candidate.run(graph.cast({a: inputs[b] for a, b in names.items()}))
         except Failed:
             return None
         errors = {}
-        for mine, name in pair_outputs(own, theirs, is_ignored=self._is_named).items():
-            a, b = own[mine], theirs[name]
+        for mine, name in pair_outputs(candidate, reference, is_ignored=self._is_named).items():
+            a, b = candidate[mine], reference[name]
             if a.shape != b.shape or not is_float(b.dtype) or is_bad(a) or is_bad(b):
                 return None
             found = distance(a, b)
@@ -261,20 +263,20 @@ class Graphs:
 
     def _unseen(self) -> list[Unseen]:
         unseen = self._branches.unseen()
-        if ignored := [own.name for own in unseen if self._is_named(own.name)]:
+        if ignored := [part.name for part in unseen if self._is_named(part.name)]:
             self._notes.append(UNSEEN_IGNORED.naming(some(ignored)))
-        return [own for own in unseen if own.name not in ignored]
+        return [part for part in unseen if part.name not in ignored]
 
     def _write(self, step: int, result: _Result) -> None:
         def name(twin: Twin) -> Name:
             return Name(Phase.FORWARD, twin.culprit.name if twin.nodes else None, twin.name)
 
         def entry(twin: Twin) -> Entry:
-            own, named = twin.sample, any(f.tensor == twin.name for f in result.findings)
-            look = partial(close_up, own.candidate, own.reference, own.wide_reference)
+            sample, named = twin.sample, any(f.tensor == twin.name for f in result.findings)
+            look = partial(close_up, sample.candidate, sample.reference, sample.wide_reference)
             mark = UNDECIDED if twin.ruling.outcome is Outcome.UNDECIDED else None
             mark = IGNORED if self._is_ignored(twin) else mark
-            return Entry(name(twin), twin.ruling, mark, own.reference.size, look, named)
+            return Entry(name(twin), twin.ruling, mark, sample.reference.size, look, named)
 
         equal = (name(t) for t in (result.trial.twins if result.trial else ()) if t.identical)
         self._table.add(step, equal, [*map(entry, result.judged)])
@@ -289,7 +291,7 @@ class Graphs:
         try:
             graph = self._candidate.graph(off)
             inputs = pair_names(graph.inputs, reference.graph.inputs)
-            given = graph.cast({own: reference.tensors[theirs] for own, theirs in inputs.items()})
+            given = graph.cast({cand: reference.tensors[ref] for cand, ref in inputs.items()})
             untouched = self._candidate.run(given, off)
             ran = Ran(graph, {**given, **graph.run(given)})
         except Failed as error:
@@ -341,8 +343,15 @@ class Graphs:
         if faithful and (result.findings or has_flip(trial)):
             return
         floors = limits.UNHOOKED_FLOORS if faithful else limits.OPAQUE_FLOORS
-        wanted = {own: name for own, name in ends.items() if not self._is_named(name)}
-        results = {name: (batch.outputs[name], untouched[own]) for own, name in wanted.items()}
+        wanted = {
+            candidate_name: name
+            for candidate_name, name in ends.items()
+            if not self._is_named(name)
+        }
+        results = {
+            name: (batch.outputs[name], untouched[candidate_name])
+            for candidate_name, name in wanted.items()
+        }
         outer = next(wrong_outputs(batch.step, trial, results, floors), None)
         result.findings = (
             (result.findings or [outer])
@@ -351,7 +360,7 @@ class Graphs:
         )
 
     def _compare_names(
-        self, batch: _Batch, own: Arrays, ends: Mapping[str, str], result: _Result
+        self, batch: _Batch, outputs: Arrays, ends: Mapping[str, str], result: _Result
     ) -> None:
         for name in (name for name in batch.outputs if name not in ends.values()):
             if self._is_named(name):
@@ -367,11 +376,11 @@ class Graphs:
                         details=details,
                     )
                 )
-        result.notes += output_notes(list(own), list(batch.outputs), ends)
+        result.notes += output_notes(list(outputs), list(batch.outputs), ends)
 
     def _is_named(self, name: str) -> bool:
         """Whether `ignore` names it, or a body or a scope that it lies in."""
-        globs = (own for glob in self._options.ignore for own in (glob, f"{glob}/*"))
+        globs = (pattern for glob in self._options.ignore for pattern in (glob, f"{glob}/*"))
         return any(fnmatchcase(name, glob) for glob in globs)
 
     def _is_ignored(self, twin: Twin) -> bool:
@@ -407,7 +416,7 @@ class Graphs:
         before = {node.name for twin in culprits for node in twin.nodes}
         after = {node.name for twin in culprits for node in twin.own_nodes}
         # A node in a body is drawn as the node that holds it.
-        marked = [{own for n in names for own in _holders(n)} for names in (before, after)]
+        marked = [{holder for n in names for holder in _holders(n)} for names in (before, after)]
         nodes = trial.reference.graph.nodes, trial.candidate.graph.nodes
         return Drawing(*nodes, (marked[0], marked[1]))
 

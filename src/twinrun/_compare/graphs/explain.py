@@ -13,11 +13,11 @@ from twinrun._report import Finding, Phase, count, some
 
 
 def tensor_finding(step: int, name: str, sample: Sample, ruling: Ruling, what: str) -> Finding:
-    own, theirs = sample.candidate, sample.reference
-    details = [how_far(what, own, theirs, ruling), *why_not_rounding(ruling)]
+    candidate, reference = sample.candidate, sample.reference
+    details = [how_far(what, candidate, reference, ruling), *why_not_rounding(ruling)]
     twin, exact = sample.wide_candidate, sample.wide_reference
     if ruling.outcome is Outcome.FORMULA and twin is not None and exact is not None:
-        own, theirs = twin, exact
+        candidate, reference = twin, exact
     error, floors = (
         x if x is not None and math.isfinite(x) else None for x in (ruling.error, ruling.floors)
     )
@@ -28,7 +28,7 @@ def tensor_finding(step: int, name: str, sample: Sample, ruling: Ruling, what: s
         tensor=name,
         error=error,
         floors=floors,
-        pattern=patterns.describe(own, theirs),
+        pattern=patterns.describe(candidate, reference),
         details=tuple(details),
     )
 
@@ -38,7 +38,7 @@ def node_finding(step: int, twin: Twin, remarks: Sequence[str]) -> Finding:
     finding = tensor_finding(step, twin.name, twin.sample, twin.ruling, f"its output {twin.name}")
     details = list(finding.details)
     details += [OTHER_FUNCTION] if twin.reset and twin.ruling.outcome is Outcome.PLAIN else []
-    kinds = [own.kind for own in twin.own_nodes]
+    kinds = [node.kind for node in twin.own_nodes]
     if len(twin.nodes) > 1:
         details.append(
             f"{count(len(twin.nodes), 'node')}, from {twin.nodes[0].name} to "

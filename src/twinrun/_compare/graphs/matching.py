@@ -50,19 +50,19 @@ def _fit(a: Array | None, b: Array | None) -> bool:
     return a is not None and b is not None and a.shape == b.shape and same_kind(a, b)
 
 
-def is_close(own: Array, theirs: Array, share: float = limits.SAME_MEANING) -> bool:
-    if own.shape != theirs.shape:
+def is_close(candidate: Array, reference: Array, share: float = limits.SAME_MEANING) -> bool:
+    if candidate.shape != reference.shape:
         return False
-    if not is_float(theirs.dtype):
-        return bool((own == theirs).all())
-    found = distance(own, theirs)
+    if not is_float(reference.dtype):
+        return bool((candidate == reference).all())
+    found = distance(candidate, reference)
     return not found.misplaced and found.relative <= share
 
 
 def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, str]:
     """From the candidate's names to the reference's. `ends` pairs their inputs and outputs."""
-    own = (name for name in candidate.makers if name in candidate.tensors)
-    named = {n: n for n in own if _fit(candidate.tensors[n], reference.tensors.get(n))}
+    common = (name for name in candidate.makers if name in candidate.tensors)
+    named = {n: n for n in common if _fit(candidate.tensors[n], reference.tensors.get(n))}
     # Two exports both number their tensors, and then a name means nothing.
     borne_out = [
         (name in reference.makers and reference.makers[name].kind == candidate.makers[name].kind)
@@ -111,23 +111,25 @@ def _with_scores(
 ) -> dict[str, str]:
     """Equal integers clear nothing, so the floats that they were picked from are paired too."""
 
-    def values(own: str, theirs: str) -> tuple[Array, Array]:
-        return candidate.tensors[own], reference.tensors[theirs]
+    def values(cand: str, ref: str) -> tuple[Array, Array]:
+        return candidate.tensors[cand], reference.tensors[ref]
 
     for name, twin in list(paired.items()):
         mine, others = candidate.scores(name), reference.scores(twin)
-        pairs = ((own, paired[own]) for own in mine if paired.get(own) in others)
+        pairs = ((name, paired[name]) for name in mine if paired.get(name) in others)
         if any(is_close(*values(*pair)) for pair in pairs):
             continue
         apart = {
-            (own, theirs): distance(*values(own, theirs)).relative
-            for own in mine
-            for theirs in others
-            if _fit(*values(own, theirs)) and own not in ends and theirs not in ends.values()
+            (candidate, reference): distance(*values(candidate, reference)).relative
+            for candidate in mine
+            for reference in others
+            if _fit(*values(candidate, reference))
+            and candidate not in ends
+            and reference not in ends.values()
         }
         if apart:
-            own, theirs = min(apart, key=apart.__getitem__)
-            paired = {**{a: b for a, b in paired.items() if b != theirs}, own: theirs}
+            cand, ref = min(apart, key=apart.__getitem__)
+            paired = {**{a: b for a, b in paired.items() if b != ref}, cand: ref}
     return paired
 
 
@@ -163,8 +165,8 @@ def changed_meaning(
     far = {
         name
         for name in made
-        if not _fit(own := candidate.tensors[name], theirs := reference.tensors.get(paired[name]))
-        or (theirs is not None and not is_close(own, theirs, share))
+        if not _fit(cand := candidate.tensors[name], ref := reference.tensors.get(paired[name]))
+        or (ref is not None and not is_close(cand, ref, share))
     }
 
     def leading_to(names: Iterable[str]) -> set[str]:

@@ -23,9 +23,9 @@ def is_bad(array: Array) -> bool:
 def has_flip(trial: GraphTrial) -> bool:
     """Whether rounding changed an index, a comparison or a whole number in the free runs."""
     for twin in trial.twins:
-        theirs, own = twin.sample.reference, trial.candidate.tensors[twin.own_name]
-        is_discrete = not is_float(theirs.dtype) or twin.nodes[-1].kind in _STEPWISE
-        if is_discrete and not np.array_equal(own, theirs):
+        reference, candidate = twin.sample.reference, trial.candidate.tensors[twin.own_name]
+        is_discrete = not is_float(reference.dtype) or twin.nodes[-1].kind in _STEPWISE
+        if is_discrete and not np.array_equal(candidate, reference):
             return True
     return False
 
@@ -35,9 +35,9 @@ def wrong_outputs(
 ) -> Iterator[Finding]:
     """`results` are the reference's and the candidate's, by the reference's names."""
     graph, tensors = trial.reference.graph, trial.reference.tensors
-    theirs, own = (precision(*ran.tensors.values()) for ran in (trial.reference, trial.candidate))
+    ref, cand = (precision(*ran.tensors.values()) for ran in (trial.reference, trial.candidate))
     terms = max((graph.terms(node, tensors) for node in graph.nodes), default=1)
-    context = Context(max(theirs, own), narrowed=own > theirs, terms=terms, floors=floors)
+    context = Context(max(ref, cand), narrowed=cand > ref, terms=terms, floors=floors)
     exact = None
     for name, (reference, candidate) in results.items():
         # The least floor, of one rounding unit, often settles it without a run in float64.

@@ -47,8 +47,12 @@ class Twin:
     @property
     def is_quantized(self) -> bool:
         """On one side only, and with an error that this may have made."""
-        theirs, own = (any(n.quantizes for n in nodes) for nodes in (self.nodes, self.own_nodes))
-        return theirs != own and self.reset is None and 0 < (self.ruling.error or 0) < np.inf
+        reference, candidate = (
+            any(n.quantizes for n in nodes) for nodes in (self.nodes, self.own_nodes)
+        )
+        return (
+            reference != candidate and self.reset is None and 0 < (self.ruling.error or 0) < np.inf
+        )
 
     @property
     def culprit(self) -> Node:
@@ -90,17 +94,17 @@ class GraphTrial:
         paired = match(reference, candidate, ends)
         self.healed = changed_meaning(reference, candidate, paired, share)
         self.edge = {
-            own: theirs
-            for own, theirs in paired.items()
-            if own not in self.healed and own in candidate.tensors and theirs in reference.tensors
+            cand: ref
+            for cand, ref in paired.items()
+            if cand not in self.healed and cand in candidate.tensors and ref in reference.tensors
         }
         self._given = {
-            own: reference.tensors[theirs]
-            for own, theirs in self.edge.items()
-            if reference.tensors[theirs].shape == candidate.tensors[own].shape
-            and same_kind(reference.tensors[theirs], candidate.tensors[own])
+            cand: reference.tensors[ref]
+            for cand, ref in self.edge.items()
+            if reference.tensors[ref].shape == candidate.tensors[cand].shape
+            and same_kind(reference.tensors[ref], candidate.tensors[cand])
         }
-        self._their_edge = {self.edge[own] for own in self._given}
+        self._ref_edge = {self.edge[array] for array in self._given}
         self._made = candidate.graph.run(
             {n: a.astype(candidate.tensors[n].dtype, copy=False) for n, a in self._given.items()}
         )
@@ -108,39 +112,43 @@ class GraphTrial:
         self._types = reference.listing.types | candidate.listing.types
         self._changes = changed_constants(reference.listing, candidate.listing)
         ranks = {name: rank for rank, name in enumerate(reference.makers)}
-        made = (own for own, theirs in self.edge.items() if theirs in ranks and own in self._made)
-        self.twins = [self._twin(own) for own in sorted(made, key=lambda n: ranks[self.edge[n]])]
+        made = (
+            candidate
+            for candidate, reference in self.edge.items()
+            if reference in ranks and candidate in self._made
+        )
+        self.twins = [self._twin(name) for name in sorted(made, key=lambda n: ranks[self.edge[n]])]
 
-    def _twin(self, own: str) -> Twin:
-        name = self.edge[own]
-        nodes = self.reference.segment(name, self._their_edge)
-        own_nodes = self.candidate.segment(own, self._given)
-        sample = Sample(self.reference.tensors[name], self._made[own])
+    def _twin(self, candidate_name: str) -> Twin:
+        name = self.edge[candidate_name]
+        nodes = self.reference.segment(name, self._ref_edge)
+        own_nodes = self.candidate.segment(candidate_name, self._given)
+        sample = Sample(self.reference.tensors[name], self._made[candidate_name])
         settings = self._settings(nodes, own_nodes)
         reset = nodes[0] if settings and len(nodes) == 1 and nodes[0].kind in _PIECEWISE else None
         for change in self._changes:
             if found := next((n for n in nodes if n.name == change.reference.place), None):
                 reset, settings = found, settings or (str(change),)
-        return Twin(name, own, nodes, own_nodes, sample, settings=settings, reset=reset)
+        return Twin(name, candidate_name, nodes, own_nodes, sample, settings=settings, reset=reset)
 
     def _settings(self, nodes: list[Node], own_nodes: list[Node]) -> tuple[str, ...]:
         """Attributes and constants that differ, where the two sides have the same operators."""
         if [node.kind for node in nodes] != [node.kind for node in own_nodes]:
             return ()
         found: list[str] = []
-        for theirs, own in zip(nodes, own_nodes, strict=True):
-            absent = dict.fromkeys([*theirs.settings, *own.settings])
+        for reference, candidate in zip(nodes, own_nodes, strict=True):
+            absent = dict.fromkeys([*reference.settings, *candidate.settings])
             rounded = {
                 name: old
-                for name, old in theirs.settings.items()
+                for name, old in reference.settings.items()
                 if isinstance(old, float)
-                and isinstance(new := own.settings.get(name), float)
+                and isinstance(new := candidate.settings.get(name), float)
                 and is_same_number(old, new, self._types)
             }
             found += changed_settings(
-                {**absent, **theirs.settings}, {**absent, **own.settings, **rounded}
+                {**absent, **reference.settings}, {**absent, **candidate.settings, **rounded}
             )
-            for names in zip(theirs.inputs, own.inputs, strict=False):
+            for names in zip(reference.inputs, candidate.inputs, strict=False):
                 a = self.reference.graph.constants.get(names[0])
                 b = self.candidate.graph.constants.get(names[1])
                 if a is None or b is None or a.size != b.size:
@@ -158,7 +166,7 @@ class GraphTrial:
         if not twins:
             return []
         reference, candidate = self.reference, self.candidate
-        given = {name: reference.tensors[name] for name in self._their_edge}
+        given = {name: reference.tensors[name] for name in self._ref_edge}
         nodes = [node for twin in twins for node in twin.nodes]
         exact = reference.graph.run_wide(given, nodes, reference.tensors)
         nodes = [node for twin in twins for node in twin.own_nodes]
@@ -173,7 +181,7 @@ class GraphTrial:
         held = (array for node in twin.own_nodes for array in node.held)
         types = [a.dtype for a in (*_touched(self.candidate, twin.own_nodes), *held)]
         types += [a.dtype for a in _named_constants(self.candidate, twin.own_nodes).values()]
-        types += [own for own in [self.candidate.graph.stored_type] if own is not None]
+        types += [dtype for dtype in [self.candidate.graph.stored_type] if dtype is not None]
         coarsest = max(filter(is_float, types), key=unit, default=None)
         is_coarser = coarsest is not None and unit(coarsest) > precision(twin.sample.reference)
         return coarsest if is_coarser else None
@@ -185,7 +193,7 @@ class GraphTrial:
         """
         found: dict[str, Array] = {}
         types = {twin.name: self._narrow_type(twin) for twin in twins}
-        for narrow in {own for own in types.values() if own is not None}:
+        for narrow in {dtype for dtype in types.values() if dtype is not None}:
             chosen = [twin for twin in twins if types[twin.name] is narrow]
             nodes = [node for twin in chosen for node in twin.nodes]
             read = {name: given[name] for node in nodes for name in node.inputs if name in given}
@@ -202,31 +210,35 @@ class GraphTrial:
 
         With them, float64 is as sharp for a float16 file as for any other.
         """
-        theirs = _named_constants(self.reference, twin.nodes).values()
-        for name, own in _named_constants(self.candidate, twin.own_nodes).items():
+        reference = _named_constants(self.reference, twin.nodes).values()
+        for name, candidate in _named_constants(self.candidate, twin.own_nodes).items():
             stored = self.candidate.graph.stored_type
             if (
                 stored is not None
-                and is_float(own.dtype)
-                and np.array_equal(own, _rounded(own, stored))
+                and is_float(candidate.dtype)
+                and np.array_equal(candidate, _rounded(candidate, stored))
             ):
-                own = _rounded(own, stored)
-            others = (a for a in theirs if a.dtype != own.dtype and is_rounded(a, own))
+                candidate = _rounded(candidate, stored)
+            others = (
+                a for a in reference if a.dtype != candidate.dtype and is_rounded(a, candidate)
+            )
             if (found := next(others, None)) is not None:
-                yield name, found.reshape(own.shape)
+                yield name, found.reshape(candidate.shape)
 
     def _starts_apart(self, twin: Twin) -> bool:
         """Whether one side is given a float that the other computes, and so only one rounds."""
-        theirs = {n for node in twin.nodes for n in node.inputs if n in self._their_edge}
-        own = {self.edge[n] for node in twin.own_nodes for n in node.inputs if n in self._given}
+        reference = {n for node in twin.nodes for n in node.inputs if n in self._ref_edge}
+        candidate = {
+            self.edge[n] for node in twin.own_nodes for n in node.inputs if n in self._given
+        }
         return any(
             name in self.reference.makers and is_float(self.reference.tensors[name].dtype)
-            for name in theirs ^ own
+            for name in reference ^ candidate
         )
 
     def _rule(self, twin: Twin, exact: Wide, wide: Wide, restored: Arrays) -> Twin:
-        theirs, own = twin.sample.reference, twin.sample.candidate
-        if theirs.shape != own.shape or not same_kind(theirs, own):
+        reference, candidate = twin.sample.reference, twin.sample.candidate
+        if reference.shape != candidate.shape or not same_kind(reference, candidate):
             return replace(twin, ruling=Ruling(Outcome.PLAIN))
         sample = replace(
             twin.sample,
@@ -238,9 +250,9 @@ class GraphTrial:
         if stuck:
             # An operator of the runtime's own has no float64, so only the real run can be judged.
             sample = sample.without_float64()
-        their_tensors, own_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
-        their_constants = _constants(self.reference, twin.nodes, {})
-        own_constants = _constants(self.candidate, twin.own_nodes, restored)
+        ref_tensors, cand_tensors = (_touched(ran, nodes) for ran, nodes, _ in sides)
+        ref_constants = _constants(self.reference, twin.nodes, {})
+        cand_constants = _constants(self.candidate, twin.own_nodes, restored)
         narrow = self._narrow_type(twin)
         has_bodies = any(self.reference.graph.bodies(n, self.reference.tensors) for n in twin.nodes)
         # Over several nodes, other constants may be one factor that has moved.
@@ -248,7 +260,7 @@ class GraphTrial:
         is_reset = bool(twin.settings) and is_alone
         context = Context(
             precision=max(
-                precision(*their_tensors, *own_tensors), 0 if narrow is None else unit(narrow)
+                precision(*ref_tensors, *cand_tensors), 0 if narrow is None else unit(narrow)
             ),
             narrowed=narrow is not None,
             terms=max(
@@ -256,9 +268,9 @@ class GraphTrial:
                 default=1,
             ),
             floors=limits.KERNEL_FLOORS if is_alone else limits.OPAQUE_FLOORS,
-            rounded_constants=(their_constants != own_constants or self._starts_apart(twin))
+            rounded_constants=(ref_constants != cand_constants or self._starts_apart(twin))
             and not is_reset,
-            scale=lambda: _scale(their_tensors),
+            scale=lambda: _scale(ref_tensors),
         )
         ruling = judge(sample, context)
         trips = [_round_trip(ran, nodes) for ran, nodes, _ in sides]
@@ -285,7 +297,7 @@ def _round_trip(ran: Ran, nodes: list[Node]) -> str | None:
         others = _touched(ran, [node for node in ran.graph.nodes if node.kind != "Cast"])
         ends = (ran.tensors[n] for n in (*ran.graph.inputs, *ran.graph.outputs) if n in ran.tensors)
         types -= {a.dtype for a in (*others, *ends, *ran.graph.constants.values())}
-    return next((own.name for own in types), None)
+    return next((dtype.name for dtype in types), None)
 
 
 def _rounded(array: Array, narrow: np.dtype[Any]) -> Array:
@@ -304,7 +316,7 @@ def _named_constants(ran: Ran, nodes: list[Node]) -> Arrays:
 
 def _constants(ran: Ran, nodes: list[Node], restored: Arrays) -> set[bytes]:
     """The values of a segment's float constants, in whatever order or shape they are held."""
-    arrays = [restored.get(name, own) for name, own in _named_constants(ran, nodes).items()]
+    arrays = [restored.get(name, value) for name, value in _named_constants(ran, nodes).items()]
     arrays += [array for node in nodes for array in node.held]
     arrays += [
         np.array(v, np.float32) for n in nodes for v in n.settings.values() if isinstance(v, float)

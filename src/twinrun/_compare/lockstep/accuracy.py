@@ -28,7 +28,9 @@ class Accuracy:
     def __init__(self, trial: Trial, tensors: Sequence[Tensor]) -> None:
         self._trial, self._real = trial, trial.recording.trace
         made = (t for t in tensors if t.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD))
-        self._tensors = [t for t in made if (own := t.comparison.reference) and is_float(own.dtype)]
+        self._tensors = [
+            t for t in made if (stored := t.comparison.reference) and is_float(stored.dtype)
+        ]
         self._unit = limits.UNITS[trial.recording.run.precision]
         self.failed = not trial.stage.upcasts
         self._exact = Trace() if self.failed else self._run({t.key for t in self._tensors})
@@ -46,10 +48,10 @@ class Accuracy:
         return found.trace
 
     def _apart(self, tensor: Tensor, trace: Trace) -> Distance | None:
-        own, exact = trace.get(tensor.key), self._exact.get(tensor.key)
-        if not (own and exact and own.shape == exact.shape):
+        real, exact = trace.get(tensor.key), self._exact.get(tensor.key)
+        if not (real and exact and real.shape == exact.shape):
             return None
-        return distance(own.load(), exact.load())
+        return distance(real.load(), exact.load())
 
     def _is_plainly_sound(self, tensor: Tensor, found: Distance) -> bool:
         assert tensor.comparison.reference

@@ -55,8 +55,10 @@ class Calls:
         same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
         return Source((key,)) if same else None
 
-    def fits(self, own: Shape, theirs: Shape) -> bool:
-        return own == theirs or (self.split is not None and split_axis(own, theirs) is not None)
+    def fits(self, candidate: Shape, reference: Shape) -> bool:
+        return candidate == reference or (
+            self.split is not None and split_axis(candidate, reference) is not None
+        )
 
     def match(self, call: Call, inputs: Mapping[str, Array], digests: Mapping[str, bytes]) -> None:
         calls = self._by_path.get(self._pairing.modules.get(call.path, "\0"), [])
@@ -85,9 +87,9 @@ class Calls:
                 if {s.digest for s in self._inputs(o).values()} == {*digests.values()}
             )
             best = next(same, None) or min(free, key=lambda other: self._apart(inputs, other))
-        theirs = self._inputs(best)
+        reference = self._inputs(best)
         # A call that shares no input is no boundary: its caller answers for what it does.
-        shares = outermost or not (inputs and theirs) or self._shared(inputs, theirs)
+        shares = outermost or not (inputs and reference) or self._shared(inputs, reference)
         return best if shares else None
 
     def _inputs(self, call: Call) -> dict[str, Stored]:
@@ -95,48 +97,52 @@ class Calls:
         return {slot: stored for slot, stored in seen.items() if stored}
 
     def _shared(
-        self, inputs: Mapping[str, Array], theirs: Mapping[str, Stored]
+        self, inputs: Mapping[str, Array], reference: Mapping[str, Stored]
     ) -> list[tuple[Array, Stored]]:
-        pairs = [(inputs[a], theirs[b]) for a, b in pair_slots(inputs, theirs, self.fits).items()]
+        pairs = [
+            (inputs[a], reference[b]) for a, b in pair_slots(inputs, reference, self.fits).items()
+        ]
         return [(a, b) for a, b in pairs if same_kind(a, b) and self.fits(a.shape, b.shape)]
 
     def _apart(self, inputs: Mapping[str, Array], call: Call) -> float:
         total, shared = 0.0, self._shared(inputs, self._inputs(call))
-        for own, stored in shared:
-            theirs = stored.load()
-            if self.split and own.shape != theirs.shape:
-                rows = self.split.locate(own, theirs)
+        for candidate, stored in shared:
+            reference = stored.load()
+            if self.split and candidate.shape != reference.shape:
+                rows = self.split.locate(candidate, reference)
                 total += 0 if rows and rows.found else 1
-            elif own.shape != theirs.shape:
+            elif candidate.shape != reference.shape:
                 total += 1
             else:
                 # Calls that are all far off keep their order.
-                total += min(distance(own, theirs).relative, 0.5)
+                total += min(distance(candidate, reference).relative, 0.5)
         return total if shared else math.inf
 
     def _look_for_split(self, inputs: Mapping[str, Array], calls: list[Call]) -> None:
         twin = next((call for call in calls if call not in self._claimed), calls[0])
-        theirs = self._inputs(twin)
-        for slot, other in pair_slots(inputs, theirs, lambda a, b: len(a) == len(b)).items():
-            own, whole = inputs[slot], theirs[other]
-            if (axis := split_axis(own.shape, whole.shape)) is not None:
+        reference = self._inputs(twin)
+        for slot, other in pair_slots(inputs, reference, lambda a, b: len(a) == len(b)).items():
+            candidate, whole = inputs[slot], reference[other]
+            if (axis := split_axis(candidate.shape, whole.shape)) is not None:
                 if twin in self._claimed:
                     self._claimed.clear()
                     self._drawn.clear()
                 self.split = self.split or Split()
-                self.split.begin_part(own, whole.load(), axis)
+                self.split.begin_part(candidate, whole.load(), axis)
                 self.reference_is_split |= len(calls) > 1
                 return
-            if split_axis(whole.shape, own.shape) is not None and len(calls) > 1:
+            if split_axis(whole.shape, candidate.shape) is not None and len(calls) > 1:
                 self.reference_is_split = True
 
-    def draw(self, call: Call | None, own: Draw) -> Draw:
+    def draw(self, call: Call | None, requested: Draw) -> Draw:
         """The reference's next draw of this size in the same module's code."""
         around = self._matched_around(call)
         twin = self.matched[around] if around else None
         draws = enumerate(self._reference.draws)
-        found = self._next_draw(draws, twin, lambda draw: bool(self._part_of(draw, own.shape)))
-        return (found and self._part_of(found, own.shape)) or own
+        found = self._next_draw(
+            draws, twin, lambda draw: bool(self._part_of(draw, requested.shape))
+        )
+        return (found and self._part_of(found, requested.shape)) or requested
 
     def _matched_around(self, call: Call | None) -> Call | None:
         return next((c for c in self._candidate.lineage(call) if c in self.matched), None)
@@ -148,7 +154,7 @@ class Calls:
         fits: Callable[[Draw], bool],
     ) -> Draw | None:
         paired, found = self._paired, []
-        for number, (maker, draw) in (own for own in draws if own[0] not in self._drawn):
+        for number, (maker, draw) in (draw for draw in draws if draw[0] not in self._drawn):
             makers: list[Call | None] = [*self._reference.lineage(maker), None]
             if twin in makers and fits(draw):
                 in_child = any(c and c.path in paired for c in makers[: makers.index(twin)])

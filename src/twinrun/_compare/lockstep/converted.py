@@ -18,10 +18,10 @@ _FORWARD = Scope(depth=0, untouched=True, backward=False)
 
 
 def _is_permuted(given: Given) -> bool:
-    theirs, own = given.reference, given.candidate
-    if not (theirs and own and given.fits):
+    reference, candidate = given.reference, given.candidate
+    if not (reference and candidate and given.fits):
         return False
-    return bool(np.array_equal(np.sort(theirs.load(), None), np.sort(own.load(), None)))
+    return bool(np.array_equal(np.sort(reference.load(), None), np.sort(candidate.load(), None)))
 
 
 def may_be_converted(wrong: Sequence[Given], findings: Iterable[Finding], unpaired: bool) -> bool:
@@ -39,9 +39,9 @@ def may_be_converted(wrong: Sequence[Given], findings: Iterable[Finding], unpair
     return bool(wrong) and (unpaired or needs_its_own or all(map(_is_permuted, wrong)))
 
 
-def outputs_agree(stage: Stage, own: Snapshot) -> bool:
-    """Whether the candidate gives the reference's outputs from `own`, the weights that it had."""
-    stage = replace(stage, candidate=replace(stage.candidate, state=own))
+def outputs_agree(stage: Stage, state: Snapshot) -> bool:
+    """Whether the candidate gives the reference's outputs from `state`, the weights that it had."""
+    stage = replace(stage, candidate=replace(stage.candidate, state=state))
     trial = Trial(stage, _FORWARD, stage.record(_FORWARD))
     outputs = [t.comparison for t in trial.tensors if t.key.site.role is Role.OUTPUT]
     has_floats = any(c.reference and is_float(c.reference.dtype) for c in outputs)

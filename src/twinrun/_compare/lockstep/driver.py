@@ -49,8 +49,10 @@ class Lockstep(TwoSides):
     def _beside(self) -> Beside:
         return Beside((self._reference.structure, self._candidate.structure), self._pairing.modules)
 
-    def _pair(self, theirs: Model, own: Model) -> Pairing:
-        return operators.pair_with_operators(theirs, own, self._states, self._options.mapping)
+    def _pair(self, reference: Model, candidate: Model) -> Pairing:
+        return operators.pair_with_operators(
+            reference, candidate, self._states, self._options.mapping
+        )
 
     def _compare_start(self) -> None:
         structures = self._reference.structure, self._candidate.structure
@@ -61,8 +63,11 @@ class Lockstep(TwoSides):
     def _compare_beside(self, step: int, when: str) -> None:
         called = cache(partial(self._call_order, self._reference, self._states[0]))
         handed = self._take_beside(step, self._beside.compare(step, self._states, when, called))
-        theirs, own = self._states
-        self._states = theirs, replace(own, arrays={**own.arrays, **handed}) if handed else own
+        reference, candidate = self._states
+        self._states = (
+            reference,
+            replace(candidate, arrays={**candidate.arrays, **handed}) if handed else candidate,
+        )
 
     def _take_beside(self, step: int, outcome: Compared) -> dict[Entry, Stored]:
         """Count what was found beside the model, and give what the candidate should go on with."""
@@ -84,9 +89,10 @@ class Lockstep(TwoSides):
         else:
             self._add(finding)
 
-    def _is_repacked(self, theirs: Snapshot, own: Snapshot) -> bool:
+    def _is_repacked(self, reference: Snapshot, candidate: Snapshot) -> bool:
         a, b = (
-            next((s for s in batch.arrays.values() if s.shape), None) for batch in (theirs, own)
+            next((s for s in batch.arrays.values() if s.shape), None)
+            for batch in (reference, candidate)
         )
         if not (a and b) or a.digest == b.digest or self._reference.traits.function:
             return False
@@ -101,12 +107,14 @@ class Lockstep(TwoSides):
         self._notes.append(repacked.NOTE)
         self._tally.bits_differ = True
 
-    def _doubt_conversion(self, stage: Stage, own: Snapshot) -> None:
-        """After the first step. `own` is the state with which the candidate came."""
+    def _doubt_conversion(self, stage: Stage, state: Snapshot) -> None:
+        """After the first step. `state` is the state with which the candidate came."""
         wrong, lone = self._starts_apart, self._unpaired.weights()
         suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
         self.converted = suspect
-        if not (self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, own)):
+        if not (
+            self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, state)
+        ):
             return
         if not wrong and any(place[0] is not Phase.STATE for place in self._findings):
             return
@@ -173,12 +181,13 @@ class Lockstep(TwoSides):
     def _compare_generators(self, trial: Trial) -> None:
         """Each step is seeded anew, which would hide that one side never moves on."""
         runs = trial.recording.run, trial.run
-        theirs, own = (REWINDS in run.observed for run in runs)
+        reference, candidate = (REWINDS in run.observed for run in runs)
         both_drew = all(any(stats.drew for stats in run.stats.values()) for run in runs)
-        if theirs != own and both_drew and not self._findings:
+        if reference != candidate and both_drew and not self._findings:
             text = (
-                f"the {'candidate' if own else 'reference'} restores or reseeds its generator "
-                "after drawing, as fork_rng does, so its next step may get the same random numbers"
+                f"the {'candidate' if candidate else 'reference'} restores or reseeds its "
+                "generator after drawing, as fork_rng does, so its next step may get the same "
+                "random numbers"
             )
             step, details = trial.stage.step, (text,)
             self._add_to_place(
@@ -273,7 +282,10 @@ class Lockstep(TwoSides):
         parts = stretches.placed(fault)
         self._moved |= {fault.place} - {(fault.phase, where) for _, where in parts}
         found = ((self._explain(part), where) for part, where in parts)
-        return [own if where == fault.owner else replace(own, where=where) for own, where in found]
+        return [
+            finding if where == fault.owner else replace(finding, where=where)
+            for finding, where in found
+        ]
 
     def _explain(self, fault: Fault) -> Finding:
         return explain(fault)
@@ -294,18 +306,20 @@ class Lockstep(TwoSides):
         observed = result.trial.run.observed, result.trial.recording.run.observed
         texts = [{variant.text for variant in side.variants} for side in sides]
         alone = len(texts[0] ^ texts[1]) == 1
-        for own, other in ((0, 1), (1, 0)):
-            for variant in (v for v in sides[own].variants if v.text not in texts[other]):
+        for index, other in ((0, 1), (1, 0)):
+            for variant in (v for v in sides[index].variants if v.text not in texts[other]):
                 try:
                     found = variant.evidence(
-                        observed[own], observed[other], alone and result.bits_differ
+                        observed[index], observed[other], alone and result.bits_differ
                     )
                 except NoEffect as error:
                     if self._findings or self._doubts:
                         continue
-                    who = "it" if alone and not own else ("the reference's " * own + variant.text)
+                    who = (
+                        "it" if alone and not index else ("the reference's " * index + variant.text)
+                    )
                     raise NoEffect(error.why, who) from None
-                self._evidence.append(f"in the reference, {found}" if own else found)
+                self._evidence.append(f"in the reference, {found}" if index else found)
 
 
 def _is_in_float32(tensor: Tensor, trial: Trial) -> bool:

@@ -28,15 +28,17 @@ def write_given(
     for tensor in given:
         owners = (path for path in paths.outwards(tensor.name)[1:] if path in modules)
         name = Name(phase, None if phase is Phase.DATA else next(owners, None), tensor.name)
-        theirs, own = tensor.reference, tensor.candidate
+        reference, candidate = tensor.reference, tensor.candidate
         if tensor.identical:
             equal.append(name)
-        elif theirs and own and tensor.fits:
+        elif reference and candidate and tensor.fits:
             wrong = not tensor.agrees()
-            ruling = Ruling(Outcome.PLAIN if wrong else Outcome.ROUNDING, _error(theirs, own))
+            ruling = Ruling(
+                Outcome.PLAIN if wrong else Outcome.ROUNDING, _error(reference, candidate)
+            )
             first = wrong and not any(entry.named for entry in entries)
-            look = partial(_look, theirs, own)
-            entries.append(Entry(name, ruling, None, math.prod(own.shape), look, first))
+            look = partial(_look, reference, candidate)
+            entries.append(Entry(name, ruling, None, math.prod(candidate.shape), look, first))
         else:
             entries.append(Entry(name, Ruling(Outcome.PLAIN)))
     table.add(step, equal, entries)
@@ -56,37 +58,49 @@ def write_result(table: ResultsTable, result: Result, ignored: Sequence[Tensor])
     tensors = {id(t.comparison): t for t in (*trial.tensors, *result.judged, *faulty)}
     equal, entries = [], []
     for identity, tensor in tensors.items():
-        theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+        reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
         owner = owners.get((tensor.phase, tensor.key), tensor.owner)
         name = Name(tensor.phase, owner, tensor_name(tensor))
         if tensor.comparison.identical and tensor.ruling.outcome not in GUILTY:
-            equal += [name] if theirs else []
+            equal += [name] if reference else []
             continue
-        size, look = math.prod(own.shape) if own else 0, partial(_look_at, tensor)
+        size, look = math.prod(candidate.shape) if candidate else 0, partial(_look_at, tensor)
         ruling = tensor.ruling
-        ruling = replace(ruling, error=_error(theirs, own)) if ruling.error is None else ruling
+        ruling = (
+            replace(ruling, error=_error(reference, candidate)) if ruling.error is None else ruling
+        )
         entries.append(Entry(name, ruling, marks.get(identity), size, look, identity in named))
     table.add(trial.stage.step, equal, entries)
     if losses := (result.untouched and _losses(result.untouched)) or _losses(trial):
         table.add_loss(trial.stage.step, *losses)
 
 
-def _error(theirs: Stored | None, own: Stored | None) -> float | None:
-    found = distance_between(theirs, own)
+def _error(reference: Stored | None, candidate: Stored | None) -> float | None:
+    found = distance_between(reference, candidate)
     return None if found is None or found.misplaced else found.relative
 
 
 def _losses(trial: Trial) -> tuple[float, float] | None:
     for role in (Role.TOTAL_LOSS, Role.LOSS):
         for found in (c for c in trial.follower.comparisons if c.key.site.role is role):
-            theirs, own = found.reference, found.candidate
-            if theirs and own and math.prod(theirs.shape) == math.prod(own.shape) == 1:
-                return float(theirs.load().item()), float(own.load().item())
+            reference, candidate = found.reference, found.candidate
+            if (
+                reference
+                and candidate
+                and math.prod(reference.shape) == math.prod(candidate.shape) == 1
+            ):
+                return float(reference.load().item()), float(candidate.load().item())
     return None
 
 
-def _look(theirs: Stored | None, own: Stored | None, exact: Stored | None = None) -> CloseUp | None:
-    return close_up(own.load(), theirs.load(), loaded(exact)) if theirs and own else None
+def _look(
+    reference: Stored | None, candidate: Stored | None, exact: Stored | None = None
+) -> CloseUp | None:
+    return (
+        close_up(candidate.load(), reference.load(), loaded(exact))
+        if reference and candidate
+        else None
+    )
 
 
 def _look_at(tensor: Tensor) -> CloseUp | None:

@@ -317,8 +317,8 @@ class Examination:
         apart: list[Fault],
     ) -> list[Fault]:
         """`apart` are the faults that `path` has as a whole, with those in `hooked` replaced."""
-        own = _at(faults, path)
-        others = [f for f in faults if f not in own]
+        at_path = _at(faults, path)
+        others = [f for f in faults if f not in at_path]
         of_weights = [f for f in inside if f.owner not in hooked]
         if not any(f.phase is Phase.FORWARD for f in apart):
             wrong = {t.key for f in apart for t in f.tensors}
@@ -330,8 +330,8 @@ class Examination:
             return others
         kept = []
         for fault in apart:
-            first = next((f for f in own if f.phase is fault.phase), None)
-            later = replace(fault, order=max(f.order for f in own))
+            first = next((f for f in at_path if f.phase is fault.phase), None)
+            later = replace(fault, order=max(f.order for f in at_path))
             kept.append(first or later)
         if inner & hooked and len(kept[0].tensors) > 1:
             # Several of its tensors differ, as when a refactor moves a factor past a faulty child.

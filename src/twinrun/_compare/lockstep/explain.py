@@ -78,17 +78,19 @@ def _with_slot(side: str, slot: str) -> str:
 
 def _size(fault: Fault, tensor: Tensor) -> str:
     what, ruling = subject(tensor), tensor.ruling
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
     bridged = any(
         key.site.call == tensor.comparison.key.site.call for key in fault.trial.scope.bridged
     )
-    if own is None or (bridged and tensor.phase is Phase.BACKWARD and not own.load().any()):
+    if candidate is None or (
+        bridged and tensor.phase is Phase.BACKWARD and not candidate.load().any()
+    ):
         if tensor.phase is Phase.BACKWARD and tensor.key.site.role is not Role.CARRIED_GRADIENT:
             return f"{what} is missing: look for a detach, a frozen weight or gradients left off"
         return f"{what} is missing"
-    if theirs is None:
+    if reference is None:
         return f"{what} exists, and in the reference there is none"
-    return how_far(what, own.load(), theirs.load(), ruling)
+    return how_far(what, candidate.load(), reference.load(), ruling)
 
 
 def _why(tensor: Tensor, trial: Trial) -> list[str]:
@@ -103,24 +105,26 @@ def _arrays(tensor: Tensor) -> tuple[Array, Array] | None:
     exact, twin = tensor.wide
     if tensor.ruling.outcome is Outcome.FORMULA and exact and twin:
         return twin.load(), exact.load()
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-    return (own.load(), theirs.load()) if own and theirs else None
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+    return (candidate.load(), reference.load()) if candidate and reference else None
 
 
 def _pattern(tensor: Tensor, trial: Trial) -> str | None:
     if (arrays := _arrays(tensor)) is None:
         return None
-    own, theirs = arrays
+    candidate, reference = arrays
     before = trial.before_update(tensor.comparison) if tensor.phase is Phase.UPDATE else None
-    if before is None or before.shape != own.shape or tensor.key.slot:
-        return patterns.describe(own, theirs)
-    stuck = (own == before) & (theirs != before)
-    if 2 * stuck.sum() > (own != theirs).sum():
+    if before is None or before.shape != candidate.shape or tensor.key.slot:
+        return patterns.describe(candidate, reference)
+    stuck = (candidate == before) & (reference != before)
+    if 2 * stuck.sum() > (candidate != reference).sum():
         return (
             f"{int(stuck.sum()):,} of {stuck.size:,} elements did not move, and the reference's did"
         )
     start = before.astype(np.float64)
-    return patterns.describe(own.astype(np.float64) - start, theirs.astype(np.float64) - start)
+    return patterns.describe(
+        candidate.astype(np.float64) - start, reference.astype(np.float64) - start
+    )
 
 
 def _settings(fault: Fault, tensor: Tensor) -> tuple[str, ...]:
@@ -128,19 +132,19 @@ def _settings(fault: Fault, tensor: Tensor) -> tuple[str, ...]:
     if fault.phase is not Phase.UPDATE:
         return trial.module_settings(fault.owner)
     found = [text for t in fault.tensors for text in trial.optimizer_settings(t.comparison)]
-    theirs = trial.recording.trace.optimizers.get(tensor.key.site)
-    own = trial.follower.trace.optimizers.get(tensor.comparison.key.site)
-    if theirs and own and theirs.name != own.name:
-        found.insert(0, f"optimizer {theirs.name} -> {own.name}")
+    reference = trial.recording.trace.optimizers.get(tensor.key.site)
+    candidate = trial.follower.trace.optimizers.get(tensor.comparison.key.site)
+    if reference and candidate and reference.name != candidate.name:
+        found.insert(0, f"optimizer {reference.name} -> {candidate.name}")
     return tuple(dict.fromkeys(found))
 
 
 def _clues(fault: Fault, tensor: Tensor) -> list[str]:
     trial, role = fault.trial, tensor.key.site.role
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
     clues = []
-    if theirs and own and theirs.dtype != own.dtype and not trial.narrowed:
-        clues.append(f"it is {own.dtype.name}, and the reference's is {theirs.dtype.name}")
+    if reference and candidate and reference.dtype != candidate.dtype and not trial.narrowed:
+        clues.append(f"it is {candidate.dtype.name}, and the reference's is {reference.dtype.name}")
     weights = {
         t.key.site.path for t in fault.tensors if t.key.site.role not in (*GRADIENT_OF, *VALUE_OF)
     }

@@ -93,10 +93,12 @@ def _wrong_outputs(trial: Trial) -> list[Tensor]:
 def first_misshapen(trial: Trial, before: float = math.inf, resized: bool = False) -> Tensor | None:
     """The first output that came out in another shape, or with `resized`, of another size."""
     for misfit in trial.follower.misfits:
-        own, theirs = misfit.candidate, misfit.reference
-        if not (own and theirs and same_kind(own, theirs) and misfit.order < before):
+        candidate, reference = misfit.candidate, misfit.reference
+        if not (
+            candidate and reference and same_kind(candidate, reference) and misfit.order < before
+        ):
             continue
-        if not resized or math.prod(own.shape) != math.prod(theirs.shape):
+        if not resized or math.prod(candidate.shape) != math.prod(reference.shape):
             return _as_tensor(misfit)
     return None
 

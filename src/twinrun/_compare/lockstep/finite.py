@@ -43,7 +43,9 @@ def _is_beside(site: Site, slot: str) -> bool:
 def _has_bad(trace: Trace, site: Site) -> bool:
     slots = trace.sites[site].items()
     return any(
-        is_bad(site, own.load()) for slot, own in slots if own and not _is_beside(site, slot)
+        is_bad(site, stored.load())
+        for slot, stored in slots
+        if stored and not _is_beside(site, slot)
     )
 
 

@@ -16,11 +16,13 @@ from twinrun._side import Array, Key
 
 
 def _error(tensor: Tensor) -> Array | None:
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-    if not (theirs and own and theirs.shape == own.shape and is_float(theirs.dtype)):
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+    if not (
+        reference and candidate and reference.shape == candidate.shape and is_float(reference.dtype)
+    ):
         return None
     with np.errstate(all="ignore"):
-        return np.subtract(own.load(), theirs.load(), dtype=np.float64)
+        return np.subtract(candidate.load(), reference.load(), dtype=np.float64)
 
 
 def is_steady(first: Tensor, again: Tensor) -> bool:
@@ -48,17 +50,17 @@ def everyday_flips(trial: Trial, tries: Mapping[Key, Sequence[Tensor]]) -> set[K
         shaken = trial.stage.nudged(attempt, trial.precision, share=share).record(trial.scope)
         for key in least.keys() - flips:
             comparison = tries[key][0].comparison
-            moved, theirs = comparison.source.read(shaken.trace), comparison.reference
-            if not (moved and theirs and moved.shape == theirs.shape):
+            moved, reference = comparison.source.read(shaken.trace), comparison.reference
+            if not (moved and reference and moved.shape == reference.shape):
                 continue
-            if least[key] <= distance(moved.load(), theirs.load()).relative:
+            if least[key] <= distance(moved.load(), reference.load()).relative:
                 flips.add(key)
     return flips
 
 
 def _relative(tensor: Tensor) -> float:
-    theirs, own = tensor.comparison.reference, tensor.comparison.candidate
-    if not (theirs and own and theirs.shape == own.shape):
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+    if not (reference and candidate and reference.shape == candidate.shape):
         return np.inf
-    found = distance(own.load(), theirs.load())
+    found = distance(candidate.load(), reference.load())
     return np.inf if found.misplaced else found.relative

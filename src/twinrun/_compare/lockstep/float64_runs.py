@@ -41,7 +41,7 @@ def types_to_upcast(trial: "Trial") -> frozenset[str]:
     types = {trial.run.precision, trial.recording.run.precision}
     # In a model that is float64 throughout, a cast to float32 is part of the function.
     if types.union(*(stats[path].types for path in stats if path is not None)) != {"float64"}:
-        types = types.union(["float32"], *(own.types for own in stats.values()))
+        types = types.union(["float32"], *(module_stats.types for module_stats in stats.values()))
     return frozenset(types)
 
 
@@ -132,8 +132,8 @@ class Float64Runs:
         # Some code, such as torch.func, cannot run frugally.
         for frugal in (True, False) if stage.is_large and plan.upcast else (False,):
             hook = make_hook()
-            own = replace(plan, frugal=frugal, needed=hook.needs(wanted))
-            run = runner.side.run(stage.step, runner.state, runner.batch, own, hook)
+            run_plan = replace(plan, frugal=frugal, needed=hook.needs(wanted))
+            run = runner.side.run(stage.step, runner.state, runner.batch, run_plan, hook)
             if not run.failure:
                 break
         return Recording(hook.trace, run)
@@ -171,7 +171,10 @@ class Float64Runs:
 
     @cached_property
     def _twin(self) -> Recording:
-        trial, wanted = self._trial, {own.key: self.reference(own) for own in self._comparisons}
+        trial, wanted = (
+            self._trial,
+            {comparison.key: self.reference(comparison) for comparison in self._comparisons},
+        )
         trial.stage.progress("the candidate in float64")
         hook = partial(_Twins, trial, wanted, self._store)
         plan = replace(self._plan, bridged=trial.scope.bridged)
@@ -195,8 +198,8 @@ class Float64Runs:
     def _read(self, comparison: Comparison, recording: Recording) -> Stored | None:
         # Routing that depends on the values can come out in another shape.
         for key in comparison.source.keys:
-            own, theirs = recording.trace.get(key), self._trial.recording.trace.get(key)
-            if not (own and theirs and own.shape == theirs.shape):
+            wide, real = recording.trace.get(key), self._trial.recording.trace.get(key)
+            if not (wide and real and wide.shape == real.shape):
                 return None
         return comparison.source.read(recording.trace)
 

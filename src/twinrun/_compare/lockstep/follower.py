@@ -100,10 +100,10 @@ class Follower(Listener):
     def steered(self) -> bool:
         return self._scope.steered and self.calls.in_step and not self._scope.untouched
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        if fresh and own.seed not in self.draws:
-            self.draws[own.seed] = self.calls.draw(call, own)
-        return super().draw(call, own, fresh)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        if fresh and requested.seed not in self.draws:
+            self.draws[requested.seed] = self.calls.draw(call, requested)
+        return super().draw(call, requested, fresh)
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
@@ -117,14 +117,16 @@ class Follower(Listener):
             key = Key(site, slot)
             if (source := self.sources.get(key)) is None:
                 continue
-            theirs = source.read(self._reference)
-            same = (theirs and theirs.digest) == digests.get(slot)
+            reference = source.read(self._reference)
+            same = (reference and reference.digest) == digests.get(slot)
             if not seen.again and self._is_judged(site):
-                own = None
-                if array is not None and (theirs or not self._is_our_zero(site, array)):
-                    own = theirs if same else self._store.keep(array, digests[slot])
+                candidate = None
+                if array is not None and (reference or not self._is_our_zero(site, array)):
+                    candidate = reference if same else self._store.keep(array, digests[slot])
                 fixed = slot in seen.fixed
-                self.comparisons.append(Comparison(key, source, theirs, own, self._seen, fixed))
+                self.comparisons.append(
+                    Comparison(key, source, reference, candidate, self._seen, fixed)
+                )
             idle = self._scope.untouched or self._scope.passive or self.calls.reference_is_split
             idle |= self.loss_moved and self._results.are_at(source.key.site)
             idle |= site.role is Role.OUTPUT and source.key.site.call in self._watched
@@ -134,20 +136,22 @@ class Follower(Listener):
             if self._taped and site.role is Role.OUTPUT:
                 self._spare_if_passed_on(key, source)
             if not same:
-                replacements[slot] = theirs.load() if theirs else self._nothing(site, array)
+                replacements[slot] = reference.load() if reference else self._nothing(site, array)
         return replacements
 
     def _spare_if_passed_on(self, key: Key, source: Source) -> None:
         """A script keeps the very tensor that a module gives back, so its tape is not fed there."""
-        own_site, their_site = (Site(Role.INPUT, *k.site.call) for k in (key, source.key))
-        inputs = self._reference.sites.get(their_site, {})
+        cand_site, ref_site = (Site(Role.INPUT, *k.site.call) for k in (key, source.key))
+        inputs = self._reference.sites.get(ref_site, {})
         output = self._reference.get(source.key)
         same = {
-            slot for slot, own in inputs.items() if own and output and own.digest == output.digest
+            slot
+            for slot, stored in inputs.items()
+            if stored and output and stored.digest == output.digest
         }
-        for slot in self._input_slots.get(own_site, ()) if same else ():
-            if (fed := self.sources.get(Key(own_site, slot))) and fed.key.slot in same:
-                self.forced.pop(Key(own_site, slot), None)
+        for slot in self._input_slots.get(cand_site, ()) if same else ():
+            if (fed := self.sources.get(Key(cand_site, slot))) and fed.key.slot in same:
+                self.forced.pop(Key(cand_site, slot), None)
                 self.forced.pop(key, None)
 
     def _note_lone_results(self, site: Site, seen: Seen) -> None:
@@ -160,23 +164,23 @@ class Follower(Listener):
             if array is not None and array.size > others:
                 self.lone_results.append(Key(site, slot))
 
-    def _nothing(self, site: Site, own: Array | None) -> Array | None:
+    def _nothing(self, site: Site, gradient: Array | None) -> Array | None:
         """What takes the place of a gradient that the reference lacks.
 
         Backward skips what follows a None. A script's tape would then lack those operators, and
         when it is played with fewer hooks, the fault would be gone.
         """
-        if not self._taped or own is None or site.role is Role.APPLIED_GRADIENT:
+        if not self._taped or gradient is None or site.role is Role.APPLIED_GRADIENT:
             return None
-        self._zeroed |= bool(own.any())
-        return np.zeros_like(own)
+        self._zeroed |= bool(gradient.any())
+        return np.zeros_like(gradient)
 
-    def _is_our_zero(self, site: Site, own: Array) -> bool:
-        return self._zeroed and site.role in WEIGHT_GRADIENTS and not own.any()
+    def _is_our_zero(self, site: Site, gradient: Array) -> bool:
+        return self._zeroed and site.role in WEIGHT_GRADIENTS and not gradient.any()
 
     def takes_another_output(self) -> bool:
-        own = ((c.source.key, c.candidate) for c in self.comparisons)
-        return self.steered and not self.loss_moved and self._results.are_used_otherwise(own)
+        outputs = ((c.source.key, c.candidate) for c in self.comparisons)
+        return self.steered and not self.loss_moved and self._results.are_used_otherwise(outputs)
 
     def _is_judged(self, site: Site) -> bool:
         link = self._pairing.tensors.get(site.path) if site.role in _OF_WEIGHTS else None
@@ -211,22 +215,22 @@ class Follower(Listener):
         else:
             self.skipped += sum(twin is None and array.size > 0 for array in arrays.values())
             return
-        their_site = Site(site.role, *twin)
-        theirs = self._reference.sites.get(their_site, {})
+        ref_site = Site(site.role, *twin)
+        reference = self._reference.sites.get(ref_site, {})
         whole = self.calls.is_whole(site.call)
-        ends = whole and self._results.are_at(their_site)
-        pairable = self._results.less_lone_loss(their_site, seen) if ends else (arrays, theirs)
+        ends = whole and self._results.are_at(ref_site)
+        pairable = self._results.less_lone_loss(ref_site, seen) if ends else (arrays, reference)
         slots = pair_slots(*pairable, self.calls.fits)
-        lone = (slot for slot in arrays.keys() ^ theirs.keys() if slot.endswith(AFTERWARDS))
-        self.skipped += len(arrays) + len(theirs) - len(slots) - len([*lone])
-        their_slots = {other: slot for slot, other in slots.items()}
+        lone = (slot for slot in arrays.keys() ^ reference.keys() if slot.endswith(AFTERWARDS))
+        self.skipped += len(arrays) + len(reference) - len(slots) - len([*lone])
+        ref_slots = {other: slot for slot, other in slots.items()}
         if ends:
             self.loss_moved |= self._results.has_lone_loss(
                 (array for slot, array in arrays.items() if slot in seen.tracked - slots.keys()),
-                (Key(their_site, slot) for slot in theirs.keys() - their_slots.keys()),
+                (Key(ref_site, slot) for slot in reference.keys() - ref_slots.keys()),
             )
-        for other, stored in theirs.items():
-            key, slot = Key(their_site, other), their_slots.get(other)
+        for other, stored in reference.items():
+            key, slot = Key(ref_site, other), ref_slots.get(other)
             source = None
             if slot is not None and stored and same_kind(arrays[slot], stored):
                 source = self.calls.source(site.call, arrays[slot], key, stored)
@@ -234,9 +238,11 @@ class Follower(Listener):
                 self.skipped -= 1
                 yield slot, source
             elif site.role is Role.OUTPUT and whole:
-                own = None if slot is None else self._store.keep(arrays[slot], digests[slot])
-                own_key = Key(site, other if slot is None else slot)
-                self.misfits.append(Comparison(own_key, Source((key,)), stored, own, self._seen))
+                candidate = None if slot is None else self._store.keep(arrays[slot], digests[slot])
+                cand_key = Key(site, other if slot is None else slot)
+                self.misfits.append(
+                    Comparison(cand_key, Source((key,)), stored, candidate, self._seen)
+                )
 
     def _is_visible(self, call: Call) -> bool:
         for outer in self._reference.lineage(call):
@@ -260,12 +266,12 @@ class Follower(Listener):
         if site.call in self._watched or (self.loss_moved and self._results.are_at(site)):
             return None
         uses = [Key(value.site, slot) for slot in _twins_of(self.trace, value)]
-        their_uses = _twins_of(self._reference, source.key)
+        ref_uses = _twins_of(self._reference, source.key)
         if {self.sources[use].key.slot if use in self.sources else None for use in uses} != {
-            *their_uses
+            *ref_uses
         }:
             return None
-        return Key(Site(GRADIENT_OF[site.role], *site.call), their_uses[0])
+        return Key(Site(GRADIENT_OF[site.role], *site.call), ref_uses[0])
 
     def _bind_weight(self, site: Site, seen: Seen) -> Iterator[tuple[str, Source]]:
         link = self._pairing.link(site.path, self._structure)
@@ -283,8 +289,8 @@ class Follower(Listener):
                 related or not slot
             ):
                 source = Source(tuple(Key(s, slot) for s in sites), link.arrange)
-                theirs = source.read(self._reference)
-                if array is None or theirs is None or array.shape == theirs.shape:
+                reference = source.read(self._reference)
+                if array is None or reference is None or array.shape == reference.shape:
                     yield slot, source
 
     def expects_gradient(self, key: Key, in_pass: int | None) -> bool:

@@ -21,14 +21,14 @@ def with_drawn_weights(
     pairing: Pairing,
 ) -> Snapshot:
     """The candidate's start. Weights that twinrun drew by one rule for both sides are the same."""
-    theirs, own = states
+    reference, candidate = states
     shared = {
-        Entry(name): theirs.arrays[Entry(link.names[0])]
+        Entry(name): reference.arrays[Entry(link.names[0])]
         for name, link in pairing.tensors.items()
         if (rule := structures[1].tensors[name].drawn) and not link.arrange
         if rule == structures[0].tensors[link.names[0]].drawn
     }
-    return replace(own, arrays={**own.arrays, **shared}) if shared else own
+    return replace(candidate, arrays={**candidate.arrays, **shared}) if shared else candidate
 
 
 def state_findings(wrong: list[Given]) -> list[Finding]:
@@ -59,18 +59,21 @@ def finding_in(
     if given.reference is None or given.candidate is None:
         text = f"only the {'candidate' if given.candidate else 'reference'} has {given.name}"
     else:
-        own, theirs = given.candidate.load(), given.reference.load()
-        pattern = patterns.describe(own, theirs)
-        if own.shape != theirs.shape:
+        candidate, reference = given.candidate.load(), given.reference.load()
+        pattern = patterns.describe(candidate, reference)
+        if candidate.shape != reference.shape:
             text = (
-                f"{given.name} has shape {list(own.shape)}, and the reference's "
-                f"{list(theirs.shape)}"
+                f"{given.name} has shape {list(candidate.shape)}, and the reference's "
+                f"{list(reference.shape)}"
             )
-        elif is_float(theirs.dtype) and 0 < (share := distance(own, theirs).relative) < math.inf:
+        elif (
+            is_float(reference.dtype)
+            and 0 < (share := distance(candidate, reference).relative) < math.inf
+        ):
             error, text = share, f"{given.name} is off by {share:.1e} of its size{when}"
         else:
-            wrong = int((own != theirs).sum())
-            text = f"{given.name} differs{when} in {wrong:,} of {count(own.size, 'element')}"
+            wrong = int((candidate != reference).sum())
+            text = f"{given.name} differs{when} in {wrong:,} of {count(candidate.size, 'element')}"
     return Finding(
         step=step,
         phase=phase,

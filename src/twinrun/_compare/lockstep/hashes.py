@@ -41,8 +41,8 @@ class _UntilItDiffers:
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
         return None if self.differs else self._follower.recall(path, inputs)
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        return own if self.differs else self._follower.draw(call, own, fresh)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        return requested if self.differs else self._follower.draw(call, requested, fresh)
 
 
 def _follow(stage: Stage, recording: Recording, keep: Store) -> Trial | None:
@@ -57,7 +57,7 @@ def _follow(stage: Stage, recording: Recording, keep: Store) -> Trial | None:
 
 def may_compare_hashes_first(stage: Stage) -> bool:
     traits = stage.reference.side.traits, stage.candidate.side.traits
-    able = all(own.runs_passively and own.passive_run_is_evidence for own in traits)
+    able = all(side.runs_passively and side.passive_run_is_evidence for side in traits)
     return able and traits[0].shares_draws == traits[1].shares_draws and stage.is_large
 
 

@@ -14,13 +14,19 @@ from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Plan, Role, S
 from twinrun._trace.store import Store, glance
 
 
-def _is_unchanged(hooked: Stored | None, own: Stored | None, tensor: Tensor, trial: Trial) -> bool:
+def _is_unchanged(
+    hooked: Stored | None, untouched: Stored | None, tensor: Tensor, trial: Trial
+) -> bool:
     """Bit for bit, except that a hook may change the order in which gradients are added."""
-    if not (hooked and own) or hooked.digest == own.digest:
-        return bool(hooked) == bool(own)
-    if tensor.phase is not Phase.BACKWARD or hooked.shape != own.shape or not is_float(own.dtype):
+    if not (hooked and untouched) or hooked.digest == untouched.digest:
+        return bool(hooked) == bool(untouched)
+    if (
+        tensor.phase is not Phase.BACKWARD
+        or hooked.shape != untouched.shape
+        or not is_float(untouched.dtype)
+    ):
         return False
-    found, share = distance(hooked.load(), own.load()), limits.KERNEL_FLOORS * limits.FLOAT32
+    found, share = distance(hooked.load(), untouched.load()), limits.KERNEL_FLOORS * limits.FLOAT32
     if found.misplaced or found.error.times(found.size * share) <= 1:
         return not found.misplaced
     return found.error.times(trial.scale(tensor.phase, tensor.owner) * share) <= 1
@@ -49,7 +55,9 @@ class _ReplaceByCopies(Listener):
                 hooked = None if array is None else glance(array)
                 if _is_unchanged(hooked, *expected, self._untouched):
                     del self._unconfirmed[Key(site, slot)]
-        return {slot: own for slot, own in seen.arrays.items() if Key(site, slot) in self._copied}
+        return {
+            slot: array for slot, array in seen.arrays.items() if Key(site, slot) in self._copied
+        }
 
     def confirms(self, runner: Runner) -> bool:
         """Whether the run gives what was expected."""
@@ -70,8 +78,10 @@ def hooks_change_nothing(main: Trial, untouched: Trial) -> bool:
         if not _is_unchanged(hooked, tensor.comparison.reference, tensor, untouched):
             return False
     stage.progress("the candidate, with copies")
-    copied = (own.key for own in follower.comparisons if not own.identical)
-    expected = {own.comparison.key: (own.comparison.candidate, own) for own in untouched.tensors}
+    copied = (comparison.key for comparison in follower.comparisons if not comparison.identical)
+    expected = {
+        tensor.comparison.key: (tensor.comparison.candidate, tensor) for tensor in untouched.tensors
+    }
     hook = _ReplaceByCopies(copied, expected, untouched, stage.draws, follower.trace.recomputes)
     return hook.confirms(stage.candidate)
 
@@ -100,7 +110,9 @@ def hooks_change_outputs(stage: Stage) -> bool:
         hook, plan = Recorder(Store()), Plan(depth=depth, update=False, backward=False)
         runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
         sites = (Site(Role.OUTPUT, *call) for call, by in hook.trace.callers.items() if by is None)
-        return [own for site in sites for own in hook.trace.sites.get(site, {}).values() if own]
+        return [
+            stored for site in sites for stored in hook.trace.sites.get(site, {}).values() if stored
+        ]
 
     return any(
         not is_near(hooked.load(), plain.load(), limits.PLAUSIBLE_UNITS)

@@ -72,10 +72,10 @@ class Listener:
         self._recalled.update(waiting[-1:])
         return waiting[-1] if waiting else None
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
         if fresh:
-            self.trace.draws.append((call, own))
-        return self.draws.get(own.seed, own)
+            self.trace.draws.append((call, requested))
+        return self.draws.get(requested.seed, requested)
 
 
 class Recorder(Listener):

@@ -50,8 +50,8 @@ def precision_faults(trial: Trial, judged: Sequence[Tensor]) -> list[Fault]:
 
 def _sample(tensor: Tensor) -> Sample:
     stored = tensor.comparison.reference, tensor.comparison.candidate, *tensor.wide
-    theirs, own, exact, twin = (each.load() for each in stored if each)
-    return Sample(theirs, own, exact, twin)
+    reference, candidate, exact, twin = (each.load() for each in stored if each)
+    return Sample(reference, candidate, exact, twin)
 
 
 def _convicted(tensor: Tensor, floors: float | None, allowed: float | None) -> Tensor:
@@ -67,15 +67,17 @@ def _narrowest(stats: OperatorStats) -> str:
 def _in_the_reference(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
     """Where only the reference passes through a narrow type, the candidate gives the floor."""
     for tensor in tensors:
-        theirs, own = (_narrowest(side[tensor.owner]) for side in trial.stats)
-        if limits.UNITS[theirs] > max(limits.UNITS[own], limits.FLOAT32):
+        reference, candidate = (_narrowest(side[tensor.owner]) for side in trial.stats)
+        if limits.UNITS[reference] > max(limits.UNITS[candidate], limits.FLOAT32):
             s = _sample(tensor)
             swapped = Sample(s.candidate, s.reference, s.wide_candidate, s.wide_reference)
             context = trial.plain_context(tensor, limits.KERNEL_FLOORS)
             if (
                 found := judge(swapped, replace(context, rounded_constants=True))
             ).outcome in GUILTY:
-                text = f"it is the reference that loses precision: it passes through {theirs} here"
+                text = (
+                    f"it is the reference that loses precision: it passes through {reference} here"
+                )
                 yield _convicted(tensor, found.floors, found.allowed), text
 
 
@@ -127,22 +129,24 @@ def _beyond(trial: Trial, moved: Mapping[Tensor, Sequence[Array]]) -> dict[Tenso
 
 def _blame(trial: Trial, tensor: Tensor) -> str:
     exact, comparison = tensor.wide[0], tensor.comparison
-    losses = [distance_between(exact, own) for own in (comparison.reference, comparison.candidate)]
-    theirs, own = (found.error.rms if found else 0 for found in losses)
+    losses = [
+        distance_between(exact, stored) for stored in (comparison.reference, comparison.candidate)
+    ]
+    reference, candidate = (found.error.rms if found else 0 for found in losses)
     runs = trial.recording.run, trial.run
     name = max((run.precision for run in runs), key=limits.UNITS.__getitem__)
     return (
-        f"the {'reference' if theirs > own else 'candidate'} loses far more than rounding the "
-        f"inputs, weights and outputs to {name} does: keep running sums, positions, angles and "
+        f"the {'reference' if reference > candidate else 'candidate'} loses far more than rounding "
+        f"the inputs, weights and outputs to {name} does: keep running sums, positions, angles and "
         "tables of frequencies in float32"
     )
 
 
 def _is_plain(trial: Trial, tensor: Tensor, is_own: bool) -> bool:
     """Whether the narrow side's optimizer is the framework's own, which keeps no remainder."""
-    theirs = trial.recording.trace.optimizers.get(tensor.key.site)
-    own = trial.follower.trace.optimizers.get(tensor.comparison.key.site)
-    narrow = own if is_own else theirs
+    reference = trial.recording.trace.optimizers.get(tensor.key.site)
+    candidate = trial.follower.trace.optimizers.get(tensor.comparison.key.site)
+    narrow = candidate if is_own else reference
     return bool(narrow and narrow.is_standard)
 
 
@@ -157,19 +161,23 @@ class LostUpdates:
     def add(self, trial: Trial, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             comparison, (site, slot) = tensor.comparison, tensor.key
-            theirs, own = comparison.reference, comparison.candidate
-            if slot or site.role is not Role.AFTER_UPDATE or not (theirs and own):
+            reference, candidate = comparison.reference, comparison.candidate
+            if slot or site.role is not Role.AFTER_UPDATE or not (reference and candidate):
                 continue
-            if not is_float(own.dtype) or own.dtype == theirs.dtype or own.shape != theirs.shape:
+            if (
+                not is_float(candidate.dtype)
+                or candidate.dtype == reference.dtype
+                or candidate.shape != reference.shape
+            ):
                 continue
-            wide, narrow = sorted((theirs, own), key=lambda stored: unit(stored.dtype))
+            wide, narrow = sorted((reference, candidate), key=lambda stored: unit(stored.dtype))
             before = trial.before_update(comparison)
             if before is None or unit(wide.dtype) > limits.FLOAT32 or narrow.dtype.itemsize > 2:
                 continue
             self._first = self._first if self._what else trial.stage.step
-            who = "candidate" if narrow is own else "reference"
+            who = "candidate" if narrow is candidate else "reference"
             self._what = f"the {who}'s {narrow.dtype.name} weights"
-            self._is_plain &= _is_plain(trial, tensor, is_own=narrow is own)
+            self._is_plain &= _is_plain(trial, tensor, is_own=narrow is candidate)
             self._updates.add(before, wide.load(), narrow.load())
 
     def _text(self) -> str:

@@ -125,7 +125,7 @@ class Tally:
             ("the training step" if path is None else module_name(path) for path in result.cleared),
         )
         if (
-            any(own != draw.seed for own, draw in trial.stage.draws.items())
+            any(seed != draw.seed for seed, draw in trial.stage.draws.items())
             and not trial.follower.calls.split
         ):
             self._notes.append(
@@ -166,9 +166,9 @@ class Tally:
 
     def _add_narrower_types(self, result: Result) -> None:
         """Float64 erases a dropped cast, so the types of the real run are compared."""
-        theirs, own = result.trial.stats
-        for owner, stats in list(own.items()):
-            kinds = [[k for k in w.types if k in limits.UNITS] for w in (stats, theirs[owner])]
+        reference, candidate = result.trial.stats
+        for owner, stats in list(candidate.items()):
+            kinds = [[k for k in w.types if k in limits.UNITS] for w in (stats, reference[owner])]
             if all(kinds):
                 mine, other = (min(found, key=limits.UNITS.__getitem__) for found in kinds)
                 if limits.UNITS[mine] > limits.UNITS[other]:

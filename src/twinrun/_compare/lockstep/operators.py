@@ -17,15 +17,15 @@ _LIKENESSES: tuple[Callable[[ModuleInfo], Hashable], ...] = (
 
 
 def pair_with_operators(
-    theirs: Model, own: Model, starts: Sequence[Snapshot], mapping: Mapping[str, str]
+    reference: Model, candidate: Model, starts: Sequence[Snapshot], mapping: Mapping[str, str]
 ) -> Pairing:
-    models = theirs, own
+    models = reference, candidate
     counted = [
-        _counted(theirs.structure) - {*mapping},
-        _counted(own.structure) - {*mapping.values()},
+        _counted(reference.structure) - {*mapping},
+        _counted(candidate.structure) - {*mapping.values()},
     ]
     if not all(counted):
-        return pair(theirs, own, mapping)
+        return pair(reference, candidate, mapping)
     structures = [
         replace(
             m.structure, modules={p: i for p, i in m.structure.modules.items() if p not in names}
@@ -40,7 +40,7 @@ def pair_with_operators(
     anchors = {path: path for path in pairing.modules.values()}, pairing.modules
     runs = [_runs(*side) for side in zip(models, counted, anchors, strict=True)]
     for anchor, run in runs[1].items():
-        twins = _aligned(runs[0].get(anchor, []), run, (theirs.structure, own.structure))
+        twins = _aligned(runs[0].get(anchor, []), run, (reference.structure, candidate.structure))
         pairing.modules.update((mine, other) for other, mine in twins)
     return pairing
 
@@ -74,24 +74,26 @@ def _runs(
 
 
 def _aligned(
-    theirs: Sequence[str],
-    own: Sequence[str],
+    reference: Sequence[str],
+    candidate: Sequence[str],
     structures: tuple[ModelStructure, ModelStructure],
     level: int = 0,
 ) -> Iterator[tuple[str, str]]:
     """Equal functions first, then those of one kind in the gaps, then what took another's place."""
     if level == len(_LIKENESSES):
-        yield from zip(theirs, own, strict=True) if len(theirs) == len(own) else ()
+        yield from (
+            zip(reference, candidate, strict=True) if len(reference) == len(candidate) else ()
+        )
         return
     a, b = (
         [_LIKENESSES[level](structure.modules[path]) for path in side]
-        for structure, side in zip(structures, (theirs, own), strict=True)
+        for structure, side in zip(structures, (reference, candidate), strict=True)
     )
     if a == b:
-        yield from zip(theirs, own, strict=True)
+        yield from zip(reference, candidate, strict=True)
         return
     for tag, i, i_end, j, j_end in SequenceMatcher(None, a, b, autojunk=False).get_opcodes():
         if tag in ("equal", "replace"):
             yield from _aligned(
-                theirs[i:i_end], own[j:j_end], structures, level + (tag == "replace")
+                reference[i:i_end], candidate[j:j_end], structures, level + (tag == "replace")
             )

@@ -27,12 +27,12 @@ def _updates(trace: Trace) -> bool:
 
 def doubt(first: Tensor, untouched: Trial) -> Message | None:
     """None unless one side, left alone, skips the update that the other makes."""
-    theirs, own = _updates(untouched.recording.trace), _updates(untouched.follower.trace)
-    if theirs == own or untouched.run.failure:
+    reference, candidate = _updates(untouched.recording.trace), _updates(untouched.follower.trace)
+    if reference == candidate or untouched.run.failure:
         return None
     where = "the loss" if first.owner is None else module_name(first.owner)
     return Reason.GRADIENTS_OVERFLOW(
-        f"at step {untouched.stage.step}, the {'candidate' if theirs else 'reference'}'s gradients "
-        f"overflow at {where}, and it skips its update\n"
-        "Give its GradScaler a lower init_scale, such as the one at which your training settles."
+        f"at step {untouched.stage.step}, the {'candidate' if reference else 'reference'}'s "
+        f"gradients overflow at {where}, and it skips its update\nGive its GradScaler a lower "
+        "init_scale, such as the one at which your training settles."
     )

@@ -31,14 +31,14 @@ class _Functions:
 
 
 def _functions_of(trial: Trial) -> _Functions | None:
-    theirs, own, stage = trial.recording.run.transcript, trial.run.transcript, trial.stage
+    reference, candidate, stage = trial.recording.run.transcript, trial.run.transcript, trial.stage
     # Another threshold on one side would show only at a step whose values reach it.
-    if not (theirs and own) or theirs.piecewise != own.piecewise:
+    if not (reference and candidate) or reference.piecewise != candidate.piecewise:
         return None
     if trial.scope != Scope() or not _is_float32(trial):
         return None
     uniform = (name for name, stored in stage.reference.given() if _is_uniform(stored))
-    return _Functions((theirs, own), _unshared(stage), frozenset(uniform))
+    return _Functions((reference, candidate), _unshared(stage), frozenset(uniform))
 
 
 def _is_float32(trial: Trial) -> bool:
@@ -49,14 +49,14 @@ def _is_float32(trial: Trial) -> bool:
 
 def _unshared(stage: Stage) -> frozenset[bytes]:
     links = stage.pairing.tensors
-    theirs, own = (
+    reference, candidate = (
         {stored.digest for name, stored in runner.given() if name not in paired}
         for runner, paired in (
             (stage.reference, {name for link in links.values() for name in link.names}),
             (stage.candidate, links.keys()),
         )
     )
-    return frozenset(theirs ^ own)
+    return frozenset(reference ^ candidate)
 
 
 def _is_uniform(stored: Stored) -> bool:
@@ -109,11 +109,11 @@ class Precedents:
         return judged
 
     def _rule(self, tensor: Tensor) -> Ruling | None:
-        theirs = tensor.comparison.reference
+        reference = tensor.comparison.reference
         # An update takes other numbers at each step: its rate, its bias correction.
         if tensor.phase is Phase.UPDATE:
             return None
-        if tensor.comparison.identical and not (theirs and is_float(theirs.dtype)):
+        if tensor.comparison.identical and not (reference and is_float(reference.dtype)):
             return tensor.ruling
         now = _distance(tensor) if tensor.key in self._rulings else None
         return judge_by_precedent(now, *self._rulings[tensor.key]) if now else None

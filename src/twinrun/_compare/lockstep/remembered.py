@@ -60,8 +60,12 @@ class Remembered:
             hook = Recorder(Digests())
             runner.side.run(step, runner.state, runner.batch, _FORWARD, hook)
             sites = hook.trace.sites.values()
-            marks["forward"] = [own and own.digest for slots in sites for own in slots.values()]
-        return all(self._marks.setdefault((step, what), own) == own for what, own in marks.items())
+            marks["forward"] = [
+                stored and stored.digest for slots in sites for stored in slots.values()
+            ]
+        return all(
+            self._marks.setdefault((step, what), mark) == mark for what, mark in marks.items()
+        )
 
     def passes(self, runner: "Runner", way: Hashable, test: Callable[["Runner"], bool]) -> bool:
         """A test of the reference alone, which need not be passed twice."""

@@ -32,12 +32,12 @@ class Unmatched(Calls):
         pass
 
 
-def is_repacked(theirs: Sequence[Array], own: Sequence[Array]) -> bool:
+def is_repacked(reference: Sequence[Array], candidate: Sequence[Array]) -> bool:
     """Whether two sides' inputs differ only in layout. Each has one array for each part."""
-    every = (*theirs, *own)
-    if not (theirs and own) or min(array.ndim for array in every) < 2:
+    every = (*reference, *candidate)
+    if not (reference and candidate) or min(array.ndim for array in every) < 2:
         return False
-    a, b = (np.concatenate([array.ravel() for array in side]) for side in (theirs, own))
+    a, b = (np.concatenate([array.ravel() for array in side]) for side in (reference, candidate))
     if a.size == b.size and len({array.ndim for array in every}) == 1:
         uneven = sum(len({*sizes}) > 1 for sizes in zip(*(x.shape for x in every), strict=True))
         if not uneven:

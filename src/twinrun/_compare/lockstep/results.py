@@ -39,29 +39,33 @@ class Results:
         self, site: Site, seen: Seen
     ) -> tuple[Mapping[str, Array], Mapping[str, Stored | None]]:
         """Both sides' results. A loss that only one returns must not take the logits' place."""
-        own = {slot: array for slot, array in seen.arrays.items() if array is not None}
-        theirs = self._reference.sites.get(site, {})
-        own_losses = {slot for slot in own if slot in seen.tracked and not own[slot].ndim}
-        losses = {s for s, t in theirs.items() if self._is_loss(Key(site, s)) and t and not t.shape}
+        candidate = {slot: array for slot, array in seen.arrays.items() if array is not None}
+        reference = self._reference.sites.get(site, {})
+        own_losses = {
+            slot for slot in candidate if slot in seen.tracked and not candidate[slot].ndim
+        }
+        losses = {
+            s for s, t in reference.items() if self._is_loss(Key(site, s)) and t and not t.shape
+        }
         if own_losses and losses:
-            return own, theirs
+            return candidate, reference
         return (
-            {slot: array for slot, array in own.items() if slot not in own_losses},
-            {slot: stored for slot, stored in theirs.items() if slot not in losses},
+            {slot: array for slot, array in candidate.items() if slot not in own_losses},
+            {slot: stored for slot, stored in reference.items() if slot not in losses},
         )
 
-    def has_lone_loss(self, own: Iterable[Array], theirs: Iterable[Key]) -> bool:
+    def has_lone_loss(self, candidate: Iterable[Array], reference: Iterable[Key]) -> bool:
         """Given the results that only the candidate has, and those that only the reference has."""
-        return any(array.size == 1 for array in own) or any(map(self._is_loss, theirs))
+        return any(array.size == 1 for array in candidate) or any(map(self._is_loss, reference))
 
-    def are_used_otherwise(self, own: Iterable[tuple[Key, Stored | None]]) -> bool:
+    def are_used_otherwise(self, candidate: Iterable[tuple[Key, Stored | None]]) -> bool:
         """Whether the candidate's gradients come through the loss, and the reference's through the
         logits, or the other way round."""
         if not self._may_hold_a_loss:
             return False
         sites = self._reference.sites.items()
-        theirs = ((Key(site, slot), slots[slot]) for site, slots in sites for slot in slots)
-        first, second = {*self._used(own)}, {*self._used(theirs)}
+        reference = ((Key(site, slot), slots[slot]) for site, slots in sites for slot in slots)
+        first, second = {*self._used(candidate)}, {*self._used(reference)}
         kinds = [{*map(self._is_loss, keys)} for keys in (first - second, second - first)]
         return all(kinds) and kinds[0] != kinds[1]
 

@@ -90,7 +90,7 @@ def holds(rows: Rows, part: Array, whole: Array) -> bool:
 def nearest(part: Array, whole: Array, axis: int) -> Rows | None:
     if part.shape[axis] * whole.shape[axis] > _MOST_PAIRS or not part.size:
         return None
-    mine, theirs = (
+    candidate, reference = (
         np.nan_to_num(
             np.moveaxis(a, axis, 0).reshape(a.shape[axis], -1).astype(np.float64),
             posinf=0,
@@ -98,9 +98,9 @@ def nearest(part: Array, whole: Array, axis: int) -> Rows | None:
         )
         for a in (part, whole)
     )
-    apart = np.square(theirs).sum(1) - 2 * mine @ theirs.T
+    apart = np.square(reference).sum(1) - 2 * candidate @ reference.T
     # Each of the reference's rows is used once, so that equal rows are matched as a multiset.
-    index = np.empty(len(mine), np.intp)
+    index = np.empty(len(candidate), np.intp)
     for row, distances in enumerate(apart):
         index[row] = distances.argmin()
         apart[:, index[row]] = np.inf

@@ -23,7 +23,7 @@ def behind(trace: Trace, call: Call, among: Collection[Call] | None = None) -> l
     """
     site = Site(Role.OUTPUT, *call)
     given = {stored.digest for stored in _tensors(trace, Site(Role.INPUT, *call))}
-    made = (own for own in _tensors(trace, site) if own.digest not in given)
+    made = (stored for stored in _tensors(trace, site) if stored.digest not in given)
     if all(is_float(stored.dtype) for stored in made):
         return []
     inside = [

@@ -70,7 +70,7 @@ class Shaking:
         state = self._trial.stage.reference.state
         weights = (Entry(n) for n, info in self._trial.structure.tensors.items() if info.is_weight)
         moved = {
-            w: Arranged([state.arrays[w]], lambda own: shake(own[0], attempt)) for w in weights
+            w: Arranged([state.arrays[w]], lambda parts: shake(parts[0], attempt)) for w in weights
         }
         return replace(state, arrays={**state.arrays, **moved})
 
@@ -78,7 +78,7 @@ class Shaking:
         source, real = tensor.comparison.source, tensor.comparison.reference
         whole = (run for run in self._runs if all(run.get(key) for key in source.keys))
         found = (source.read(run) for run in whole)
-        return [own.load() for own in found if own and real and own.shape == real.shape]
+        return [moved.load() for moved in found if moved and real and moved.shape == real.shape]
 
     def _is_by_setting(self, tensor: "Tensor") -> bool:
         """Another eps is another formula. It is charged to what differs, or else to the output."""
@@ -94,20 +94,24 @@ class Shaking:
     def rule(self, tensor: "Tensor") -> Ruling | None:
         """None if a side lacks it."""
         trial, comparison = self._trial, tensor.comparison
-        theirs, own = comparison.reference, comparison.candidate
-        if theirs is None or own is None:
+        reference, candidate = comparison.reference, comparison.candidate
+        if reference is None or candidate is None:
             return None
         by_setting = self._is_by_setting(tensor)
         if comparison.identical:
             return Ruling(Outcome.PLAIN, 0.0, shaken=True) if by_setting else tensor.ruling
         sample, context = (
-            Sample(theirs.load(), own.load()),
+            Sample(reference.load(), candidate.load()),
             trial.plain_context(tensor, self._floors),
         )
         exact = trial.stage.candidate.side.traits.exact
         if tensor.phase is Phase.UPDATE and not trial.scope.untouched:
             ruling = judge_update_alone(sample, trial.before_update(comparison), context)
-        elif (by_setting or exact) and theirs.shape == own.shape and is_float(theirs.dtype):
+        elif (
+            (by_setting or exact)
+            and reference.shape == candidate.shape
+            and is_float(reference.dtype)
+        ):
             error = distance(sample.candidate, sample.reference).relative
             ruling = Ruling(Outcome.PLAIN, error, shaken=True)
         else:

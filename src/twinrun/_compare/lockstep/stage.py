@@ -135,12 +135,14 @@ class Stage:
         batch = state.nudged(
             reference.batch, {} if self.repacked else inputs, attempt, grain, share
         )
-        own = candidate.batch if self.repacked else state.align_batch(batch, candidate.batch)
+        candidate_batch = (
+            candidate.batch if self.repacked else state.align_batch(batch, candidate.batch)
+        )
         aligned = state.align_state(moved, candidate.state, self.pairing, structure)
         return replace(
             self,
             reference=Runner(reference.side, moved, batch),
-            candidate=Runner(candidate.side, aligned, own),
+            candidate=Runner(candidate.side, aligned, candidate_batch),
             store=Store(),
             recorded=None,
         )

@@ -56,13 +56,13 @@ def _groups(trial: Trial, wrong: list[Tensor], known: Collection[Place]) -> Iter
             at.setdefault(tensor.key.site.call, []).append(tensor)
     groups: list[list[Tensor]] = [[]]
     for call in (call for call in trial.recording.trace.callers if call in trial.follower.shared):
-        own = at.get(call, []) if _is_operator(trial, call.path) else []
+        at_call = at.get(call, []) if _is_operator(trial, call.path) else []
         if (
-            own
-            and not _is_faintly_wrong(trial, call, own)
+            at_call
+            and not _is_faintly_wrong(trial, call, at_call)
             and (Phase.FORWARD, call.path) not in known
         ):
-            groups[-1] += own
+            groups[-1] += at_call
         elif groups[-1]:
             groups.append([])
     groups = [group for group in groups if group]
@@ -72,7 +72,11 @@ def _groups(trial: Trial, wrong: list[Tensor], known: Collection[Place]) -> Iter
 
 def _is_faintly_wrong(trial: Trial, call: Call, wrong: list[Tensor]) -> bool:
     """Unless it is another function with other inputs, which was paired by chance."""
-    twin = next(own for own, theirs in trial.stage.pairing.modules.items() if theirs == call.path)
+    twin = next(
+        candidate
+        for candidate, reference in trial.stage.pairing.modules.items()
+        if reference == call.path
+    )
     other = (
         trial.stage.candidate.side.structure.modules[twin].kind
         != trial.structure.modules[call.path].kind
@@ -91,15 +95,15 @@ def placed(fault: Fault) -> list[tuple[Fault, str | None]]:
         return [(fault, fault.owner)]
     parts: dict[object, tuple[Fault, str | None]] = {}
     for tensor in fault.tensors:
-        where, theirs = _nearest(trial, tensor), tensor.comparison.reference
+        where, reference = _nearest(trial, tensor), tensor.comparison.reference
         part = replace(fault, tensors=(tensor,), remarks=(*_lone(trial, tensor), *fault.remarks))
-        parts.setdefault(theirs.digest if theirs else where, (part, where))
+        parts.setdefault(reference.digest if reference else where, (part, where))
     return [*parts.values()]
 
 
 def _nearest(trial: Trial, tensor: Tensor) -> str:
     """The unpaired function that made a tensor, or else the paired one at which it was seen."""
-    trace, site, theirs = trial.recording.trace, tensor.key.site, tensor.comparison.reference
+    trace, site, reference = trial.recording.trace, tensor.key.site, tensor.comparison.reference
     role = Role.OUTPUT if tensor.phase is Phase.FORWARD else Role.INPUT_GRADIENT
     maker = None
     for other, slots in trace.sites.items():
@@ -107,8 +111,8 @@ def _nearest(trial: Trial, tensor: Tensor) -> str:
             break
         if (
             other.role is role
-            and theirs
-            and any(s and s.digest == theirs.digest for s in slots.values())
+            and reference
+            and any(s and s.digest == reference.digest for s in slots.values())
         ):
             maker = other.call
     if maker and maker not in trial.follower.shared:
@@ -121,10 +125,10 @@ def _nearest(trial: Trial, tensor: Tensor) -> str:
 def _lone(trial: Trial, tensor: Tensor) -> list[str]:
     """The functions without a twin that each side ran just before."""
     follower, found = trial.follower, []
-    own = {call for call, twin in follower.calls.matched.items() if twin in follower.shared}
+    twins = {call for call, twin in follower.calls.matched.items() if twin in follower.shared}
     sides = (
         ("reference", trial.recording.trace, follower.shared, tensor.key),
-        ("candidate", follower.trace, own, tensor.comparison.key),
+        ("candidate", follower.trace, twins, tensor.comparison.key),
     )
     for who, trace, shared, key in sides:
         calls = [*trace.callers][:: 1 if tensor.phase is Phase.FORWARD else -1]

@@ -90,19 +90,21 @@ class Trial:
     def precision_at(self, owner: str | None) -> tuple[float, bool]:
         """`precision` and `narrowed` for one module, whose model may be wider than another."""
         runs = self.recording.run, self.run
-        theirs, own = (
+        reference, candidate = (
             w[owner].precision or r.precision for w, r in zip(self.stats, runs, strict=True)
         )
-        narrowed = _is_narrower(own, theirs) or self._adds_tf32
-        return max(limits.UNITS[theirs], limits.UNITS[own]), narrowed
+        narrowed = _is_narrower(candidate, reference) or self._adds_tf32
+        return max(limits.UNITS[reference], limits.UNITS[candidate]), narrowed
 
     @cached_property
     def _adds_tf32(self) -> bool:
         """Whether the candidate may use TF32 in a module where the reference does not."""
         if not self.uses_tf32 or self.run.precision != "tf32":
             return False
-        theirs, own = ({o for o, w in side.items() if "tf32" in w.types} for side in self.stats)
-        return self.scope.untouched or not own <= theirs
+        reference, candidate = (
+            {o for o, w in side.items() if "tf32" in w.types} for side in self.stats
+        )
+        return self.scope.untouched or not candidate <= reference
 
     @cached_property
     def _is_exact(self) -> bool:
@@ -160,29 +162,35 @@ class Trial:
         twin = self._twins.get(path)
         if path is None or twin is None:
             return ()
-        own = self.stage.candidate.side.structure.modules[twin]
-        return changed_settings(self.structure.modules[path].settings, own.settings)
+        info = self.stage.candidate.side.structure.modules[twin]
+        return changed_settings(self.structure.modules[path].settings, info.settings)
 
     def has_other_constants(self, path: str | None) -> bool:
         """Whether two modules of one kind differ in a setting such as eps, that no bit may show."""
         twin = self._twins.get(path)
         if path is None or twin is None:
             return False
-        theirs, own = (
+        reference, candidate = (
             self.structure.modules[path],
             self.stage.candidate.side.structure.modules[twin],
         )
-        numbers = {name: v for name, v in theirs.settings.items() if isinstance(v, float)}
-        return theirs.kind == own.kind and bool(changed_settings(numbers, own.settings))
+        numbers = {name: v for name, v in reference.settings.items() if isinstance(v, float)}
+        return reference.kind == candidate.kind and bool(
+            changed_settings(numbers, candidate.settings)
+        )
 
     @cached_property
     def _twins(self) -> dict[str | None, str]:
-        return {theirs: own for own, theirs in self.stage.pairing.modules.items()}
+        return {reference: candidate for candidate, reference in self.stage.pairing.modules.items()}
 
     def optimizer_settings(self, comparison: Comparison) -> tuple[str, ...]:
-        theirs = self.recording.trace.optimizers.get(comparison.source.key.site)
-        own = self.follower.trace.optimizers.get(comparison.key.site)
-        return changed_settings(theirs.settings, own.settings) if theirs and own else ()
+        reference = self.recording.trace.optimizers.get(comparison.source.key.site)
+        candidate = self.follower.trace.optimizers.get(comparison.key.site)
+        return (
+            changed_settings(reference.settings, candidate.settings)
+            if reference and candidate
+            else ()
+        )
 
     def _is_suspect(self, tensor: Tensor) -> bool:
         """A change too small to move a bit can still be another formula."""
@@ -190,8 +198,8 @@ class Trial:
             return True
         if tensor.phase is not Phase.UPDATE:
             return tensor.key.site.role is Role.OUTPUT and bool(self.module_settings(tensor.owner))
-        theirs = self.recording.trace.optimizers.get(tensor.key.site)
-        return theirs != self.follower.trace.optimizers.get(tensor.comparison.key.site)
+        reference = self.recording.trace.optimizers.get(tensor.key.site)
+        return reference != self.follower.trace.optimizers.get(tensor.comparison.key.site)
 
     @property
     def has_suspects(self) -> bool:
@@ -222,12 +230,16 @@ class Trial:
 
     def _rule(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Tensor:
         comparison = tensor.comparison
-        theirs, own = comparison.reference, comparison.candidate
-        if theirs is None or own is None:
+        reference, candidate = comparison.reference, comparison.candidate
+        if reference is None or candidate is None:
             return replace(tensor, ruling=rule_on_absence(comparison))
         # A script's batch is made before its tape begins, so float64 keeps its rounding.
         given = self.stage.taped and tensor.phase is Phase.DATA and not comparison.identical
-        if given and not self.stage.candidate.side.traits.exact and Given("", theirs, own).agrees():
+        if (
+            given
+            and not self.stage.candidate.side.traits.exact
+            and Given("", reference, candidate).agrees()
+        ):
             return tensor
         exact, twin = wide.reference(comparison), wide.candidate(comparison)
         narrowed = self.precision_at(tensor.owner)[1]
@@ -239,8 +251,8 @@ class Trial:
         if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
             return tensor
         sample = Sample(
-            theirs.load(),
-            own.load(),
+            reference.load(),
+            candidate.load(),
             *(loaded(exact), loaded(twin), loaded(modelled)),
             gap=twin.gap if isinstance(twin, Alike) else None,
         )
@@ -264,9 +276,9 @@ class Trial:
         return replace(tensor, ruling=ruling)
 
     def has_other_settings(self, tensor: Tensor) -> bool:
-        theirs = self.recording.trace.optimizers.get(tensor.key.site)
-        own = self.follower.trace.optimizers.get(tensor.comparison.key.site)
-        related = theirs and own and theirs.kind == own.kind
+        reference = self.recording.trace.optimizers.get(tensor.key.site)
+        candidate = self.follower.trace.optimizers.get(tensor.comparison.key.site)
+        related = reference and candidate and reference.kind == candidate.kind
         return bool(related and self.optimizer_settings(tensor.comparison))
 
     def before_update(self, comparison: Comparison) -> Array | None:
@@ -292,12 +304,12 @@ class Trial:
     @cached_property
     def _with_converted_weights(self) -> set[str | None]:
         """The modules that use a weight with no twin. It may be made of others, and so rounded."""
-        pairing, own = self.stage.pairing, self.stage.candidate.side.structure
+        pairing, candidate = self.stage.pairing, self.stage.candidate.side.structure
         linked = {name for link in pairing.tensors.values() for name in link.names}
         found: set[str | None] = set()
         for structure, known, trace, twin in (
             (self.structure, linked, self.recording.trace, str),
-            (own, pairing.tensors, self.follower.trace, pairing.nearest),
+            (candidate, pairing.tensors, self.follower.trace, pairing.nearest),
         ):
             weights = (
                 n for n, info in structure.tensors.items() if info.is_weight and n not in known
@@ -310,13 +322,15 @@ class Trial:
 
     def _context(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Context:
         owners = self._makers(tensor, wide)
-        theirs, own = ([side[owner] for owner in owners] for side in wide.stats)
+        reference, candidate = ([side[owner] for owner in owners] for side in wide.stats)
         context = self.plain_context(tensor, floors)
         constants = context.rounded_constants
         if tensor.phase is not Phase.UPDATE:
-            constants = any(a.constants != b.constants for a, b in zip(theirs, own, strict=True))
+            constants = any(
+                a.constants != b.constants for a, b in zip(reference, candidate, strict=True)
+            )
             constants |= not self._with_converted_weights.isdisjoint(owners)
-        partly = any(stats.not_upcasted for stats in (*theirs, *own))
+        partly = any(stats.not_upcasted for stats in (*reference, *candidate))
         return replace(context, rounded_constants=constants, partly_upcasted=partly)
 
     def plain_context(self, tensor: Tensor, floors: float) -> Context:
@@ -375,8 +389,10 @@ class Trial:
         return found
 
 
-def _is_narrower(own: str, theirs: str) -> bool:
-    return own != theirs and limits.UNITS[own] > min(limits.UNITS[theirs], limits.FLOAT32 * 2)
+def _is_narrower(candidate: str, reference: str) -> bool:
+    return candidate != reference and limits.UNITS[candidate] > min(
+        limits.UNITS[reference], limits.FLOAT32 * 2
+    )
 
 
 def rule_on_absence(comparison: Comparison) -> Ruling:

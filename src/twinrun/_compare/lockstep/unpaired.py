@@ -51,8 +51,10 @@ class Unpaired:
 
     def weights(self) -> tuple[list[str], list[str]]:
         """Those of the reference and of the candidate that have no twin."""
-        theirs, own = ([n for n, info in side.items() if info.is_weight] for side in self._tensors)
-        return theirs, own
+        reference, candidate = (
+            [n for n, info in side.items() if info.is_weight] for side in self._tensors
+        )
+        return reference, candidate
 
     def names(self) -> list[str]:
         return [f"{who}: {name}" for side, who in enumerate(_SIDES) for name in self._all(side)]
@@ -72,7 +74,7 @@ class Unpaired:
 
     def judge(self, result: Result) -> Lone:
         trial = result.trial
-        theirs, own = (
+        reference, candidate = (
             [name for name in side if not paths.matches(name, self._ignore)]
             for side in self.weights()
         )
@@ -82,41 +84,43 @@ class Unpaired:
             for site, slots in trial.recording.trace.sites.items()
             if site.role in (Role.GRADIENT, Role.APPLIED_GRADIENT) and slots[""]
         }
-        their_owners = {name: trial.owners.of_weight(name) for name in theirs}
-        own_owners = {name: self._pairing.nearest(paths.parent(name)) for name in own}
-        theirs = [n for n in theirs if n in learning or their_owners[n] in wrong]
-        own = [n for n in own if n in trial.follower.learning or own_owners[n] in wrong]
-        owners = {their_owners[n] for n in theirs} | {own_owners[n] for n in own}
-        if theirs and own and not owners & wrong and trial.stage.step == 0:
+        ref_owners = {name: trial.owners.of_weight(name) for name in reference}
+        cand_owners = {name: self._pairing.nearest(paths.parent(name)) for name in candidate}
+        reference = [n for n in reference if n in learning or ref_owners[n] in wrong]
+        candidate = [
+            n for n in candidate if n in trial.follower.learning or cand_owners[n] in wrong
+        ]
+        owners = {ref_owners[n] for n in reference} | {cand_owners[n] for n in candidate}
+        if reference and candidate and not owners & wrong and trial.stage.step == 0:
             doubt = Reason.UNPAIRED_WEIGHTS(
                 "some weights could not be paired, so their training was not compared: "
-                f"{some(theirs)} in the reference, {some(own)} in the candidate\n"
+                f"{some(reference)} in the reference, {some(candidate)} in the candidate\n"
                 "Pair their modules with --map."
             )
             return Lone(owners=owners, doubt=doubt)
-        theirs += [
+        reference += [
             name
             for name in trial.changed_buffers
             if name in self._tensors[0] and not paths.matches(name, self._ignore)
             # A count of batches shows its effect later, if it has one.
             if is_float(trial.stage.reference.state.arrays[Entry(name)].dtype)
         ]
-        if not theirs and not own:
+        if not reference and not candidate:
             return Lone()
         details = [
             f"only the {who} has {some(names)}"
-            for who, names in zip(_SIDES, (theirs, own), strict=True)
+            for who, names in zip(_SIDES, (reference, candidate), strict=True)
             if names
         ]
-        if theirs and own:
+        if reference and candidate:
             details.append(
                 "if they are the same, give them the same values and pair them with --map"
             )
         finding = Finding(
             step=trial.stage.step,
             phase=Phase.STATE,
-            where=paths.parent(theirs[0]) if theirs else own_owners[own[0]],
-            tensor=(theirs or own)[0],
+            where=paths.parent(reference[0]) if reference else cand_owners[candidate[0]],
+            tensor=(reference or candidate)[0],
             details=tuple(details),
         )
         return Lone([finding], owners)

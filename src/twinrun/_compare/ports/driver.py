@@ -41,8 +41,8 @@ class Ported(Lockstep):
         self._conventions, self._reseeded = (reference.conventions, candidate.conventions), reseeded
         super().__init__(reference, candidate, options)
 
-    def _pair(self, theirs: Model, own: Model) -> Pairing:
-        return pair_across((theirs, own), self._conventions, self._options.mapping)
+    def _pair(self, reference: Model, candidate: Model) -> Pairing:
+        return pair_across((reference, candidate), self._conventions, self._options.mapping)
 
     def _is_learnt(self, name: str) -> bool:
         convention = self._conventions[0].get(name)
@@ -96,19 +96,23 @@ class Ported(Lockstep):
     def _without_tables(self, learnt: list[state.Given]) -> list[state.Given]:
         """A frozen weight that each side fills without drawing is part of its formula."""
         tensors = self._reference.structure.tensors
-        frozen = [own for own in learnt if tensors[own.name].frozen and not own.agrees()]
+        frozen = [
+            tensor for tensor in learnt if tensors[tensor.name].frozen and not tensor.agrees()
+        ]
         if not frozen:
             return learnt
-        again = {own.name: own for own in state.paired_state(*self._reseeded(), self._pairing)}
-        tables = [own for own in frozen if _is_table(own, again[own.name])]
-        if copied := [own.name for own in frozen if own not in tables]:
+        again = {
+            tensor.name: tensor for tensor in state.paired_state(*self._reseeded(), self._pairing)
+        }
+        tables = [tensor for tensor in frozen if _is_table(tensor, again[tensor.name])]
+        if copied := [tensor.name for tensor in frozen if tensor not in tables]:
             self._notes.append(
                 Note.WEIGHTS_COPIED(
                     f"these never learn, and the port starts them at other values: {some(copied)}. "
                     "They were copied too, so make sure that the port loads them"
                 )
             )
-        return [own for own in learnt if own not in tables]
+        return [tensor for tensor in learnt if tensor not in tables]
 
     def swaps(self) -> Iterator[dict[str, str]]:
         """Other maps that are as likely as the guess, for layers alike whose names say nothing."""
@@ -118,11 +122,22 @@ class Ported(Lockstep):
             shape = self._states[1].arrays[Entry(name)].shape
             shapes.setdefault(paths.parent(name), []).append(shape)
         blamed = {where for _, where in self._findings if where is not None}
-        for own, theirs in self._pairing.modules.items():
-            guessed = paths.last(own) != paths.last(theirs) and theirs not in self._options.mapping
-            if guessed and own in shapes and blamed.intersection(paths.outwards(theirs)[1:]):
-                kind = paths.parent(own), structure.modules[own].kind, *shapes[own]
-                groups.setdefault(kind, {})[theirs] = own
+        for candidate, reference in self._pairing.modules.items():
+            guessed = (
+                paths.last(candidate) != paths.last(reference)
+                and reference not in self._options.mapping
+            )
+            if (
+                guessed
+                and candidate in shapes
+                and blamed.intersection(paths.outwards(reference)[1:])
+            ):
+                kind = (
+                    paths.parent(candidate),
+                    structure.modules[candidate].kind,
+                    *shapes[candidate],
+                )
+                groups.setdefault(kind, {})[reference] = candidate
         for group in groups.values():
             for order in islice(permutations(group.values()), 1, None):
                 yield dict(zip(group, order, strict=True))
@@ -133,28 +148,28 @@ def _is_table(first: state.Given, again: state.Given) -> bool:
     pairs = (first.reference, again.reference), (first.candidate, again.candidate)
     if not (first.candidate and all(a and b and a.digest == b.digest for a, b in pairs)):
         return False
-    own = first.candidate.load()
-    return not ((own == 0).all() or (own == 1).all())
+    array = first.candidate.load()
+    return not ((array == 0).all() or (array == 1).all())
 
 
 def _has_same_values(tensor: state.Given) -> bool | None:
     """In whatever order. None if all the reference's are one number, which says nothing."""
     if not (tensor.reference and tensor.candidate):
         return None
-    theirs, own = tensor.reference.load(), tensor.candidate.load()
-    if not is_distinctive(theirs):
+    reference, candidate = tensor.reference.load(), tensor.candidate.load()
+    if not is_distinctive(reference):
         return None
-    return np.array_equal(np.sort(theirs, axis=None), np.sort(own, axis=None))
+    return np.array_equal(np.sort(reference, axis=None), np.sort(candidate, axis=None))
 
 
 def _is_another_mask(fault: Fault) -> bool:
     """Whether both sides drew, and the outputs differ only where one of them is zero."""
     trial, comparison = fault.trial, fault.tensors[0].comparison
-    theirs, own = comparison.reference, comparison.candidate
+    reference, candidate = comparison.reference, comparison.candidate
     drew = fault.phase is Phase.FORWARD and all(stats[fault.owner].drew for stats in trial.stats)
-    if not (drew and theirs and own and theirs.shape == own.shape):
+    if not (drew and reference and candidate and reference.shape == candidate.shape):
         return False
-    a, b = theirs.load(), own.load()
+    a, b = reference.load(), candidate.load()
     kept = (a != 0) & (b != 0)
     agree = is_near(b[kept], a[kept], limits.KERNEL_FLOORS)
     return agree and ((a == 0) != (b == 0)).any() and not trial.module_settings(fault.owner)

@@ -39,7 +39,7 @@ class _Common:
             return conventions.get(name) or Convention((paths.last(name),))
 
         def written(name: str) -> list[str]:
-            return [paths.join(paths.parent(name), own) for own in convention(name).names]
+            return [paths.join(paths.parent(name), part) for part in convention(name).names]
 
         for name, info in model.structure.tensors.items():
             for index, common in enumerate(written(name)):
@@ -60,18 +60,18 @@ def pair_across(
     conventions: tuple[Conventions, Conventions],
     mapping: Mapping[str, str],
 ) -> Pairing:
-    theirs, own = map(_Common, models, conventions)
-    common = pair(theirs.model, own.model, mapping)
+    reference, candidate = map(_Common, models, conventions)
+    common = pair(reference.model, candidate.model, mapping)
     # Inside two blocks that were paired by order, equal names say more than the order does.
-    own_children, their_children = _children(own.model), _children(theirs.model)
+    cand_children, ref_children = _children(candidate.model), _children(reference.model)
     blocks = {
         twin: path
         for path, twin in common.modules.items()
-        if path != twin and path in own_children and own_children[path] == their_children.get(twin)
+        if path != twin and path in cand_children and cand_children[path] == ref_children.get(twin)
     }
     if blocks:
-        common = pair(theirs.model, own.model, {**blocks, **mapping})
-    _link_turned(common, theirs.model, own.model)
+        common = pair(reference.model, candidate.model, {**blocks, **mapping})
+    _link_turned(common, reference.model, candidate.model)
     modules = {
         path: twin
         for path, twin in common.modules.items()
@@ -79,12 +79,13 @@ def pair_across(
     }
     tensors = {}
     for name in models[1].structure.tensors:
-        pieces = {alias: piece for alias, piece in own.pieces.items() if piece.name == name}
+        pieces = {alias: piece for alias, piece in candidate.pieces.items() if piece.name == name}
         if pieces.keys() <= common.tensors.keys():
             links = [common.tensors[alias] for alias in pieces]
-            tensors[name] = _translated(links, theirs, next(iter(pieces.values())).convention)
+            tensors[name] = _translated(links, reference, next(iter(pieces.values())).convention)
     retied = {
-        theirs.pieces[n].name if n in theirs.pieces else n: t for n, t in common.retied.items()
+        reference.pieces[n].name if n in reference.pieces else n: t
+        for n, t in common.retied.items()
     }
     guessed = sum(path != twin for path, twin in modules.items())
     return Pairing(
@@ -101,16 +102,16 @@ def _children(model: Model) -> dict[str, set[str]]:
     return found
 
 
-def _link_turned(pairing: Pairing, theirs: Model, own: Model) -> None:
+def _link_turned(pairing: Pairing, reference: Model, candidate: Model) -> None:
     """A weight in the user's own layer has no convention, but its shape may tell."""
     used = {name for link in pairing.tensors.values() for name in link.names}
-    for name in (name for name in own.structure.tensors if name not in pairing.tensors):
+    for name in (name for name in candidate.structure.tensors if name not in pairing.tensors):
         twin = paths.join(pairing.modules.get(paths.parent(name), "\0"), paths.last(name))
-        shape = own.value(name).shape
-        is_free = twin in theirs.structure.tensors and twin not in used
-        if is_free and len(shape) == 2 and theirs.value(twin).shape == shape[::-1]:
+        shape = candidate.value(name).shape
+        is_free = twin in reference.structure.tensors and twin not in used
+        if is_free and len(shape) == 2 and reference.value(twin).shape == shape[::-1]:
             pairing.tensors[name] = transposed(twin)
-        elif is_free and _squeezed(theirs.value(twin).shape) == _squeezed(shape):
+        elif is_free and _squeezed(reference.value(twin).shape) == _squeezed(shape):
             pairing.tensors[name] = reshaped(twin, shape)
 
 
@@ -118,26 +119,28 @@ def _squeezed(shape: Shape) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _translated(links: Sequence[Link], theirs: _Common, convention: Convention) -> Link:
-    pieces = [theirs.pieces[name] for link in links for name in link.names]
+def _translated(links: Sequence[Link], reference: _Common, convention: Convention) -> Link:
+    pieces = [reference.pieces[name] for link in links for name in link.names]
     names = tuple(dict.fromkeys(piece.name for piece in pieces))
     judged = all(link.judged for link in links)
     forms = {(len(c.names), c.turned) for c in (convention, *(p.convention for p in pieces))}
     if len(names) == len(forms) == 1 and not any(link.arrange for link in links):
         return Link(names, judged=judged)
-    return Link(names, partial(_arrange, links, theirs, names, convention.turned), judged)
+    return Link(names, partial(_arrange, links, reference, names, convention.turned), judged)
 
 
 def _arrange(
     links: Sequence[Link],
-    theirs: _Common,
+    reference: _Common,
     names: Sequence[str],
     turned: bool,
     parts: Sequence[Array],
 ) -> Array:
     given, made = dict(zip(names, parts, strict=True)), []
     for link in links:
-        own = [(piece := theirs.pieces[name]).of([given[piece.name]]) for name in link.names]
-        made.append(link.arrange(own) if link.arrange else own[0])
+        candidate = [
+            (piece := reference.pieces[name]).of([given[piece.name]]) for name in link.names
+        ]
+        made.append(link.arrange(candidate) if link.arrange else candidate[0])
     whole = np.concatenate(made) if len(made) > 1 else made[0]
     return whole.T if turned else whole

@@ -25,8 +25,8 @@ _NOISE = (
 class Batch:
     """The rows of each rank and of the reference, each known by its values."""
 
-    own: dict[int, list[object]]
-    theirs: Counter[object]
+    candidate: dict[int, list[object]]
+    reference: Counter[object]
     noun: str
     strangers: Sequence[int]  # ranks with rows that the reference lacks
     shapeless: bool  # some inputs have no shape in common with the reference's
@@ -34,21 +34,21 @@ class Batch:
 
     @property
     def total(self) -> Counter[object]:
-        return Counter(row for rows in self.own.values() for row in rows)
+        return Counter(row for rows in self.candidate.values() for row in rows)
 
     @property
     def times(self) -> float:
-        return self.total.total() / max(self.theirs.total(), 1)
+        return self.total.total() / max(self.reference.total(), 1)
 
     def sizes(self) -> str:
         ranks: dict[int, list[int]] = {}
-        for rank, rows in self.own.items():
+        for rank, rows in self.candidate.items():
             ranks.setdefault(len(rows), []).append(rank)
         return ", ".join(f"{count(n, self.noun)} on {rank_names(r)}" for n, r in ranks.items())
 
     @property
     def is_uneven(self) -> bool:
-        return len({*map(len, self.own.values())}) > 1 and not self.shapeless
+        return len({*map(len, self.candidate.values())}) > 1 and not self.shapeless
 
 
 def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
@@ -62,14 +62,14 @@ def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
         return [tuple(s.digest for s in reference.sites.get(site, {}).values() if s)]
 
     rows = {call: rows_of(call) for call in reference.callers if call.path == path}
-    own: dict[int, list[object]] = {}
+    by_rank: dict[int, list[object]] = {}
     for part in parts:
         found = [row for twin in part.twins for row in rows[twin]]
-        own.setdefault(part.rank, []).extend(
+        by_rank.setdefault(part.rank, []).extend(
             [found[index % len(found)] for index in part.pool.samples] if part.pool else found
         )
     return Batch(
-        dict(sorted(own.items())),
+        dict(sorted(by_rank.items())),
         Counter(row for found in rows.values() for row in found),
         "row" if pooled else "part",
         [part.rank for part in parts if not part.found],
@@ -80,34 +80,36 @@ def batch_of(parts: Sequence[Part], reference: Trace, path: str) -> Batch:
 
 def wrong_batch(step: int, batch: Batch, has_sampler: bool) -> Finding | None:
     advice = [_SAMPLER, _NOISE] if has_sampler else [_MIXES]
-    own, theirs, noun = batch.total, batch.theirs, batch.noun
-    totals = (
-        f"the step has {count(own.total(), noun)} in all, and the reference's {theirs.total():,}"
-    )
+    candidate, reference, noun = batch.total, batch.reference, batch.noun
+    size = count(candidate.total(), noun)
+    totals = f"the step has {size} in all, and the reference's {reference.total():,}"
     sizes = [] if batch.times == 1 else [f"{totals}: is the batch size given for one rank?"]
     if batch.strangers:
-        if max(theirs.values()) > 1 and len({*theirs.values()}) == 1:
+        if max(reference.values()) > 1 and len({*reference.values()}) == 1:
             sizes = ["in the reference every row comes more than once: have its ranks one shard?"]
         details = "it has rows that the reference's batch does not", *(sizes or advice)
         return _finding(step, batch.strangers, *details)
     if batch.shapeless or all(
-        own[r] * theirs.total() == n * own.total() for r, n in theirs.items()
+        candidate[r] * reference.total() == n * candidate.total() for r, n in reference.items()
     ):
         return None
     seen: Counter[object] = Counter()
     repeats = []
-    for rank, rows in batch.own.items():
+    for rank, rows in batch.candidate.items():
         seen.update(rows)
-        repeats += [rank] if any(seen[row] > theirs[row] for row in rows) else []
-    missing = (theirs - own).total()
-    lost = [f"{missing:,} of the reference's {count(theirs.total(), noun)} are on no rank"]
+        repeats += [rank] if any(seen[row] > reference[row] for row in rows) else []
+    missing = (reference - candidate).total()
+    lost = [f"{missing:,} of the reference's {count(reference.total(), noun)} are on no rank"]
     if not repeats:
-        return _finding(step, batch.own, *lost, *sizes)
-    shard = Counter(batch.own[repeats[0]])
-    if len(same := [rank for rank, other in batch.own.items() if Counter(other) == shard]) > 1:
+        return _finding(step, batch.candidate, *lost, *sizes)
+    shard = Counter(batch.candidate[repeats[0]])
+    if (
+        len(same := [rank for rank, other in batch.candidate.items() if Counter(other) == shard])
+        > 1
+    ):
         text = f"{rank_names(same)} have the same shard of the batch"
         return _finding(step, repeats, text, *lost[: bool(missing)], advice[0])
-    text = f"{count((own - theirs).total(), noun)} came more often than in the reference"
+    text = f"{count((candidate - reference).total(), noun)} came more often than in the reference"
     padding = "DistributedSampler repeats rows to fill the ranks, unless it has drop_last=True"
     return _finding(step, repeats, text, *(lost if missing else [padding]))
 

@@ -52,8 +52,8 @@ class RankCalls(Calls):
         alike = self._sizes[0] == self._sizes[1]
         return site if alike else site._replace(number=within_rank(site.number))
 
-    def fits(self, own: Shape, theirs: Shape) -> bool:
-        return other_axes(own, [theirs]) is not None
+    def fits(self, candidate: Shape, reference: Shape) -> bool:
+        return other_axes(candidate, [reference]) is not None
 
     @cached_property
     def _inside(self) -> Mapping[tuple[Call, str], list[Call]]:
@@ -134,18 +134,20 @@ class RankCalls(Calls):
         return SamplerShards(part, earlier, self._sizes[1], calls).find(pairs)
 
     def _have_same_shapes(self, inputs: Mapping[str, Array], call: Call) -> bool:
-        theirs = self._inputs(call)
-        slots = pair_slots(inputs, theirs, self.fits).items()
+        reference = self._inputs(call)
+        slots = pair_slots(inputs, reference, self.fits).items()
         alike = [
-            inputs[a].shape == theirs[b].shape for a, b in slots if same_kind(inputs[a], theirs[b])
+            inputs[a].shape == reference[b].shape
+            for a, b in slots
+            if same_kind(inputs[a], reference[b])
         ]
         return all(alike) and bool(alike or not inputs)
 
     def _is_same(self, inputs: Mapping[str, Array], call: Call) -> bool:
         return self._have_same_shapes(inputs, call) and all(
-            is_near(own, theirs.load(), limits.SAME_TENSOR_UNITS)
-            for own, theirs in self._shared(inputs, self._inputs(call))
-            if own.ndim
+            is_near(candidate, reference.load(), limits.SAME_TENSOR_UNITS)
+            for candidate, reference in self._shared(inputs, self._inputs(call))
+            if candidate.ndim
         )
 
     def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:

@@ -31,7 +31,7 @@ _ONE_SHARD = (
 
 @dataclass(frozen=True)
 class Causes:
-    own: Joined
+    candidate: Joined
     batch: Batch | None
     is_split: bool  # the two sides share out the rows in other ways
 
@@ -40,12 +40,12 @@ class Causes:
         # An optimizer's other settings condemn all its tensors, also those that are equal.
         changed = [t.comparison.key for t in fault.tensors if not t.comparison.identical]
         for key in changed or [fault.tensors[0].comparison.key]:
-            if key.site not in self.own.parties:
+            if key.site not in self.candidate.parties:
                 found.add(rank_of(key.site.number))
             elif key.site.role is Role.TOTAL_LOSS:
-                found.update(self.own.parties[key.site])
+                found.update(self.candidate.parties[key.site])
             else:
-                errors = self.own.errors(key)
+                errors = self.candidate.errors(key)
                 least = limits.RANK_SHARE * max(errors.values())
                 found.update(rank for rank, error in errors.items() if error >= least)
         return found
@@ -72,12 +72,12 @@ class Causes:
                 "the batch is split",
                 "use nn.SyncBatchNorm, or split the reference alike, as with --reference ddp:N",
             ]
-        if fault.owner is not None and len(self.ranks(fault)) == len(self.own.steps):
+        if fault.owner is not None and len(self.ranks(fault)) == len(self.candidate.steps):
             return ["the batch is split: does this module's result for a row depend on other rows?"]
         return []
 
     def _of_loss(self, fault: Fault) -> list[str]:
-        ranks, error = len(self.own.steps), fault.tensors[0].ruling.error or 0
+        ranks, error = len(self.candidate.steps), fault.tensors[0].ruling.error or 0
         if ranks > 1 and math.isclose(error, ranks - 1, rel_tol=_RESIDUE / 5):
             return [
                 f"each rank's loss is multiplied by the number of ranks, {ranks}: take that out"
@@ -94,16 +94,20 @@ class Causes:
         return [text] if self.is_split else []
 
     def _unequal(self, fault: Fault) -> list[int]:
-        own, keys = self.own, (tensor.comparison.key for tensor in fault.tensors)
-        pairs = (unequal(own, k.site.path, own.by_rank(k)) for k in keys if k.site in own.parties)
+        joined, keys = self.candidate, (tensor.comparison.key for tensor in fault.tensors)
+        pairs = (
+            unequal(joined, k.site.path, joined.by_rank(k))
+            for k in keys
+            if k.site in joined.parties
+        )
         return next(filter(None, pairs), [])
 
     def _of_gradients(self, fault: Fault) -> list[str]:
-        factors, pair, ranks = self._factors(fault), self._unequal(fault), len(self.own.steps)
+        factors, pair, ranks = self._factors(fault), self._unequal(fault), len(self.candidate.steps)
         apart = [f"{rank_names(pair)} should hold equal gradients, and do not"] if pair else []
         if not factors:
             absent = ranks > 1 and fault.tensors[0].comparison.candidate is None and not pair
-            sharded = absent and self.own.shard(fault.tensors[0].comparison.key.site.path, 0)
+            sharded = absent and self.candidate.shard(fault.tensors[0].comparison.key.site.path, 0)
             hint = ["was set_requires_gradient_sync(False) left on?"] if sharded else []
             return [*apart, _UNSYNCED] if pair else hint
         first = next(iter(factors.values()))
@@ -125,12 +129,16 @@ class Causes:
         sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
         for comparison in (t.comparison for t in fault.tensors if t.comparison.reference):
             key = comparison.key
-            for rank, own in self.own.by_rank(key).items() if key.site in self.own.parties else ():
+            for rank, candidate in (
+                self.candidate.by_rank(key).items() if key.site in self.candidate.parties else ()
+            ):
                 assert comparison.reference
-                theirs = pieces.cut(comparison.reference, self.own.shard(key.site.path, rank))
-                if own is None or own.shape != theirs.shape:
+                reference = pieces.cut(
+                    comparison.reference, self.candidate.shard(key.site.path, rank)
+                )
+                if candidate is None or candidate.shape != reference.shape:
                     return {}
-                for a, b in blocks(own.load(), theirs.load()):
+                for a, b in blocks(candidate.load(), reference.load()):
                     sums[rank] += a @ a, a @ b, b @ b
         factors = {}
         for rank, (aa, ab, bb) in ((rank, sum_) for rank, sum_ in sums.items() if sum_[2]):

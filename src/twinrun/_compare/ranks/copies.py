@@ -61,12 +61,12 @@ class ReplicaMismatch:
         details = str(self), "record the other script and replay this one, to learn the cause"
         return Finding(step=step, phase=self.phase, where=where, tensor=self.name, details=details)
 
-    def is_shared_by(self, own: Joined) -> bool:
+    def is_shared_by(self, candidate: Joined) -> bool:
         """Whether the candidate's ranks disagree in the same way, as under local SGD."""
         site = Site(
             Role.APPLIED_GRADIENT if self.phase is Phase.BACKWARD else Role.FINAL, self.name
         )
-        mine = own.by_rank(Key(site)) if site in own.parties else {}
+        mine = candidate.by_rank(Key(site)) if site in candidate.parties else {}
         pairs = ((self.given[rank], mine.get(rank)) for rank in self.ranks)
         return all(
             a and b and is_near(b.load(), a.load(), limits.SAME_TENSOR_UNITS) for a, b in pairs

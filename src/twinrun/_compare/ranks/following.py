@@ -40,13 +40,13 @@ class Following(Replayed):
         self.check_arrivals()
         step = self._view.step(number)
         self._hand_over(script, self._arrive(script, step), step.state)
-        own, handed = self._writing.begin(script, number), dict[int, Drawn]()
+        writing, handed = self._writing.begin(script, number), dict[int, Drawn]()
         joined, ranks, rank = self._view.joined(number), self._ranks, self._rank
         calls = partial(SharedDraws, joined=joined, ranks=ranks, rank=rank, handed=handed)
         structure, store = self._reference.structure, self._writing.store
         follower = Follower(step.trace, structure, self._pairing, Scope(), store, {}, True, calls)
         self._steering = step, follower
-        return Steering(Both(own.hook, follower), own.keep, handed)
+        return Steering(Both(writing.hook, follower), writing.keep, handed)
 
     def _is_wrong(self, start: Start, given: Given, resumed: bool) -> bool:
         """Between steps, DDP gives every rank the buffers of rank 0, and FSDP does not."""

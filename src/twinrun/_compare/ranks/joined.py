@@ -101,10 +101,12 @@ class Joined:
     def errors(self, key: Key) -> Mapping[int, float]:
         """How far each rank's part is from the expected."""
         if key not in self._errors:
-            theirs = self._expected and self._expected(key)
+            reference = self._expected and self._expected(key)
             self._errors[key] = {
-                rank: _apart(own, theirs and pieces.cut(theirs, self.shard(key.site.path, rank)))
-                for rank, own in self.by_rank(key).items()
+                rank: _apart(
+                    stored, reference and pieces.cut(reference, self.shard(key.site.path, rank))
+                )
+                for rank, stored in self.by_rank(key).items()
             }
         return self._errors[key]
 
@@ -157,8 +159,8 @@ class Joined:
     def run(self) -> Run:
         stats: dict[str | None, OperatorStats] = defaultdict(OperatorStats, {None: OperatorStats()})
         for step in self.steps:
-            for path, own in step.run.stats.items():
-                stats[path].add(own)
+            for path, module_stats in step.run.stats.items():
+                stats[path].add(module_stats)
         return replace(self.steps[0].run, stats=dict(stats))
 
     @cached_property
@@ -179,15 +181,15 @@ class Joined:
                 joined.twins[name] = self.steps[rank].trace.twins.get(site, {})
         return joined
 
-    def _add_calls(self, joined: Trace, own: Trace, rank: int) -> None:
-        for call, caller in own.callers.items():
+    def _add_calls(self, joined: Trace, rank_trace: Trace, rank: int) -> None:
+        for call, caller in rank_trace.callers.items():
             named = Call(call.path, on_rank(call.number, rank))
             joined.callers[named] = _call_on(caller, rank)
-            joined.without_gradients |= {named} if call in own.without_gradients else set()
+            joined.without_gradients |= {named} if call in rank_trace.without_gradients else set()
         for name in ("tracked", "fixed", "given"):
-            keys = (Key(numbered(site, rank), slot) for site, slot in getattr(own, name))
+            keys = (Key(numbered(site, rank), slot) for site, slot in getattr(rank_trace, name))
             getattr(joined, name).update(keys)
-        joined.draws += [(_call_on(maker, rank), draw) for maker, draw in own.draws]
+        joined.draws += [(_call_on(maker, rank), draw) for maker, draw in rank_trace.draws]
 
     def _add_whole(self, joined: Trace, site: Site) -> None:
         ranks = self.parties[site]
@@ -206,10 +208,10 @@ def _when(seen: tuple[int, int, Site]) -> tuple[int, int]:
     return seen[:2]
 
 
-def _apart(own: Stored | None, theirs: Stored | None) -> float:
-    if own is None or theirs is None or own.shape != theirs.shape:
-        return 0.0 if own is theirs else np.inf
-    if own.digest == theirs.digest:
+def _apart(candidate: Stored | None, reference: Stored | None) -> float:
+    if candidate is None or reference is None or candidate.shape != reference.shape:
+        return 0.0 if candidate is reference else np.inf
+    if candidate.digest == reference.digest:
         return 0.0
-    found = distance(own.load(), theirs.load())
+    found = distance(candidate.load(), reference.load())
     return np.inf if found.misplaced else found.error.rms

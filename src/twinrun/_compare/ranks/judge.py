@@ -52,25 +52,27 @@ _TOTAL = Key(Site(Role.TOTAL_LOSS))
 class Together(Lockstep):
     """`own` has the candidate's steps, of which there is one at least."""
 
-    def __init__(self, trace: Reader, own: Reader, play: PlayTogether, options: Options) -> None:
-        self._traces, self._play = (trace, own), play
-        theirs, mine = (joined_step(each, own.numbers[0]) for each in (trace, own))
+    def __init__(
+        self, trace: Reader, candidate: Reader, play: PlayTogether, options: Options
+    ) -> None:
+        self._traces, self._play = (trace, candidate), play
+        reference, mine = (joined_step(each, candidate.numbers[0]) for each in (trace, candidate))
         self._sides = (
             Played(
                 whole_structure(trace.header.structure),
-                theirs.state,
-                MultiRankPlayer(theirs, play),
+                reference.state,
+                MultiRankPlayer(reference, play),
                 elsewhere=True,
             ),
             Played(
-                whole_structure(own.header.structure),
-                in_outline(mine.state, own.header.structure),
+                whole_structure(candidate.header.structure),
+                in_outline(mine.state, candidate.header.structure),
                 MultiRankPlayer(mine, play),
                 exact=options.exact,
             ),
         )
         super().__init__(*self._sides, options)
-        self._ranks = len(own.parts)
+        self._ranks = len(candidate.parts)
         self._causes: Causes | None = None
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
@@ -104,47 +106,47 @@ class Together(Lockstep):
                 self._findings.setdefault((finding.phase, finding.where), finding)
 
     def _step(self, step: int) -> None:
-        theirs = joined_step(self._traces[0], step)
-        own = joined_step(self._traces[1], step, expected=partial(self._expected, theirs))
-        _match_losses(theirs, own)
-        stage = self._stage_of(step, theirs, own)
+        reference = joined_step(self._traces[0], step)
+        candidate = joined_step(self._traces[1], step, expected=partial(self._expected, reference))
+        _match_losses(reference, candidate)
+        stage = self._stage_of(step, reference, candidate)
         assert stage.recorded
         self._require_sound(step, None, stage.recorded)
         stage.progress("judging")
-        found = replica_mismatch(theirs)
+        found = replica_mismatch(reference)
         if found and found.phase is Phase.STATE:
-            self._stop_at(found, step, own)
-        trial = _recorded_trial(stage, own)
+            self._stop_at(found, step, candidate)
+        trial = _recorded_trial(stage, candidate)
         calls = trial.follower.calls
         assert isinstance(calls, RankCalls)
-        batch = self._check_batch(step, calls, theirs)
-        self._causes = Causes(own, batch, is_split=not calls.in_step and _splits(calls))
+        batch = self._check_batch(step, calls, reference)
+        self._causes = Causes(candidate, batch, is_split=not calls.in_step and _splits(calls))
         result = self._examine(trial)
         if batch and (batch.shapeless or batch.ambiguous):
-            result = self._without_rows(result, own)
+            result = self._without_rows(result, candidate)
         if found:  # no one copy can stand for the reference's
             result.faults = [fault for fault in result.faults if fault.phase not in _LATE]
             result.undecided = []
         self._weigh(result)
         if found:
-            self._stop_at(found, step, own)
-        self._note_copies(theirs, own)
+            self._stop_at(found, step, candidate)
+        self._note_copies(reference, candidate)
 
     def _examine(self, trial: Trial) -> Result:
         return TapedExamination(trial, self._options.ignore, set(self._findings)).run()
 
-    def _without_rows(self, result: Result, own: Joined) -> Result:
+    def _without_rows(self, result: Result, candidate: Joined) -> Result:
         """Rows that were not replaced, or were taken for others, leave rounding in float64."""
         phases = {fault.phase for fault in result.faults} | {t.phase for t, _ in result.undecided}
         if phases & {Phase.DATA, Phase.FORWARD} or not phases & {Phase.LOSS, Phase.BACKWARD}:
             return result
-        drew = any(stats.drew for stats in own.run.stats.values())
-        own.run.stats[None].drew_unshared |= drew
+        drew = any(stats.drew for stats in candidate.run.stats.values())
+        candidate.run.stats[None].drew_unshared |= drew
         stage = replace(result.trial.stage, calls=partial(NoCalls, sizes=(0, 0)))
-        return self._examine(_recorded_trial(stage, own))
+        return self._examine(_recorded_trial(stage, candidate))
 
-    def _stop_at(self, found: ReplicaMismatch, step: int, own: Joined) -> NoReturn:
-        if found.is_shared_by(own):
+    def _stop_at(self, found: ReplicaMismatch, step: int, candidate: Joined) -> NoReturn:
+        if found.is_shared_by(candidate):
             raise Stop(
                 Reason.REFERENCE_RANKS_DIFFER(
                     f"at step {step} {found}, and the candidate's do alike\n"
@@ -154,9 +156,9 @@ class Together(Lockstep):
         self._add(found.finding(step))
         raise Stop
 
-    def _stage_of(self, step: int, theirs: Joined, own: Joined) -> Stage:
+    def _stage_of(self, step: int, reference: Joined, candidate: Joined) -> Stage:
         runners = []
-        for side, joined in zip(self._sides, (theirs, own), strict=True):
+        for side, joined in zip(self._sides, (reference, candidate), strict=True):
             tape = Tape(joined.trace, joined.run, joined.steps[0].program)
             side = replace(side, script=MultiRankPlayer(joined, self._play), tape=tape)
             runners.append(Runner(side, joined.state, _NO_BATCH))
@@ -168,23 +170,23 @@ class Together(Lockstep):
             partial(self._options.progress or (lambda step, doing: None), step),
             Store(),
             taped=True,
-            recorded=Recording(theirs.trace, theirs.run),
-            calls=partial(RankCalls, sizes=(len(theirs.steps), len(own.steps))),
+            recorded=Recording(reference.trace, reference.run),
+            calls=partial(RankCalls, sizes=(len(reference.steps), len(candidate.steps))),
         )
 
-    def _expected(self, theirs: Joined, key: Key) -> Stored | None:
+    def _expected(self, reference: Joined, key: Key) -> Stored | None:
         link = self._pairing.link(key.site.path, self._reference.structure)
         if link is None:
             return None
         keys = tuple(Key(key.site._replace(path=name), key.slot) for name in link.names)
-        return Source(keys, link.arrange).read(theirs.trace)
+        return Source(keys, link.arrange).read(reference.trace)
 
-    def _check_batch(self, step: int, calls: RankCalls, theirs: Joined) -> Batch | None:
+    def _check_batch(self, step: int, calls: RankCalls, reference: Joined) -> Batch | None:
         if not calls.parts:
             return None
         path = calls.parts[0].call.path
         parts = [part for part in calls.parts if part.call.path == path]
-        batch = batch_of(parts, theirs.trace, self._pairing.modules[path])
+        batch = batch_of(parts, reference.trace, self._pairing.modules[path])
         if wrong := wrong_batch(step, batch, self._options.has_sampler):
             if batch.strangers and (
                 doubt := Unseeded(self._traces[0].parts[0]).of_batch(step, None)
@@ -211,8 +213,8 @@ class Together(Lockstep):
         finding = replace(finding, details=(*finding.details, *self._causes.clues(fault)))
         return on_ranks(finding, self._causes.ranks(fault)) if self._ranks > 1 else finding
 
-    def _note_copies(self, theirs: Joined, own: Joined) -> None:
-        if not self._findings and (names := drifting(own) or drifting(theirs)):
+    def _note_copies(self, reference: Joined, candidate: Joined) -> None:
+        if not self._findings and (names := drifting(candidate) or drifting(reference)):
             self._notes.append(
                 Note.RANK_COPIES_DIFFER(
                     f"the ranks' copies of {some(names)} differ by rounding, so they will drift "
@@ -220,7 +222,7 @@ class Together(Lockstep):
                 )
             )
         seeds: dict[int, list[int]] = {}
-        for rank, step in enumerate(own.steps):
+        for rank, step in enumerate(candidate.steps):
             for _, draw in step.trace.draws[:1]:
                 seeds.setdefault(draw.seed, []).append(rank)
         for ranks in [ranks for ranks in seeds.values() if len(ranks) > 1][:1]:
@@ -232,14 +234,14 @@ class Together(Lockstep):
             )
 
 
-def _recorded_trial(stage: Stage, own: Joined) -> Trial:
+def _recorded_trial(stage: Stage, candidate: Joined) -> Trial:
     """The main trial, from what the ranks really computed."""
     side, recording = stage.candidate.side, stage.recorded
     assert isinstance(side, Played) and recording
     follower = stage.follower(Scope(), recording)
-    recorded = replace(side, script=RecordedValues(own, stage.store))
-    recorded.run(stage.step, own.state, _NO_BATCH, Plan(), follower)
-    return Trial(stage, Scope(), recording, made=(follower, own.run))
+    recorded = replace(side, script=RecordedValues(candidate, stage.store))
+    recorded.run(stage.step, candidate.state, _NO_BATCH, Plan(), follower)
+    return Trial(stage, Scope(), recording, made=(follower, candidate.run))
 
 
 def _splits(calls: RankCalls) -> bool:
@@ -270,12 +272,15 @@ def _with_start_clue(finding: Finding, ranks: int) -> Finding:
     return replace(finding, details=(*finding.details, text))
 
 
-def _match_losses(theirs: Joined, own: Joined) -> None:
+def _match_losses(reference: Joined, candidate: Joined) -> None:
     """Ranks that add up their gradients have losses that add up, and others take the mean."""
-    if not all(_TOTAL.site in joined.parties for joined in (theirs, own)):
+    if not all(_TOTAL.site in joined.parties for joined in (reference, candidate)):
         return
-    a, b = (sum(float(s.load()) for s in j.by_rank(_TOTAL).values() if s) for j in (theirs, own))
-    for shares in ((s, t) for s in (theirs.loss_share, 1) for t in (own.loss_share, 1)):
+    a, b = (
+        sum(float(s.load()) for s in j.by_rank(_TOTAL).values() if s)
+        for j in (reference, candidate)
+    )
+    for shares in ((s, t) for s in (reference.loss_share, 1) for t in (candidate.loss_share, 1)):
         if math.isclose(a * shares[0], b * shares[1], rel_tol=limits.SAME_ROWS):
-            theirs.loss_share, own.loss_share = shares
+            reference.loss_share, candidate.loss_share = shares
             return

@@ -30,15 +30,19 @@ def require_whole_models(trace: Reader, script: Script) -> None:
     if len(parts) == team.size == 1:
         return
     state = script.state(glance)
-    own = _elements(script.structure, state)
-    theirs = [_elements(part.header.structure, part.step(part.numbers[0]).state) for part in parts]
+    candidate = _elements(script.structure, state)
+    reference = [
+        _elements(part.header.structure, part.step(part.numbers[0]).state) for part in parts
+    ]
     digest = weights_digest(state, script.structure)
-    own_differ = team.first_offer("weights", digest) != digest and not _is_sharded(script.structure)
-    theirs_differ = len({part.header.origin for part in parts}) > 1
-    theirs_differ &= not any(_is_sharded(part.header.structure) for part in parts)
-    if own_differ and (own < max(theirs) or theirs_differ):
+    cand_differ = team.first_offer("weights", digest) != digest and not _is_sharded(
+        script.structure
+    )
+    ref_differ = len({part.header.origin for part in parts}) > 1
+    ref_differ &= not any(_is_sharded(part.header.structure) for part in parts)
+    if cand_differ and (candidate < max(reference) or ref_differ):
         who = "script"
-    elif theirs_differ and min(theirs) < own:
+    elif ref_differ and min(reference) < candidate:
         who = "trace"
     else:
         return

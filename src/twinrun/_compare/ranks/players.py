@@ -49,10 +49,14 @@ class _RanksHook:
     def see(self, site: Site, seen: Mapping[int, Seen]) -> Answers:
         joined = self.joined
         if site not in joined.parties:
-            return {rank: self.hook.see(numbered(site, rank), own) for rank, own in seen.items()}
+            return {
+                rank: self.hook.see(numbered(site, rank), shown) for rank, shown in seen.items()
+            }
         wholes = {}
         for slot in joined.trace.sites[site]:
-            arrays = ((rank, own.arrays[slot]) for rank, own in seen.items() if slot in own.arrays)
+            arrays = (
+                (rank, shown.arrays[slot]) for rank, shown in seen.items() if slot in shown.arrays
+            )
             given = {rank: None if array is None else glance(array) for rank, array in arrays}
             stored = joined.whole(Key(site, slot), given) if given else None
             wholes[slot] = stored.load() if stored else None

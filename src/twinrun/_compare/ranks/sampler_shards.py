@@ -34,14 +34,14 @@ class Part:
 class _Way(NamedTuple):
     slot: str
     axis: int
-    own: Array
-    theirs: list[Stored]
+    candidate: Array
+    reference: list[Stored]
 
     def merit(self) -> tuple[bool, int, int]:
         """It has a batch's axis, that is the first, and its rows are easy to tell apart."""
-        others = {(each.shape, each.digest) for each in self.theirs}
-        varies = len(others) > 1 or self.own.shape != self.theirs[0].shape
-        return varies, -self.axis, _distinct_rows(self.own, self.axis)
+        others = {(each.shape, each.digest) for each in self.reference}
+        varies = len(others) > 1 or self.candidate.shape != self.reference[0].shape
+        return varies, -self.axis, _distinct_rows(self.candidate, self.axis)
 
 
 def _distinct_rows(array: Array, axis: int) -> int:
@@ -50,9 +50,13 @@ def _distinct_rows(array: Array, axis: int) -> int:
 
 def _deals(rank: int, ranks: int, done: int, size: int, total: int) -> list[Array]:
     """A rank's next rows as samplers deal them: in blocks, in turns, or whole batches in turns."""
-    own = np.arange(size)
-    in_turns = rank + (done + own) * ranks
-    return [rank * (total // ranks) + done + own, in_turns, done * ranks + rank * size + own]
+    every_row = np.arange(size)
+    in_turns = rank + (done + every_row) * ranks
+    return [
+        rank * (total // ranks) + done + every_row,
+        in_turns,
+        done * ranks + rank * size + every_row,
+    ]
 
 
 @dataclass(frozen=True)
@@ -65,18 +69,24 @@ class SamplerShards:
     def find(self, inputs: Mapping[str, tuple[Array, Sequence[Stored | None]]]) -> Part:
         """`inputs` has, by the reference's name, the part's own and that of each of `calls`."""
         ways = []
-        for slot, (own, parts) in inputs.items():
-            theirs = [each for each in parts if each and same_kind(own, each)]
-            axes = other_axes(own.shape, [each.shape for each in theirs])
-            if axes is not None and len(theirs) == len(parts) and own.size:
-                ways += [_Way(slot, axis, own, theirs) for axis in axes or _BATCH_AXES[: own.ndim]]
+        for slot, (candidate, parts) in inputs.items():
+            reference = [each for each in parts if each and same_kind(candidate, each)]
+            axes = other_axes(candidate.shape, [each.shape for each in reference])
+            if axes is not None and len(reference) == len(parts) and candidate.size:
+                ways += [
+                    _Way(slot, axis, candidate, reference)
+                    for axis in axes or _BATCH_AXES[: candidate.ndim]
+                ]
         ways.sort(key=_Way.merit, reverse=True)
         guessed = self.part
         for way in (way for way in ways if way.slot == ways[0].slot):
-            size, sizes = way.own.shape[way.axis], [each.shape[way.axis] for each in way.theirs]
+            size, sizes = (
+                way.candidate.shape[way.axis],
+                [each.shape[way.axis] for each in way.reference],
+            )
             guesses = [Selection(way.axis, rows) for rows in self._usual(size, sizes)]
             search = [way.axis] if size <= sum(sizes) else []
-            if rows := best_rows(way.own, way.theirs, guesses, search):
+            if rows := best_rows(way.candidate, way.reference, guesses, search):
                 found = self._with_rows(sizes, rows, way.slot)
                 return replace(found, ambiguous=_is_ambiguous(way, rows, guesses))
             if not guessed.twins and any(sizes):
@@ -88,8 +98,8 @@ class SamplerShards:
         part, total = self.part, max(sum(sizes), 1)
         pools = [(p, p.pool) for p in self.earlier if p.pool]
         done = sum(len(pool.samples) for p, pool in pools if p.call.path == part.call.path)
-        own = [rows % total for rows in _deals(part.rank, self.ranks, done, size, total)]
-        found = [places[rows] for places in self._places(sizes) for rows in own]
+        dealt = [rows % total for rows in _deals(part.rank, self.ranks, done, size, total)]
+        found = [places[rows] for places in self._places(sizes) for rows in dealt]
         for before, pool in pools[-1:]:
             if before.call.path != part.call.path and len(pool.samples) == size:
                 starts = {c.number: sum(sizes[:n]) for n, c in enumerate(self.calls)}
@@ -122,7 +132,7 @@ class SamplerShards:
 
 def _is_ambiguous(way: _Way, rows: Selection, guesses: Sequence[Selection]) -> bool:
     """If just one of the usual deals fits, that tells equal rows apart."""
-    parts = [peek(each) for each in way.theirs]
+    parts = [peek(each) for each in way.reference]
     whole = np.concatenate(parts, way.axis)
     if _distinct_rows(whole, way.axis) == whole.shape[way.axis]:
         return False

@@ -50,11 +50,11 @@ class View:
         self.final = trace.final
         alike = len(trace.parts) == script.team.size
         self._twin = script.team.rank if alike else 0
-        header, own = trace.parts[self._twin].header, script.state(glance)
+        header, state = trace.parts[self._twin].header, script.state(glance)
         structure = whole_structure(header.structure)
         models = (
             Model(structure, self.joined(self.numbers[0]).state, list),
-            Model(script.structure, in_outline(own, script.structure), list),
+            Model(script.structure, in_outline(state, script.structure), list),
         )
         changed, kept = script.stepped()
         self._shards: dict[str, Shard | None] = {}
@@ -68,7 +68,7 @@ class View:
         self.header = replace(header, structure=structure)
         if any(self._shards.get(name) != t.shard for name, t in header.structure.tensors.items()):
             # The first weights were hashed in other shards. A wrong guess shows in the state.
-            origin = weights_digest(own, script.structure) if self.numbers[0] else header.origin
+            origin = weights_digest(state, script.structure) if self.numbers[0] else header.origin
             self.header = replace(self.header, origin=origin)
 
     def _own(self, name: str, slots: Mapping[str, Stored | None]) -> dict[str, Stored | None]:
@@ -84,8 +84,8 @@ class View:
         for entry, stored in joined.state.arrays.items():
             if not joined.is_weight(entry.name):
                 arrays[entry] = twin.state.arrays.get(entry, stored)
-            elif own := self._own(entry.name, {entry.slot: stored}).get(entry.slot):
-                arrays[entry] = own
+            elif part := self._own(entry.name, {entry.slot: stored}).get(entry.slot):
+                arrays[entry] = part
         sites: dict[Site, dict[str, Stored | None]] = {}
         for site, slots in joined.trace.sites.items():
             if site in joined.parties:

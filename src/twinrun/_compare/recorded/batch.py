@@ -30,21 +30,21 @@ def _first_inputs(trace: Trace) -> list[Stored]:
 
 def differ_in_layout(reference: Trace, candidate: Trace, trains: bool) -> bool:
     """Whether two steps were given the same data, padded, packed or cached otherwise."""
-    theirs, own = _first_inputs(reference), _first_inputs(candidate)
-    if [stored.digest for stored in theirs] == [stored.digest for stored in own]:
+    ref, cand = _first_inputs(reference), _first_inputs(candidate)
+    if [stored.digest for stored in ref] == [stored.digest for stored in cand]:
         return False
-    a, b = ([stored.load() for stored in side] for side in (theirs, own))
+    a, b = ([stored.load() for stored in side] for side in (ref, cand))
     is_cached = not trains and bool(a and b) and repacked.continues(a[0], b[0])
     return is_cached or repacked.is_repacked(a, b)
 
 
 def with_clues(
-    finding: Finding, reference: Trace, own: Trace, batches: Mapping[int, set[bytes]]
+    finding: Finding, reference: Trace, candidate: Trace, batches: Mapping[int, set[bytes]]
 ) -> Finding:
     """`batches` has the digests of each recorded step's inputs."""
-    digests = {stored.digest for stored in inputs_of(own).values()} - batches[finding.step]
-    steps = [number for number, theirs in batches.items() if digests and digests <= theirs]
-    calls = [len({key.site for key in trace.given}) for trace in (own, reference)]
+    digests = {stored.digest for stored in inputs_of(candidate).values()} - batches[finding.step]
+    steps = [number for number, reference in batches.items() if digests and digests <= reference]
+    calls = [len({key.site for key in trace.given}) for trace in (candidate, reference)]
     if calls[0] != calls[1] and not steps:
         text = (
             f"the model is given {count(calls[0], 'batch', 'batches')} in this step, and in the "
@@ -58,35 +58,35 @@ def with_clues(
     return replace(finding, details=(text, *finding.details[:1]), pattern=None)
 
 
-def misshapen(step: int, reference: Trace, own: Trace, follower: Follower) -> Finding | None:
+def misshapen(step: int, reference: Trace, cand: Trace, follower: Follower) -> Finding | None:
     """Such a batch cannot be replaced, so nothing after it can be judged."""
     if split := follower.calls.split:
-        rows, theirs = split.rows
-        text = f"the step has {count(rows, 'row')} in all, and the reference's has {theirs:,}"
+        rows, ref = split.rows
+        text = f"the step has {count(rows, 'row')} in all, and the reference's has {ref:,}"
         details = text, "look at the batch size, and at the number of batches in one update"
         finding = Finding(step=step, phase=Phase.DATA, where=None, details=details)
-        return None if rows % theirs == 0 and rows >= theirs else finding
-    first = [next(iter(inputs_of(trace)), None) for trace in (own, reference)]
+        return None if rows % ref == 0 and rows >= ref else finding
+    first = [next(iter(inputs_of(trace)), None) for trace in (cand, reference)]
     if first[0] is None or first[1] is None or first[0].site.call not in follower.calls.matched:
         return None
-    slots, their_slots = own.sites[first[0].site], reference.sites[first[1].site]
-    for slot, twin in pair_slots(slots, their_slots, lambda a, b: len(a) == len(b)).items():
-        given = Given(f"input {twin}", their_slots[twin], slots[slot])
+    slots, ref_slots = cand.sites[first[0].site], reference.sites[first[1].site]
+    for slot, twin in pair_slots(slots, ref_slots, lambda a, b: len(a) == len(b)).items():
+        given = Given(f"input {twin}", ref_slots[twin], slots[slot])
         if not given.fits:
             return finding_in(given, step, Phase.DATA, None, "")
     return None
 
 
-def with_shared_targets(reference: Program, own: Program) -> Program:
+def with_shared_targets(reference: Program, cand: Program) -> Program:
     """Targets are made before the tape begins, so float64 would keep their rounding."""
-    constants = [*own.constants]
-    theirs = [reference.constants[index] for index in reference.targets]
-    digests = {target.digest for target in theirs}
-    for index in (i for i in own.targets if constants[i].digest not in digests):
+    constants = [*cand.constants]
+    ref = [reference.constants[index] for index in reference.targets]
+    digests = {target.digest for target in ref}
+    for index in (i for i in cand.targets if constants[i].digest not in digests):
         mine = constants[index]
-        alike = (t for t in theirs if (t.shape, t.dtype) == (mine.shape, mine.dtype))
+        alike = (t for t in ref if (t.shape, t.dtype) == (mine.shape, mine.dtype))
         constants[index] = next((t for t in alike if Given("", t, mine).agrees()), mine)
-    return replace(own, constants=constants)
+    return replace(cand, constants=constants)
 
 
 def may_be_rounding(finding: Finding, precision: float) -> bool:
@@ -100,18 +100,18 @@ def target_finding(step: int, wrong: Given) -> Finding:
     return finding_in(wrong, step, Phase.DATA, None, "", clue)
 
 
-def wrong_targets(reference: Program, own: Program, trace: Trace) -> list[Given]:
+def wrong_targets(reference: Program, cand: Program, trace: Trace) -> list[Given]:
     """Two losses may flatten one target in two ways, so only the values count."""
     rows = next((stored.shape[0] for stored in inputs_of(trace).values() if stored.shape), 1)
-    theirs, mine = (
+    ref, mine = (
         [
             Arranged([stored], lambda parts: parts[0].reshape(-1))
             for stored in (program.constants[index] for index in program.targets)
             if (size := math.prod(stored.shape)) > 1 and size % max(rows, 1) == 0
         ]
-        for program in (reference, own)
+        for program in (reference, cand)
     )
-    for target in theirs:
+    for target in ref:
         alike = [
             other for other in mine if other.shape == target.shape and same_kind(other, target)
         ]

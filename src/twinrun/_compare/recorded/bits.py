@@ -109,34 +109,38 @@ def _steps(trace: Reader) -> Iterator[tuple[int, Prints]]:
 
 
 def _digests(prints: Prints, what: str) -> dict[str, bytes]:
-    names = ((_parsed(text), own) for text, own in prints.items())
-    return {name.name: own.digest for name, own in names if name.what == what}
+    names = ((_parsed(text), fingerprint) for text, fingerprint in prints.items())
+    return {name.name: fingerprint.digest for name, fingerprint in names if name.what == what}
 
 
 def _offset(reference: Reader, candidate: Reader) -> int:
     """What to add to the candidate's step numbers, if it resumes the reference."""
     number, prints = next(_steps(candidate), (0, {}))
     start = _digests(prints, AT_START)
-    for theirs, found in _steps(reference) if reference.header.trains and start else ():
+    for ref, found in _steps(reference) if reference.header.trains and start else ():
         if _digests(found, AT_START) == start:
-            return theirs - number
+            return ref - number
         if (after := _digests(found, AFTER_STEP)) and after == start:
-            return theirs + 1 - number
+            return ref + 1 - number
     return 0
 
 
-def _finding(step: int, text: str, theirs: Fingerprint | None, own: Fingerprint | None) -> Finding:
+def _finding(
+    step: int, text: str, reference: Fingerprint | None, candidate: Fingerprint | None
+) -> Finding:
     name = _parsed(text)
     subject = f"the {name.what} of {module_name(name.name)}"
     if not (name.is_boundary or name.what.startswith("gradient")):
         subject = "the loss" if name.phase is Phase.LOSS else f"{name.name} {name.what}"
     subject += f" (number {name.number + 1} in the step)" if name.number else ""
-    if not (theirs and own):
-        details = [f"only the {'reference' if theirs else 'candidate'} has {subject}"]
+    if not (reference and candidate):
+        details = [f"only the {'reference' if reference else 'candidate'} has {subject}"]
     else:
         details = [f"the first bits that differ are in {subject}"]
-        if theirs.norm == theirs.norm or own.norm == own.norm:
-            details.append(f"its norm is {own.norm:.9g}, and the reference's {theirs.norm:.9g}")
+        if reference.norm == reference.norm or candidate.norm == candidate.norm:
+            details.append(
+                f"its norm is {candidate.norm:.9g}, and the reference's {reference.norm:.9g}"
+            )
     phase, where, tensor = _placed(text)
     return Finding(step=step, phase=phase, where=where, tensor=tensor, details=tuple(details))
 
@@ -154,9 +158,9 @@ def _write_losses(table: ResultsTable, reference: Reader, candidate: Reader, off
     """Light traces go on after their first difference. They keep a loss's size, not its sign."""
     name = print_name(Phase.LOSS, "loss", "", 0)
     own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
-    for number, theirs, own in _in_step(_steps(reference), own_steps, Counter()):
-        if name in theirs and name in own:
-            table.add_loss(number, theirs[name].norm, own[name].norm)
+    for number, ref, cand in _in_step(_steps(reference), own_steps, Counter()):
+        if name in ref and name in cand:
+            table.add_loss(number, ref[name].norm, cand[name].norm)
 
 
 def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
@@ -207,13 +211,13 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     evidence: Evidence | None = None
     table = ResultsTable()
     left, number = Counter[str](), -1
-    for number, theirs, own in _in_step(_steps(reference), own_steps, left):
-        names = [text for text in {**theirs, **own} if not _is_ignored(text, ignore)]
-        shared = [text for text in names if text in theirs and text in own]
-        lone |= {t: None for t in names if (t in theirs) != (t in own) and AT_START not in t}
-        wrong = [text for text in shared if theirs[text].digest != own[text].digest]
+    for number, ref, cand in _in_step(_steps(reference), own_steps, left):
+        names = [text for text in {**ref, **cand} if not _is_ignored(text, ignore)]
+        shared = [text for text in names if text in ref and text in cand]
+        lone |= {t: None for t in names if (t in ref) != (t in cand) and AT_START not in t}
+        wrong = [text for text in shared if ref[text].digest != cand[text].digest]
         # Other names inside the model, or other parts of a batch, are no difference in themselves.
-        wrong += [t for t in lone if t in names and _lacks_gradient(t, theirs, own)]
+        wrong += [t for t in lone if t in names and _lacks_gradient(t, ref, cand)]
         phases |= {Phase(text.partition("|")[0]) for text in shared}
         tally = replace(
             tally,
@@ -221,11 +225,11 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
             tensors=tally.tensors + len(shared),
             identical_tensors=tally.identical_tensors + len(set(shared) - set(wrong)),
         )
-        equal = (_placed(text) for text in shared if theirs[text].digest == own[text].digest)
+        equal = (_placed(text) for text in shared if ref[text].digest == cand[text].digest)
         table.add(number, equal, [Entry(_placed(t), _OTHER_BITS, UNDECIDED) for t in wrong])
         if wrong:
             first = next(filter(set(wrong).__contains__, names))
-            findings = (_finding(number, first, theirs.get(first), own.get(first)),)
+            findings = (_finding(number, first, ref.get(first), cand.get(first)),)
             others = "the comparison ends at the first difference"
             evidence = Evidence(findings=findings, others=others)
             notes.append(Note.BITS_ONLY(_NO_VERDICT.format(number, number + 1)))
@@ -258,7 +262,7 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     if reference.header.light:
         _write_losses(table, reference, candidate, offset)
     modules = (
-        Module(p, own.kind, own.source) for p, own in reference.header.structure.modules.items()
+        Module(p, info.kind, info.source) for p, info in reference.header.structure.modules.items()
     )
     recorded_with = dict(reference.header.environment)
     detail = replace(
@@ -267,10 +271,10 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     return conclude(str(candidate.folder), evidence, coverage, notes, detail)
 
 
-def _lacks_gradient(text: str, theirs: Prints, own: Prints) -> bool:
+def _lacks_gradient(text: str, reference: Prints, candidate: Prints) -> bool:
     name = _parsed(text)
     weight = (print_name(p, name.name, AFTER_STEP, 0) for p in (Phase.UPDATE, Phase.STATE))
-    in_both = any(other in theirs and other in own for other in weight)
+    in_both = any(other in reference and other in candidate for other in weight)
     return name.what == "gradient" and not name.number and in_both
 
 
@@ -281,13 +285,13 @@ def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     steps = reference.step(reference.final), candidate.step(candidate.final)
     if ending_of(reference).get(TAKEN) != ending_of(candidate).get(TAKEN):
         return None
-    theirs, own = (
+    ref, cand = (
         {e.name: s.digest for e, s in step.state.arrays.items() if not e.slot} for step in steps
     )
     # Lists are numbered as they are found, and a resumed script may keep more of them.
-    listed = [{d for n, d in side.items() if n.endswith("]")} for side in (theirs, own)]
+    listed = [{d for n, d in side.items() if n.endswith("]")} for side in (ref, cand)]
     same_lists = listed[0] <= listed[1] or listed[1] <= listed[0]
-    for name in (name for name in theirs if own.get(name, theirs[name]) != theirs[name]):
+    for name in (name for name in ref if cand.get(name, ref[name]) != ref[name]):
         if not (paths.matches(name, ignore) or (same_lists and name.endswith("]"))):
             where = None if name.startswith(BESIDE) else paths.parent(name)
             tensor = name.removeprefix(BESIDE)
@@ -311,14 +315,16 @@ def _agreement(coverage: Coverage, lone: list[_Name], unseen: list[Unseen]) -> E
 
 
 def _in_step(
-    theirs: Iterator[tuple[int, Prints]], own: Iterator[tuple[int, Prints]], left: Counter[str]
+    reference: Iterator[tuple[int, Prints]],
+    candidate: Iterator[tuple[int, Prints]],
+    left: Counter[str],
 ) -> Iterator[tuple[int, Prints, Prints]]:
     """The steps that both have. `left` is told how many more either has after them."""
-    a, b = next(theirs, None), next(own, None)
+    a, b = next(reference, None), next(candidate, None)
     while a and b:
         if a[0] == b[0]:
             yield a[0], a[1], b[1]
         behind = a[0] <= b[0], b[0] <= a[0]
-        a, b = next(theirs, None) if behind[0] else a, next(own, None) if behind[1] else b
-    if rest := sum(1 for _ in itertools.chain(filter(None, (a, b)), theirs, own)):
+        a, b = next(reference, None) if behind[0] else a, next(candidate, None) if behind[1] else b
+    if rest := sum(1 for _ in itertools.chain(filter(None, (a, b)), reference, candidate)):
         left["reference" if a else "candidate"] = rest

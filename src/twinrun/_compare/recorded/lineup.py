@@ -36,28 +36,28 @@ def _updates(snapshot: Snapshot) -> int:
 
 
 def first_step(
-    trace: Steps, own: Snapshot, structure: ModelStructure, mapping: Mapping[str, str]
+    trace: Steps, candidate: Snapshot, structure: ModelStructure, mapping: Mapping[str, str]
 ) -> int:
     """It may lie before the trace's steps, or after them."""
-    numbers, theirs = trace.numbers, trace.header.structure
+    numbers, reference = trace.numbers, trace.header.structure
     starts = {number: trace.step(number).state for number in numbers}
     starts[numbers[-1] + 1] = state_after(trace.step(numbers[-1]))
-    weights, updates = weights_digest(own, structure), _updates(own)
-    same = [n for n, start in starts.items() if weights_digest(start, theirs) == weights]
+    weights, updates = weights_digest(candidate, structure), _updates(candidate)
+    same = [n for n, start in starts.items() if weights_digest(start, reference) == weights]
     counted = [n for n, start in starts.items() if updates and _updates(start) == updates]
     if same and not (counted and set(same).isdisjoint(counted)):
         # The weights stand still while the learning rate is 0, and in inference.
-        return max(same, key=lambda number: _shared(starts[number], own))
+        return max(same, key=lambda number: _shared(starts[number], candidate))
     if counted:
         return counted[0]
     if updates and (latest := _updates(starts[numbers[-1] + 1])):
         return max(numbers[-1] + 1 + updates - latest, 0)
     if weights == trace.header.origin:
         return 0
-    models = Model(theirs, starts[numbers[0]], list), Model(structure, own, list)
+    models = Model(reference, starts[numbers[0]], list), Model(structure, candidate, list)
     pairing = pair(*models, mapping)
     apart = {
-        number: sum(map(_apart, state.paired_state(start, own, pairing)))
+        number: sum(map(_apart, state.paired_state(start, candidate, pairing)))
         for number, start in starts.items()
     }
     nearest = min(apart, key=apart.__getitem__)
@@ -70,10 +70,13 @@ def _shared(first: Snapshot, second: Snapshot) -> int:
 
 
 def _apart(given: state.Given) -> float:
-    theirs, own = given.reference, given.candidate
-    if not (theirs and own and given.fits and is_float(theirs.dtype)) or given.identical:
+    reference, candidate = given.reference, given.candidate
+    if (
+        not (reference and candidate and given.fits and is_float(reference.dtype))
+        or given.identical
+    ):
         return 0.0
-    return min(distance(own.load(), theirs.load()).relative, 1.0)
+    return min(distance(candidate.load(), reference.load()).relative, 1.0)
 
 
 def ending_of(trace: Reader) -> Settings:

@@ -160,9 +160,11 @@ class Replayed(Lockstep):
         return Start(step, structure, script.state(glance), script.helpers(), self._pairing)
 
     def _hand_over(self, script: Script, start: Start, state: Snapshot) -> dict[Entry, Stored]:
-        arrays, own = {**start.aligned(state).arrays, **self._handed}, start.own.arrays
+        arrays, current = {**start.aligned(state).arrays, **self._handed}, start.own.arrays
         self._handed = {}
-        script.adopt({e: s for e, s in arrays.items() if e not in own or own[e].digest != s.digest})
+        script.adopt(
+            {e: s for e, s in arrays.items() if e not in current or current[e].digest != s.digest}
+        )
         return arrays
 
     def _compare_state(self, start: Start) -> None:
@@ -177,12 +179,12 @@ class Replayed(Lockstep):
             for given in (start.model(), start.optimizer())
         )
         beside = self._beside_at(start, AT_BEGINNING, resumed)
-        theirs, own = (
+        reference, candidate = (
             helpers.get(SCHEDULER, {}) for helpers in (start.step.helpers, start.helpers)
         )
         # One that is advanced for each rank or each part of a batch counts in other units.
-        keeps_pace = theirs.get("last_epoch") == own.get("last_epoch")
-        self._scheduled = (theirs, own) if keeps_pace else ({}, {})
+        keeps_pace = reference.get("last_epoch") == candidate.get("last_epoch")
+        self._scheduled = (reference, candidate) if keeps_pace else ({}, {})
         if is_first:
             self._compare_tying(number)
         if is_first and number > self._first:
@@ -220,9 +222,11 @@ class Replayed(Lockstep):
     def _keep_start(self, start: Start, wrong: list[Given]) -> None:
         """The script's own weights are about to be overwritten."""
         store = Store()
-        own = {e: store.keep(s.load(), s.digest) for e, s in start.own.arrays.items() if not e.slot}
-        kept = {stored.digest: stored for stored in own.values()}
-        self._came_with = Snapshot(own)
+        kept_state = {
+            e: store.keep(s.load(), s.digest) for e, s in start.own.arrays.items() if not e.slot
+        }
+        kept = {stored.digest: stored for stored in kept_state.values()}
+        self._came_with = Snapshot(kept_state)
         self._starts_apart = [
             replace(g, candidate=g.candidate and kept[g.candidate.digest]) for g in wrong
         ]
@@ -264,9 +268,9 @@ class Replayed(Lockstep):
             step = only_state(number, state_after(last := trace.step(number - 1)), last.helpers)
         start, when = self._start(script, step), "after the last step"
         given = [g for g in start.model() if not paths.matches(g.name, self._options.ignore)]
-        theirs = step.helpers.get(TAKEN, {}).get(TAKEN)
+        reference = step.helpers.get(TAKEN, {}).get(TAKEN)
         at_first = paired_state(*self._states, self._pairing)
-        one_type = {g.name for g in at_first if _have_one_type(g) and theirs == moment}
+        one_type = {g.name for g in at_first if _have_one_type(g) and reference == moment}
         wrong = [
             g
             for g in given
@@ -278,8 +282,8 @@ class Replayed(Lockstep):
         ran_freely = self._if_it_trains_on is not None
         unsure = [g for g in wrong if ran_freely and not tensors[g.name].is_weight]
         unsure += start.rebuilt(given) if number == trace.final else []
-        for own in unsure:
-            self._miss(Unseen(own.name, f"{when}, the two scripts do not hold it alike"))
+        for candidate in unsure:
+            self._miss(Unseen(candidate.name, f"{when}, the two scripts do not hold it alike"))
         findings = start.model_findings([g for g in wrong if g not in unsure], False, None, when)
         if number == trace.final:
             beside = self._beside_at(start, when, resumed=False)
@@ -288,10 +292,10 @@ class Replayed(Lockstep):
                 self._miss(unseen)
         found = {finding.tensor for finding in self._findings.values()}
         for finding in (finding for finding in findings if finding.tensor not in found):
-            if theirs == moment != CRASH:
+            if reference == moment != CRASH:
                 self._add_to_place(replace(finding, step=number - 1))
                 continue
-            kept = f"the trace has it {theirs}" if theirs else "the trace ends with that step"
+            kept = f"the trace has it {reference}" if reference else "the trace ends with that step"
             why = f"{moment}, it is not what the last step left in the trace, and {kept}"
             self._miss(Unseen(finding.tensor or "", why))
 
@@ -305,16 +309,16 @@ class Replayed(Lockstep):
     def end(self, script: Script, taken: Taken) -> None:
         assert self._open
         opened, self._open = self._open, None
-        own = opened.keeper.trace
-        own.given.update(taken.given)
-        own.tracked -= taken.muted
-        own.without_gradients = opened.follower.trace.without_gradients
+        candidate_trace = opened.keeper.trace
+        candidate_trace.given.update(taken.given)
+        candidate_trace.tracked -= taken.muted
+        candidate_trace.without_gradients = opened.follower.trace.without_gradients
         runner, calls = opened.stage.candidate, opened.follower.calls
         program = batch.with_shared_targets(opened.step.program, taken.program)
-        side = replace(self._sides[1], tape=Tape(own, taken.run, program))
+        side = replace(self._sides[1], tape=Tape(candidate_trace, taken.run, program))
         stage = replace(opened.stage, candidate=replace(runner, side=side))
         self._last = None
-        if batch.differ_in_layout(opened.step.trace, own, script.trains):
+        if batch.differ_in_layout(opened.step.trace, candidate_trace, script.trains):
             self._note_repacked(script.trains)
             self._judge_repacked(stage.unmatched())
         elif calls.reference_is_split and calls.split:
@@ -324,7 +328,7 @@ class Replayed(Lockstep):
                 )
             )
         elif calls.reference_is_split:
-            self._judge_swapped(stage, Recording(own, taken.run))
+            self._judge_swapped(stage, Recording(candidate_trace, taken.run))
         else:
             self._judge(replace(opened, stage=stage), taken)
         self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
@@ -343,17 +347,24 @@ class Replayed(Lockstep):
         self._weigh(TapedExamination(trial, self._options.ignore, set(self._findings)).run())
 
     def _judge(self, opened: _Open, taken: Taken) -> None:
-        step, stage, own, follower = opened.step, opened.stage, opened.keeper.trace, opened.follower
+        step, stage, candidate_trace, follower = (
+            opened.step,
+            opened.stage,
+            opened.keeper.trace,
+            opened.follower,
+        )
         assert stage.recorded
-        if wrong := batch.misshapen(step.number, step.trace, own, follower):
-            self._add(batch.with_clues(wrong, step.trace, own, self._batches_by_step()))
+        if wrong := batch.misshapen(step.number, step.trace, candidate_trace, follower):
+            self._add(batch.with_clues(wrong, step.trace, candidate_trace, self._batches_by_step()))
             raise Stop
         self._compare_draws(step, taken, whole=not follower.calls.split)
         scope, known = Scope(bridged=taken.bridged), set(self._findings)
         trial = Trial(stage, scope, stage.recorded, made=(follower, taken.run))
         result = TapedExamination(trial, self._options.ignore, known).run()
         wrong_loss = any(f.phase is Phase.LOSS for f in result.faults) and not follower.calls.split
-        if wrong_loss and (targets := batch.wrong_targets(step.program, taken.program, own)):
+        if wrong_loss and (
+            targets := batch.wrong_targets(step.program, taken.program, candidate_trace)
+        ):
             self._add(batch.target_finding(step.number, targets[0]))
             result.faults = [f for f in result.faults if f.phase is not Phase.LOSS]
         try:
@@ -397,10 +408,10 @@ class Replayed(Lockstep):
 
     def _compare_draws(self, step: Step, taken: Taken, whole: bool) -> None:
         """A generator's state counts once something draws from it, and while the two keep pace."""
-        theirs, own = [*step.program.draws], [*taken.program.draws]
+        reference, candidate = [*step.program.draws], [*taken.program.draws]
         alike = self._same_draws and step.device == taken.device and whole
-        self._same_draws = alike and theirs == own
-        if not (alike and theirs and own and theirs[0] != own[0]):
+        self._same_draws = alike and reference == candidate
+        if not (alike and reference and candidate and reference[0] != candidate[0]):
             return
         if not taken.redrawn and not any(stats.drew_unshared for stats in taken.run.stats.values()):
             return
@@ -420,8 +431,12 @@ class Replayed(Lockstep):
     def _judge_swapped(self, stage: Stage, whole: Recording) -> None:
         """Parts can follow a whole and not the reverse, so the trace's tape follows the script."""
         sides = stage.candidate, stage.reference
-        own, theirs = (Model(runner.side.structure, runner.state, list) for runner in sides)
-        pairing = pair(own, theirs, {new: old for old, new in self._options.mapping.items()})
+        candidate, reference = (
+            Model(runner.side.structure, runner.state, list) for runner in sides
+        )
+        pairing = pair(
+            candidate, reference, {new: old for old, new in self._options.mapping.items()}
+        )
         for stats in whole.run.stats.values():
             stats.drew_unshared |= stats.drew
         stage = replace(
@@ -449,4 +464,4 @@ class Replayed(Lockstep):
 
 
 def _have_one_type(given: Given) -> bool:
-    return len({own.dtype for own in (given.reference, given.candidate) if own}) == 1
+    return len({stored.dtype for stored in (given.reference, given.candidate) if stored}) == 1

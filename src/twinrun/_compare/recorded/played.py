@@ -64,11 +64,12 @@ class Played:
         played = self.script.play(self.tape.program, state, plan, informed, ideal)
         stats = {
             path: replace(
-                own,
-                constants=own.constants | played.stats.get(path, OperatorStats()).constants,
+                module_stats,
+                constants=module_stats.constants
+                | played.stats.get(path, OperatorStats()).constants,
                 not_upcasted=played.stats.get(path, OperatorStats()).not_upcasted,
             )
-            for path, own in taken.stats.items()
+            for path, module_stats in taken.stats.items()
         }
         return replace(taken, stats=stats, failure=played.failure)
 
@@ -99,8 +100,8 @@ class _Informed:
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
         return self._hook.recall(path, inputs)
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        return self._hook.draw(call, own, fresh)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        return self._hook.draw(call, requested, fresh)
 
 
 class Both:
@@ -116,6 +117,6 @@ class Both:
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
         return self._guide.recall(path, inputs)
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        self._keeper.draw(call, own, fresh)
-        return self._guide.draw(call, own, fresh)
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        self._keeper.draw(call, requested, fresh)
+        return self._guide.draw(call, requested, fresh)

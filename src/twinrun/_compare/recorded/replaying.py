@@ -33,11 +33,13 @@ class Standing:
     over: bool  # nothing more will be compared
 
 
-def changed_environment(theirs: Mapping[str, str], own: Mapping[str, str]) -> list[Message]:
+def changed_environment(
+    reference: Mapping[str, str], candidate: Mapping[str, str]
+) -> list[Message]:
     changes = [
-        f"{name} {theirs.get(name, 'none')} -> {own.get(name, 'none')}"
-        for name in {**theirs, **own}
-        if theirs.get(name, "none").lower() != own.get(name, "none").lower()
+        f"{name} {reference.get(name, 'none')} -> {candidate.get(name, 'none')}"
+        for name in {**reference, **candidate}
+        if reference.get(name, "none").lower() != candidate.get(name, "none").lower()
     ]
     return [Note.ENVIRONMENT(f"the environment differs: {', '.join(changes)}")] if changes else []
 

@@ -83,9 +83,9 @@ class Start:
     def _optimizer_state(
         self, reference: Snapshot
     ) -> Iterator[tuple[str, str, str, Stored | None, Stored | None]]:
-        theirs, own = _slots(reference), _slots(self.own)
+        ref, cand = _slots(reference), _slots(self.own)
         for name, link in self.pairing.tensors.items() if self.related else ():
-            slots = theirs.get(link.names[0], []), own.get(name, [])
+            slots = ref.get(link.names[0], []), cand.get(name, [])
             # Where both have some, state that only one keeps shows its effect in the update.
             chosen = [s for s in slots[0] if s in slots[1]] if all(slots) else slots[0] + slots[1]
             for slot in chosen if link.judged else ():
@@ -96,16 +96,24 @@ class Start:
     def aligned(self, reference: Snapshot) -> Snapshot:
         """The script's state, with the reference's values wherever they have a place in it."""
         arrays = dict(state.align_state(reference, self.own, self.pairing, self.structure).arrays)
-        for name, _, slot, theirs, own in self._optimizer_state(reference):
-            if theirs and (own is None or own.shape == theirs.shape):
-                arrays[Entry(name, slot)] = theirs
-        return Snapshot({e: own for e, own in arrays.items() if not e.name.startswith(BESIDE)})
+        for name, _, slot, ref, cand in self._optimizer_state(reference):
+            if ref and (cand is None or cand.shape == ref.shape):
+                arrays[Entry(name, slot)] = ref
+        return Snapshot(
+            {e: stored for e, stored in arrays.items() if not e.name.startswith(BESIDE)}
+        )
 
     def is_wrong(self, given: Given, resumed: bool) -> bool:
         """What was saved and loaded in one type is exact. Buffers may be computed anew."""
-        theirs, own, info = given.reference, given.candidate, self.structure.tensors.get(given.name)
+        reference, candidate, info = (
+            given.reference,
+            given.candidate,
+            self.structure.tensors.get(given.name),
+        )
         learnt = info is None or info.is_weight
-        exact = resumed and learnt and theirs and own and theirs.dtype == own.dtype
+        exact = (
+            resumed and learnt and reference and candidate and reference.dtype == candidate.dtype
+        )
         return not (given.identical if exact else given.agrees())
 
     def model_findings(
@@ -155,8 +163,8 @@ class Start:
     def helper_findings(self) -> list[Finding]:
         findings = []
         for name, text in _LOST.items():
-            theirs, own = self.step.helpers.get(name, {}), self.helpers.get(name, {})
-            if settings := changed_settings(theirs, own):
+            reference, candidate = self.step.helpers.get(name, {}), self.helpers.get(name, {})
+            if settings := changed_settings(reference, candidate):
                 findings.append(
                     Finding(
                         step=self.step.number,

@@ -15,8 +15,10 @@ from twinrun._trace.folder import Steps
 
 
 def _is_another_draw(given: Given) -> bool:
-    theirs, own = given.reference, given.candidate
-    return bool(theirs and own and given.fits and not resembles(own.load(), theirs.load()))
+    reference, candidate = given.reference, given.candidate
+    return bool(
+        reference and candidate and given.fits and not resembles(candidate.load(), reference.load())
+    )
 
 
 class Unseeded:
@@ -28,7 +30,7 @@ class Unseeded:
     @cached_property
     def _drawn(self) -> list[tuple[str, object]]:
         steps = map(self._trace.step, self._trace.numbers)
-        return [own for step in steps for own in step.helpers.get(UNSEEDED, {}).items()]
+        return [item for step in steps for item in step.helpers.get(UNSEEDED, {}).items()]
 
     def _doubt(self, what: str, generators: Sequence[str]) -> Message | None:
         if not generators:

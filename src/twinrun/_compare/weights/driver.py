@@ -54,7 +54,7 @@ class _Folders:
         self._companions: tuple[set[Path], set[Path]] = set(), set()
 
     def compare(self, files: Files, progress: Callable[[float, str], None]) -> None:
-        self._will_read(path for side in self._sides for own in side.files for path in own.paths)
+        self._will_read(path for side in self._sides for file in side.files for path in file.paths)
 
         def in_file(number: int, share: float, name: str) -> None:
             progress((number + share) / len(files.pairs), name)
@@ -75,7 +75,9 @@ class _Folders:
             for file in files.lone[side]:
                 if not self._is_companion(file, side) and not self._is_ignored([file], False):
                     self._tally.miss(file.name, f"only {saved.label} has this file")
-            beside = [own.name for own in files.beside[side] if not self._is_companion(own, side)]
+            beside = [
+                file.name for file in files.beside[side] if not self._is_companion(file, side)
+            ]
             self._tally.mention(
                 Note.UNMATCHED(f"only {saved.label} has these beside its weights:"), beside
             )
@@ -90,11 +92,13 @@ class _Folders:
         """Whether a glob names a file or its folder. Only its very name leaves out the main one."""
         for file in files:
             place = PurePosixPath(file.name)
-            names = [own.as_posix() for own in (place, *place.parents[:-1])]
+            names = [folder.as_posix() for folder in (place, *place.parents[:-1])]
             if is_main:
                 found = glob.escape(file.name) in self._ignore
             else:
-                found = any(fnmatchcase(n, own.rstrip("/")) for n in names for own in self._ignore)
+                found = any(
+                    fnmatchcase(n, pattern.rstrip("/")) for n in names for pattern in self._ignore
+                )
             if found:
                 self._tally.mention(_IGNORED, [file.name])
                 self._tally.has_ignored_values |= file.content is Content.WEIGHTS
@@ -124,7 +128,7 @@ class _Folders:
 
 def _same_bytes(reference: File, candidate: File) -> bool:
     return len(reference.raw) == len(candidate.raw) and all(
-        same_bits(own(), theirs()) for own, theirs in zip(candidate.raw, reference.raw, strict=True)
+        same_bits(cand(), ref()) for cand, ref in zip(candidate.raw, reference.raw, strict=True)
     )
 
 
@@ -164,7 +168,7 @@ class _Contents:
         """Those that the user has not asked to ignore."""
         kept = []
         for name in names if self._ignore else ():
-            forms = {own for n in (name, name.replace("/", ".")) for own in (n, self._scope + n)}
+            forms = {form for n in (name, name.replace("/", ".")) for form in (n, self._scope + n)}
             if any(paths.matches(form, self._ignore) for form in forms):
                 self._tally.mention(_IGNORED, [self._scope + name])
                 self._tally.has_ignored_values |= self._files[side].entries[name].role is Role.VALUE

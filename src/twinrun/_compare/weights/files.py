@@ -38,10 +38,10 @@ def pair_files(sides: tuple[Saved, Saved]) -> Files:
         pairs = [FilePair(both, both[0].name, is_main=True)]
     lone: tuple[list[File], list[File]] = [], []
     beside: tuple[list[File], list[File]] = [], []
-    for side, (own, other) in enumerate((sides, sides[::-1])):
+    for side, (saved, other) in enumerate((sides, sides[::-1])):
         paired = {pair.files[side].name: pair.files[side].purpose for pair in pairs}
         is_bare = all(file.content in _TENSORS for file in other.files)
-        for file in (file for file in own.files if file.name not in paired):
+        for file in (file for file in saved.files if file.name not in paired):
             if other.is_folder:
                 is_beside = is_bare and file.content is Content.SETTINGS
             else:  # only a second model is a surprise, and not the first in another format
@@ -77,7 +77,7 @@ def _of_folders(reference: Saved, candidate: Saved) -> list[FilePair]:
         # Of several with one purpose, the main one comes last, and is kept.
         free = {key(f): f for f in sorted(left[1].values(), key=lambda f: f is candidate.main)}
         free.pop(None, None)
-        for file in sorted(left[0].values(), key=lambda own: own is not reference.main):
+        for file in sorted(left[0].values(), key=lambda file: file is not reference.main):
             if twin := free.pop(key(file), None):
                 del left[0][file.name], left[1][twin.name]
                 pairs.append(FilePair((file, twin), file.name, file is reference.main))
@@ -87,4 +87,6 @@ def _of_folders(reference: Saved, candidate: Saved) -> list[FilePair]:
         for file in left[side].values():
             if purpose(file) and (twin := others.get(purpose(file))):
                 pairs.append(FilePair((twin, file) if side else (file, twin), file.name, False))
-    return sorted(pairs, key=lambda own: (not own.is_main, own.files[0].content.value, own.name))
+    return sorted(
+        pairs, key=lambda pair: (not pair.is_main, pair.files[0].content.value, pair.name)
+    )

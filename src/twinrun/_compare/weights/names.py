@@ -70,8 +70,8 @@ def pair(files: tuple[Weights, Weights]) -> Names:
         holders = {name: file.entries[name].holder for name in values[side]}
         beside = {name for name in holders if prefixes[side] and under_prefix(name, side) is None}
         # What lies beside the prefix in one state_dict, such as a head, is a part of the model.
-        compared = {own for name, own in holders.items() if name not in beside}
-        compared |= {own for name, own in holders.items() if own and name in done}
+        compared = {held for name, held in holders.items() if name not in beside}
+        compared |= {held for name, held in holders.items() if held and name in done}
         apart = set(holders.values()) - compared
         for name, entry in file.entries.items():
             if name not in done and entry.role is not Role.LABEL:

@@ -93,7 +93,7 @@ class Tally:
                 details=(f"{name} {found.fault}",),
             )
             self._explained += found.arrays[0].size if found.arrays and is_early else 0
-        self._units += [unit(own.dtype) for own in found.arrays or () if is_float(own.dtype)]
+        self._units += [unit(array.dtype) for array in found.arrays or () if is_float(array.dtype)]
         if self._looks:
             self._table.add(0, (), [_row(Name(Phase.STATE, place, name), found, is_early)])
 
@@ -137,10 +137,10 @@ class Tally:
 def _row(name: Name, found: Difference, is_early: bool) -> Entry:
     if not found.arrays:
         return Entry(name, Ruling(Outcome.PLAIN, None), named=is_early)
-    own, theirs = found.arrays
+    candidate, reference = found.arrays
     error = found.error
-    if not found.fault and is_float(theirs.dtype):
-        error = distance(own, theirs).relative
+    if not found.fault and is_float(reference.dtype):
+        error = distance(candidate, reference).relative
     ruling = Ruling(Outcome.PLAIN if found.fault else Outcome.ROUNDING, error)
-    look = partial(close_up, own, theirs)
-    return Entry(name, ruling, None, own.size, look, named=bool(found.fault) and is_early)
+    look = partial(close_up, candidate, reference)
+    return Entry(name, ruling, None, candidate.size, look, named=bool(found.fault) and is_early)

@@ -44,36 +44,41 @@ def compare_entries(name: str, candidate: Entry, reference: Entry) -> Difference
         return Difference(doubt=unread)
     if _same_codes(candidate.quantized, reference.quantized):
         return None
-    own, theirs = _plain(candidate.read()), _plain(reference.read())
-    own, theirs = _typed_like(own, theirs), _typed_like(theirs, own)
-    if _are_same(own, theirs):
+    cand, ref = _plain(candidate.read()), _plain(reference.read())
+    cand, ref = _typed_like(cand, ref), _typed_like(ref, cand)
+    if _are_same(cand, ref):
         return None
     if unread:
         return Difference(doubt=unread)
-    if _is_opaque(own) != _is_opaque(theirs):
+    if _is_opaque(cand) != _is_opaque(ref):
         return Difference(doubt="one file holds it as bare bytes, and does not say of which type")
-    found = _judge(name, own, theirs)
+    found = _judge(name, cand, ref)
     kinds = [entry.quantized and entry.quantized.kind for entry in (candidate, reference)]
-    if found.fault and kinds[0] != kinds[1] and own.shape == theirs.shape:
+    if found.fault and kinds[0] != kinds[1] and cand.shape == ref.shape:
         forms = " against ".join(kind or "unquantized" for kind in kinds)
         return Difference(doubt=f"it is {forms}, which may be why it {found.fault}")
     return found
 
 
-def _are_same(own: Array, theirs: Array) -> bool:
+def _are_same(candidate: Array, reference: Array) -> bool:
     """Whether numbers have the same bits, or anything else the same elements."""
-    if own.shape != theirs.shape:
+    if candidate.shape != reference.shape:
         return False
-    if not (own.dtype.hasobject or theirs.dtype.hasobject) and same_bits(own, theirs):
+    if not (candidate.dtype.hasobject or reference.dtype.hasobject) and same_bits(
+        candidate, reference
+    ):
         return True
-    return not (_is_numbers(own) and _is_numbers(theirs)) and not _unequal(own, theirs).any()
+    return (
+        not (_is_numbers(candidate) and _is_numbers(reference))
+        and not _unequal(candidate, reference).any()
+    )
 
 
-def _same_codes(own: Quantized | None, theirs: Quantized | None) -> bool:
+def _same_codes(candidate: Quantized | None, reference: Quantized | None) -> bool:
     """Dequantizing takes far longer than comparing."""
-    if not (own and theirs and own.stored and theirs.stored):
+    if not (candidate and reference and candidate.stored and reference.stored):
         return False
-    return own.kind == theirs.kind and same_bits(own.stored(), theirs.stored())
+    return candidate.kind == reference.kind and same_bits(candidate.stored(), reference.stored())
 
 
 def _plain(array: Array) -> Array:
@@ -99,12 +104,12 @@ def _is_numbers(array: Array) -> bool:
     return array.dtype.kind in "biu" or is_float(array.dtype)
 
 
-def _unequal(own: Array, theirs: Array) -> Array:
+def _unequal(candidate: Array, reference: Array) -> Array:
     """Where two arrays of one shape differ, of which at least one is not of numbers."""
-    if own.dtype == theirs.dtype and not own.dtype.hasobject:
-        return np.asarray(own != theirs)
-    pairs = zip(own.reshape(-1).tolist(), theirs.reshape(-1).tolist(), strict=True)
-    return np.array([_text(a) != _text(b) for a, b in pairs], bool).reshape(own.shape)
+    if candidate.dtype == reference.dtype and not candidate.dtype.hasobject:
+        return np.asarray(candidate != reference)
+    pairs = zip(candidate.reshape(-1).tolist(), reference.reshape(-1).tolist(), strict=True)
+    return np.array([_text(a) != _text(b) for a, b in pairs], bool).reshape(candidate.shape)
 
 
 def _text(element: object) -> object:
@@ -114,31 +119,31 @@ def _text(element: object) -> object:
     return repr(element) if isinstance(element, tuple) or element != element else element
 
 
-def _judge(name: str, own: Array, theirs: Array) -> Difference:
-    arrays = (own, theirs) if _is_numbers(own) and _is_numbers(theirs) else None
-    if own.shape != theirs.shape:
-        shapes = f"has shape {list(own.shape)}, and the reference's {list(theirs.shape)}"
+def _judge(name: str, candidate: Array, reference: Array) -> Difference:
+    arrays = (candidate, reference) if _is_numbers(candidate) and _is_numbers(reference) else None
+    if candidate.shape != reference.shape:
+        shapes = f"has shape {list(candidate.shape)}, and the reference's {list(reference.shape)}"
         return Difference(arrays, shapes)
     if arrays is None:
-        return Difference(fault=_in_words(name, own, theirs))
+        return Difference(fault=_in_words(name, candidate, reference))
     # A pickle holds an array at any offset, and the compiled loops need it aligned.
-    arrays = np.require(own, requirements="A"), np.require(theirs, requirements="A")
+    arrays = np.require(candidate, requirements="A"), np.require(reference, requirements="A")
     wrong, apart = how_far_beyond(*arrays)
     if not wrong:
         return Difference(arrays)
-    text = f"differs in {wrong:,} of {count(own.size, 'element')}"
+    text = f"differs in {wrong:,} of {count(candidate.size, 'element')}"
     if apart and 0 < apart.relative < math.inf:
         return Difference(arrays, f"{text}, by {apart.relative:.1e} of its size", apart.relative)
     return Difference(arrays, text)
 
 
-def _in_words(name: str, own: Array, theirs: Array) -> str:
-    wrong = np.flatnonzero(_unequal(own, theirs))
-    text = f"differs in {wrong.size:,} of {count(own.size, 'element')}"
-    elements = [array.flat[wrong[0]] for array in (own, theirs)]
+def _in_words(name: str, candidate: Array, reference: Array) -> str:
+    wrong = np.flatnonzero(_unequal(candidate, reference))
+    text = f"differs in {wrong.size:,} of {count(candidate.size, 'element')}"
+    elements = [array.flat[wrong[0]] for array in (candidate, reference)]
     texts = [str(element) for element in elements if isinstance(element, str | bytes)]
     is_secret = any(is_secret_name(name) or masked(t) != t or _RANDOM.search(t) for t in texts)
-    if is_secret or _is_opaque(own):
+    if is_secret or _is_opaque(candidate):
         return text
     values = "is {}, and the reference's {}".format(*(writable(str(e)[:_SHOWN]) for e in elements))
-    return values if own.size == 1 else f"{text}: element {wrong[0]} {values}"
+    return values if candidate.size == 1 else f"{text}: element {wrong[0]} {values}"

@@ -76,15 +76,15 @@ function histogram(bars, width) {
 function elements(worst) {
   const exact = worst.some((own) => own[4] !== null);
   const heads = ["place", "reference", "candidate", "error", exact && "reference in float64"].filter(Boolean);
-  const lines = worst.map(([place, theirs, own, error, wide]) => html("tr", {},
-    html("th", { scope: "row" }, `[${place.join(", ")}]`), html("td", {}, theirs),
-    html("td", {}, fromFirstDifference(own, theirs)), html("td", {}, number(error)), exact && html("td", {}, wide)));
+  const lines = worst.map(([place, ref, cand, error, wide]) => html("tr", {},
+    html("th", { scope: "row" }, `[${place.join(", ")}]`), html("td", {}, ref),
+    html("td", {}, fromFirstDifference(cand, ref)), html("td", {}, number(error)), exact && html("td", {}, wide)));
   return html("div", { class: "wide" }, html("table", { id: "elements" },
     html("thead", {}, html("tr", {}, heads.map((head) => html("th", { scope: "col" }, head)))), html("tbody", {}, lines)));
 }
 
-function fromFirstDifference(own, theirs) {
+function fromFirstDifference(cand, ref) {
   const power = (digits) => digits.split("e")[1] ?? digits.indexOf(".");
-  const at = power(own) === power(theirs) ? [...own].findIndex((digit, n) => digit !== theirs[n]) : 0;
-  return at < 0 ? own : [own.slice(0, at), html("mark", {}, own.slice(at))];
+  const at = power(cand) === power(ref) ? [...cand].findIndex((digit, n) => digit !== ref[n]) : 0;
+  return at < 0 ? cand : [cand.slice(0, at), html("mark", {}, cand.slice(at))];
 }

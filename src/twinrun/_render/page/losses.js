@@ -3,12 +3,12 @@
 function aboutLosses({ losses, lockstep }) {
   const gap = ([, a, b]) => (a === b ? 0 : a === null || b === null ? Infinity : Math.abs(a - b));
   const widest = losses.reduce((a, b) => (gap(b) > gap(a) ? b : a));
-  const [step, theirs, own] = widest.map((value) => value ?? "not finite");
+  const [step, ref, cand] = widest.map((value) => value ?? "not finite");
   const how = lockstep
     ? "Both sides begin each step from the reference's weights, so the curves cannot drift apart, and a bug may leave them close."
     : "Each script trained freely. A light trace keeps the size of a loss, and not its sign.";
   return gap(widest)
-    ? `${how} They are farthest apart at step ${step}: ${theirs} in the reference, and ${own} in the candidate.`
+    ? `${how} They are farthest apart at step ${step}: ${ref} in the reference, and ${cand} in the candidate.`
     : `${how} They are equal at every step shown.`;
 }
 

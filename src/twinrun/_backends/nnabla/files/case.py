@@ -58,7 +58,7 @@ class _File:
                     "another for both sides with the variant network:NAME"
                 )
             )
-        if sum(own.network_name == name for own in proto.optimizer) > 1:
+        if sum(optimizer.network_name == name for optimizer in proto.optimizer) > 1:
             self._notes.append(Note.LEFT_OUT("only the network's first optimizer was checked"))
         if self._trains and contents.solver_state:
             self._notes.append(
@@ -68,17 +68,20 @@ class _File:
 
     def _not_run(self) -> dict[str, bytes]:
         contents, proto = self._contents, self._contents.proto
-        others = [own for own in proto.optimizer if own != self._user]
+        others = [optimizer for optimizer in proto.optimizer if optimizer != self._user]
         found = {
-            f"optimizer:{own.name}": own.SerializeToString(deterministic=True) for own in others
+            f"optimizer:{other.name}": other.SerializeToString(deterministic=True)
+            for other in others
         }
         used = {variable.name for variable in self._network.variable}
-        for network in (own for own in proto.network if own.name != self._network.name):
+        for network in (network for network in proto.network if network.name != self._network.name):
             names = (
                 v.name for v in network.variable if v.name in contents.parameters.keys() - used
             )
             values = b"".join(digest(contents.parameters[name].values) for name in names)
-            functions = (own.SerializeToString(deterministic=True) for own in network.function)
+            functions = (
+                function.SerializeToString(deterministic=True) for function in network.function
+            )
             found[f"network:{network.name}"] = b"".join(functions) + values
         found["solver-state"] = contents.solver_state
         return {name: digest_of_bytes(content) for name, content in found.items()}
@@ -86,7 +89,7 @@ class _File:
     def _results(self) -> list[str]:
         network, field = self._network, "loss_variable" if self._trains else "output_variable"
         made = [name for entry in network.function for name in entry.output]
-        if named := [own.variable_name for own in getattr(self._user, field, ())]:
+        if named := [item.variable_name for item in getattr(self._user, field, ())]:
             if unknown := [name for name in named if name not in made]:
                 raise Flaw(f"no function makes its result {unknown[0]!r}. Mend that name.")
             return named
@@ -113,7 +116,7 @@ class _File:
         sizes = [_BATCH, max(self._network.batch_size, 1)]
         if opening.inputs is not None:
             given = feeding.given_inputs(opening.inputs, entries, [*generators])
-            sizes = [len(own) for own in given.values() if own.ndim][:1] or sizes
+            sizes = [len(value) for value in given.values() if value.ndim][:1] or sizes
         for size in sizes:
             shapes = feeding.shapes_at({n: e for n, e in entries.items() if n not in given}, size)
             shapes = {name: shapes.get(name) or np.shape(given.get(name, 0)) for name in entries}
@@ -135,12 +138,14 @@ class _File:
                 model.make(np.random.RandomState(0))
                 rehearse(forward)
                 feed = self._feed(model, entries, opening)
-                first = {name: own.d for name, own in feed(0)[0].items() if name not in feed.given}
+                first = {
+                    name: array.d for name, array in feed(0)[0].items() if name not in feed.given
+                }
             except (AssertionError, IndexError, ValueError) as error:
                 raise Flaw(
                     f"NNabla cannot build it ({error!r}). Check its names and shapes."
                 ) from None
-        if drawn := {name: own for name, own in first.items() if name not in feed.generators}:
+        if drawn := {name: array for name, array in first.items() if name not in feed.generators}:
             self._notes.append(
                 Note.RANDOM_VALUES(f"the inputs were drawn at random: {describe(drawn)}")
             )

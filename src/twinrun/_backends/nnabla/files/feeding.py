@@ -42,11 +42,11 @@ def shapes_at(entries: Mapping[str, Any], size: int) -> dict[str, Shape]:
 
 def uses_of(network: Any, shapes: Mapping[str, Shape]) -> dict[str, Use]:
     inputs = {name: nn.Variable(shape) for name, shape in shapes.items()}
-    carried = {own: {name} for name, own in inputs.items()}
+    carried = {variable: {name} for name, variable in inputs.items()}
     uses = dict.fromkeys(inputs, Use())
     for node in nodes_of([*network(**inputs).values()], {}, {}):
-        for position, own in enumerate(node.inputs):
-            names = carried.get(own, set())
+        for position, variable in enumerate(node.inputs):
+            names = carried.get(variable, set())
             for output in node.outputs if node.kind in _MOVES else ():
                 carried.setdefault(output, set()).update(names)
             for name in names:
@@ -81,11 +81,11 @@ def given_inputs(
 
 def check_indices(values: Mapping[str, Array], uses: Mapping[str, Use]) -> None:
     """NNabla does not, and would read outside its arrays. It takes -1 for no label."""
-    for name, own in values.items():
+    for name, array in values.items():
         most = uses[name].choices
-        if most and not ((own >= -1) & (own < most)).all():
+        if most and not ((array >= -1) & (array < most)).all():
             raise UsageError(
-                f"The input {name!r} has values from {own.min():g} to {own.max():g}, and picks "
+                f"The input {name!r} has values from {array.min():g} to {array.max():g}, and picks "
                 f"among {most:,} classes or rows. Give whole numbers from 0 to {most - 1}."
             )
 

@@ -109,10 +109,10 @@ class _Turns:
         elif entry.type == "RepeatEnd":
             needs, runs = [(entry.input[0], every[-1])], None
         elif entry.type == "RecurrentInput":
-            made, runs = [(entry.output[0], own) for own in every], _along(entry, "Split")
+            made, runs = [(entry.output[0], variable) for variable in every], _along(entry, "Split")
             loops = [own for own in loops if own != loop]
         elif entry.type == "RecurrentOutput":
-            needs, runs = [(entry.input[0], own) for own in every], _along(entry, "Stack")
+            needs, runs = [(entry.input[0], variable) for variable in every], _along(entry, "Stack")
         inputs, outputs = ([self.name(*value) for value in part] for part in (needs, made))
         return Step(_in_turn(entry.name, loops, turns), runs, inputs, outputs), needs
 
@@ -149,7 +149,7 @@ def expanded(network: Any, results: Sequence[str]) -> list[Step]:
     flat = graph.default_graph().expand_loop_control()
     flat.outputs = [*results]
     steps = []
-    for own in flat.forward_sequence():
-        entry = None if own.name.startswith(_LOOP_CONTROL) else own.proto
-        steps.append(Step(own.name, entry, own.inputs, own.outputs))
+    for function in flat.forward_sequence():
+        entry = None if function.name.startswith(_LOOP_CONTROL) else function.proto
+        steps.append(Step(function.name, entry, function.inputs, function.outputs))
     return steps

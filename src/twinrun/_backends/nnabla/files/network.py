@@ -65,8 +65,8 @@ class Network:
         found: dict[str, float] = {}
         for _, entry, inputs, _ in self.steps:
             if entry and "BatchNormalization" in entry.type:
-                own = entry.batch_normalization_param
-                first = 3 - own.no_scale - own.no_bias
+                param = entry.batch_normalization_param
+                first = 3 - param.no_scale - param.no_bias
                 found |= dict(zip(inputs[first : first + 2], (0.0, 1.0), strict=False))
             elif entry and entry.type == "MeanSubtraction":
                 found |= dict.fromkeys(inputs[1:], 0.0)
@@ -74,14 +74,17 @@ class Network:
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         values = {name: nn.parameter.get_parameter(name) for name in self.parameters} | inputs
-        size, total = next((own.shape[0] for own in inputs.values() if own.shape), 1), 0
+        size, total = (
+            next((variable.shape[0] for variable in inputs.values() if variable.shape), 1),
+            0,
+        )
         for name, entry, needs, makes in self.steps:
-            made = [values[own] for own in needs]
+            made = [values[variable] for variable in needs]
             if entry is not None:
                 made = _connect(name, entry, made, len(makes), size)
                 self.extras.labels[made[0].parent] = name, f"{name} in {self.file}"
             values.update(zip(makes, made, strict=True))
-            total += sum(math.prod(own.shape) for own in made)
+            total += sum(math.prod(variable.shape) for variable in made)
         if total > _MOST_ELEMENTS:
             raise Flaw(
                 f"its variables hold {total:,} numbers, and twinrun runs at most "

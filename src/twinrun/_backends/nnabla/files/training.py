@@ -19,16 +19,18 @@ def intervals(entry: Any) -> dict[str, object]:
 
 def total(output: Mapping[str, Any], target: None = None) -> Any:
     """As NNabla's trainer, which starts backward with ones at every loss variable."""
-    first, *rest = (F.sum(own) if own.shape else own for own in output.values())
+    first, *rest = (F.sum(variable) if variable.shape else variable for variable in output.values())
     return sum(rest, first)
 
 
 def with_cotangent(seed: int) -> Callable[[Mapping[str, Any], None], Any]:
     def loss(output: Mapping[str, Any], target: None) -> Any:
         weighted = {}
-        for number, (name, own) in enumerate(output.items()):
-            cotangent = np.random.default_rng([seed, number]).standard_normal(own.shape, np.float32)
-            weighted[name] = own * arrays.variable(np.asarray(cotangent))
+        for number, (name, variable) in enumerate(output.items()):
+            cotangent = np.random.default_rng([seed, number]).standard_normal(
+                variable.shape, np.float32
+            )
+            weighted[name] = variable * arrays.variable(np.asarray(cotangent))
         return total(weighted)
 
     return loss
@@ -42,13 +44,15 @@ def of_optimizer(entry: Any) -> dict[str, Any]:
         why = str(error).rstrip(".") or "a custom scheduler"
         raise Flaw(f"NNabla cannot build its optimizer ({why}). Mend it, or remove it.") from None
     still = {
-        own.variable_name for own in entry.parameter_variable if own.learning_rate_multiplier <= 0
+        parameter.variable_name
+        for parameter in entry.parameter_variable
+        if parameter.learning_rate_multiplier <= 0
     }
-    listed = {own.variable_name for own in entry.parameter_variable}
+    listed = {parameter.variable_name for parameter in entry.parameter_variable}
 
     def optimizer(parameters: Mapping[str, Any]) -> Any:
         solver = private.optimizer_of(entry).solver
-        learning = {n: own for n, own in parameters.items() if _learns(n, listed, still)}
+        learning = {n: variable for n, variable in parameters.items() if _learns(n, listed, still)}
         solver.set_parameters(learning)
         return solver
 
@@ -67,7 +71,7 @@ def of_optimizer(entry: Any) -> dict[str, Any]:
 
 def _learns(name: str, listed: set[str], still: set[str]) -> bool:
     """In a loop, `w{loop}` stands for every `w[i]`."""
-    known = {_without_turns(own) for own in listed - still}
+    known = {_without_turns(name) for name in listed - still}
     return not listed or (name not in still and _without_turns(name) in known)
 
 

@@ -69,9 +69,9 @@ class PaddleEngine:
                     os.dup2(file.fileno(), number)
                 yield
             finally:
-                for number, own in enumerate(saved, 1):
-                    os.dup2(own, number)
-                    os.close(own)
+                for number, tensor in enumerate(saved, 1):
+                    os.dup2(tensor, number)
+                    os.close(tensor)
                 file.seek(0)
                 self.log = file.read().decode(errors="replace")
 

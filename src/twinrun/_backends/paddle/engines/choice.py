@@ -15,13 +15,13 @@ def engine_for(made: Sequence[variants.Variant]) -> PaddleEngine:
     asked = [variant for variant in made if variant.opaque and not variant.hooked]
     if len(asked) > 1:
         raise UsageError(f"{asked[0].text} and {asked[1].text} cannot be joined. Check each.")
-    own, kinds = next(iter(asked), None), {type(variant) for variant in made}
-    if isinstance(own, variants.ToStatic):
-        return Translated(own.full_graph)
-    if isinstance(own, variants.Inference):
-        return Predicting(own.off, own.onednn)
+    chosen, kinds = next(iter(asked), None), {type(variant) for variant in made}
+    if isinstance(chosen, variants.ToStatic):
+        return Translated(chosen.full_graph)
+    if isinstance(chosen, variants.Inference):
+        return Predicting(chosen.off, chosen.onednn)
     form = Form.PRUNED if variants.ForwardOnly in kinds else Form.WHOLE
     form = Form.TEST if variants.Eval in kinds else form
-    if own is None and form is Form.WHOLE:
+    if chosen is None and form is Form.WHOLE:
         return AsWritten()
-    return Programmed(form, own.off if own else None)
+    return Programmed(form, chosen.off if chosen else None)

@@ -38,16 +38,18 @@ class Predicting(PaddleEngine):
         bound = inspect.signature(layer.forward).bind(*args, **kwargs)
         if kwargs:
             bound.apply_defaults()
-        given = [own for own in paddle.utils.flatten([*bound.args]) if arrays.is_plain(own)]
+        given = [
+            tensor for tensor in paddle.utils.flatten([*bound.args]) if arrays.is_plain(tensor)
+        ]
         weights = [digest(arrays.to_array(tensor)) for _, tensor, _ in named_tensors(layer)]
-        key = weights, [(own.shape, own.dtype) for own in given]
+        key = weights, [(tensor.shape, tensor.dtype) for tensor in given]
         if path not in self.made or self.made[path][0] != key:
             with tempfile.TemporaryDirectory(prefix="twinrun-") as folder:
                 result = self._save(layer, bound.args, Path(folder))
                 self.made[path] = key, result, self._predictor(layer, path, Path(folder))
         _, result, predictor = self.made[path]
-        outputs = [own for own in paddle.utils.flatten(result) if arrays.is_plain(own)]
-        found = [own.clone() for own in predictor.run([own.clone() for own in given])]
+        outputs = [tensor for tensor in paddle.utils.flatten(result) if arrays.is_plain(tensor)]
+        found = [tensor.clone() for tensor in predictor.run([tensor.clone() for tensor in given])]
         return trees.swap(result, dict(zip(map(id, outputs), found, strict=True)))
 
     def _save(self, layer: Layer, args: Sequence[Any], folder: Path) -> Any:
@@ -58,10 +60,10 @@ class Predicting(PaddleEngine):
             return paddle.static.InputSpec(value.shape, value.dtype) if is_tensor else value
 
         with self.capturing("paddle.jit.save"):
-            own = copy.deepcopy(layer)
-            with pir.marking(own), private.translating():
+            duplicate = copy.deepcopy(layer)
+            with pir.marking(duplicate), private.translating():
                 specs = paddle.utils.map_structure(specified, [*args])
-                static = paddle.jit.to_static(own, input_spec=specs, full_graph=True)
+                static = paddle.jit.to_static(duplicate, input_spec=specs, full_graph=True)
                 paddle.jit.save(static, str(folder / "model"))
             return copy.deepcopy(layer)(*copy.deepcopy(args))
 
@@ -80,7 +82,7 @@ class Predicting(PaddleEngine):
         for name, said in _PASS.findall(self.log):
             fired[name] = fired.get(name, False) or bool(re.search(r"detected \[[1-9]", said))
         fired |= dict.fromkeys(sorted(self.off & {one.name for one in self.known}), False)
-        self.known = [Pass(name, own) for name, own in fired.items() if name not in _NEEDED]
+        self.known = [Pass(name, times) for name, times in fired.items() if name not in _NEEDED]
         before = folder / "model.json"
         after = folder / "_optimized.json" if weights.exists() else before
         self.graphs = pir.nodes_in(before, layer, path), pir.nodes_in(after, layer, path)
@@ -88,8 +90,8 @@ class Predicting(PaddleEngine):
 
     def evidence(self) -> str:
         fired = count(sum(one.fired for one in self.known), "pass", "passes")
-        own = count(sum(node.kind.startswith("onednn") for node in self.graphs[1]), "operator")
-        return f"Paddle Inference ran it: {fired} fired, and oneDNN took {own}"
+        observed = count(sum(node.kind.startswith("onednn") for node in self.graphs[1]), "operator")
+        return f"Paddle Inference ran it: {fired} fired, and oneDNN took {observed}"
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
         calls = "; ".join(f"config.delete_pass({name!r})" for name in passes)

@@ -59,7 +59,7 @@ def _lowered(operation: Operation) -> Any:
     kind, slots, defaults = _OTHERS.get(name, (name, "X", {}))
     given = defaults | dict(zip([*slots.lower(), *defaults], operation.args, strict=False))
     given |= {
-        key: own for key, own in operation.kwargs.items() if key != "name" and own is not None
+        key: value for key, value in operation.kwargs.items() if key != "name" and value is not None
     }
     if (unknown := given.keys() - {*slots.lower(), *defaults}) or given.pop("dtype", None):
         raise NotImplementedError(f"{name} with {', '.join(unknown) or 'dtype'} has no older form")

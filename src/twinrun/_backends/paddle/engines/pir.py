@@ -23,14 +23,14 @@ _MARK = re.compile(r"twinrun-(\d+)-")
 @contextmanager
 def marking(layer: Layer) -> Iterator[None]:
     """Paddle notes the classes around each operator. This adds which layers they are."""
-    numbers = {id(own): number for number, own in enumerate(layers_of(layer).values())}
+    numbers = {id(sublayer): number for number, sublayer in enumerate(layers_of(layer).values())}
     plain = nn.Layer._dygraph_call_func
 
-    def call(own: Layer, /, *args: Any, **kwargs: Any) -> Any:
-        if id(own) not in numbers or paddle.in_dynamic_mode():
-            return plain(own, *args, **kwargs)
-        with name_struct(f"twinrun-{numbers[id(own)]}-"):
-            return plain(own, *args, **kwargs)
+    def call(sublayer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        if id(sublayer) not in numbers or paddle.in_dynamic_mode():
+            return plain(sublayer, *args, **kwargs)
+        with name_struct(f"twinrun-{numbers[id(sublayer)]}-"):
+            return plain(sublayer, *args, **kwargs)
 
     with patched(nn.Layer, "_dygraph_call_func", call):
         yield

@@ -105,9 +105,9 @@ class Programmed(PaddleEngine):
     @contextmanager
     def _as_trained(self, layer: Layer, path: str) -> Iterator[None]:
         with ExitStack() as stack:
-            for inner, own in layers_of(layer).items():
+            for inner, sublayer in layers_of(layer).items():
                 training = self.job.trained[".".join(filter(None, (path, inner)))]
-                stack.enter_context(patched(own, "training", training))
+                stack.enter_context(patched(sublayer, "training", training))
             yield
 
     def _apply(self, name: str, program: Any) -> Pass:
@@ -153,20 +153,22 @@ def _add_backward(outputs: list[Any], sources: list[Any]) -> tuple[dict[int, str
     block = loss.block
     names = (source is not None and f"{source.name}@GRAD" for source in sources)
     gradients = [name if name and block.has_var(name) else None for name in names]
-    return {number: own.name for number, own in cotangents.items()}, gradients
+    return {number: cotangent.name for number, cotangent in cotangents.items()}, gradients
 
 
 @contextmanager
 def _noting(layer: Layer, path: str, program: Any, modules: dict[str, str]) -> Iterator[None]:
     """Fills `modules` with the layer that makes each variable."""
-    paths = {id(own): ".".join(filter(None, (path, p))) for p, own in layers_of(layer).items()}
+    paths = {
+        id(sublayer): ".".join(filter(None, (path, p))) for p, sublayer in layers_of(layer).items()
+    }
     plain = nn.Layer.__call__
 
-    def call(own: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    def call(sublayer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         ops = program.global_block().ops
-        start, result = len(ops), plain(own, *args, **kwargs)
+        start, result = len(ops), plain(sublayer, *args, **kwargs)
         for name in (name for op in ops[start:] for name in op.output_arg_names):
-            modules.setdefault(name, paths.get(id(own), path))
+            modules.setdefault(name, paths.get(id(sublayer), path))
         return result
 
     with patched(nn.Layer, "__call__", call):
@@ -190,7 +192,7 @@ class _Run:
 
     def __init__(self, captured: _Captured, given: list[Tensor], held: list[Tensor]) -> None:
         self._captured, self._held, self.sources = captured, held, [*given, *held]
-        self._feed = dict(zip(captured.inputs, (own.numpy() for own in given), strict=True))
+        self._feed = dict(zip(captured.inputs, (value.numpy() for value in given), strict=True))
         self._state = {tensor.name: tensor.numpy() for tensor in held}
         self._generator = paddle.get_rng_state()
         self.learns = bool(captured.cotangents) and paddle.is_grad_enabled()
@@ -212,19 +214,23 @@ class _Run:
         return [paddle.to_tensor(array) for array in found], scope
 
     def forward(self) -> list[Tensor]:
-        results, scope = self._execute({}, [own.name for own in self._captured.outputs])
+        results, scope = self._execute({}, [value.name for value in self._captured.outputs])
         for tensor in (tensor for tensor in self._held if tensor.stop_gradient):
             private.overwrite(tensor, np.array(scope.find_var(tensor.name).get_tensor()))
         return results
 
     def backward(self, cotangents: Sequence[Tensor]) -> list[Tensor | None]:
         captured, after = self._captured, paddle.get_rng_state()
-        given = {n: own.numpy() for n, own in enumerate(cotangents) if arrays.is_plain(own)}
+        given = {
+            n: cotangent.numpy()
+            for n, cotangent in enumerate(cotangents)
+            if arrays.is_plain(cotangent)
+        }
         names = [name for name in captured.gradients if name]
         found = dict(zip(names, self._execute(given, names)[0], strict=True))
         paddle.set_rng_state(after)
         pairs = zip(captured.gradients, self.sources, strict=True)
-        return [None if own.stop_gradient else found.get(name or "") for name, own in pairs]
+        return [None if value.stop_gradient else found.get(name or "") for name, value in pairs]
 
 
 class _Identity(paddle.autograd.PyLayer):  # type: ignore[misc]

@@ -33,7 +33,7 @@ class Functions:
         with patched(kind, "forward", staticmethod(noting)), tape.into(forward):
             result = run(*args, **kwargs)
             with self._context.aside():
-                made = [tape.made(own) for own in tensors_in(result)]
+                made = [tape.made(tensor) for tensor in tensors_in(result)]
         tape.add("function", given, made, forward, later)
         return result
 
@@ -43,7 +43,9 @@ class Functions:
             return run(ctx, *gradients)
         with tape.into(entries):
             with self._context.aside():
-                tape.add([tape.made(own) if arrays.is_plain(own) else None for own in gradients])
+                tape.add(
+                    [tape.made(tensor) if arrays.is_plain(tensor) else None for tensor in gradients]
+                )
             result = run(ctx, *gradients)
             with self._context.aside():
                 tape.add(tape.argument(flattened(result)))

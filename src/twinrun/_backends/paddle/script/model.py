@@ -43,12 +43,12 @@ class ObjectRegistry:
             kind.__new__ = staticmethod(new)
 
     def optimizers(self) -> list[Any]:
-        every = (own for own in [*self._made.values()] if not isinstance(own, nn.Layer))
-        return [own for own in every if getattr(own, "_param_groups", None)]
+        every = (made for made in [*self._made.values()] if not isinstance(made, nn.Layer))
+        return [made for made in every if getattr(made, "_param_groups", None)]
 
     def roots(self) -> list[Layer]:
         """The layers with weights that lie in no other, less a wrapper that only runs one."""
-        layers = [own for own in [*self._made.values()] if "_sub_layers" in vars(own)]
+        layers = [made for made in [*self._made.values()] if "_sub_layers" in vars(made)]
         layers = [
             layer for layer in layers if not isinstance(layer, paddle.DataParallel | _Several)
         ]
@@ -88,11 +88,11 @@ class Alone:
             )
         return 1
 
-    def first_offer(self, name: str, own: str) -> str:
-        return own
+    def first_offer(self, name: str, offer: str) -> str:
+        return offer
 
-    def of_rank_zero(self, name: str, own: str) -> str:
-        return own
+    def of_rank_zero(self, name: str, offer: str) -> str:
+        return offer
 
 
 def find(objects: ObjectRegistry, gradients_on: bool) -> "Found | None":
@@ -101,10 +101,12 @@ def find(objects: ObjectRegistry, gradients_on: bool) -> "Found | None":
     held = {id(w): one for one in objects.optimizers() for w in optimizers.weights_of(one)}
     trained = [root for root in roots if not held.keys().isdisjoint(map(id, root.parameters()))]
     chosen = (trained if gradients_on else []) or roots
-    others = [root for root in roots if not any(root is own for own in chosen)]
-    own = {id(weight) for root in trained for weight in root.parameters()} if gradients_on else ()
+    others = [root for root in roots if not any(root is optimizer for optimizer in chosen)]
+    weights = (
+        {id(weight) for root in trained for weight in root.parameters()} if gradients_on else ()
+    )
     workers = [
-        o for o in objects.optimizers() if any(id(w) in own for w in optimizers.weights_of(o))
+        o for o in objects.optimizers() if any(id(w) in weights for w in optimizers.weights_of(o))
     ]
     return Found(objects, chosen, workers, others) if chosen else None
 
@@ -151,7 +153,7 @@ class Found:
         found = self.tensors()
         shapes = [tuple(tensor.shape) for entry, tensor in found.items() if not entry.slot]
         for prefix, root in self._others.items():
-            found |= {Entry(f"{prefix}.{name}"): own for name, own, _ in named_tensors(root)}
+            found |= {Entry(f"{prefix}.{name}"): tensor for name, tensor, _ in named_tensors(root)}
         if self.trains:
             gradients = map(private.dense_gradient, self.job.weights().values())
             known = [*found.values(), *gradients]

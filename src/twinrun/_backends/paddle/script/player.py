@@ -83,8 +83,8 @@ class _Rounding:
             shown = {slot: rounded(array) for slot, array in seen.arrays.items()}
         return self._hook.see(site, replace(seen, arrays=shown))
 
-    def draw(self, call: Call | None, own: Draw, fresh: bool) -> Draw:
-        return own
+    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
+        return requested
 
 
 class _GradientHooks(GradientHooks):
@@ -121,10 +121,10 @@ class _Player:
             getattr(self, f"_play_{kind.replace(' ', '_')}")(*fields)
 
     def _read(self, value: Any) -> Any:
-        def tensor(own: dict[str, Any]) -> Any:
-            if "tensor" in own:
-                return self._tensors[own["tensor"]]
-            return self._program.constants[own["array"]].load()
+        def tensor(described: dict[str, Any]) -> Any:
+            if "tensor" in described:
+                return self._tensors[described["tensor"]]
+            return self._program.constants[described["array"]].load()
 
         return values.read(value, tensor)
 
@@ -153,9 +153,9 @@ class _Player:
         self._tensors[number] = self._tensors[weight].grad
 
     def _play_alias(self, number: int, twin: int, stopped: bool, leaf: bool) -> None:
-        own = self._tensors[twin]
-        self._tensors[number] = own = own.detach() if stopped or leaf else own
-        own.stop_gradient = stopped
+        original = self._tensors[twin]
+        self._tensors[number] = original = original.detach() if stopped or leaf else original
+        original.stop_gradient = stopped
 
     def _play_stop(self, number: int, stopped: bool) -> None:
         self._tensors[number].stop_gradient = stopped
@@ -188,15 +188,19 @@ class _Player:
     ) -> None:
         site, gradient_hooks = _site(at), self._gradient_hooks
         gradient_hooks.callers[site.call] = caller and Call(*caller)
-        gradient_hooks.bridged = frozenset(Key(site, slot) for slot, own in slots.items() if own[2])
-        leaves = [Leaf(slot, self._read(own[0]), own[1] is not None) for slot, own in slots.items()]
+        gradient_hooks.bridged = frozenset(
+            Key(site, slot) for slot, value in slots.items() if value[2]
+        )
+        leaves = [
+            Leaf(slot, self._read(value[0]), value[1] is not None) for slot, value in slots.items()
+        ]
         with paddle.set_grad_enabled(gradients_on):
             found = gradient_hooks.hook(site, leaves, arrays.trees.read_all(leaves), again)
         for slot, value, _ in (leaf for leaf in leaves if leaf.replaceable):
             self._tensors[slots[slot][1]] = found[id(value)]
 
     def _play_show(self, at: list[Any], slots: dict[str, Any]) -> None:
-        self._shower.show(_site(at), {slot: self._read(own) for slot, own in slots.items()})
+        self._shower.show(_site(at), {slot: self._read(value) for slot, value in slots.items()})
 
     def _play_show_gradient(self, at: list[Any], weight: Any) -> None:
         self._shower.show_gradient(_site(at), self._read(weight))

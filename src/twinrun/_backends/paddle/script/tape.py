@@ -49,7 +49,7 @@ class Tape:
         self._leaves = [tensor for tensor in state.values() if not tensor.stop_gradient]
         for entry, tensor in state.items():
             self.add("state", self.made(tensor), *entry, _type(tensor), tensor.stop_gradient)
-        for weight in (own for own in self._leaves if arrays.is_plain(own.grad)):
+        for weight in (leaf for leaf in self._leaves if arrays.is_plain(leaf.grad)):
             self.add("left over", self.number(weight), self.constant(arrays.to_array(weight.grad)))
 
     def add(self, *entry: Any) -> None:
@@ -129,9 +129,9 @@ class Tape:
         return number
 
     def argument(self, value: Any) -> Any:
-        def tensor(own: Any) -> Any:
-            is_array = isinstance(own, np.ndarray)
-            return {"array": self.constant(own)} if is_array else {"tensor": self.number(own)}
+        def tensor(value: Any) -> Any:
+            is_array = isinstance(value, np.ndarray)
+            return {"array": self.constant(value)} if is_array else {"tensor": self.number(value)}
 
         try:
             return values.written(value, tensor)

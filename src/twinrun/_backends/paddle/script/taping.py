@@ -42,7 +42,10 @@ class Taping:
         self._drawn, gradients_on = None, paddle.is_grad_enabled()
         result = self._kernels(operation)
         with context.aside():
-            made = [tape.made(own) if arrays.is_plain(own) else None for own in flattened(result)]
+            made = [
+                tape.made(tensor) if arrays.is_plain(tensor) else None
+                for tensor in flattened(result)
+            ]
             for tensor in operation.tensors[:1] if operation.writes else ():
                 tape.made(tensor)
             drawn = None if self._drawn is None else tape.constant(self._drawn)
@@ -68,39 +71,43 @@ class Taping:
             self._tape.lacks = f"the random numbers of {operation.name}"
             return result
         with context.aside():
-            own = arrays.to_array(result) if mask is None else mask != 0
-            handed = self._handed(operation, Draw(seed, own.shape), own)
-        self._drawn = own if handed is None else handed
+            values = arrays.to_array(result) if mask is None else mask != 0
+            handed = self._handed(operation, Draw(seed, values.shape), values)
+        self._drawn = values if handed is None else handed
         if handed is None:
             return result
         if mask is None:
             return arrays.write(handed, result)
         return draws.dropped(operation, handed, before)
 
-    def _handed(self, operation: Operation, own: Draw, numbers: Array) -> Array | None:
+    def _handed(self, operation: Operation, candidate: Draw, numbers: Array) -> Array | None:
         """The trace's numbers, if they are of this kind and are not the script's own."""
         context, is_mask = self._context, operation.name in draws.DROPOUTS
         given = operation.args[2:3] if is_mask else operation.args[1:]
-        parameters = tuple(own for own in given if type(own) in (int, float))
+        parameters = tuple(tensor for tensor in given if type(tensor) in (int, float))
         kind, handed = _MASK if is_mask else operation.name, None
-        fresh = own.seed not in self._seeds and not context.in_backward
-        self._seeds.add(own.seed)
-        chosen = context.hook.draw(context.call, own, fresh)
-        theirs = self._steering.draws.get(chosen.seed)
-        if theirs and theirs.values and (theirs.kind, theirs.parameters) == (kind, parameters):
-            whole = theirs.values.load()
+        fresh = candidate.seed not in self._seeds and not context.in_backward
+        self._seeds.add(candidate.seed)
+        chosen = context.hook.draw(context.call, candidate, fresh)
+        reference = self._steering.draws.get(chosen.seed)
+        if (
+            reference
+            and reference.values
+            and (reference.kind, reference.parameters) == (kind, parameters)
+        ):
+            whole = reference.values.load()
             whole = whole if chosen.rows is None else whole.take(chosen.rows, chosen.axis)
             if whole.size == numbers.size and not np.array_equal(whole.ravel(), numbers.ravel()):
                 handed = whole.reshape(numbers.shape)
-                self.redrawn.add(own.seed)
-        elif theirs and theirs.kind != kind:
+                self.redrawn.add(candidate.seed)
+        elif reference and reference.kind != kind:
             context.current_stats().drew_unshared = True
         kept = self._steering.keep(numbers if handed is None else handed)
-        self._tape.draws.setdefault(own.seed, Drawn(kind, parameters, kept))
+        self._tape.draws.setdefault(candidate.seed, Drawn(kind, parameters, kept))
         return handed
 
 
 def flattened(result: Any) -> list[Any]:
     if type(result) in (tuple, list):
-        return [own for item in result for own in flattened(item)]
+        return [tensor for item in result for tensor in flattened(item)]
     return [result]

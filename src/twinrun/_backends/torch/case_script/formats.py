@@ -116,8 +116,8 @@ def save_rest(folder: Path, helpers: Sequence[Any]) -> None:
 
 
 def load_rest(folder: Path, helpers: Sequence[Any], generators_only: bool = False) -> None:
-    own = _rest(folder, Team().rank)
-    rest = _read(own if own.exists() else _rest(folder, 0))
+    path = _rest(folder, Team().rank)
+    rest = _read(path if path.exists() else _rest(folder, 0))
     for helper, state in () if generators_only else zip(helpers, rest["helpers"], strict=False):
         helper.load_state_dict(state)
     flags.set_generator_states(rest["generators"])

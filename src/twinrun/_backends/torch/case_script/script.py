@@ -61,9 +61,9 @@ class _Run:
 
     def _choose_format(self, saving: order.Saving) -> None:
         loaded = self._loaded
-        own = loaded.case.save, loaded.case.load
-        name = saving.format or ("own" if any(own) else saving.fallback)
-        if name == "own" and not all(own):
+        functions = loaded.case.save, loaded.case.load
+        name = saving.format or ("own" if any(functions) else saving.fallback)
+        if name == "own" and not all(functions):
             raise UsageError(
                 f"{loaded.name} needs both save(folder, model, optimizers) and load(folder, model, "
                 "optimizers). Define them, or choose another format, as with format=torch."
@@ -140,8 +140,8 @@ class _Run:
             batch = self._loaded.batch(step)
         made = {}
         for tensor in trees.tensors(batch):
-            own = self._job.converted(tensor.detach().clone())
-            made[id(tensor)] = own.requires_grad_(tensor.requires_grad)
+            converted = self._job.converted(tensor.detach().clone())
+            made[id(tensor)] = converted.requires_grad_(tensor.requires_grad)
         return trees.copied(batch, made)
 
     def _smaller_step(self, step: int) -> None:

@@ -48,8 +48,8 @@ class TorchEngine:
     precision: str | None = None  # if it is narrower than the model's
     covered: Collection[str] | None = None
 
-    def __init__(self, off: frozenset[str], own: "UserPasses[Any] | None") -> None:
-        self._always_off, self._own = off, own
+    def __init__(self, off: frozenset[str], user_passes: "UserPasses[Any] | None") -> None:
+        self._always_off, self._own = off, user_passes
         self.aim = Aim()
         self.parts: list[str] = []
         self.upcast: Upcast | None = None
@@ -174,8 +174,8 @@ class TorchEngine:
         def marked(nodes: list[Node]) -> set[str]:
             if culprit is None:
                 return set()
-            own = {node.name for node in nodes if node.module == culprit}
-            return own or {n.name for n in nodes if paths.is_inside(n.module or "", culprit)}
+            blamed = {node.name for node in nodes if node.module == culprit}
+            return blamed or {n.name for n in nodes if paths.is_inside(n.module or "", culprit)}
 
         before, after = self._drawn
         return Drawing(before, after, (marked(before), marked(after)))

@@ -62,11 +62,11 @@ def make(specs: Sequence[Spec], loaded: "Loaded", file: Path | None = None) -> "
         check_known(spec.text, off, base.fx_passes(functions).names)
     if file or "onnxruntime" in by_name:
         return _onnx(by_name.get("onnxruntime"), file, functions, off)
-    own = None if functions is None else base.fx_passes(functions)
+    user_passes = None if functions is None else base.fx_passes(functions)
     if spec := by_name.get("export"):
-        return export.Export(off, own, ExportSettings(spec).flag("dynamic"))
+        return export.Export(off, user_passes, ExportSettings(spec).flag("dynamic"))
     if (spec := by_name.get("compile")) is None:
-        return export.Trace(off, own, dynamic=False)
+        return export.Trace(off, user_passes, dynamic=False)
 
     from twinrun._backends.torch.engines import compile, inductor
 
@@ -80,7 +80,7 @@ def make(specs: Sequence[Spec], loaded: "Loaded", file: Path | None = None) -> "
         optimizer=settings.optimizer,
         only=tuple(filter(None, spec.options.get("only", "").split(","))),
     )
-    return compile.Compile(off | settings.off, own, compiler)
+    return compile.Compile(off | settings.off, user_passes, compiler)
 
 
 def _onnx(
@@ -97,7 +97,7 @@ def _onnx(
 
     settings = RuntimeSettings(spec) if spec else None
     runtime = (Runtime.of(settings) if settings else Runtime()).without(off)
-    own = None if functions is None else onnx_passes(functions)
+    user_passes = None if functions is None else onnx_passes(functions)
     if file:
-        return onnx.OnnxFile(file, runtime, own)
-    return onnx.OnnxExport(runtime, own, dynamic=bool(settings and settings.dynamic))
+        return onnx.OnnxFile(file, runtime, user_passes)
+    return onnx.OnnxExport(runtime, user_passes, dynamic=bool(settings and settings.dynamic))

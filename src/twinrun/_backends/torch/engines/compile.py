@@ -41,9 +41,9 @@ class Compile(TorchEngine):
     float64 = Float64.COSTLY
 
     def __init__(
-        self, off: frozenset[str], own: "UserPasses[Any] | None", compiler: Compiler
+        self, off: frozenset[str], user_passes: "UserPasses[Any] | None", compiler: Compiler
     ) -> None:
-        super().__init__(off, own)
+        super().__init__(off, user_passes)
         self._compiler, self._switches = compiler, inductor.Switches()
         self.covered: set[str] = set()
         self._graphs = self._update_graphs = 0

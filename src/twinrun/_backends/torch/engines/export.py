@@ -138,8 +138,10 @@ class _Program:
 class Export(TorchEngine):
     tool = "torch.export"
 
-    def __init__(self, off: frozenset[str], own: "UserPasses[Any] | None", dynamic: bool) -> None:
-        super().__init__(off, own)
+    def __init__(
+        self, off: frozenset[str], user_passes: "UserPasses[Any] | None", dynamic: bool
+    ) -> None:
+        super().__init__(off, user_passes)
         self._dynamic = dynamic
         self._operators = 0
         self._guards: _Guards | None = None  # of its latest run with free axes

@@ -76,8 +76,10 @@ class OnnxExport(Export):
     for_inference = True
     shares_draws = False
 
-    def __init__(self, runtime: Runtime, own: "UserPasses[Any] | None", dynamic: bool) -> None:
-        super().__init__(runtime.off, own, dynamic)
+    def __init__(
+        self, runtime: Runtime, user_passes: "UserPasses[Any] | None", dynamic: bool
+    ) -> None:
+        super().__init__(runtime.off, user_passes, dynamic)
         self._runtime = runtime
         self._side: OnnxSide | None = None
         self._tables: dict[Any, Any] = {}  # a user may register operators between two checks
@@ -93,7 +95,7 @@ class OnnxExport(Export):
             exported, inputs = self._exported(invocation, not self._dynamic), inputs_of(invocation)
             axes = list(axes_of(exported.side.model()).values())
             lengths = (
-                zip(own, t.shape, strict=False) for own, t in zip(axes, inputs, strict=False)
+                zip(free, t.shape, strict=False) for free, t in zip(axes, inputs, strict=False)
             )
             if all(isinstance(axis, str) or axis == n for both in lengths for axis, n in both):
                 self._note_axes(inputs, axes)
@@ -160,7 +162,7 @@ class OnnxExport(Export):
         # A listing has only a loop's first round, and a later one may take another branch.
         left = [name for name, is_taken in listing.branches.items() if not is_taken]
         for name, node in graph.protos.items():
-            if node.op_type != "If" and any(own.startswith(f"{name}/body/") for own in left):
+            if node.op_type != "If" and any(value.startswith(f"{name}/body/") for value in left):
                 ran = wide.bodies_run(graph.model, name, node, {**graph.constants, **tensors})
                 listing.branches |= dict.fromkeys(ran.intersection(left), True)
 
@@ -236,8 +238,8 @@ class OnnxFile(OnnxExport):
 
     has_own_weights = True
 
-    def __init__(self, path: Path, runtime: Runtime, own: "UserPasses[Any] | None") -> None:
-        super().__init__(runtime, own, dynamic=False)
+    def __init__(self, path: Path, runtime: Runtime, user_passes: "UserPasses[Any] | None") -> None:
+        super().__init__(runtime, user_passes, dynamic=False)
         self._path, self._model = path, read_model(path)
         self._graph = OnnxGraph(self._model, Runtime())
         self.quantized = any(node.quantizes for node in self._graph.nodes)
@@ -272,17 +274,17 @@ class OnnxFile(OnnxExport):
         """The file's outputs in the places of the model's."""
         leaves = [x for x in trees.leaves(template, everything=True) if isinstance(x.value, Tensor)]
         slots = {id(tensor): slot for slot, tensor, _ in reversed(leaves)}  # one may come twice
-        theirs = {slots[id(tensor)]: tensor for tensor in distinct_tensors(template)}
+        reference = {slots[id(tensor)]: tensor for tensor in distinct_tensors(template)}
         names = {
             first: [n for s, t, _ in leaves if t is tensor for n in _names_of(s, template)]
-            for first, tensor in theirs.items()
+            for first, tensor in reference.items()
         }
-        paired = pair_outputs(outputs, theirs, names.__getitem__)
-        self.notes = output_notes(list(outputs), list(theirs), paired)
+        paired = pair_outputs(outputs, reference, names.__getitem__)
+        self.notes = output_notes(list(outputs), list(reference), paired)
         given = {slot: outputs[name] for name, slot in paired.items()}
         self.lacking = {s: names[slots[id(t)]] for s, t, _ in leaves if slots[id(t)] not in given}
         # An output that the file lacks is left empty, and so is found, or ignored by its name.
-        return rebuilt(template, [given.get(slot, t.new_empty(0)) for slot, t in theirs.items()])
+        return rebuilt(template, [given.get(slot, t.new_empty(0)) for slot, t in reference.items()])
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
         if passes:

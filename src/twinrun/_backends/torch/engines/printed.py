@@ -40,11 +40,11 @@ def _assignments(text: str) -> Iterator[tuple[str, ast.expr]]:
             statements = ast.parse(line.strip()).body
         except SyntaxError:  # the head of a class or a function
             continue
-        for own in statements[:1]:
-            if isinstance(own, ast.AnnAssign) and own.value:
-                yield ast.unparse(own.target), own.value
-            elif isinstance(own, ast.Assign):
-                yield ast.unparse(own.targets[0]), own.value
+        for statement in statements[:1]:
+            if isinstance(statement, ast.AnnAssign) and statement.value:
+                yield ast.unparse(statement.target), statement.value
+            elif isinstance(statement, ast.Assign):
+                yield ast.unparse(statement.targets[0]), statement.value
 
 
 def _number(node: ast.expr) -> float | None:

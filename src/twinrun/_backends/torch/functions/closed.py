@@ -35,18 +35,22 @@ def closed_over(function: Any, output: Any, ends: Collection[Any]) -> dict[str, 
     """
     names = {id(tensor): name.replace(".", "_") for name, tensor in _variables(function)}
     leaves = filter(arrays.is_plain, _leaves_behind(output, ends))
-    return {names.get(id(own), f"weight_{n}"): own for n, own in enumerate(leaves)}
+    return {names.get(id(leaf), f"weight_{n}"): leaf for n, leaf in enumerate(leaves)}
 
 
 def contents(weights: Mapping[str, Tensor]) -> dict[str, bytes]:
     return {name: digest(arrays.to_array(weight)) for name, weight in weights.items()}
 
 
-def twins(theirs: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, str]:
+def twins(reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]) -> dict[str, str]:
     """The candidate's name for each weight of the reference that it holds too, or a copy of."""
-    found = {a: b for a, first in theirs.items() for b, second in own.items() if first is second}
-    waiting = {name: held for name, held in contents(own).items() if name not in found.values()}
-    for name, content in contents(theirs).items():
+    found = {
+        a: b for a, first in reference.items() for b, second in candidate.items() if first is second
+    }
+    waiting = {
+        name: held for name, held in contents(candidate).items() if name not in found.values()
+    }
+    for name, content in contents(reference).items():
         alike = [other for other in waiting if waiting[other] == content]
         if name not in found and alike:
             found[name] = name if name in alike else alike[0]

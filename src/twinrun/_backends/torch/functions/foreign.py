@@ -43,13 +43,14 @@ class Foreign:
         made = {id(leaf.value): _as_array(leaf.value) for leaf in trees.leaves(args)}
         with np.errstate(all="ignore"):
             result = self._function(*mapped(args, lambda value: made.get(id(value), value)))
-        own: dict[int, Tensor] = {}
+        originals: dict[int, Tensor] = {}
         for tensor in (leaf.value for leaf in trees.leaves(args) if leaf.replaceable):
             array = made[id(tensor)]
             if array.tobytes() != _as_array(tensor).tobytes():
-                own[id(array)] = tensor.copy_(as_tensor(array))
+                originals[id(array)] = tensor.copy_(as_tensor(array))
         return mapped(
-            result, lambda value: own[id(value)] if id(value) in own else _as_result(value)
+            result,
+            lambda value: originals[id(value)] if id(value) in originals else _as_result(value),
         )
 
     def _is_narrow(self, args: tuple[Any, ...], result: Any) -> bool:

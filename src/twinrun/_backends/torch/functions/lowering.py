@@ -114,8 +114,10 @@ class Lowered:
 
     def _keep_weights(self, names: Mapping[str, str]) -> None:
         """`names` gives its own name for each of the reference's."""
-        self.calling.weights = {theirs: self._closed[own] for theirs, own in names.items()}
-        lone = {name: own for name, own in self._closed.items() if name not in names.values()}
+        self.calling.weights = {
+            reference: self._closed[candidate] for reference, candidate in names.items()
+        }
+        lone = {name: weight for name, weight in self._closed.items() if name not in names.values()}
         self.lone_weights = b"".join(closed.contents(lone).values())
 
     def _find_way(self) -> _Outcome:
@@ -220,7 +222,9 @@ class Lowered:
         self.results = len(trees.leaves(output))
         meant = {arrays.place(tensor) for tensor in outcome.constants if arrays.is_plain(tensor)}
         plain = (leaf for leaf in trees.leaves(output) if leaf.replaceable and outcome.has_gradient)
-        self.constants = frozenset(slot for slot, own, _ in plain if arrays.place(own) in meant)
+        self.constants = frozenset(
+            slot for slot, tensor, _ in plain if arrays.place(tensor) in meant
+        )
         if like is None and not trees.leaves(output, everything=True):
             raise NothingCompared(
                 nothing_compared(

@@ -40,13 +40,13 @@ def true_view(output: Tensor, handed: Handed, sums: Sums) -> tuple[Tensor, int] 
     base = output if id(output) in handed else private.base_of(output)
     if base is None or id(base) not in handed or not output.requires_grad:
         return None
-    own, original = handed[id(base)]
-    if own.untyped_storage() is not original.untyped_storage() or not original.requires_grad:
+    alias, original = handed[id(base)]
+    if alias.untyped_storage() is not original.untyped_storage() or not original.requires_grad:
         return None
-    if private.version(own) or private.has_hooks(own) or private.has_hooks(output):
+    if private.version(alias) or private.has_hooks(alias) or private.has_hooks(output):
         return None
     node, bare = output.grad_fn, True
-    while node is not own.grad_fn:
+    while node is not alias.grad_fn:
         # A Function may return a view and still change its gradient.
         if node is None or isinstance(node, torch.autograd.function.FunctionCtx):
             return None

@@ -19,7 +19,10 @@ def _attributes(weights: Mapping[str, Tensor]) -> Iterator[Held]:
 
 def _in_numpy(most: int) -> Iterator[Held]:
     for kind, items in of_arrays(most):
-        yield kind, {key: own for key, array in items.items() for own in arrays.sharing(array)}
+        yield (
+            kind,
+            {key: tensor for key, array in items.items() for tensor in arrays.sharing(array)},
+        )
 
 
 def _address(tensor: Any) -> int | None:
@@ -28,7 +31,7 @@ def _address(tensor: Any) -> int | None:
 
 def find(model: nn.Module, known: Collection[Tensor]) -> dict[Entry, Tensor]:
     """`known` are the tensors of all models and optimizers."""
-    weights = {name: own for name, own in model.named_parameters() if arrays.is_plain(own)}
+    weights = {name: weight for name, weight in model.named_parameters() if arrays.is_plain(weight)}
     shapes = [tuple(t.shape) for t in (*weights.values(), *model.buffers()) if arrays.is_plain(t)]
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     flat = sum(weight.numel() for weight in learning) if learning[1:] else -1

@@ -78,16 +78,16 @@ class Draws:
             kind, parameters, numbers = _MASK, (1 - named["dropout_p"],), drawn.clone()
         values = None if numbers is None else arrays.to_array(numbers)
         values = values != 0 if values is not None and kind == _MASK else values
-        own = Draw(seed, () if numbers is None else tuple(numbers.shape))
+        candidate = Draw(seed, () if numbers is None else tuple(numbers.shape))
         fresh = seed not in self._earlier and not private.in_backward()
         self._earlier.add(seed)
-        chosen = context.hook.draw(context.call, own, fresh)
-        theirs = self._steering.draws.get(chosen.seed)
-        if theirs and (theirs.kind != kind or theirs.values is None or values is None):
-            stats.drew_unshared |= chosen != own or theirs.kind != kind
-        elif theirs and theirs.values and numbers is not None and values is not None:
-            handed = _part(theirs.values.load(), chosen, values)
-            same = np.allclose(theirs.parameters, parameters, rtol=1e-12, atol=0)
+        chosen = context.hook.draw(context.call, candidate, fresh)
+        reference = self._steering.draws.get(chosen.seed)
+        if reference and (reference.kind != kind or reference.values is None or values is None):
+            stats.drew_unshared |= chosen != candidate or reference.kind != kind
+        elif reference and reference.values and numbers is not None and values is not None:
+            handed = _part(reference.values.load(), chosen, values)
+            same = np.allclose(reference.parameters, parameters, rtol=1e-12, atol=0)
             if same and handed is not None and not np.array_equal(handed, values):
                 self.redrawn.add(seed)
                 arrays.write(values := handed, numbers)

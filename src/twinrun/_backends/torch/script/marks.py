@@ -145,7 +145,7 @@ class MarkedBoundaries(Boundaries):
         self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor], inputs: _Inputs
     ) -> dict[int, Tensor]:
         """The caller's own tensors, for those outputs that are the module's inputs as they came."""
-        handed, returned = {id(own): leaf for own, leaf in inputs}, {}
+        handed, returned = {id(tensor): leaf for tensor, leaf in inputs}, {}
         for slot, value, _ in (leaf for leaf in leaves if id(leaf.value) in handed):
             original, passed = handed[id(value)].value, found.get(id(value), value)
             with self._context.aside():
@@ -159,7 +159,7 @@ class MarkedBoundaries(Boundaries):
     def _mute(self, site: Site, slot: str, inputs: _Inputs, source: int) -> None:
         """No gradient passes this output, nor the input that it is made of."""
         entry = Site(Role.INPUT, *site.call)
-        keys = {Key(entry, leaf.slot) for own, leaf in inputs if id(own) == source}
+        keys = {Key(entry, leaf.slot) for tensor, leaf in inputs if id(tensor) == source}
         self.muted |= keys | {Key(site, slot)}
         self._gaps.forget(keys | {Key(site, slot)})
 
@@ -167,7 +167,7 @@ class MarkedBoundaries(Boundaries):
         self, site: Site, leaves: list[trees.Leaf], found: Mapping[int, Tensor], inputs: _Inputs
     ) -> dict[int, Tensor]:
         views = {}
-        handed = {id(own): (own, leaf.value) for own, leaf in inputs}
+        handed = {id(tensor): (tensor, leaf.value) for tensor, leaf in inputs}
         for slot, value, _ in (leaf for leaf in leaves if id(leaf.value) in found):
             replaced = found[id(value)].untyped_storage() is not value.untyped_storage()
             if made := not replaced and aliases.true_view(value, handed, self._sums):
@@ -229,15 +229,15 @@ class MarkedTraining(Training):
     def _see_gradient(self, site: Site, scale: float) -> None:
         weight, tape = self._weights[site.path], self._tape
         with self._context.aside():
-            own = sharding.local(weight.grad)
+            gradient = sharding.local(weight.grad)
             if site.role is Role.CARRIED_GRADIENT:
-                tape.hold_gradient(own)
-            before = tape.shown(own)
+                tape.hold_gradient(gradient)
+            before = tape.shown(gradient)
         super()._see_gradient(site, scale)
         with self._context.aside():
             after = None
             if arrays.is_plain(now := sharding.local(weight.grad)):
-                after = before if now is own else tape.made(now)
+                after = before if now is gradient else tape.made(now)
             tape.mark(site, {"": [before, after]}, _scaled(scale))
 
     def _see_update(

@@ -65,11 +65,11 @@ class Found:
         """With None for `others`, nothing outside the model is looked at."""
         self._objects, self.trains = objects, trains
         model = roots[0] if len(roots) == 1 else _Several(roots)
-        own = {id(weight) for weight in model.parameters()}
+        weights = {id(weight) for weight in model.parameters()}
         optimizers = [
             optimizer
             for optimizer in (objects.optimizers() if trains else ())
-            if not own.isdisjoint(held_by([optimizer]))
+            if not weights.isdisjoint(held_by([optimizer]))
         ]
         made = (weight for weight in model.parameters() if not nn.parameter.is_lazy(weight))
         own_type = arrays.main_type(made) or torch.float32
@@ -93,8 +93,8 @@ class Found:
     @cached_property
     def structure(self) -> ModelStructure:
         model, births = self.job.model, self._objects.births
-        own = describe.structure(model, describe.sources(model, births), ())
-        return describe.with_beside(own, self.job.beside, births)
+        described = describe.structure(model, describe.sources(model, births), ())
+        return describe.with_beside(described, self.job.beside, births)
 
     def environment(self) -> Mapping[str, str]:
         device = self.job.device
@@ -183,8 +183,8 @@ class Found:
 
 def _state_like(stored: Stored, weight: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
     values = arrays.new_tensor(stored.load())
-    if values.shape == (own := sharding.local(weight)).shape:
-        values = torch.empty_like(own, dtype=values.dtype, requires_grad=False).copy_(values)
+    if values.shape == (shard := sharding.local(weight)).shape:
+        values = torch.empty_like(shard, dtype=values.dtype, requires_grad=False).copy_(values)
         return sharding.sharded_like(weight, values)
     beside = values.ndim or any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
     return values.to(weight.device) if beside else values

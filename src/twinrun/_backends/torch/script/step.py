@@ -136,8 +136,8 @@ class Watched(Unwatched):
         self.check()
         self._training.finish(None)
         self.leave()
-        own = arrays.main_type(job.model.parameters()) or job.own_type
-        precision = own if own == torch.float64 else self._boundaries.cast or own
+        dtype = arrays.main_type(job.model.parameters()) or job.own_type
+        precision = dtype if dtype == torch.float64 else self._boundaries.cast or dtype
         name = with_tf32(arrays.type_name(precision), TF32 in job.observed)
         name = with_beside(job, context.stats, name)
         taken = Taken(

@@ -29,9 +29,11 @@ def _run_unwatched(node: Any, results: Any, given: Any) -> None:
     # Checkpointing hands out a saved tensor only once, and then the watched result must do.
     with private.no_modes(), torch.no_grad(), suppress(CheckpointError):
         plain = node(*given)
-        for own, exact in zip(results, plain if isinstance(plain, tuple) else [plain], strict=True):
-            if own is not None and exact is not None and own.shape == exact.shape:
-                own.data.copy_(exact)
+        for result, exact in zip(
+            results, plain if isinstance(plain, tuple) else [plain], strict=True
+        ):
+            if result is not None and exact is not None and result.shape == exact.shape:
+                result.data.copy_(exact)
 
 
 def is_hook(node: Any) -> bool:

@@ -32,12 +32,12 @@ class Team:
     def has_group(self) -> bool:
         return has_group()
 
-    def first_offer(self, name: str, own: str) -> str:
+    def first_offer(self, name: str, offer: str) -> str:
         if not has_group():
-            return own
-        return str(group_store().compare_set(f"twinrun/{name}", "", own).decode())
+            return offer
+        return str(group_store().compare_set(f"twinrun/{name}", "", offer).decode())
 
-    def of_rank_zero(self, name: str, own: str) -> str:
+    def of_rank_zero(self, name: str, offer: str) -> str:
         if not (has_group() and self.rank):
-            return self.first_offer(name, own)
+            return self.first_offer(name, offer)
         return str(group_store().get(f"twinrun/{name}").decode())

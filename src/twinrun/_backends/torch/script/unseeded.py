@@ -48,11 +48,11 @@ class Unseeded:
         self._latest = self.marks() | self._of_pytorch() if self._entropy else {}
 
     def as_step_begins(self) -> Settings:
-        now = self.marks() | (own := self._of_pytorch())
+        now = self.marks() | (generators := self._of_pytorch())
         between = [name for name, mark in self._latest.items() if now.get(name, mark) != mark]
         self._entropy = entropy.Entropy()
         found = dict.fromkeys(self._entropy.used(), EARLIER)
-        if own and _state() != self._first:
+        if generators and _state() != self._first:
             found[FRAMEWORKS_GENERATOR] = EARLIER if self._loaded else FOR_WEIGHTS
         return found | dict.fromkeys(between, BETWEEN_STEPS)
 

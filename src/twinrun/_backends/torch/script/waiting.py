@@ -41,6 +41,6 @@ class Waiting:
 
     def holds_step(self, calling: nn.Module | None = None) -> bool:
         """A model that is called anew waits no more."""
-        waiting = {key for key, own in self._weights.items() if own - self._updated}
+        waiting = {key for key, weight in self._weights.items() if weight - self._updated}
         repeats = max(self._updates.values(), default=0) > 1
         return bool(waiting) and id(calling) not in waiting and not repeats

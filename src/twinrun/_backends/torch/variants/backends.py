@@ -70,10 +70,10 @@ class Device(Variant):
         """The case was written for another device, so a complaint about one is no fault of its."""
         return bool(_ABOUT_DEVICES.search(str(error))) and not _KERNEL_FAULT.search(str(error))
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        theirs = {sign for sign in other if sign.startswith("device:")}
-        used = sorted(sign for sign in own if sign.startswith(f"device:{self.device}"))
-        if not used or (theirs == {s for s in own if s.startswith("device:")}):
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        elsewhere = {sign for sign in other if sign.startswith("device:")}
+        used = sorted(sign for sign in observed if sign.startswith(f"device:{self.device}"))
+        if not used or (elsewhere == {s for s in observed if s.startswith("device:")}):
             raise NoEffect("both sides ran on the same device")
         return f"operators ran on {used[0].removeprefix('device:')}"
 
@@ -96,8 +96,8 @@ class ChannelsLast(Variant):
             tensor.data = self._convert(tensor.data)
         job.conversions.append(self._convert)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if "channels-last" not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if "channels-last" not in observed:
             raise NoEffect("no operator got a tensor whose layout it changes")
         if "channels-last" in other and not self._changed:
             raise NoEffect("the case is channels-last already")
@@ -111,8 +111,8 @@ class NoOneDNN(Variant):
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
         return flags.using({"mkldnn.enabled": False})
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if "onednn" in other and "onednn" not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if "onednn" in other and "onednn" not in observed:
             return "oneDNN's kernels ran on the other side, and not on this one"
         if bits_differ:
             return "switching oneDNN off changed bits"
@@ -184,8 +184,8 @@ class Prepacked(Variant):
         words = "mkldnn", "onednn", "torchscript", "does not require grad"
         return any(word in str(error).lower() for word in words)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if "prepacked" not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if "prepacked" not in observed:
             raise NoEffect("none of the converted layers was called")
         return "layers ran on weights in oneDNN's layout"
 
@@ -202,11 +202,11 @@ class Threads(Variant):
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
         return flags.using({"threads": self._threads})
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         sign = f"threads:{self._threads}"
         if sign in other:
             raise NoEffect(f"the other side runs on {self._threads} too")
-        if sign not in own and not bits_differ:
+        if sign not in observed and not bits_differ:
             raise NoEffect("no operator is large enough to be shared between threads")
         return f"operators ran on {count(self._threads, 'thread')}"
 
@@ -252,18 +252,18 @@ class Attention(Variant):
         # Most fused kernels have no float64.
         return sdpa_kernel(SDPBackend.MATH if wide else self._BACKENDS[self._backend])
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        mine, theirs = _attention_kernels(own), _attention_kernels(other)
-        if mine == theirs:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        here, elsewhere = _attention_kernels(observed), _attention_kernels(other)
+        if here == elsewhere:
             raise NoEffect(
-                f"both sides ran {' and '.join(sorted(mine))} attention"
-                if mine
+                f"both sides ran {' and '.join(sorted(here))} attention"
+                if here
                 else "the model never calls scaled_dot_product_attention"
             )
-        mine_text, their_text = (
-            " and ".join(sorted(kernels)) or "eager" for kernels in (mine, theirs)
+        here_text, elsewhere_text = (
+            " and ".join(sorted(kernels)) or "eager" for kernels in (here, elsewhere)
         )
-        return f"{mine_text} attention ran in place of {their_text}"
+        return f"{here_text} attention ran in place of {elsewhere_text}"
 
 
 def _attention_kernels(observed: Observed) -> set[str]:

@@ -27,8 +27,8 @@ class _Kernels(Variant):
     def explains(self, error: BaseException) -> bool:
         return self.setting in str(error).lower() and "support" in str(error)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        kernels = sorted(sign for sign in own - other if sign.startswith(f"_{self.setting}_"))
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        kernels = sorted(sign for sign in observed - other if sign.startswith(f"_{self.setting}_"))
         if not kernels:
             raise NoEffect(f"no {self.setting} kernel ran that the other side did not run too")
         return f"the update ran {', '.join(kernels[:3])}"

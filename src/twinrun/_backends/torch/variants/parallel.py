@@ -126,9 +126,9 @@ class Parallel(Variant):
     def explains(self, error: BaseException) -> bool:
         return "DTensor" in str(error) or "sharding strategy" in str(error)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         text = f"it ran on {count(self.ranks, 'rank')} under {self.engine}"
-        names = sorted({sign.partition("::")[2].strip("_") for sign in own if "c10d" in sign})
+        names = sorted({sign.partition("::")[2].strip("_") for sign in observed if "c10d" in sign})
         return f"{text}, with {', '.join(names)}" if names else text
 
 
@@ -159,8 +159,8 @@ class DDP(Parallel):
     def between_steps(self, job: Job) -> None:
         with torch.no_grad():
             for buffer in job.model.buffers():
-                distributed.broadcast(own := buffer.contiguous(), 0)
-                buffer.copy_(own)
+                distributed.broadcast(contiguous := buffer.contiguous(), 0)
+                buffer.copy_(contiguous)
 
 
 def _route(module: nn.Module, wrapper: Callable[..., Any]) -> None:
@@ -210,13 +210,13 @@ def _for_some_weights(
     optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], **defaults: Any
 ) -> torch.optim.Optimizer:
     """A class need not take its own defaults as arguments, so the case's optimizer is copied."""
-    own = object.__new__(type(optimizer))
-    vars(own).update(vars(optimizer))
-    torch.optim.Optimizer.__init__(own, groups, defaults)
+    wrapped = object.__new__(type(optimizer))
+    vars(wrapped).update(vars(optimizer))
+    torch.optim.Optimizer.__init__(wrapped, groups, defaults)
     for weight in (weight for group in groups for weight in group["params"]):
         if weight in optimizer.state:
-            own.state[weight] = copy.copy(optimizer.state[weight])
-    return own
+            wrapped.state[weight] = copy.copy(optimizer.state[weight])
+    return wrapped
 
 
 class FSDP(Parallel):
@@ -275,5 +275,5 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
         return [id(weight) for _, weight in module.named_parameters(remove_duplicate=False)]
 
     every = Counter(uses(model))
-    own = ((block, Counter(uses(block))) for block in items(model))
-    return [block for block, found in own if all(every[key] == n for key, n in found.items())]
+    counted = ((block, Counter(uses(block))) for block in items(model))
+    return [block for block, found in counted if all(every[key] == n for key, n in found.items())]

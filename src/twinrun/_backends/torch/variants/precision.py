@@ -42,8 +42,8 @@ class _Cast(_Retyped):
         job.conversions.append(convert)
         job.precision = self.usage
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if f"type:{self.usage}" not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if f"type:{self.usage}" not in observed:
             raise NoEffect(f"no operator ran in {self.usage}")
         return f"operators ran in {self.usage}"
 
@@ -95,11 +95,11 @@ class Autocast(_Retyped):
     def prepare(self, job: Job) -> None:
         job.autocast = getattr(torch, self._type)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         sign = f"type:{self._type}"
-        if sign not in own:
+        if sign not in observed:
             raise NoEffect(f"no operator of this model is one that autocast runs in {self._type}")
-        if not bits_differ and not any(s.startswith("type:") for s in own ^ other):
+        if not bits_differ and not any(s.startswith("type:") for s in observed ^ other):
             raise NoEffect(f"the model runs in {self._type} without it")
         return f"autocast ran operators in {self._type}"
 
@@ -123,8 +123,8 @@ class TF32(Variant):
     def running(self, job: Job, wide: bool) -> AbstractContextManager[Any]:
         return flags.using(versions.tf32_switches(True))
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if precision.TF32 not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if precision.TF32 not in observed:
             raise NoEffect("the model has no matrix product or convolution")
         if precision.TF32 in other and not bits_differ:
             raise NoEffect("the other side uses TF32 too, as cuDNN does by default")

@@ -43,7 +43,7 @@ class Repeat(Variant):
     summary = "the same again, which must give the same bits"
     is_evident = True
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return "the model was built and run a second time"
 
 
@@ -100,8 +100,8 @@ class Recompute(Variant):
 
         return checkpoint(run, *args, use_reentrant=self._reentrant)
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
-        if "recomputed" not in own:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        if "recomputed" not in observed:
             raise NoEffect("backward needed nothing that these modules compute")
         return "modules ran again during backward"
 
@@ -150,7 +150,7 @@ class Accumulate(Variant):
             )
         job.parts = self._parts
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return f"the model ran on {self._parts.number} parts of each batch"
 
 
@@ -167,7 +167,7 @@ class ForwardOnly(_WithoutGradients):
         _require_backward(job)
         job.pruned = True
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return "it ran under no_grad, with no backward pass"
 
 
@@ -185,7 +185,7 @@ class Eval(_WithoutGradients):
         job.model.eval()
         job.pruned = True
 
-    def evidence(self, own: Observed, other: Observed, bits_differ: bool) -> str:
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return "it ran in eval mode, under no_grad"
 
 

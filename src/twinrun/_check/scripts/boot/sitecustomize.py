@@ -72,12 +72,12 @@ def _start() -> None:
             _import("_backends.shared.entropy").watch_python()
     # The environment may have a sitecustomize of its own, which this one hides.
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    own = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__):
             importlib.import_module(__name__)
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault(__name__, this_module)
 
 
 if __name__ == "sitecustomize":

@@ -264,8 +264,8 @@ class Copies:
             return [*_plain.scandir(self._files + path)]
         found = {entry.name: entry for entry in _plain.scandir(path)}
         with suppress(OSError):
-            own = _plain.scandir(self._files + path)
-            found |= {e.name: e for e in own if self._is_copied(os.path.join(path, e.name))}
+            copied = _plain.scandir(self._files + path)
+            found |= {e.name: e for e in copied if self._is_copied(os.path.join(path, e.name))}
         return [e for name, e in found.items() if _mode(self._place(os.path.join(path, name)))]
 
     def _listdir(self, path: Any = None) -> Any:
@@ -281,22 +281,24 @@ class Copies:
 
     def install(self) -> None:
         """Replace the functions of `os`, `io` and `builtins` in this process."""
-        own: dict[str, Callable[..., Any]] = {
+        replacements: dict[str, Callable[..., Any]] = {
             name: getattr(self, f"_{name}")
             for name in ("open", "mkdir", "symlink", "link", "rename", "listdir", "scandir")
         }
-        own["replace"] = self._rename
+        replacements["replace"] = self._rename
         for names, how, arguments in (
             (("stat", "access", "chdir", "listxattr", "getxattr"), self._read, (True,)),
             (("lstat", "readlink"), self._read, (False,)),
             (("remove", "unlink", "rmdir"), self._remove, ()),
             (("truncate", "chmod", "chown", "utime", "setxattr"), self._alter, ()),
         ):
-            own |= {name: partial(how, getattr(_plain, name), *arguments) for name in names}
+            replacements |= {
+                name: partial(how, getattr(_plain, name), *arguments) for name in names
+            }
         # pathlib holds the plain functions in Python 3.10, and its globber does in 3.13.
         globber = getattr(glob, "_StringGlobber", None)
         accessor = getattr(pathlib, "_NormalAccessor", SimpleNamespace())
-        for name, function in own.items():
+        for name, function in replacements.items():
             plain = getattr(_plain, name)
             setattr(os, name, replaced := _Builtin(function, plain, "os"))
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):

@@ -72,7 +72,7 @@ class Sandbox:
         (self._own / _READ_ONLY).touch()
         # Landlock cannot tell new files from old, so shared memory is open only if it holds none.
         memory = mounts.SHARED_MEMORY
-        is_empty = all(_SEGMENTS.match(own.name) for own in memory.glob("*") if _is_ours(own))
+        is_empty = all(_SEGMENTS.match(path.name) for path in memory.glob("*") if _is_ours(path))
         landlock.restrict([self._own, *self.spared, *_devices(), *[memory] * is_empty])
 
     def _move_temporary_files(self) -> None:
@@ -136,9 +136,9 @@ class Sandbox:
 
 def _devices() -> list[Path]:
     """Writing to these changes no file, but for one that the user sends the output to."""
-    devices = (own for own in Path("/dev").iterdir() if not own.is_symlink())
+    devices = (path for path in Path("/dev").iterdir() if not path.is_symlink())
     streams = (Path(f"/proc/self/fd/{number}") for number in (1, 2))
-    return [Path("/proc"), *streams, *(own for own in devices if own != mounts.SHARED_MEMORY)]
+    return [Path("/proc"), *streams, *(path for path in devices if path != mounts.SHARED_MEMORY)]
 
 
 def _output_is_closed() -> bool:

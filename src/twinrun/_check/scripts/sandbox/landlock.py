@@ -60,7 +60,9 @@ def _forbid_truncate() -> None:
         (answer, 0, 0, refuse | errno.EACCES),
         (answer, 0, 0, allow),
     )
-    code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *own) for own in program))
+    code = ctypes.create_string_buffer(
+        b"".join(struct.pack("=HBBI", *instruction) for instruction in program)
+    )
     as_filter = 2
     libc.prctl(
         libc.PR_SET_SECCOMP, as_filter, struct.pack("HP", len(program), ctypes.addressof(code))

@@ -15,8 +15,8 @@ def _library() -> ctypes.CDLL:
 def call(name: str, *arguments: int | str | bytes | None) -> int:
     """Call a function of the C library. Raises `OSError` if it gives -1."""
     converted = (
-        ctypes.c_long(own) if isinstance(own, int) else own and os.fsencode(own)
-        for own in arguments
+        ctypes.c_long(argument) if isinstance(argument, int) else argument and os.fsencode(argument)
+        for argument in arguments
     )
     if (result := int(getattr(_library(), name)(*converted))) == -1:
         number = ctypes.get_errno()

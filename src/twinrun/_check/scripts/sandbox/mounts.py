@@ -144,7 +144,7 @@ def enter(files: Path, work: Path, spared: Sequence[Path], follows_host: bool) -
     for mount in writable:
         _make_read_only(mount)
     points = {mount.path for mount in mounts}
-    folders = [own for mount in writable for own in _unbroken(mount.path, points)]
+    folders = [folder for mount in writable for folder in _unbroken(mount.path, points)]
     visited = [path.resolve() for path in (here, Path(os.path.expanduser("~"))) if path.is_dir()]
     covered = []
     for number, folder in enumerate(folders):
