@@ -10,7 +10,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla demo test test-nnabla test-gpu test-torch gpu examples lint corpus bench
+.PHONY: setup setup-nnabla demo test test-nnabla test-parity test-gpu test-torch gpu examples lint corpus bench
 
 setup: $(READY)
 
@@ -48,6 +48,9 @@ test: $(READY)
 
 test-nnabla: $(NNABLA_READY)
 	$(NNABLA)/bin/pytest -n auto --maxprocesses 4 tests/nnabla
+
+test-parity: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow tests/test_parity.py
 
 test-gpu: $(READY)
 	tests/standin/run $(BIN)/python -m pytest -n auto --maxprocesses 2 tests/gpu

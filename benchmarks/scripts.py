@@ -1,7 +1,7 @@
-"""The corpus's pairs, each written as two scripts, through `twinrun record` and `twinrun replay`.
+"""Kill recordings of a script at random moments, and replay what they have left.
 
-python benchmarks/scripts.py pairs [--only gpt/] [--pairs hard_pairs]
 python benchmarks/scripts.py kills [--times 20]
+python benchmarks/scripts.py train --only gpt    # the script: a network of the corpus, or a pair
 """
 
 import argparse
@@ -59,34 +59,6 @@ def replayed(trace, command):
     return report, done.stdout + done.stderr
 
 
-def pairs(args):
-    import twinrun
-
-    corpus, right, total = importlib.import_module(args.pairs), 0, 0
-    with tempfile.TemporaryDirectory() as scratch:
-        for pair in (p for p in corpus.PAIRS if args.only in f"{p.network}/{p.name}"):
-            label, trace = f"{pair.network}/{pair.name}", Path(scratch, pair.network)
-            if not trace.exists():
-                words = [*TWINRUN, "record", "-o", trace, *script(args, pair.network)]
-                subprocess.run(words, check=True, capture_output=True)
-            report, text = replayed(trace, script(args, label))
-            found = report and [(f["step"], f["phase"], f["where"]) for f in report["findings"]]
-            if pair.phase is None:
-                good = bool(report) and report["verdict"] in ("identical", "rounding")
-                wanted = []
-            else:
-                recipes = corpus.ZOO[pair.network], recipe_of(corpus, label)
-                cases = (twinrun.Case(**vars(recipe)) for recipe in recipes)
-                checked = twinrun.compare(*cases, steps=STEPS, seed=args.seed).findings
-                wanted = [(f.step, f.phase, f.where) for f in checked]
-                good = bool(wanted) and found == wanted
-            right, total = right + good, total + 1
-            print(f"{label}: {'ok' if good else f'want {wanted}, got {found}'}", flush=True)
-            print("" if good else text, end="")
-    print(f"pairs with the findings of check: {right}/{total}")
-    return right < total or not total
-
-
 def kills(args):
     """Kill the command and the script together, at a moment after the trace's folder appears."""
     chance, opened = random.Random(args.seed), 0
@@ -116,7 +88,7 @@ def kills(args):
 
 
 def main():
-    jobs = {job.__name__: job for job in (pairs, kills, train)}
+    jobs = {job.__name__: job for job in (kills, train)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--only", default="")

@@ -11,23 +11,20 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from turns import TWINRUN
 
 from twinrun._backends.torch.arrays import to_array
 from twinrun._judge import spreading
 from twinrun._judge.distance import distance
 
-# Start-up is the imports, Numba's among them, and a first diff that loads its compiled loops.
-DIFF = """
-import sys, time
-from pathlib import Path
-from twinrun._check.weight_files import diff_files
-from twinrun._judge import spreading
-spreading.loops_for(1 << 40)
-for _ in range(12):
-    start = time.perf_counter()
-    report = diff_files(Path(sys.argv[1]), Path(sys.argv[2]), (), lambda share, doing: None)
-    print(report.verdict, time.perf_counter() - start)
+BY_TORCH = """
+import contextlib, sys, torch
+from safetensors.torch import load_file
+reference, candidate = map(load_file, sys.argv[1:])
+for name in reference:
+    with contextlib.suppress(AssertionError):
+        torch.testing.assert_close(candidate[name], reference[name])
 """
 
 
@@ -76,17 +73,15 @@ def kernel():
         print(f"{str(dtype)[6:]:<9}{2 * own.nbytes / ours / 1e9:6.1f}      {figures}", flush=True)
 
 
-def _diff(first, second):
-    """Its verdict, its time, and its own memory: that is without the files' pages in the cache."""
-    with psutil.Popen([sys.executable, "-c", DIFF, first, second], stdout=subprocess.PIPE) as job:
-        peak = 0
-        with suppress(psutil.NoSuchProcess):
-            while job.poll() is None:
-                memory = job.memory_info()
-                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
-                time.sleep(0.005)
-        lines = [line.split() for line in job.stdout.read().decode().splitlines()]
-    return lines[0][0], min(float(seconds) for _, seconds in lines), peak
+def _own_memory(command):
+    """The peak of a command's memory, without the files' pages in the cache."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as job, suppress(psutil.NoSuchProcess):
+        while job.poll() is None:
+            memory = job.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.005)
+    return peak
 
 
 def diff():
@@ -96,29 +91,18 @@ def diff():
         "all differ": lambda tensor: tensor + 1e-3 * tensor.flip(0),
     }
 
-    def by_torch(*paths):
-        theirs, own = map(load_file, paths)
-        for name in theirs:
-            assert_close(own[name], theirs[name])
-
-    print(
-        "files                verdict    x assert_close  own memory  time and memory of 1 GB to 0.1"
-    )
+    run = partial(subprocess.run, capture_output=True, text=True)
+    print("files of 1 GB        verdict    x a script of assert_close  own memory")
     with tempfile.TemporaryDirectory() as folder:
         paths = [str(Path(folder, f"{name}.safetensors")) for name in "ab"]
+        ours, script = [*TWINRUN, "diff", *paths], [sys.executable, "-c", BY_TORCH, *paths]
+        torch.manual_seed(0)
+        weights = {f"layers.{n}.weight": torch.randn(1024, 4096) for n in range(60)}
+        save_file(weights, paths[0])
         for name, change in changes.items():
-            found = []
-            for count in (6, 60):
-                torch.manual_seed(0)
-                weights = {f"layers.{n}.weight": torch.randn(1024, 4096) for n in range(count)}
-                save_file(weights, paths[0])
-                save_file({key: change(tensor) for key, tensor in weights.items()}, paths[1])
-                del weights
-                found.append(_diff(*paths))
-            (_, short, little), (verdict, seconds, peak) = found
-            print(
-                f"{name:<21}{verdict:<11}{best(partial(by_torch, *paths), 3) / seconds:>14.1f}"
-                f"{peak / 1e6:>9.0f} MB{seconds / short:>10.1f}{peak / little:>6.2f}"
-                f"   ({seconds:.2f} s)",
-                flush=True,
-            )
+            save_file({key: change(tensor) for key, tensor in weights.items()}, paths[1])
+            verdict = run(ours).stdout.split()[0].lower()
+            seconds = best(partial(run, ours), 3)
+            speed = best(partial(run, script, check=True), 3) / seconds
+            memory = _own_memory(ours) / 1e6
+            print(f"{name:<21}{verdict:<11}{speed:>26.1f}{memory:>9.0f} MB   ({seconds:.2f} s)")

@@ -27,11 +27,16 @@ def language(name):
     from transformers import AutoModelForCausalLM
 
     def batch(step):
-        ids = torch.randint(50_000, (4, 128))
+        ids = torch.randint(49_000, (4, 128))
         return {"input_ids": ids, "labels": ids}, None
 
     return {
-        "model": partial(AutoModelForCausalLM.from_pretrained, name, attn_implementation="eager"),
+        "model": partial(
+            AutoModelForCausalLM.from_pretrained,
+            name,
+            attn_implementation="eager",
+            dtype=torch.float32,
+        ),
         "batch": batch,
         "loss": lambda output, target: output.loss,
         "optimizer": lambda params: torch.optim.AdamW(params, lr=5e-5),
@@ -54,6 +59,7 @@ MODELS = {
     "resnet50": resnet,
     "distilgpt2": partial(language, "distilbert/distilgpt2"),
     "gpt2": partial(language, "openai-community/gpt2"),
+    "smollm2": partial(language, "HuggingFaceTB/SmolLM2-135M"),
     "small-gpt": lambda: dict(vars(ZOO["gpt"])),
     "layers-100": partial(deep, 100),
     "layers-1000": partial(deep, 1000),

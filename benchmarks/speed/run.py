@@ -15,7 +15,7 @@ from turns import TWINRUN, Job, in_turns
 PRETRAINED = ("resnet50", "distilgpt2")
 
 
-def check(models=(*PRETRAINED, "small-gpt"), ways=("equal", "rounding")):
+def check(models=(*PRETRAINED, "smollm2", "small-gpt"), ways=("equal", "rounding")):
     print("model       bits      first step  later step  peak memory   (in bare steps, and peaks)")
     for model in models:
         # A short step would find the processor's caches cold after each wait.

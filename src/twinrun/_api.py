@@ -63,7 +63,14 @@ def assert_same(
     inputs: Inputs | None = None,
     python: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """`compare`, and raise `Disagreement` unless the verdict is identical or rounding."""
+    """Run `case` and `candidate` in lockstep, and fail unless they agree.
+
+    It takes the arguments of `compare`, and gives its report.
+
+    Raises:
+        Disagreement: The verdict is neither identical nor rounding.
+        UsageError: The case, the variant or an argument is wrong.
+    """
     report = _run(
         case, candidate, (steps, seed, reference, ignore, mapping, inputs, python), asserts=True
     )
@@ -87,7 +94,9 @@ def assert_diverges(
     inputs: Inputs | None = None,
     python: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """`compare`, and raise `Disagreement` unless the verdict is diverged.
+    """Run `case` and `candidate` in lockstep, and fail unless they diverge.
+
+    It takes the arguments of `compare` and the three below, and gives the report.
 
     Args:
         phase: Some finding must be in this phase.

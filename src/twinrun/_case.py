@@ -31,7 +31,20 @@ _imports = itertools.count()
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """How to build, feed and train one network. Only `model` and `batch` are required."""
+    """How to build, feed and train one network. Only `model` and `batch` are required.
+
+    Args:
+        model: Builds the model.
+        batch: Takes a step's number, and gives `(inputs, target)`.
+        loss: Takes the model's output and the target. Without it or `step`, only forward runs.
+        optimizer: Takes the model's parameters, and gives an optimizer.
+        optimizers: Takes the model, and gives several, in place of `optimizer`.
+        scheduler: Takes an optimizer, and gives its scheduler.
+        step: Takes the model, the batch and the optimizers, and runs a whole training step.
+        save: Takes a folder, the model and the optimizers, and writes a checkpoint there.
+        load: Takes the same, and reads that checkpoint.
+        mode: "train" or "eval".
+    """
 
     model: Callable[[], Any]
     batch: Callable[[int], Any]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from twinrun._backends.checkpoints.folders import list_saved
-from twinrun._compare.recorded.bits import compare_traces
 from twinrun._compare.weights.driver import compare_weights
 from twinrun._report import Report
 from twinrun._trace.folder import Reader, is_trace
@@ -20,6 +19,8 @@ def diff_files(
 ) -> Report:
     """Compare `second` with the reference `first`. The options are those of `compare_weights`."""
     if is_trace(first) or is_trace(second):
+        from twinrun._compare.recorded.bits import compare_traces
+
         traces = Reader(first), Reader(second)
         for trace in traces:
             progress(0, f"reading {trace.folder}")

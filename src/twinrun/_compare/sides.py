@@ -14,7 +14,8 @@ from twinrun._compare.lockstep.finite import first_not_finite
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.lockstep.notes import Tally
 from twinrun._compare.lockstep.remembered import Outdated, Remembered
-from twinrun._compare.lockstep.stage import Recording, Runner, Stage
+from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing, pair

@@ -1,20 +1,16 @@
 """An ONNX graph as a listing, with the runtime's fused operators and the bodies that ran."""
 
 import math
-from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from twinrun._graph import Arrays, Body, Node, makers, segment
+from twinrun._graph import Arrays, Body, Graph, Node, makers, segment
 from twinrun._judge.distance import is_float
 from twinrun._listing import Gelu, Listing, Op, Term, needs_sizes, size_of, variance
 from twinrun._side import Array, Failed
-
-if TYPE_CHECKING:
-    from twinrun._backends.onnx.graph import OnnxGraph
 
 _KINDS = {
     Op.SAME: "Cast CastLike Expand Flatten Identity Reshape Slice Squeeze Transpose Unsqueeze",
@@ -50,7 +46,16 @@ _DEFAULT_EPS = {
 }
 
 
-def fill(listing: Listing, graph: "OnnxGraph", tensors: Arrays, bodies: bool = True) -> None:
+class _Graph(Graph, Protocol):
+    @property
+    def protos(self) -> Mapping[str, Any]: ...
+
+    def opened(
+        self, body: Body, nodes: Collection[Node], tensors: Arrays, outputs: Sequence[str] = ()
+    ) -> "_Graph": ...
+
+
+def fill(listing: Listing, graph: _Graph, tensors: Arrays, bodies: bool = True) -> None:
     """List a graph by what it made of one batch. A body's terms have its outermost node's place."""
     _Lister(listing, graph, tensors, {}, None).run(bodies)
 
@@ -59,13 +64,13 @@ class _Lister:
     def __init__(
         self,
         listing: Listing,
-        graph: "OnnxGraph",
+        graph: _Graph,
         tensors: Arrays,
         terms: MutableMapping[str, Term],
         place: str | None,
     ) -> None:
         self._listing, self._graph, self._terms, self._place = listing, graph, terms, place
-        self._tensors = ChainMap(dict(tensors), graph.constants)
+        self._tensors = {**graph.constants, **tensors}
 
     def run(self, bodies: bool) -> None:
         self._listing.types |= {a.dtype for a in self._tensors.values() if is_float(a.dtype)}

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,8 +13,11 @@ from twinrun._backends.onnx.runtime import LEVELS, Runtime
 from twinrun._backends.scripts import CHECK, comment
 from twinrun._graph import SCRIPT, Arrays, Cut, Files, makers, segment
 
-if TYPE_CHECKING:
-    from twinrun._backends.onnx.side import OnnxSide
+
+class Loaded(NamedTuple):
+    model: onnx.ModelProto
+    runtime: Runtime
+
 
 SESSION = """
 def session(model, level, provider, off):
@@ -55,10 +58,10 @@ def settings(runtime: Runtime) -> str:
 
 
 def between(
-    reference: "OnnxSide", candidate: "OnnxSide", cut: Cut, limit: float, summary: str
+    reference: Loaded, candidate: Loaded, cut: Cut, limit: float, summary: str
 ) -> Iterator[Files]:
-    graphs = [OnnxGraph(side.model(), side.runtime) for side in (reference, candidate)]
-    same = reference.model() is candidate.model()
+    graphs = [OnnxGraph(side.model, side.runtime) for side in (reference, candidate)]
+    same = reference.model is candidate.model
     names = {name: name for name in cut.tensors} if same else cut.edge
     cand_output = next((name for name, twin in names.items() if twin == cut.tensor), None)
     if cand_output is None:

@@ -140,4 +140,5 @@ class OnnxSide:
         self, reference: GraphSide, cut: Cut, limit: float, summary: str
     ) -> Iterator[Files]:
         assert isinstance(reference, OnnxSide)
-        return scripts.between(reference, self, cut, limit, summary)
+        both = [scripts.Loaded(side.model(), side.runtime) for side in (reference, self)]
+        return scripts.between(both[0], both[1], cut, limit, summary)

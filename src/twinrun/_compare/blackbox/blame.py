@@ -13,7 +13,8 @@ from twinrun._compare import paths, search
 from twinrun._compare.blackbox.outer import OUTER, Outer
 from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.float64_runs import Float64Runs
-from twinrun._compare.lockstep.stage import Recording, Stage
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._errors import Unavailable
 from twinrun._graph import Aim, Engine

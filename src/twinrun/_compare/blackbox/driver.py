@@ -19,7 +19,8 @@ from twinrun._compare.lockstep.explain import explain
 from twinrun._compare.lockstep.faults import Fault, gather, is_ignored, tensor_name
 from twinrun._compare.lockstep.finite import first_not_finite
 from twinrun._compare.lockstep.repeat import is_unsteady
-from twinrun._compare.lockstep.stage import Recording, Stage
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.sides import (
     Options,

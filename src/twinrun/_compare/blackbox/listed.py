@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from twinrun._compare import paths
 from twinrun._compare.constants import OTHER_FUNCTION, Change, changed_constants
 from twinrun._compare.lockstep.hooks import Listener
-from twinrun._compare.lockstep.stage import Runner, Stage
+from twinrun._compare.lockstep.runner import Runner
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._listing import Listing
 from twinrun._report import Finding, Phase, module_name, some
 from twinrun._side import Plan

@@ -9,8 +9,10 @@ from twinrun._compare.lockstep.faults import is_ignored
 from twinrun._compare.lockstep.flips import everyday_flips, is_steady
 from twinrun._compare.lockstep.float64_runs import Float64Runs
 from twinrun._compare.lockstep.follower import Scope
-from twinrun._compare.lockstep.stage import Recording, Stage
-from twinrun._compare.lockstep.trial import Tensor, Trial, rule_on_absence
+from twinrun._compare.lockstep.judging import rule_on_absence
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._graph import Float64
 from twinrun._judge import limits
 from twinrun._judge.outer import Reading, judge_rough_float64, read, read_update, went_away

@@ -11,10 +11,12 @@ from twinrun._compare.lockstep.hook_check import (
     hooks_change_nothing,
     hooks_change_outputs,
 )
+from twinrun._compare.lockstep.judging import judge_trial
 from twinrun._compare.lockstep.lossy import precision_faults
 from twinrun._compare.lockstep.precedent import Precedents
 from twinrun._compare.lockstep.repeat import is_unsteady
-from twinrun._compare.lockstep.stage import Recording, Stage
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
@@ -80,7 +82,7 @@ class Examination:
         ):
             return result
         carried = precedents.carry_over(trial) if precedents else None
-        result.judged = carried or trial.judge()
+        result.judged = carried or judge_trial(trial)
         first = None if self._stage.taped else overflow.first_overflow(result.judged)
         if first and (skipped := overflow.doubt(first, self._try(_UNTOUCHED))):
             result.doubts.append(skipped)
@@ -236,7 +238,7 @@ class Examination:
             again = Trial(stage, trial.scope, stage.record(trial.scope))
             if again.run.failure or again.recording.run.failure:
                 break
-            judged = again.judge(floors, only=suspects.values())
+            judged = judge_trial(again, floors, only=suspects.values())
             fine = {t.comparison.key for t in again.tensors}
             fine -= {
                 t.comparison.key for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)
@@ -254,7 +256,7 @@ class Examination:
         if trial.run.failure:
             return None
         trial = self._bridge(trial)
-        judged = trial.judge(floors)
+        judged = judge_trial(trial, floors)
         self._result.rejudged += judged
         return self._settle(trial, judged, floors)
 
@@ -385,7 +387,9 @@ class Examination:
             return faults
         floors = self._loose_floors()
         found = [
-            f for f in self._settle(trial, trial.judge(floors), floors) if f.phase not in phases
+            f
+            for f in self._settle(trial, judge_trial(trial, floors), floors)
+            if f.phase not in phases
         ]
         if not found or found[0].place in self._known:
             return faults
@@ -413,7 +417,7 @@ class Examination:
         if not new or trial.run.failure or trial.recording.run.failure:
             return faults
         trial.tensors = [t for t in trial.tensors if t.key.site.role is Role.OUTPUT]
-        judged = trial.judge(self._loose_floors())
+        judged = judge_trial(trial, self._loose_floors())
         wrong = [t for t in judged if t.ruling.outcome in GUILTY]
         if wrong:
             error = max(t.ruling.error or 0 for t in wrong)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from twinrun._compare.lockstep.follower import Comparison
 from twinrun._compare.lockstep.hooks import Feeder
-from twinrun._compare.lockstep.stage import Recording, Runner, plan_for
+from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.lockstep.stage import plan_for
+from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import Distance, distance, is_float
 from twinrun._report import Phase
@@ -30,13 +32,10 @@ from twinrun._trace import heap
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Arranged, Source
 
-if TYPE_CHECKING:
-    from twinrun._compare.lockstep.trial import Tensor, Trial
-
 _WORTH_DROPPING = 1 << 18
 
 
-def types_to_upcast(trial: "Trial") -> frozenset[str]:
+def types_to_upcast(trial: Trial) -> frozenset[str]:
     stats = {**trial.recording.run.stats, **trial.stage.stats}
     types = {trial.run.precision, trial.recording.run.precision}
     # In a model that is float64 throughout, a cast to float32 is part of the function.
@@ -46,7 +45,7 @@ def types_to_upcast(trial: "Trial") -> frozenset[str]:
 
 
 def run_in_float64(
-    trial: "Trial",
+    trial: Trial,
     wanted: Collection[Key],
     move: Callable[[int, Array], Array] | None = None,
     round_to: str | None = None,
@@ -96,7 +95,7 @@ class Alike:
 
 
 class _Twins(Feeder):
-    def __init__(self, trial: "Trial", exact: Mapping[Key, Stored | None], store: Store) -> None:
+    def __init__(self, trial: Trial, exact: Mapping[Key, Stored | None], store: Store) -> None:
         follower, stage = trial.follower, trial.stage
         recalls = follower.trace.recomputes
         super().__init__(trial.recording.trace, follower.forced, exact, store, stage.draws, recalls)
@@ -116,7 +115,7 @@ class _Twins(Feeder):
 class Float64Runs:
     """Each run is made when it is first needed, and keeps only `tensors`."""
 
-    def __init__(self, trial: "Trial", tensors: Sequence["Tensor"]) -> None:
+    def __init__(self, trial: Trial, tensors: Sequence[Tensor]) -> None:
         self._trial, self._comparisons = trial, [tensor.comparison for tensor in tensors]
         self.failure: Failure | None = None
         self._store = Store()

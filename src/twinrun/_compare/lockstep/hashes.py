@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.follower import Follower, Scope
-from twinrun._compare.lockstep.stage import Recording, Stage
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Trial
 from twinrun._side import VALUE_OF, Array, Call, Draw, Seen, Site, Stored
 from twinrun._trace.store import NotKept, Store

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.hooks import Listener, Recorder
-from twinrun._compare.lockstep.stage import Runner, Stage, plan_for
+from twinrun._compare.lockstep.runner import Runner
+from twinrun._compare.lockstep.stage import Stage, plan_for
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float, is_near

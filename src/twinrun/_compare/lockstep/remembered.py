@@ -3,14 +3,11 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._side import Plan, Side, Snapshot
 from twinrun._trace.store import Digests, Store
-
-if TYPE_CHECKING:
-    from twinrun._compare.lockstep.stage import Recording, Runner
 
 _MOST_BYTES = 8 << 30
 _SHARE_OF_DISK = 0.25
@@ -21,7 +18,7 @@ def _digests(snapshot: Snapshot) -> Hashable:
     return tuple((entry, stored.digest) for entry, stored in snapshot.arrays.items())
 
 
-def _key(runner: "Runner", way: Hashable) -> Hashable:
+def _key(runner: Runner, way: Hashable) -> Hashable:
     return id(runner.state), _digests(runner.batch), runner.side.traits, way
 
 
@@ -50,7 +47,7 @@ class Remembered:
         self._states[id(self._start)] = self._start
         return self._start
 
-    def is_as_before(self, step: int, runner: "Runner") -> bool:
+    def is_as_before(self, step: int, runner: Runner) -> bool:
         """A case may keep state out of sight: an iterator, or a counter that its loss reads."""
         # Such a batch builds on the step before it, which a remembered run leaves unmade.
         if runner.side.traits.batch_changes_state:
@@ -67,7 +64,7 @@ class Remembered:
             self._marks.setdefault((step, what), mark) == mark for what, mark in marks.items()
         )
 
-    def passes(self, runner: "Runner", way: Hashable, test: Callable[["Runner"], bool]) -> bool:
+    def passes(self, runner: Runner, way: Hashable, test: Callable[[Runner], bool]) -> bool:
         """A test of the reference alone, which need not be passed twice."""
         passed = (key := _key(runner, way)) in self._passed or test(runner)
         if passed and id(runner.state) in self._states:
@@ -75,8 +72,8 @@ class Remembered:
         return passed
 
     def run(
-        self, runner: "Runner", way: Hashable, make: Callable[[Store], "Recording"]
-    ) -> "Recording | None":
+        self, runner: Runner, way: Hashable, make: Callable[[Store], Recording]
+    ) -> Recording | None:
         """`way` is all that decides the run, besides its state. None if it is not one to keep."""
         if (key := _key(runner, way)) not in self._recordings:
             if id(runner.state) not in self._states or self._store.size > self._room:

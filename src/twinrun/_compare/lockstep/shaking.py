@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from twinrun._compare.lockstep.hooks import Feeder
 from twinrun._compare.lockstep.stage import plan_for
+from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
 from twinrun._judge.ruling import Outcome, Ruling, Sample
@@ -16,9 +16,6 @@ from twinrun._report import Phase
 from twinrun._side import Array, Entry, Key, Role, Seen, Site, Snapshot
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Arranged, Source, Trace
-
-if TYPE_CHECKING:
-    from twinrun._compare.lockstep.trial import Tensor, Trial
 
 _ROUNDED = (Role.OUTPUT, Role.INPUT_GRADIENT)
 _PASSED = (*_ROUNDED, Role.INPUT, Role.OUTPUT_GRADIENT)
@@ -45,7 +42,7 @@ class _Shaker(Feeder):
 
 
 class Shaking:
-    def __init__(self, trial: "Trial", tensors: Sequence["Tensor"], floors: float) -> None:
+    def __init__(self, trial: Trial, tensors: Sequence[Tensor], floors: float) -> None:
         self._trial, self._floors = trial, floors
         self._differing = [t for t in tensors if not t.comparison.identical]
 
@@ -74,13 +71,13 @@ class Shaking:
         }
         return replace(state, arrays={**state.arrays, **moved})
 
-    def _shaken(self, tensor: "Tensor") -> list[Array]:
+    def _shaken(self, tensor: Tensor) -> list[Array]:
         source, real = tensor.comparison.source, tensor.comparison.reference
         whole = (run for run in self._runs if all(run.get(key) for key in source.keys))
         found = (source.read(run) for run in whole)
         return [moved.load() for moved in found if moved and real and moved.shape == real.shape]
 
-    def _is_by_setting(self, tensor: "Tensor") -> bool:
+    def _is_by_setting(self, tensor: Tensor) -> bool:
         """Another eps is another formula. It is charged to what differs, or else to the output."""
         trial = self._trial
         if tensor.phase is Phase.UPDATE:
@@ -91,7 +88,7 @@ class Shaking:
             return not tensor.comparison.identical
         return tensor.key.site.role is Role.OUTPUT
 
-    def rule(self, tensor: "Tensor") -> Ruling | None:
+    def rule(self, tensor: Tensor) -> Ruling | None:
         """None if a side lacks it."""
         trial, comparison = self._trial, tensor.comparison
         reference, candidate = comparison.reference, comparison.candidate

@@ -11,39 +11,15 @@ from twinrun._compare.lockstep.follower import Follower, Scope
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.remembered import Remembered
 from twinrun._compare.lockstep.repacked import Unmatched
+from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.pairing import Pairing
 from twinrun._judge import limits
 from twinrun._side import (
     Draw,
     OperatorStats,
     Plan,
-    Run,
-    Side,
-    Snapshot,
-    Stored,
 )
 from twinrun._trace.store import Digests, Store
-from twinrun._trace.trace import Trace
-
-
-@dataclass(frozen=True)
-class Runner:
-    """A side, ready to run one step as often as it is asked."""
-
-    side: Side
-    state: Snapshot
-    batch: Snapshot
-
-    def given(self) -> list[tuple[str, Stored]]:
-        """The state and the batch by name, without the optimizers' slots and leftover gradients."""
-        arrays = (*self.state.arrays.items(), *self.batch.arrays.items())
-        return [(entry.name, stored) for entry, stored in arrays if not entry.slot]
-
-
-@dataclass(frozen=True)
-class Recording:
-    trace: Trace
-    run: Run
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from twinrun._compare.lockstep import operators
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault, Place, is_faint
+from twinrun._compare.lockstep.judging import judge_trial
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Phase, some
@@ -40,7 +41,7 @@ def rewritten(result: Result, known: Collection[Place]) -> list[str]:
         ):
             pairing = operators.without(trial.stage.pairing, [*found, *part])
             again = Trial(replace(trial.stage, pairing=pairing), trial.scope, trial.recording)
-            left = {tensor.key for tensor in _doubtful(again.judge())}
+            left = {tensor.key for tensor in _doubtful(judge_trial(again))}
             if part and not again.run.failure and left <= allowed - {t.key for t in group}:
                 found += sorted(part - {*found})
                 allowed = left

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from twinrun._compare.lockstep.stage import Runner, Stage
+from twinrun._compare.lockstep.runner import Runner
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._report import Phase

@@ -1,4 +1,4 @@
-"""One trial of one step: both sides in lockstep, then in float64 where their bits differ."""
+"""One trial of one step: the candidate's run in lockstep with a recording of the reference's."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -6,17 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from twinrun._compare import paths
-from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs
 from twinrun._compare.lockstep.follower import Comparison, Follower, Scope
 from twinrun._compare.lockstep.owners import Owners
-from twinrun._compare.lockstep.shaking import Shaking
-from twinrun._compare.lockstep.stage import Recording, Stage
-from twinrun._compare.state import Given
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, size
-from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
-from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
-from twinrun._judge.update import changed_settings, cost_of_rounding, judge_update
+from twinrun._judge.ruling import Context, Outcome, Ruling
+from twinrun._judge.update import changed_settings, cost_of_rounding
 from twinrun._report import Phase
 from twinrun._side import (
     VALUE_OF,
@@ -30,7 +27,7 @@ from twinrun._side import (
     Stored,
 )
 from twinrun._trace.store import Store
-from twinrun._trace.trace import arranged, loaded
+from twinrun._trace.trace import arranged
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +51,7 @@ class Tensor:
 
 
 class Trial:
-    """The candidate's run beside a recording. `judge` makes the float64 runs and the rulings."""
+    """The candidate's run beside a recording. `judge_trial` rules on the tensors that differ."""
 
     def __init__(
         self,
@@ -107,14 +104,6 @@ class Trial:
         return self.scope.untouched or not candidate <= reference
 
     @cached_property
-    def _is_exact(self) -> bool:
-        return self.stage.candidate.side.traits.exact
-
-    @cached_property
-    def _is_swept(self) -> bool:
-        return self.stage.reference.side.traits.function
-
-    @cached_property
     def precision(self) -> float:
         return max(limits.UNITS[run.precision] for run in (self.run, self.recording.run))
 
@@ -144,13 +133,13 @@ class Trial:
             and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
         ]
 
-    def _has_travelled(self, tensor: Tensor) -> bool:
+    def has_travelled(self, tensor: Tensor) -> bool:
         """Whether it is a gradient in which code outside its own module has had a part."""
         reduced = self.follower.calls.on_ranks and tensor.key.site.role is Role.APPLIED_GRADIENT
         return tensor.phase is Phase.BACKWARD and (reduced or not self.follower.steered)
 
     def drew_unshared(self, tensor: Tensor) -> bool:
-        travels = self._has_travelled(tensor) or self.scope.untouched
+        travels = self.has_travelled(tensor) or self.scope.untouched
         all_stats = (
             w for side in self.stats for o, w in side.items() if travels or o == tensor.owner
         )
@@ -211,70 +200,6 @@ class Trial:
         groups &= groups if only is None else set(only)
         return [t for t in self.tensors if t.group in groups]
 
-    def judge(
-        self,
-        floors: float = limits.KERNEL_FLOORS,
-        only: Collection[tuple[bool, str | None]] | None = None,
-    ) -> list[Tensor]:
-        if not (tensors := self.suspects(only)):
-            return []
-        if not self.stage.upcasts:
-            shaking = Shaking(self, tensors, floors)
-            return [
-                replace(t, ruling=shaking.rule(t) or rule_on_absence(t.comparison)) for t in tensors
-            ]
-        wide = Float64Runs(self, tensors)
-        judged = [self._rule(tensor, wide, floors) for tensor in tensors]
-        self.wide_failure = wide.failure
-        return judged
-
-    def _rule(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Tensor:
-        comparison = tensor.comparison
-        reference, candidate = comparison.reference, comparison.candidate
-        if reference is None or candidate is None:
-            return replace(tensor, ruling=rule_on_absence(comparison))
-        # A script's batch is made before its tape begins, so float64 keeps its rounding.
-        given = self.stage.taped and tensor.phase is Phase.DATA and not comparison.identical
-        if (
-            given
-            and not self.stage.candidate.side.traits.exact
-            and Given("", reference, candidate).agrees()
-        ):
-            return tensor
-        exact, twin = wide.reference(comparison), wide.candidate(comparison)
-        narrowed = self.precision_at(tensor.owner)[1]
-        modelled = wide.modelled(comparison, narrowed)
-        self.stage.progress("judging")
-        tensor = replace(tensor, wide=(exact, twin))
-        if self.has_other_settings(tensor):
-            return replace(tensor, ruling=Ruling(Outcome.PLAIN))
-        if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
-            return tensor
-        sample = Sample(
-            reference.load(),
-            candidate.load(),
-            *(loaded(exact), loaded(twin), loaded(modelled)),
-            gap=twin.gap if isinstance(twin, Alike) else None,
-        )
-        context = self._context(tensor, wide, floors)
-        if exact and not self.stage.taped and self.drew_unshared(tensor):
-            # With other random numbers the float64 run is another function, and gives no floor.
-            sample = Sample(sample.reference, sample.candidate, sample.reference).without_float64()
-        updated = tensor.phase is Phase.UPDATE and not self.scope.untouched
-        before = self.before_update(comparison) if updated else None
-        if self.stage.taped:
-            sample = without_stale(sample, before, tensor.phase, context)
-        if self.follower.calls.on_ranks and tensor.phase is not Phase.FORWARD:
-            sample = without_stale_twin(sample, before, tensor.phase, context)
-        ruling = judge_update(sample, before, context) if updated else judge(sample, context)
-        if self.stage.taped and any(self.stats[1][o].compiled for o in self._makers(tensor, wide)):
-            ruling = judge_compiled(sample, tensor.phase, context, ruling)
-        if narrowed and wide.failure and not modelled and ruling.outcome is Outcome.KERNEL:
-            ruling = replace(ruling, outcome=Outcome.UNDECIDED)  # its floor knows no narrow type
-        if self._is_exact and not comparison.identical:
-            ruling = replace(ruling, outcome=Outcome.PLAIN)
-        return replace(tensor, ruling=ruling)
-
     def has_other_settings(self, tensor: Tensor) -> bool:
         reference = self.recording.trace.optimizers.get(tensor.key.site)
         candidate = self.follower.trace.optimizers.get(tensor.comparison.key.site)
@@ -292,17 +217,8 @@ class Trial:
         stored = arranged(parts, source.arrange)
         return stored.load() if stored else None
 
-    def _makers(self, tensor: Tensor, wide: Float64Runs) -> list[str | None]:
-        """The modules whose code has had a part in it since the last replacement."""
-        role = tensor.key.site.role
-        if self._has_travelled(tensor):
-            return list({*wide.stats[0], *wide.stats[1]})
-        if self.stage.taped and role is Role.FINAL and tensor.phase is Phase.STATE:
-            return [tensor.owner, self.owners.of_weight(tensor.key.site.path)]
-        return [tensor.owner]
-
     @cached_property
-    def _with_converted_weights(self) -> set[str | None]:
+    def with_converted_weights(self) -> set[str | None]:
         """The modules that use a weight with no twin. It may be made of others, and so rounded."""
         pairing, candidate = self.stage.pairing, self.stage.candidate.side.structure
         linked = {name for link in pairing.tensors.values() for name in link.names}
@@ -320,19 +236,6 @@ class Trial:
             found.update(map(self.owners.of_module, map(twin, holders)))
         return found
 
-    def _context(self, tensor: Tensor, wide: Float64Runs, floors: float) -> Context:
-        owners = self._makers(tensor, wide)
-        reference, candidate = ([side[owner] for owner in owners] for side in wide.stats)
-        context = self.plain_context(tensor, floors)
-        constants = context.rounded_constants
-        if tensor.phase is not Phase.UPDATE:
-            constants = any(
-                a.constants != b.constants for a, b in zip(reference, candidate, strict=True)
-            )
-            constants |= not self._with_converted_weights.isdisjoint(owners)
-        partly = any(stats.not_upcasted for stats in (*reference, *candidate))
-        return replace(context, rounded_constants=constants, partly_upcasted=partly)
-
     def plain_context(self, tensor: Tensor, floors: float) -> Context:
         """What is known without a run in float64."""
         role = tensor.key.site.role
@@ -340,7 +243,7 @@ class Trial:
         terms = max(side[maker].forward_terms for side in self.stats)
         if tensor.phase is Phase.BACKWARD:
             terms = max(terms, *(side[maker].backward_terms for side in self.stats))
-        if self._has_travelled(tensor):
+        if self.has_travelled(tensor):
             floors = max(floors, limits.UNHOOKED_FLOORS)
         constants, update_units = False, 0.0
         if tensor.phase is Phase.UPDATE:
@@ -360,7 +263,7 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             update_units=update_units,
-            swept=self._is_swept,
+            swept=self.stage.reference.side.traits.function,
             scale=partial(self.scale, tensor.phase, tensor.owner),
         )
 
@@ -393,11 +296,3 @@ def _is_narrower(candidate: str, reference: str) -> bool:
     return candidate != reference and limits.UNITS[candidate] > min(
         limits.UNITS[reference], limits.FLOAT32 * 2
     )
-
-
-def rule_on_absence(comparison: Comparison) -> Ruling:
-    present = comparison.reference or comparison.candidate
-    # An optimizer treats a gradient of zeros differently from none. Backward does not.
-    in_backward = comparison.key.site.role in (*VALUE_OF, Role.CARRIED_GRADIENT)
-    harmless = present is None or (in_backward and not present.load().any())
-    return Ruling(Outcome.ROUNDING if harmless else Outcome.PLAIN)

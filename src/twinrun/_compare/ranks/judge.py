@@ -11,7 +11,8 @@ from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.explain import explain
 from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.follower import Scope
-from twinrun._compare.lockstep.stage import Recording, Runner, Stage
+from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Trial
 from twinrun._compare.ranks.batch import Batch, batch_of, wrong_batch
 from twinrun._compare.ranks.calls import NoCalls, RankCalls

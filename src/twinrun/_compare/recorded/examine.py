@@ -7,6 +7,7 @@ from twinrun._compare.lockstep.examine import Examination
 from twinrun._compare.lockstep.faults import Fault, Place
 from twinrun._compare.lockstep.flips import is_steady
 from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare.lockstep.judging import judge_trial
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._report import Phase
@@ -52,7 +53,9 @@ class TapedExamination(Examination):
         if not self._is_faithful:
             return None
         trial = self._try(scope)
-        return None if trial.run.failure else self._settle(trial, trial.judge(floors), floors)
+        return (
+            None if trial.run.failure else self._settle(trial, judge_trial(trial, floors), floors)
+        )
 
     def _confirm_untouched(self, faults: list[Fault]) -> list[Fault]:
         """A script's hooks share its memory, so they hide no change that is made in place."""
