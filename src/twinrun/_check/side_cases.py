@@ -225,10 +225,9 @@ class _Check:
         if candidate.process.child.poll() is not None:
             return report
         there = candidate.process.peer.call(None, "versions", self.way.framework)
-        text = Note.ENVIRONMENT(
-            f"the candidate ran {there}, and the reference {host.versions(self._reference_way.framework)}"
-        )
-        return add_notes(report, text)
+        here = host.versions(self._reference_way.framework)
+        note = Note.ENVIRONMENT(f"the candidate ran {there}, and the reference {here}")
+        return add_notes(report, note)
 
     @contextmanager
     def _engine(self, way: _Way) -> Iterator[Opaque]:
