@@ -251,6 +251,18 @@ def test_a_full_disk_is_never_read_as_zeros(monkeypatch, size):
             Store(memory=0).keep(np.ones(size)).load()
 
 
+def test_a_file_of_an_earlier_check_is_not_written_again(monkeypatch):
+    made, plain = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **how: made.append(1) or plain(**how))
+    with recycling():
+        earlier = Store(memory=0).keep(np.ones(1 << 12))
+    with recycling():
+        del earlier
+        gc.collect()
+        Store(memory=0).keep(np.ones(1 << 12))
+    assert len(made) == 2
+
+
 def test_reading_a_models_output_does_not_keep_it_alive():
     output = torch.ones(3)
     alive = weakref.ref(output)

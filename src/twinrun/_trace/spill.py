@@ -57,9 +57,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 
 
-def _release(file: IO[bytes], process: int) -> None:
-    if _spare is not None and process == os.getpid():
-        _spare.append(file)
+def _release(file: IO[bytes], spare: list[IO[bytes]] | None) -> None:
+    """A file serves only the check that made it. The next may have another TMPDIR."""
+    if spare is not None and spare is _spare:
+        spare.append(file)
     else:
         file.close()
 
@@ -85,7 +86,7 @@ class Spill:
         self._end = 0
         self._pending: deque[tuple[int, Future[None]]] = deque()
         self._lock = threading.Lock()
-        weakref.finalize(self, _release, self._file, os.getpid())
+        weakref.finalize(self, _release, self._file, _spare)
 
     @property
     def is_full(self) -> bool:
