@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.backends.opt_einsum  # older versions import it at the first einsum
 from torch._compile import _disable_dynamo
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinrun._backends.shared.patching import patched
@@ -159,3 +160,15 @@ def _unless_compiling(dispatch: Callable[..., Any]) -> Any:
         return dispatch(mode, func, types, args, kwargs)
 
     return _disable_dynamo(call)
+
+
+def gradient_edge(tensor: torch.Tensor) -> tuple[GradientEdge, object]:
+    """Give a tensor's edge, and an object that must live as long as the edge is used.
+
+    In older versions, an edge into an `autograd.Function` does not keep its node alive.
+    """
+    edge = get_gradient_edge(tensor)
+    if hasattr(edge, "ownership_token"):
+        return edge, None
+    with torch.enable_grad():
+        return edge, tensor.view_as(tensor).grad_fn

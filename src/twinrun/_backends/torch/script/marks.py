@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
-from twinrun._backends.torch import arrays, private, sharding, trees
+from twinrun._backends.torch import arrays, private, sharding, trees, versions
 from twinrun._backends.torch.boundaries import Boundaries
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.job import Job
@@ -32,7 +32,7 @@ class Gaps:
 
     def __init__(self, guide: Guide | None) -> None:
         self._guide = guide
-        self._edges: dict[Key, tuple[GradientEdge, Tensor]] = {}
+        self._edges: dict[Key, tuple[GradientEdge, object, Tensor]] = {}
         self._spent: set[Any] = set()  # nodes whose saved tensors an earlier pass may have freed
         self.bridged: set[Key] = set()
 
@@ -45,7 +45,7 @@ class Gaps:
     def add(self, key: Key, passed: Tensor) -> None:
         if self._guide and not private.in_backward():
             zeros = passed.new_zeros(()).expand(passed.shape)
-            self._edges[key] = get_gradient_edge(passed), zeros
+            self._edges[key] = *versions.gradient_edge(passed), zeros
 
     def forget(self, keys: Iterable[Key] | None = None) -> None:
         """An edge holds its graph, in a cycle that the garbage collector cannot see."""
@@ -62,12 +62,12 @@ class Gaps:
         self._spent |= {node for node in reached if node.next_functions}
         keys = [
             key
-            for key, (edge, _) in self._edges.items()
+            for key, (edge, _, _) in self._edges.items()
             if edge.node not in reached and self._guide.expects_gradient(key, in_pass)
             if not (spent and spent & nodes_behind([edge]))
         ]
         self.bridged.update(keys)
-        return [self._edges[key] for key in keys]
+        return [(edge, zeros) for edge, _, zeros in (self._edges[key] for key in keys)]
 
 
 class MarkedBoundaries(Boundaries):
