@@ -191,7 +191,7 @@ def test_resume_composes_and_goes_past_a_late_stop(forked):
         ("resume:0", {}, "from 1 to"),
         ("reload,format=safetensor", {}, "Did you mean 'safetensors'"),
         ("reload,format=own", {}, "needs both save"),
-        ("repeat", {"reference": "reload"}, "are candidates"),
+        ("repeat", {"reference": "reload"}, "is a candidate"),
     ],
 )
 def test_wrong_usage(forked, variant, options, words):

@@ -4,26 +4,24 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from twinrun._backends.torch import variants
 from twinrun._backends.torch.case_script import order
 from twinrun._backends.torch.variants.parallel import Parallel
-from twinrun._case import Case
 from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
 from twinrun._check.scripts.record import record
 from twinrun._check.scripts.replay import Replay, replay
+from twinrun._check.way import Way
 from twinrun._compare.recorded.recording import Wanted
 from twinrun._compare.sides import Options
 from twinrun._errors import Unavailable, UsageError
 from twinrun._judge.verdict import inconclusive
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Report, notes_of, with_notes
-from twinrun._spec import Spec
 from twinrun._trace.folder import Reader
 
 _SCRIPT = "twinrun._backends.torch.case_script.script"
@@ -32,19 +30,8 @@ _COMPILING = 10  # times the timeout, since a compiler stands still while it wai
 _NOT_FOR_CASES = (Note.START_STEP, Note.ENVIRONMENT, Note.SCRIPT_STOPPED)
 
 
-@dataclass(frozen=True)
-class Way:
-    case: Case | Path
-    specs: tuple[Spec, ...]
-    compiler: Spec | None = None
-
-    @property
-    def parallel(self) -> Parallel | None:
-        return next((v for v in map(variants.make, self.specs) if isinstance(v, Parallel)), None)
-
-    @property
-    def ranks(self) -> int:
-        return self.parallel.ranks if self.parallel else 0
+def parallel_of(way: Way) -> Parallel | None:
+    return next((variant for variant in way.variants if isinstance(variant, Parallel)), None)
 
 
 class Scripts:
@@ -76,14 +63,15 @@ class Scripts:
             self._options.progress(0 if role != order.LOADS else self._span[0], doing)
         self._runs += 1
         (run_folder := self._folder / str(self._runs)).mkdir()
+        specs, compiler = way.without(way.engines).specs, next(iter(way.engines), None)
         todo = order.Order(
-            way.case, way.specs, way.compiler, self._seed, *self._span, self._folder, self._saving
+            way.source, specs, compiler, self._seed, *self._span, self._folder, self._saving
         )
         order.write(todo, run_folder / "order")
-        parallel, how = way.parallel, dict[str, Any]()
+        parallel, how = parallel_of(way), dict[str, Any]()
         if self._most_ranks:
             ranks = workers.Ranks(way.ranks, self._most_ranks, int(role == order.LOADS))
-            usual = TIMEOUT * (_COMPILING if way.compiler else 1)
+            usual = TIMEOUT * (_COMPILING if compiler else 1)
             how = {"workers": ranks, "timeout": (parallel and parallel.timeout) or usual}
         return [sys.executable, "-m", _SCRIPT, str(run_folder / "order"), role], how
 
@@ -107,7 +95,7 @@ class Scripts:
         if done.fault:
             raise InnerFault(done.fault)
         self._read_messages()
-        if done.ending and way.parallel:
+        if done.ending and parallel_of(way):
             workers.dismiss()
             error = done.ending.exception
             ending = replace(done.ending, details=(error,)) if error else done.ending

@@ -7,21 +7,22 @@ from pathlib import Path
 
 from twinrun._backends.torch import variants
 from twinrun._backends.torch.case_script.order import PLAIN
-from twinrun._check.as_script import Scripts, Way
+from twinrun._check.as_script import Scripts
+from twinrun._check.way import Way
 from twinrun._compare.sides import Options, failure_finding
 from twinrun._errors import NoEffect
 from twinrun._judge.verdict import with_findings
 from twinrun._report import Phase, Report, agrees
 from twinrun._side import Failure
 
-NAMES = ("ddp", "zero", "fsdp")
-
 
 def check(reference: Way, candidate: Way, seed: int, options: Options) -> Report:
-    for variant in map(variants.make, (*reference.specs, *candidate.specs)):
+    for variant in map(
+        variants.make, (*reference.specs, *candidate.without(candidate.engines).specs)
+    ):
         variant.check_machine()
     others = {spec.text for spec in candidate.specs} ^ {spec.text for spec in reference.specs}
-    options = replace(options, exact=candidate.case == reference.case and others == {"repeat"})
+    options = replace(options, exact=candidate.source == reference.source and others == {"repeat"})
     with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
         scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (reference, candidate))
         if failed := scripts.record(reference, PLAIN, "the reference"):
@@ -46,13 +47,13 @@ def _evidence(
         (reference, candidate, observed),
     ):
         prefix = "in the reference, " * (way is reference)
-        for spec in (spec for spec in way.specs if spec not in other.specs):
+        for spec in (spec for spec in way.specs if spec not in (*other.specs, *way.engines)):
             variant = variants.make(spec)
             try:
                 yield prefix + variant.evidence(*found, False)
             except NoEffect as error:
                 raise NoEffect(error.why, spec.text) from None
-    if candidate.compiler:
+    for compiler in candidate.engines:
         if "compiled" not in observed[1]:
-            raise NoEffect("the ranks ran no compiled code", candidate.compiler.text)
+            raise NoEffect("the ranks ran no compiled code", compiler.text)
         yield "the ranks ran compiled code"

@@ -127,7 +127,7 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
     source = path or reference
     framework = TORCH if source is None else backend_of(source)
     if framework == TORCH:
-        choice.check(split(specs)[1])
+        choice.check([spec for spec in specs if spec.name in choice.NAMES])
     for spec in specs:
         settings_of(framework, spec)
     return Candidate(candidate, path, specs)
@@ -159,14 +159,14 @@ def _with_passes(items: Sequence[Any]) -> Candidate:
     return replace(made, specs=(*made.specs[:-1], replace(made.specs[-1], functions=functions)))
 
 
-def split(specs: Sequence[Spec]) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
-    """The variants that can be hooked, and those that make an engine."""
-    engines = tuple(spec for spec in specs if spec.name in choice.NAMES)
-    return tuple(spec for spec in specs if spec not in engines), engines
+def variants_of(backend: Backend) -> list[type[Settings]]:
+    """All of a backend's variants. PyTorch's engines are apart, since ONNX files take some too."""
+    return [*backend.variants, *(choice.ALL if backend == TORCH else ())]
 
 
-def torch_variants() -> dict[str, str]:
+def swept_variants(backend: Backend) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
-    TORCH.require()
-    kinds = (kind for kind in (*TORCH.variants, *choice.ALL) if kind.name() != "passes")
+    if backend == TORCH:
+        TORCH.require()  # its variants import it
+    kinds = (kind for kind in variants_of(backend) if kind.name() != "passes")
     return {kind.sweep or kind.name(): kind.summary for kind in kinds}

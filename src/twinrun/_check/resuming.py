@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._backends.shared.saving import Reload, Saving
-from twinrun._backends.torch import variants
 from twinrun._backends.torch.case_script import order
-from twinrun._check.as_script import Scripts, Way
+from twinrun._check.as_script import Scripts, parallel_of
+from twinrun._check.way import Way
 from twinrun._compare import paths
 from twinrun._compare.resumed import ONE_BATCH_SIZE, with_checkpoint
 from twinrun._compare.sides import Options, failure_finding
@@ -25,19 +25,14 @@ from twinrun._report import (
     count,
 )
 from twinrun._side import Failure
-from twinrun._spec import Spec
-
-NAMES = ("reload", "resume")
 
 
-def check(saver: Way, loader: Way, saving: Spec, seed: int, options: Options) -> Report:
+def check(saver: Way, loader: Way, saving: Saving, seed: int, options: Options) -> Report:
     """The two ways differ at most in their number of ranks."""
-    variant = variants.make(saving)
-    assert isinstance(variant, Saving)
-    span, ranks = variant.span(options.steps), [way.parallel for way in (saver, loader)]
+    span, ranks = saving.span(options.steps), [parallel_of(way) for way in (saver, loader)]
     usual = ranks[0].format if ranks[0] else "torch"
-    how = order.Saving(variant.format or None, usual, isinstance(variant, Reload))
-    options = replace(options, mapping={}, exact=saver == loader)
+    how = order.Saving(saving.format or None, usual, isinstance(saving, Reload))
+    options = replace(options, exact=saver == loader)
     with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
         scripts = Scripts(Path(scratch), seed, span, options, (saver, loader), how)
         return _Check(scripts, (saver, loader), span[0], how.reloads).report()

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from twinrun._backends.detection import backend_of
-from twinrun._backends.registry import TORCH
 from twinrun._case import Case, is_model_file
 from twinrun._check import model_files
+from twinrun._check.planner import Planner
 from twinrun._check.request import Candidate, Request
 from twinrun._compare.sides import Options, Progress
 from twinrun._errors import Unavailable, UsageError
@@ -29,21 +29,13 @@ def try_candidate(
 ) -> Report:
     """Raises `Unavailable` if the candidate does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
-    frameworks = {backend_of(case) for case in (request.case, candidate.case) if case}
     if request.python and not backend_of(request.case).is_installed:
         return _over_there(request, candidate, progress, sweeping)
-    if request.python or frameworks != {TORCH}:
-        from twinrun._check import side_cases
-
-        run = _over_there if request.python else try_candidate
-        alone = partial(run, progress=progress, sweeping=sweeping)
-        return side_cases.check(request, candidate, options, alone)
-    if is_model_file(request.case):
+    if is_model_file(request.case) and not request.python:
         return model_files.check(request, candidate, options)
-    TORCH.require()
-    from twinrun._check import torch_cases
-
-    return torch_cases.check(request, candidate, options, sweeping)
+    run = _over_there if request.python else try_candidate
+    alone = partial(run, progress=progress, sweeping=sweeping)
+    return Planner(request, candidate, options, sweeping).check(alone)
 
 
 def _over_there(
@@ -71,11 +63,4 @@ def passes_of(request: Request, candidate: Candidate) -> Sequence[Pass]:
     """Raises `Unavailable` if the candidate cannot run."""
     if is_model_file(request.case):
         return model_files.passes(request, candidate)
-    if backend_of(candidate.case or request.case) != TORCH:
-        from twinrun._check import side_cases
-
-        return side_cases.passes(request, candidate)
-    TORCH.require()
-    from twinrun._check import torch_cases
-
-    return torch_cases.passes(request, candidate)
+    return Planner(request, candidate, Options(steps=1)).passes()

@@ -66,18 +66,15 @@ def mapping_of(entries: list[str]) -> dict[str, str]:
 def every_variant(case: Path) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
     from twinrun._backends.detection import backend_of
-    from twinrun._backends.registry import TORCH
     from twinrun._check import model_files
-    from twinrun._check.request import torch_variants
+    from twinrun._check.request import swept_variants
 
     if is_model_file(case):
         return {
             name: f"optimized at the level {name.partition(':')[2]}"
             for name in model_files.VARIANTS
         }
-    if (framework := backend_of(case)) == TORCH:
-        return torch_variants()
-    return {kind.sweep or kind.name(): kind.summary for kind in framework.variants}
+    return swept_variants(backend_of(case))
 
 
 @contextmanager

@@ -21,8 +21,7 @@ def variants(
 ) -> None:
     """List the ways to run a case, or which of them apply to one."""
     from twinrun._backends import registry
-    from twinrun._backends.torch.engines import choice
-    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.request import make_candidate, make_request, variants_of
     from twinrun._check.running import try_candidate
 
     terminal = Terminal(sys.stdout)
@@ -32,7 +31,7 @@ def variants(
             if framework == registry.TORCH and not framework.is_installed:
                 terminal.say(f"  It is not installed. {framework.install}\n")
                 continue
-            kinds = (*framework.variants, *(choice.ALL if framework == registry.TORCH else ()))
+            kinds = variants_of(framework)
             terminal.table({kind.usage: kind.summary for kind in kinds}, indent="  ")
             terminal.say("")
         terminal.say("Join them with +, as in channels-last+fused-optimizer or after.py+bfloat16.")

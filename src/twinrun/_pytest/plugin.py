@@ -45,9 +45,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _every_variant() -> list[str]:
-    from twinrun._check.request import torch_variants
+    from twinrun._backends.registry import TORCH
+    from twinrun._check.request import swept_variants
 
-    return [*torch_variants()]
+    return [*swept_variants(TORCH)]
 
 
 @pytest.hookimpl(wrapper=True)
