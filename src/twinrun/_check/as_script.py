@@ -35,7 +35,10 @@ def parallel_of(way: Way) -> Parallel | None:
 
 
 class Scripts:
-    """Its methods raise `UsageError` and `Unavailable` where the script does."""
+    """Records and replays a case as a script, in one scratch folder.
+
+    Its methods raise `UsageError` and `Unavailable` where the script does.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class Scripts:
             raise Unavailable(Message(**self.messages["unavailable"]))
 
     def record(self, way: Way, role: str, doing: str) -> Report | None:
-        """Gives a report if the reference fails."""
+        """Record the reference. Gives a report only if it fails."""
         command, how = self._start(way, role, doing)
         wanted = Wanted(self._trace, *self._span, light=False)
         done = record(command, wanted, False, **how or _UNSEEN)

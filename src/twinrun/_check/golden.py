@@ -20,7 +20,10 @@ from twinrun._trace import golden
 
 
 def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
-    """Also says whether the file was written. One that agrees is left as it is."""
+    """Check a case against its golden trace, and say whether the file was written.
+
+    One that agrees is left as it is.
+    """
     if is_model_file(request.case) or backend_of(request.case) != TORCH:
         raise UsageError(
             "A golden trace is for a PyTorch case. Keep another model's outputs instead."

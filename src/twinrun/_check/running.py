@@ -27,7 +27,7 @@ def report_on(request: Request, candidate: Candidate, progress: Progress | None 
 def try_candidate(
     request: Request, candidate: Candidate, progress: Progress | None = None, sweeping: bool = False
 ) -> Report:
-    """Raises `Unavailable` if the candidate does not apply."""
+    """Check one candidate. Raises `Unavailable` if it does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
     if request.python and not backend_of(request.case).is_installed:
         return _over_there(request, candidate, progress, sweeping)
@@ -60,7 +60,7 @@ def _over_there(
 
 
 def passes_of(request: Request, candidate: Candidate) -> Sequence[Pass]:
-    """Raises `Unavailable` if the candidate cannot run."""
+    """List a candidate's passes. Raises `Unavailable` if it cannot run."""
     if is_model_file(request.case):
         return model_files.passes(request, candidate)
     return Planner(request, candidate, Options(steps=1)).passes()

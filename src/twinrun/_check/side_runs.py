@@ -67,7 +67,7 @@ class SideRuns:
         return self._port((reference, candidate), options)
 
     def _lockstep(self, ways: _Ways, options: Options) -> tuple[Hooked, list[dict[str, str]]]:
-        """Also gives, for a port, other maps of its layers that are worth a try."""
+        """Compare in lockstep, and for a port also give other maps of its layers to try."""
         texts = [{spec.text for spec in way.hooked} for way in ways]
         is_one_case = not (self._has_other_case or ways[1].python)
         exact = is_one_case and texts[0] ^ texts[1] == {"repeat"}

@@ -32,7 +32,10 @@ def require_for_record() -> None:
 
 
 def require_for_replay(writable: Sequence[Path]) -> None:
-    """`writable` are the folders in which the user allows real writes."""
+    """Refuse a replay that this system cannot make safe.
+
+    `writable` are the folders in which the user allows real writes.
+    """
     if not _is_posix():
         raise UsageError(f"`twinrun replay` {_NEEDS_POSIX}.")
     if sys.platform != "linux" and not may_write_anywhere(writable):

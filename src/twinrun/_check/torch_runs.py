@@ -84,7 +84,7 @@ def _lockstep(reference: Side, candidate: Side, options: Options) -> _Hooked:
 
 
 def _beside_shared(shared: Shared, sides: _Sides, options: Options) -> _Hooked | None:
-    """None if the candidate needs a reference of its own."""
+    """Compare with the reference that all candidates share. None if this one needs its own."""
     if (runs := shared.runs) is None:
         return None
     kept = shared.reference = shared.reference or Kept()

@@ -67,7 +67,7 @@ class Stop(Exception):
 
     @property
     def reason(self) -> Message:
-        """For a caller that makes no findings, so that a stop with one needs a reason too."""
+        """The reason to give where no finding can be reported."""
         return next(iter(self.reasons), not_repeatable("two calls of batch() end differently"))
 
 
@@ -92,7 +92,10 @@ def reference_fails(step: int, failure: Failure) -> Message:
 
 
 class TwoSides:
-    """`report` raises `Unavailable` if the candidate cannot run here or had no effect."""
+    """Takes two sides through the same steps, and gathers the evidence.
+
+    `report` raises `Unavailable` if the candidate cannot run here or had no effect.
+    """
 
     def __init__(self, reference: Side, candidate: Side, options: Options) -> None:
         self._reference, self._candidate, self._options = reference, candidate, options

@@ -22,7 +22,10 @@ _NOT_FINITE = 2047 * _OCTAVE
 
 
 def close_up(candidate: Array, reference: Array, exact: Array | None = None) -> CloseUp | None:
-    """None if they have no elements to set side by side, or are equal."""
+    """Show where two arrays differ.
+
+    None if they have no elements to set side by side, or are equal.
+    """
     if candidate.shape != reference.shape or not all(map(_is_numbers, (candidate, reference))):
         return None
     codes, counts, worst = _scan(candidate, reference)

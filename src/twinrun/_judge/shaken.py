@@ -30,7 +30,10 @@ def shake(values: Array, attempt: int) -> Array:
 
 
 def judge_shaken(sample: Sample, shaken: Sequence[Array], context: Context) -> Ruling:
-    """`shaken` holds the tensor from each of the reference's shaken runs."""
+    """Rule on a tensor by a floor from the reference's shaken runs.
+
+    `shaken` holds the tensor from each of the reference's shaken runs.
+    """
     reference, candidate = sample.reference, sample.candidate
     if candidate.shape != reference.shape:
         return Ruling(Outcome.PLAIN)

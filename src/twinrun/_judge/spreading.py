@@ -43,13 +43,13 @@ def loops() -> Any:
 
 
 def spread(work: Callable[..., T], *arrays: Array) -> list[T]:
-    """`work` gets the pieces in a type that the loops can read."""
+    """Call `work` on pieces of the arrays, in threads, in a type that the loops can read."""
     longest = None if all(array.dtype in _NATIVE for array in arrays) else _CONVERTED_AT_ONCE
     return in_threads(lambda *pieces: work(*map(_readable, pieces)), *arrays, longest=longest)
 
 
 def in_threads(work: Callable[..., T], *arrays: Array, longest: int | None = None) -> list[T]:
-    """`work` gets whole blocks of each array."""
+    """Call `work` in threads, on whole blocks of each array."""
     flat = [array.reshape(-1) for array in arrays]
     size = flat[0].size
     threads = max(1, min(size // _FOR_A_THREAD, _processors()))

@@ -6,7 +6,10 @@ from twinrun._judge.ruling import Ruling
 
 
 def judge_by_precedent(now: Distance, then: Distance, ruling: Ruling) -> Ruling | None:
-    """`ruling` cleared `then`, in float64 too. None if this error has to be examined anew."""
+    """Carry an earlier step's ruling over to this one.
+
+    `ruling` cleared `then`, in float64 too. None if this error has to be examined anew.
+    """
     # A tensor that was zero but for rounding has an error as large as itself. That must not
     # grow along with it.
     growth = min(ratio(now.size.rms, then.size.rms), limits.PRECEDENT_GROWTH)

@@ -35,7 +35,7 @@ def _are_equal(a: Array, b: Array) -> bool:
 
 
 def _allowed(candidate: Array, reference: Array) -> tuple[float, float]:
-    """As a share of an element, and at least."""
+    """The error that storing explains: as a share of an element, and at least."""
     share = limits.STORED_UNITS * unit(max(candidate.dtype, reference.dtype, key=unit))
     return share, max(
         float(ml_dtypes.finfo(a.dtype).smallest_subnormal) for a in (candidate, reference)
@@ -43,7 +43,7 @@ def _allowed(candidate: Array, reference: Array) -> tuple[float, float]:
 
 
 def how_far_beyond(candidate: Array, reference: Array) -> tuple[int, Distance | None]:
-    """`beyond_rounding`, and the distance if some elements are and the reference is of floats."""
+    """Count the elements beyond rounding. If there are some among floats, also give the distance."""
     if candidate.dtype in _COARSE or reference.dtype in _COARSE:
         wrong = _beyond_a_cast(candidate, reference)
         return wrong, distance(candidate, reference) if wrong and is_float(

@@ -14,7 +14,10 @@ from twinrun._side import Array
 
 
 def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruling:
-    """`before` is the tensor before the update, if it existed. Errors are shares of the change."""
+    """Rule on one tensor of an optimizer's update.
+
+    `before` is the tensor before the update, if it existed. Errors are shares of the change.
+    """
     reference, candidate, exact = sample.reference, sample.candidate, sample.wide_reference
     floats = is_float(reference.dtype) and is_float(candidate.dtype)
     if exact is None or not floats or candidate.shape != reference.shape:

@@ -45,7 +45,7 @@ def _writer(process: int) -> _Writer:
 def write_behind(
     content: memoryview, write: Callable[[int, memoryview], None], at: int
 ) -> list[Future[None]]:
-    """`write(offset, piece)` is called for each piece, in order."""
+    """Write bytes in the background. `write(offset, piece)` is called for each piece, in order."""
     writer = _writer(os.getpid())
     starts = range(0, content.nbytes, _PIECE)
     return [writer.hand(content[start : start + _PIECE], write, at + start) for start in starts]

@@ -217,7 +217,7 @@ def _trace_in(data: Any, tensors: Mapping[str, Stored]) -> Trace:
 
 
 def step_in(number: int, data: Any, tensors: Mapping[str, Stored]) -> Step:
-    """Raises one of Python's own errors if the data is not a step's."""
+    """Read a step from its JSON. Raises one of Python's own errors if it is no step's."""
     state = {Entry(typed(str, n), typed(str, s)): tensors[name] for n, s, name in data["state"]}
     constants = [tensors[name] for name in data["constants"]]
     drawn = {

@@ -228,7 +228,9 @@ class _OnlyDigests(dict[str, Any]):
 
 
 class Reader:
-    """Raises `UsageError` for a trace that is damaged, with the file and the cause.
+    """Reads a trace from its folder.
+
+    Raises `UsageError` for a trace that is damaged, with the file and the cause.
 
     A trace of several ranks has its steps and tensors in `parts`. Any other is its own one part.
     """

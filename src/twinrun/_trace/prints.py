@@ -25,7 +25,7 @@ class LogWriter:
         self._names: list[str] = []
 
     def add(self, number: int, prints: Prints) -> int:
-        """Gives the bytes written. Names are written only when they change."""
+        """Add a step, and give the bytes written. Names are written only when they change."""
         packed = b"".join(_PRINT.pack(*fingerprint) for fingerprint in prints.values())
         line: dict[str, object] = {"step": number, "prints": base64.b64encode(packed).decode()}
         if self._names != [*prints]:
@@ -36,7 +36,10 @@ class LogWriter:
 
 
 def read_log(folder: Path, expected: int | None) -> Iterator[tuple[int, Prints]]:
-    """`expected` is the count of steps, if the recording came to its end."""
+    """Read the steps of a light trace.
+
+    `expected` is the count of steps, if the recording came to its end.
+    """
     path, count = files.inside(folder, LOG), 0
     names: list[str] = []
     if not expected and not (path.is_file() and path.stat().st_size):

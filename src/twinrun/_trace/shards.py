@@ -67,7 +67,10 @@ class OnDisk:
 
 
 class ShardWriter:
-    """`keep` runs in the middle of a script's step, so it leaves its errors to `flush`."""
+    """Writes tensors to a trace's shards.
+
+    `keep` runs in the middle of a script's step, so it leaves its errors to `flush`.
+    """
 
     def __init__(self, folder: Path, first: int = 0) -> None:
         self._folder, self._count = folder, first

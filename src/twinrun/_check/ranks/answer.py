@@ -30,7 +30,7 @@ from twinrun._trace.folder import Reader
 
 
 def _wait(done: Callable[[], object], beat: Callable[[], bytes], seconds: float) -> None:
-    """For as long as the beat changes, and then for `seconds`."""
+    """Wait until done, for as long as the beat changes and then for `seconds`."""
     latest, since = beat(), time.monotonic()
     while not done() and time.monotonic() - since < seconds:
         time.sleep(TICK)
@@ -69,7 +69,7 @@ def leaving(supervisor: Supervisor, host: str) -> Iterator[None]:
 def standing_of(
     supervisor: Supervisor, trace: Reader, name: str, options: Options, timeout: float
 ) -> dict[str, Any]:
-    """As one process would have given it."""
+    """Give all ranks' answer, in the form in which one process gives its own."""
     exchange, ranks = supervisor.exchange, range(supervisor.size)
     assert exchange
     if 0 not in supervisor.ranks:

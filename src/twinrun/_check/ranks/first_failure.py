@@ -28,7 +28,7 @@ class _Frame(NamedTuple):
 
 
 def _frames(stack: str) -> list[_Frame]:
-    """Of the main thread, which is listed last; the innermost first."""
+    """Parse the main thread's frames, which are listed last. The innermost comes first."""
     main = re.split(r"(?m)^(?:Current thread|Thread) ", stack)[-1]
     return [_Frame(file, int(line), name) for file, line, name in _FRAME.findall(main)]
 
@@ -58,7 +58,7 @@ def _place(frames: list[_Frame]) -> str:
 
 
 def ending(exchange: Exchange, size: int, timeout: float) -> Finding | None:
-    """None if every rank came to the same end."""
+    """Find what cut the run short. None if every rank came to the same end."""
     standings = [exchange.standing(rank) for rank in range(size)]
     ranks = [rank for rank in range(size) if not standings[rank]["over"]]
     failures = {

@@ -132,7 +132,10 @@ def raise_inner_error(mailbox: Mailbox) -> None:
 
 
 def why_no_step(mailbox: Mailbox, trains: bool | None = None) -> str:
-    """`trains` is the kind of step that was looked for, if only one would do."""
+    """Say why the script showed no step.
+
+    `trains` is the kind of step that was looked for, if only one would do.
+    """
     if mailbox.has("unattached") and not mailbox.has("claimed"):
         cause = (mailbox.folder / "unattached").read_text("utf-8")
         return f"{cause}\nInstall twinrun in that environment, with torch 2.6 or newer."

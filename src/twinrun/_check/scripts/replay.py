@@ -130,7 +130,10 @@ def _exchange_in(trace: Reader) -> Iterator[str | None]:
 
 @contextmanager
 def _sandbox(writable: Sequence[Path], notes: list[Message]) -> Iterator[Sandbox | None]:
-    """None if the script may write anywhere. Afterwards `notes` tells what it has written."""
+    """Make the sandbox, or None if the script may write anywhere.
+
+    Afterwards `notes` tells what the script has written.
+    """
     if may_write_anywhere(writable):
         yield None
         return
@@ -153,7 +156,10 @@ def _sandbox(writable: Sequence[Path], notes: list[Message]) -> Iterator[Sandbox
 def _answer(
     mailbox: Mailbox, trace: Reader, name: str, status: int, limit: Message | None
 ) -> Report:
-    """`limit` says how twinrun itself may have made the script fail."""
+    """Make the report from what the script told, and from its exit status.
+
+    `limit` says how twinrun itself may have made the script fail.
+    """
     standing = mailbox.get("standing") or {"report": None, "step": 0, "over": False}
     ignore, step = mailbox.get("order")["ignore"], standing["step"]
     if standing["report"]:

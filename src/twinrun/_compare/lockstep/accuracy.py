@@ -23,7 +23,10 @@ from twinrun._trace.trace import Trace
 
 
 class Accuracy:
-    """Of a trial's reference. Its float64 runs are fed the real tensors, so errors are local."""
+    """How far a trial's reference is from its own float64 run.
+
+    That run is fed the real tensors, so errors are local.
+    """
 
     def __init__(self, trial: Trial, tensors: Sequence[Tensor]) -> None:
         self._trial, self._real = trial, trial.recording.trace
@@ -70,7 +73,7 @@ class Accuracy:
         return found.error.times(noise) <= 1
 
     def unsound(self) -> list[Tensor]:
-        """Those that neither the rounding of each operator nor a shaking of the inputs explains."""
+        """Find the errors that neither each operator's rounding nor shaken inputs explain."""
         errors = {
             tensor: found
             for tensor in self._tensors

@@ -108,7 +108,10 @@ class Lockstep(TwoSides):
         self._tally.bits_differ = True
 
     def _doubt_conversion(self, stage: Stage, state: Snapshot) -> None:
-        """After the first step. `state` is the state with which the candidate came."""
+        """Stop after the first step if the candidate's weights look rightly converted.
+
+        `state` is the state with which the candidate came.
+        """
         wrong, lone = self._starts_apart, self._unpaired.weights()
         suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
         self.converted = suspect

@@ -53,7 +53,10 @@ class Result:
 
 
 class Examination:
-    """`known` are the places found in earlier steps, which need no more proof."""
+    """Examines one step until every difference has a ruling and a place.
+
+    `known` are the places found in earlier steps, which need no more proof.
+    """
 
     def __init__(self, stage: Stage, ignore: tuple[str, ...], known: set[Place]) -> None:
         self._stage, self._ignore, self._known = stage, ignore, known
@@ -318,7 +321,10 @@ class Examination:
         hooked: set[str],
         apart: list[Fault],
     ) -> list[Fault]:
-        """`apart` are the faults that `path` has as a whole, with those in `hooked` replaced."""
+        """Decide which faults of the module at `path`, and inside it, stand.
+
+        `apart` are the faults that `path` has as a whole, with those in `hooked` replaced.
+        """
         at_path = _at(faults, path)
         others = [f for f in faults if f not in at_path]
         of_weights = [f for f in inside if f.owner not in hooked]

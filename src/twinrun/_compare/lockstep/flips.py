@@ -35,7 +35,10 @@ def is_steady(first: Tensor, again: Tensor) -> bool:
 
 
 def everyday_flips(trial: Trial, tries: Mapping[Key, Sequence[Tensor]]) -> set[Key]:
-    """`tries` holds each suspect in the real run, and then in each nudged one."""
+    """Find the errors that come from a flipped ReLU or top-k in every run.
+
+    `tries` holds each suspect in the real run, and then in each nudged one.
+    """
     least = {}
     for key, (first, *nudged) in tries.items():
         if first.phase is Phase.BACKWARD and not all(is_steady(first, t) for t in nudged):

@@ -46,7 +46,10 @@ def state_findings(wrong: list[Given]) -> list[Finding]:
 
 
 def batch_finding(step: int, wrong: Given, earlier: dict[bytes, int]) -> Finding:
-    """`earlier` gives the step of each of the reference's earlier batches, by digest."""
+    """Describe a batch that differs.
+
+    `earlier` gives the step of each of the reference's earlier batches, by digest.
+    """
     seen = earlier.get(wrong.candidate.digest) if wrong.candidate else None
     clues = [] if seen is None else [f"it is the reference's from step {seen}"]
     return finding_in(wrong, step, Phase.DATA, None, "", *clues)

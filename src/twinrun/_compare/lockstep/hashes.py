@@ -78,7 +78,10 @@ def _misses_a_gradient(trial: Trial) -> bool:
 
 
 def compare_hashes(stage: Stage, skipped: int) -> Result | None:
-    """None unless every bit is equal. `skipped` tensors had no twin in the last full step."""
+    """Compare a step by its tensors' hashes.
+
+    None unless every bit is equal. `skipped` tensors had no twin in the last full step.
+    """
     stage, keep = replace(stage, store=_Refusing(), draws={}), Store()
     recording = stage.record(_HASHES_ONLY, keep)
     if recording.run.failure or recording.trace.not_finite:

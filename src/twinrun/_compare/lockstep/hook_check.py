@@ -68,7 +68,10 @@ class _ReplaceByCopies(Listener):
 
 
 def hooks_change_nothing(main: Trial, untouched: Trial) -> bool:
-    """Then what lockstep has found of each module holds for the two untouched runs too."""
+    """Whether each side gives the same with hooks as without.
+
+    Then what lockstep has found of each module holds for the two untouched runs too.
+    """
     follower, stage = main.follower, main.stage
     if main.scope != Scope() or not follower.steered or follower.loss_moved:
         return False

@@ -63,7 +63,7 @@ class Tally:
         return given
 
     def add_counts(self, coverage: Coverage, bits_differ: bool) -> None:
-        """Of what another process has compared."""
+        """Count what another process has compared."""
         self.tensors += coverage.tensors
         self.identical += coverage.identical_tensors
         self.bits_differ |= bits_differ

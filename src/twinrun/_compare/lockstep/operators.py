@@ -46,7 +46,7 @@ def pair_with_operators(
 
 
 def without(pairing: Pairing, names: Collection[str]) -> Pairing:
-    """`names` are the reference's."""
+    """Leave some of the reference's modules out of a pairing."""
     return replace(pairing, modules={a: b for a, b in pairing.modules.items() if b not in names})
 
 

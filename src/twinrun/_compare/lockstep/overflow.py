@@ -26,7 +26,7 @@ def _updates(trace: Trace) -> bool:
 
 
 def doubt(first: Tensor, untouched: Trial) -> Message | None:
-    """None unless one side, left alone, skips the update that the other makes."""
+    """Give a doubt if one side, left alone, skips the update that the other makes."""
     reference, candidate = _updates(untouched.recording.trace), _updates(untouched.follower.trace)
     if reference == candidate or untouched.run.failure:
         return None

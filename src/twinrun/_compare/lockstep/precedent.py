@@ -73,7 +73,7 @@ def _distance(tensor: Tensor) -> Distance | None:
 
 
 class Precedents:
-    """Of one comparison."""
+    """The rulings that float64 has given in one comparison's earlier steps."""
 
     def __init__(self) -> None:
         self._functions: _Functions | None = None

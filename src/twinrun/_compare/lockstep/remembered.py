@@ -27,7 +27,7 @@ class Outdated(Exception):
 
 
 class Remembered:
-    """Of one side, which must stay open. Once there is no more room, runs are made as ever."""
+    """The runs of one reference, which must stay open. With no more room, they are made anew."""
 
     def __init__(self) -> None:
         self._store = Store()
@@ -74,7 +74,10 @@ class Remembered:
     def run(
         self, runner: Runner, way: Hashable, make: Callable[[Store], Recording]
     ) -> Recording | None:
-        """`way` is all that decides the run, besides its state. None if it is not one to keep."""
+        """Give a run, and make it only the first time.
+
+        `way` is all that decides the run, besides its state. None if it is not one to keep.
+        """
         if (key := _key(runner, way)) not in self._recordings:
             if id(runner.state) not in self._states or self._store.size > self._room:
                 return None

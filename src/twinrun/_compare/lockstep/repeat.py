@@ -12,7 +12,10 @@ from twinrun._judge.distance import distance
 
 
 def is_unsteady(fault: Fault, repeats: dict[Scope, Trial]) -> bool:
-    """`repeats` keeps the reference's second runs for the step's other faults."""
+    """Whether the reference disagrees with itself at a fault's place.
+
+    `repeats` keeps the reference's second runs for the step's other faults.
+    """
     trial = fault.trial
     stage, structure = trial.stage, trial.structure
     scope = replace(trial.scope, bridged=frozenset(), steered=trial.follower.steered)

@@ -89,7 +89,7 @@ class Shaking:
         return tensor.key.site.role is Role.OUTPUT
 
     def rule(self, tensor: Tensor) -> Ruling | None:
-        """None if a side lacks it."""
+        """Rule on one tensor. None if a side lacks it."""
         trial, comparison = self._trial, tensor.comparison
         reference, candidate = comparison.reference, comparison.candidate
         if reference is None or candidate is None:

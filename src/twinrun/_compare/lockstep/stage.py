@@ -52,7 +52,7 @@ class Stage:
         return elements >= limits.LARGE_MODEL and not runner.side.traits.function
 
     def plan(self, scope: Scope, keep: Store | None) -> Plan:
-        """For a real run. With `keep`, it is the step's main one."""
+        """Plan a run in the side's own type. With `keep`, it is the step's main one."""
         if keep is None:
             return plan_for(scope)
         return replace(
@@ -97,7 +97,7 @@ class Stage:
         )
 
     def unmatched(self) -> "Stage":
-        """For two batches in other layouts."""
+        """Give a stage in which no calls are matched, for two batches in other layouts."""
         return replace(self, calls=Unmatched, repacked=True, draws={})
 
     def nudged(

@@ -61,7 +61,7 @@ class Trial:
         keep: Store | None = None,
         made: tuple[Follower, Run] | None = None,
     ) -> None:
-        """`made` is the candidate's run, if it has been made already."""
+        """Run the candidate, unless `made` holds its run already."""
         self.stage, self.scope, self.recording = stage, scope, recording
         self.structure = stage.reference.side.structure
         self.follower, self.run = made or self._follow(keep)
@@ -85,7 +85,7 @@ class Trial:
         return _is_narrower(self.run.precision, self.recording.run.precision) or self._adds_tf32
 
     def precision_at(self, owner: str | None) -> tuple[float, bool]:
-        """`precision` and `narrowed` for one module, whose model may be wider than another."""
+        """Give one module's `precision` and `narrowed`. Its model may be wider than another."""
         runs = self.recording.run, self.run
         reference, candidate = (
             w[owner].precision or r.precision for w, r in zip(self.stats, runs, strict=True)

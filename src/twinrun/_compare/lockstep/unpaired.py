@@ -50,7 +50,7 @@ class Unpaired:
         return [*self._modules[side], *self._tensors[side]]
 
     def weights(self) -> tuple[list[str], list[str]]:
-        """Those of the reference and of the candidate that have no twin."""
+        """The reference's and the candidate's weights that have no twin."""
         reference, candidate = (
             [n for n, info in side.items() if info.is_weight] for side in self._tensors
         )

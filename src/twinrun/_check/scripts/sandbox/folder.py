@@ -31,7 +31,7 @@ _HOW_TO_ALLOW = "If it may really write in some folder, name that with --allow-w
 
 @dataclass(frozen=True)
 class Sandbox:
-    """It lies in `folder`. Writes in `spared` are real."""
+    """One replay's sandbox, which lies in `folder`. Writes in `spared` are real."""
 
     folder: Path
     spared: tuple[Path, ...] = ()
