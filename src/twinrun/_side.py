@@ -145,9 +145,7 @@ class Seen:
 
     arrays: Mapping[str, Array | None]
     caller: Call | None = None
-    twins: Mapping[str, str] = field(
-        default_factory=dict
-    )  # slot: the first that is the same object
+    twins: Mapping[str, str] = field(default_factory=dict)  # the first slot of the same object
     tracked: frozenset[str] = frozenset()  # slots that a gradient can reach
     fixed: frozenset[str] = frozenset()  # slots that cannot be replaced
     gradients_on: bool = True

@@ -43,7 +43,7 @@ def _allowed(candidate: Array, reference: Array) -> tuple[float, float]:
 
 
 def how_far_beyond(candidate: Array, reference: Array) -> tuple[int, Distance | None]:
-    """Count the elements beyond rounding. If there are some among floats, also give the distance."""
+    """Count the elements beyond rounding. If some floats are, also give the distance."""
     if candidate.dtype in _COARSE or reference.dtype in _COARSE:
         wrong = _beyond_a_cast(candidate, reference)
         return wrong, distance(candidate, reference) if wrong and is_float(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeGuard, cast
 
 import ml_dtypes
@@ -29,6 +30,7 @@ _USUAL = (torch.float32, torch.float64, torch.int64)
 _FOREIGN_ARRAYS = {array_type: (dtype, bits) for dtype, (array_type, bits) in _FOREIGN.items()}
 
 
+@cache
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

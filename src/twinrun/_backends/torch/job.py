@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,8 +75,8 @@ class Job:
 
     @property
     def device(self) -> torch.device:
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return tensors[0].device if tensors else self.batch_device
+        first = next(chain(self.model.parameters(), self.model.buffers()), None)
+        return self.batch_device if first is None else first.device
 
     def named_modules(self) -> dict[str, nn.Module]:
         """Those of the model, and of the models beside it."""

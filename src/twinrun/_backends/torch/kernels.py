@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -79,9 +79,8 @@ class Notes:
 
     def __init__(self, observed: set[str]) -> None:
         self._observed = observed
-        self._sums: dict[
-            int, tuple[weakref.ref[Tensor], OperatorStats, int]
-        ] = {}  # by a result's identity
+        # By a result's identity.
+        self._sums: dict[int, tuple[weakref.ref[Tensor], OperatorStats, int]] = {}
 
     def add(self, known: Facts, args: Arguments, result: Any, stats: OperatorStats) -> None:
         observed, made = self._observed, first_tensor(result)
@@ -94,8 +93,7 @@ class Notes:
             return
         if made.element_size() == 2 and _ADDS.fullmatch(known.name) and not private.in_backward():
             self._extend_sum(args, made, stats)
-        real = made.dtype.to_real() if made.is_complex() else made.dtype
-        observed.update((f"device:{made.device}", f"type:{arrays.type_name(real)}"))
+        observed.update(_kind_of(made.device, made.dtype))
         if devices.uses_tf32(known, made):
             observed.add(TF32)
             stats.types.add(TF32)
@@ -127,6 +125,11 @@ class Notes:
         )
         self._sums[id(made)] = weakref.ref(made), stats, (length := 1 + max(lengths, default=0))
         stats.running_sum = max(stats.running_sum, length)
+
+
+@cache
+def _kind_of(device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    return f"device:{device}", f"type:{arrays.type_name(dtype.to_real())}"
 
 
 def _is_channels_last(value: Any) -> bool:
