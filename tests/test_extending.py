@@ -103,6 +103,28 @@ def test_it_finds_a_fault_in_each_phase(changed, old, new, place):
     assert (first.phase, first.where) == place
 
 
+@pytest.mark.parametrize("kept", ["{}", "0"])
+def test_it_refuses_an_optimizer_with_state(changed, kept):
+    momentum = f"""
+class Momentum(tinynet.SGD):
+    def __init__(self, lr):
+        self.lr, self.kept = lr, {kept}
+
+    def update(self, weight, gradient):
+        self.kept = gradient.sum().item()
+        return super().update(weight, gradient)
+
+tinynet.SGD = Momentum
+def model"""
+    with pytest.raises(twinrun.UsageError, match="Momentum keeps state"):
+        twinrun.compare(MLP, changed("\ndef model", momentum))
+
+
+def test_it_is_not_compared_with_another_framework(changed, write):
+    with pytest.raises(twinrun.UsageError, match="how to pair the weights"):
+        twinrun.compare(MLP, write("case.py"))
+
+
 def test_the_commands_know_it(cli, changed, tmp_path):
     assert "For tinynet:" in cli("variants").stdout
     saved = tmp_path / "r.json"

@@ -1,6 +1,7 @@
 """The caller's process is left as it was, and neither side changes the other."""
 
 import copy
+import importlib
 import os
 import pickle
 import random
@@ -62,6 +63,31 @@ def test_each_case_imports_its_own_neighbours(write):
     write("new/layers.py", "EPS = 1e-6", start="")
     finds(write("old/case.py", more), write("new/case.py", more), ("forward", "0"))
     assert "layers" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("file", "importing"),
+    [
+        ("new/layers.py", "from layers import EPS"),
+        ("new/layers/__init__.py", "from layers import EPS"),
+        ("new/layers.py", "import importlib; EPS = importlib.import_module('layers').EPS"),
+        ("far/layers.py", "import sys; sys.path.insert(0, 'far'); from layers import EPS"),
+    ],
+)
+def test_a_namesake_that_the_caller_has_imported_is_not_used(write, monkeypatch, file, importing):
+    model = "\ndef model(): return nn.Sequential(nn.LayerNorm(8, EPS), nn.Linear(8, 4))"
+    old, new = write("old/case.py", "from layers import EPS" + model), "new/case.py"
+    write(new, importing + model)
+    write("old/layers.py", "EPS = 1e-5", start="")
+    write(file, "EPS = 1e-6", start="")
+    monkeypatch.syspath_prepend("old")
+    callers = importlib.import_module("layers")
+    try:
+        finds(old, new, ("forward", "0"))
+        finds(new, old, ("forward", "0"))
+        assert sys.modules["layers"] is callers
+    finally:
+        del sys.modules["layers"]
 
 
 def test_a_patch_in_one_case_does_not_reach_the_other(write):

@@ -64,10 +64,26 @@ def open_side(opening):
     return nullcontext(TinySide(opening))
 
 
+def settings(part, before=None):
+    """State on a layer or an optimizer would escape the snapshots, and so the comparison."""
+    found = dict(vars(part))
+    is_plain = all(isinstance(value, int | float | str) for value in found.values())
+    if not is_plain or before not in (None, found):
+        raise UsageError(
+            f"{type(part).__name__} keeps state. In tinynet, only settings may be kept."
+        )
+    return found
+
+
+def pair(function, *args):
+    first, second = function(*args)
+    return first, second
+
+
 def describe(layer):
     code = inspect.unwrap(layer.forward).__code__
     source = f"{code.co_filename}:{code.co_firstlineno}"
-    return ModuleInfo(type(layer).__name__, source, vars(layer))
+    return ModuleInfo(type(layer).__name__, source, settings(layer))
 
 
 class TinySide:
@@ -120,6 +136,8 @@ class TinySide:
                 training.take(data["inputs"], data["target"])
         except Failed as error:
             return Run(self.dtype, training.stats, observed, error.failure)
+        for path, layer in self.layers.items():
+            settings(layer, self.structure.modules[path].settings)
         after = plan.keep and self.snapshot(weights, plan.keep)
         return Run(self.dtype, training.stats, observed, after=after)
 
@@ -138,7 +156,7 @@ class Step:
         self.stats = defaultdict(OperatorStats)
 
     def show(self, role, name, array, **facts):
-        array = np.asarray(array)
+        array = np.asarray(np.nan if array is None else array)
         given = self.hook.see(Site(role, name), Seen({"": array}, **facts)).get("")
         return array if given is None else given.astype(array.dtype)
 
@@ -165,14 +183,16 @@ class Step:
             y = call(Phase.FORWARD, path, self.method(path, "forward"), x.copy())
             x = self.boundary(Role.OUTPUT, path, y)
         x = self.boundary(Role.OUTPUT, "", x)
-        loss, gradient = call(Phase.LOSS, None, self.code.case.loss, x, target)
+        loss, gradient = call(Phase.LOSS, None, pair, self.code.case.loss, x, target)
         for role in (Role.LOSS, Role.TOTAL_LOSS):
             self.show(role, "", loss)
         gradient = self.boundary(Role.OUTPUT_GRADIENT, "", gradient)
         for path in reversed(self.layers):
             gradient = self.boundary(Role.OUTPUT_GRADIENT, path, gradient)
             backward = self.method(path, "backward")
-            gradient, own = call(Phase.BACKWARD, path, backward, gradient.copy(), inputs[path])
+            gradient, own = call(
+                Phase.BACKWARD, path, pair, backward, gradient.copy(), inputs[path]
+            )
             gradients |= {f"{path}.{name}": array for name, array in own.items()}
             gradient = self.boundary(Role.INPUT_GRADIENT, path, gradient)
         self.boundary(Role.INPUT_GRADIENT, "", gradient)
@@ -180,8 +200,8 @@ class Step:
 
     def update(self, gradients):
         optimizer = self.code.call(Phase.UPDATE, None, self.code.case.optimizer, self.weights)
-        kind = type(optimizer)
-        described = Optimizer(kind.__name__, kind.__name__, kind.update.__code__, vars(optimizer))
+        kind, before = type(optimizer), settings(optimizer)
+        described = Optimizer(kind.__name__, kind.__name__, kind.update.__code__, before)
         for name, weight in self.weights.items():
             gradient = gradients.get(name, np.zeros_like(weight))
             for role in (Role.GRADIENT, Role.APPLIED_GRADIENT):
@@ -190,3 +210,4 @@ class Step:
                 self.show(Role.BEFORE_UPDATE, name, weight, optimizer=described)
                 weight = self.code.call(Phase.UPDATE, None, optimizer.update, weight, gradient)
                 self.weights[name] = self.show(Role.AFTER_UPDATE, name, weight, optimizer=described)
+        settings(optimizer, before)

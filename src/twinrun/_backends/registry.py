@@ -74,6 +74,10 @@ class Backend:
             raise _broken(entry, f"it is no variant for {self.title}")
         if not (hasattr(kind, "usage") and hasattr(kind, "summary") and kind.name() == name):
             raise _broken(entry, f"it needs a summary, and a usage that begins with {name}")
+        if kind.hooked and kind.evidence is Settings.evidence:
+            raise _broken(entry, "it has no method evidence, to show that it took effect")
+        if kind.usage.startswith(f"{name}:") and not kind.sweep:
+            raise _broken(entry, f'it needs an argument, and has no sweep such as "{name}:2"')
         return kind
 
     def variant(self, spec: Spec) -> Settings:

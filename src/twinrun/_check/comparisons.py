@@ -59,6 +59,9 @@ def _merged(reports: Sequence[Report]) -> Report:
     """The last comparison decides unless it agrees, as all before it did."""
     last, parts = reports[-1], [report.coverage for report in reports]
     notes = [note for report in reversed(reports) for note in notes_of(report)]
+    # A pattern has served if any comparison had a use for it.
+    ran = [notes_of(report) for report in reports if report.coverage.tensors]
+    notes = [n for n in notes if n.code != Note.UNUSED_IGNORE or all(n in each for each in ran)]
     coverage = replace(
         last.coverage,
         steps=last.coverage.steps or max(c.steps for c in parts) * agrees(last),

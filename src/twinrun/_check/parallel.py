@@ -8,7 +8,7 @@ from pathlib import Path
 from twinrun._backends.torch import variants
 from twinrun._backends.torch.case_script.order import PLAIN
 from twinrun._check.as_script import Scripts
-from twinrun._check.way import Way
+from twinrun._check.way import Hooked, Way
 from twinrun._compare.sides import Options, failure_finding
 from twinrun._errors import NoEffect
 from twinrun._judge.verdict import with_findings
@@ -16,7 +16,7 @@ from twinrun._report import Phase, Report, agrees
 from twinrun._side import Failure
 
 
-def check(reference: Way, candidate: Way, seed: int, options: Options) -> Report:
+def check(reference: Way, candidate: Way, seed: int, options: Options) -> Hooked:
     for variant in map(
         variants.make, (*reference.specs, *candidate.without(candidate.engines).specs)
     ):
@@ -26,17 +26,22 @@ def check(reference: Way, candidate: Way, seed: int, options: Options) -> Report
     with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
         scripts = Scripts(Path(scratch), seed, (0, options.steps), options, (reference, candidate))
         if failed := scripts.record(reference, PLAIN, "the reference"):
-            return failed
-        reference_observed = scripts.observed
-        report = scripts.replay(candidate, PLAIN, 0, "the candidate")
-        if agrees(report):
-            evidence = _evidence(reference, candidate, (reference_observed, scripts.observed))
-            return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
-        if text := not report.findings and scripts.messages.get("fails"):
-            finding = failure_finding(0, Failure(Phase.STATE, None, text))
-            return with_findings(report, [finding])
-        ran = report.findings and scripts.observed
-        return (scripts.unsteady(reference) if ran else None) or report
+            return Hooked(failed, {}, (False, False))
+        compiles = bool(scripts.messages.get("compiles"))
+        report = _replayed(scripts, reference, candidate)
+        return Hooked(report, {}, (compiles, bool(scripts.messages.get("compiles"))))
+
+
+def _replayed(scripts: Scripts, reference: Way, candidate: Way) -> Report:
+    reference_observed = scripts.observed
+    report = scripts.replay(candidate, PLAIN, 0, "the candidate")
+    if agrees(report):
+        evidence = _evidence(reference, candidate, (reference_observed, scripts.observed))
+        return replace(report, coverage=replace(report.coverage, evidence=(*evidence,)))
+    if text := not report.findings and scripts.messages.get("fails"):
+        return with_findings(report, [failure_finding(0, Failure(Phase.STATE, None, text))])
+    ran = report.findings and scripts.observed
+    return (scripts.unsteady(reference) if ran else None) or report
 
 
 def _evidence(

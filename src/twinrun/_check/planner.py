@@ -15,7 +15,8 @@ from twinrun._case import function_of, is_model_file
 from twinrun._check import comparisons
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request, variants_of
-from twinrun._check.way import Runs, Way
+from twinrun._check.way import Hooked, Runs, Way
+from twinrun._compare import paths
 from twinrun._compare.blackbox.driver import Opaque
 from twinrun._compare.differences.driver import Differences
 from twinrun._compare.sides import Options, reference_fails
@@ -97,26 +98,29 @@ class Planner:
 
     def _across(self, alone: Alone) -> Iterator[Report]:
         """Lockstep crosses to the other framework or Python, and all the rest happens there."""
-        _, candidate = yield from self._lockstep(self._candidate)
+        hooked = self._runs.lockstep(self._reference, self._candidate, self._options)
+        _, candidate = yield from self._learn(hooked, self._candidate)
         if candidate.runs_a_graph or candidate.specs != candidate.hooked:
-            there = replace(
-                self._request, case=candidate.source, reference=candidate.hooked, mapping={}
-            )
+            there = replace(self._request, case=candidate.source, reference=candidate.hooked)
+            there = replace(there, mapping={}, ignore=self._later.ignore)
             yield self._renamed(alone(there, replace(self._given, case=None)))
 
     def _comparisons(self) -> Iterator[Report]:
         candidate = self._candidate
         differences = candidate.named(_DIFFERENCES)
+        if differences and self._reference.ranks:
+            raise CannotRun("finite differences run in one process, and the reference has ranks")
         if differences and differences == candidate.specs and not self._has_other_case:
             yield from self._gradients(self._reference, then_its_graph=True)
             return
         running = candidate.without([*differences, *(saving.spec for saving in candidate.savings)])
-        if running.specs == candidate.specs or not self._is_the_reference(running):
+        is_new = running.specs == candidate.specs or not self._is_the_reference(running)
+        if is_new:
             has_ranks = running.ranks or self._reference.ranks
             yield from self._on_ranks(running) if has_ranks else self._in_one_process(running)
         yield from self._resumes(running)
         if differences:
-            yield from self._gradients(running, then_its_graph=False)
+            yield from self._gradients(running, then_its_graph=not is_new)
 
     def _is_the_reference(self, candidate: Way) -> bool:
         return self._given.case is None and candidate.specs == self._reference.specs
@@ -124,53 +128,72 @@ class Planner:
     def _renamed(self, report: Report) -> Report:
         return comparisons.renamed(report, self._names)
 
-    def _lockstep(self, candidate: Way) -> Generator[Report, None, tuple[Way, Way]]:
+    @property
+    def _later(self) -> Options:
+        """The options of a comparison of the candidate with itself, which uses its own names."""
+        ignore = paths.translated(self._options.ignore, self._names)
+        return replace(self._options, mapping={}, ignore=ignore)
+
+    def _learn(self, hooked: Hooked, candidate: Way) -> Generator[Report, None, tuple[Way, Way]]:
         """Yield the report, and return both ways with what it has shown of their compilers."""
-        reference = self._reference
-        hooked = self._runs.lockstep(reference, candidate, self._options)
-        self._names = hooked.names
-        yield hooked.report
+        self._names, ways = hooked.names, (self._reference, candidate)
         # Without another case, the candidate's graph is the reference's too.
-        compiles = hooked.compiles[0] and self._has_other_case and not reference.runs_a_graph
-        return (
-            replace(reference, compiles=compiles),
-            replace(candidate, compiles=hooked.compiles[1] and not candidate.runs_a_graph),
+        calls = hooked.compiles[0] and self._has_other_case, hooked.compiles[1]
+        replaced = any(does and way.runs_a_graph for way, does in zip(ways, calls, strict=True))
+        note = Note.LEFT_OUT("a case's own call of a compiler was left out for the engine named")
+        yield add_notes(hooked.report, *[note] * replaced)
+        reference, candidate = (
+            replace(way, compiles=does and not way.runs_a_graph)
+            for way, does in zip(ways, calls, strict=True)
         )
+        return reference, candidate
 
     def _in_one_process(self, candidate: Way) -> Iterator[Report]:
         reference = self._reference
         has_graph = reference.only_engines or candidate.only_engines or candidate.file
         if self._has_other_case or candidate.hooked != reference.hooked or not has_graph:
-            reference, candidate = yield from self._lockstep(candidate)
+            hooked = self._runs.lockstep(reference, candidate, self._options)
+            reference, candidate = yield from self._learn(hooked, candidate)
+        yield from self._graphs(reference, candidate)
+
+    def _graphs(self, reference: Way, candidate: Way) -> Iterator[Report]:
+        """Compare each side that runs a graph with itself, run plainly in one process."""
+        reference, candidate = (way.without(way.ranked) for way in (reference, candidate))
         if candidate.runs_a_graph:
-            yield self._renamed(self._graph(candidate, self._request))
+            yield self._renamed(self._graph(candidate, self._request, self._later))
         if reference.runs_a_graph and reference != candidate:
-            report = self._graph(reference, replace(self._request, dot=None))
-            engines = "+".join(spec.text for spec in reference.engines)
-            yield comparisons.about_the_reference(report, engines or "the case's own compiler")
+            yield self._references_graph(reference, replace(self._request, dot=None))
+
+    def _references_graph(self, way: Way, request: Request) -> Report:
+        report = self._graph(way, request, replace(self._options, mapping={}))
+        engines = "+".join(spec.text for spec in way.engines)
+        return comparisons.about_the_reference(report, engines or "the case's own compiler")
 
     def _on_ranks(self, candidate: Way) -> Iterator[Report]:
         """What one process can tell is judged there first, where a step can be run at will."""
-        reference, unmapped = self._reference, replace(self._options, mapping={})
-        ranked = candidate.without(candidate.only_engines)
+        reference, ranked = self._reference, candidate.without(candidate.only_engines)
         if reference.ranks:
             if candidate.named(*_PRUNING):
                 raise CannotRun("the reference has ranks, and those train")
             plain = reference.without(reference.only_engines)
             if self._has_other_case or ranked != plain or not candidate.runs_a_graph:
-                yield self._runs.on_ranks(plain, ranked, self._options)
-            for way in (candidate, *[reference] * (reference != candidate)):
-                if way.runs_a_graph:
-                    yield self._graph(way.without(way.ranked), self._request)
+                hooked = self._runs.on_ranks(plain, ranked, self._options)
+                reference, candidate = yield from self._learn(hooked, candidate)
+            if self._has_other_case and (candidate.runs_a_graph or self._candidate.savings):
+                # The ranks have paired the modules, but only in their own processes.
+                no_steps = replace(self._options, steps=0)
+                self._names = self._runs.lockstep(reference, candidate, no_steps).names
+            yield from self._graphs(reference, candidate)
         else:
             if not self._is_the_reference(single := candidate.without(candidate.ranked)):
                 yield from self._in_one_process(single)
             splits = [spec for spec in candidate.named("accumulate") if spec not in reference.specs]
             whole = ranked.without([*ranked.ranked, *splits])
-            yield self._renamed(self._runs.on_ranks(whole, ranked, unmapped))
+            yield self._renamed(self._runs.on_ranks(whole, ranked, self._later).report)
         for spec in candidate.only_engines if candidate.ranks else ():
             if spec.name == "compile" and not spec.options.keys() & {"only", "off", "optimizer"}:
-                yield self._renamed(self._runs.on_ranks(ranked, ranked.adding(spec), unmapped))
+                hooked = self._runs.on_ranks(ranked, ranked.adding(spec), self._later)
+                yield self._renamed(hooked.report)
             else:
                 text = f"{spec.text} was checked in one process, and the ranks without it"
                 yield comparisons.only_a_note(Note.LEFT_OUT(text))
@@ -182,24 +205,24 @@ class Planner:
         if ranked and ranked != loader.ranked and loader.named(ranked[0].name) == loader.ranked:
             saver = loader.without(loader.ranked).adding(*ranked)
         for saving in self._candidate.savings:
-            report = self._runs.resumed(saver, loader, saving, replace(self._options, mapping={}))
+            report = self._runs.resumed(saver, loader, saving, self._later)
             texts = (f"{saving.text} was checked without {s.text}" for s in running.only_engines)
             yield self._renamed(add_notes(report, *map(Note.LEFT_OUT, texts)))
 
     def _gradients(self, way: Way, then_its_graph: bool) -> Iterator[Report]:
         """Finite differences of the plain run. Its engines and ranks are compared with that."""
         with self._runs.open_alone(way) as side:
-            report = Differences(side, self._options).report(self._given.name)
+            report = Differences(side, self._later).report(self._given.name)
             way = replace(way.without(way.ranked), compiles=side.traits.compiles)
         yield self._renamed(report)
         if then_its_graph and way.runs_a_graph:
-            yield self._graph(way, self._request)
+            yield self._references_graph(way, self._request)
 
-    def _graph(self, way: Way, request: Request) -> Report:
+    def _graph(self, way: Way, request: Request, options: Options) -> Report:
         try:
             for variant in (v for v in way.variants if v.off and v.spec.name != "passes"):
                 check_known(variant.text, variant.off, switches(self._every_pass(way)))
-            with self._engine(way) as driver:
+            with self._engine(way, options) as driver:
                 return with_extras(driver.report(self._given.name), driver, request)
         except Unavailable as error:
             # A variant that has been judged with hooks stands, even if no graph can be made of it.
@@ -210,10 +233,10 @@ class Planner:
             return comparisons.only_a_note(note)
 
     @contextmanager
-    def _engine(self, way: Way) -> Iterator[Opaque]:
+    def _engine(self, way: Way, options: Options) -> Iterator[Opaque]:
         with self._runs.open_engine(way) as (plain, other):
             assert other.engine
-            yield Opaque(plain, other, other.engine, replace(self._options, mapping={}))
+            yield Opaque(plain, other, other.engine, options)
 
     def passes(self) -> Sequence[Pass]:
         """List the passes of the candidate's engine."""
@@ -232,7 +255,7 @@ class Planner:
 
     def _passes(self, way: Way) -> Sequence[Pass]:
         try:
-            with self._engine(way) as driver:
+            with self._engine(way, Options(steps=1)) as driver:
                 return driver.passes()
         except Unbuilt as error:
             raise Unavailable(reference_fails(0, error.failure)) from None

@@ -76,6 +76,12 @@ class SideRuns:
         with ExitStack() as stack:
             reference = self._open(stack, ways[0], True, beside=beside, ported=ported)
             candidate = self._open(stack, ways[1], False, exact=exact, ported=ported)
+            for way, side in zip(ways, (reference, candidate), strict=True) if ported else ():
+                if not (way.python or hasattr(side, "conventions")):
+                    raise UsageError(
+                        f"A {way.backend.title} case cannot be compared with another framework's, "
+                        "since its backend does not say how to pair the weights."
+                    )
             if reference.traits.backward != candidate.traits.backward and not beside:
                 why = "only one of the two has a loss or a step. Give both one"
                 raise NothingCompared(Reason.NOTHING_COMPARED(why))
@@ -122,13 +128,14 @@ class SideRuns:
         )
         return replace(found, report=with_notes(found.report, [note, *notes_of(found.report)]))
 
-    def on_ranks(self, reference: Way, candidate: Way, options: Options) -> Report:
+    def on_ranks(self, reference: Way, candidate: Way, options: Options) -> Hooked:
         opening = self._opening(candidate, specs=candidate.specs)
         with ExitStack() as stack:
             single = self._open(stack, reference, True)
             with _built(False):
                 team = stack.enter_context(open_team(candidate.backend, opening, candidate.ranks))
-                return Lockstep(single, team, options).report("")
+                report = Lockstep(single, team, options).report("")
+                return Hooked(report, {}, (single.traits.compiles,) * 2)
 
     def resumed(self, saver: Way, loader: Way, saving: Saving, options: Options) -> Report:
         reloads, span = isinstance(saving, Reload), saving.span(options.steps)

@@ -49,7 +49,7 @@ class TorchRuns:
             driver = Lockstep(second, first, replace(options, mapping=mapping, swapped=True))
             return Hooked(driver.report(""), {}, (first.traits.compiles, second.traits.compiles))
 
-    def on_ranks(self, reference: Way, candidate: Way, options: Options) -> Report:
+    def on_ranks(self, reference: Way, candidate: Way, options: Options) -> Hooked:
         return parallel.check(reference, candidate, self.request.seed, options)
 
     def resumed(self, saver: Way, loader: Way, saving: Saving, options: Options) -> Report:

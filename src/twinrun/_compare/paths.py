@@ -1,7 +1,8 @@
 """Dotted paths of modules and tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from glob import escape
 
 from twinrun._side import BESIDE
 
@@ -45,3 +46,28 @@ def matches(path: str, globs: Iterable[str]) -> bool:
     names = [outer for outer in outwards(path) if outer or not path]
     names += outwards(path.removeprefix(BESIDE))[:-1] if path.startswith(BESIDE) else []
     return any(fnmatchcase(name, glob) for glob in globs for name in names)
+
+
+def translated(globs: Sequence[str], names: Mapping[str, str]) -> tuple[str, ...]:
+    """Turn globs of the reference's paths into globs of the candidate's.
+
+    Args:
+        globs: Of the reference's modules and tensors.
+        names: The reference's name for each module of the candidate, or for the nearest around it.
+    """
+    renamed = {path: name for path, name in names.items() if path != name}
+    found = []
+    for glob in globs:
+        meant = [path for path, name in names.items() if matches(name, [glob])]
+        strays = any(
+            (matches(path, [glob]) and path not in meant) or glob.startswith(f"{path}.")
+            for path in renamed
+        )
+        found += [] if strays else [glob]
+        found += [escape(path) for path in outermost(meant) if strays or path in renamed]
+        # What is left of the glob names tensors, which keep their names.
+        around = [name for name in names.values() if glob.startswith(f"{name}.")]
+        for name in [max(around, key=len)] if around and not meant else ():
+            twin = min((path for path in names if names[path] == name), key=len)
+            found.append(escape(twin) + glob.removeprefix(name))
+    return tuple(dict.fromkeys(found))

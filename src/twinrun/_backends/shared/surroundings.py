@@ -4,12 +4,15 @@ Two cases may each import their own `model.py`, set a framework's switch, or pat
 both use. If such a change reached both sides they would agree, and nothing would be tested.
 """
 
+import builtins
 import os
 import sys
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from twinrun._backends.shared.environment import Environment
 from twinrun._backends.shared.patches import Patches
@@ -32,6 +35,11 @@ class Surroundings:
         self._environment = Environment(self._is_own)
         self.variables = self._environment.variables
         self._is_active = False
+        self._outer_path: list[str] = []
+        self._searched: list[str] = []  # sys.path, when namesakes were last looked for
+        self._namesakes: set[str] = set()  # the caller's modules, of which the case has its own
+        self._known: set[str] = set()  # the modules from before it became active
+        self._hidden: dict[str, types.ModuleType] = {}  # those of them that it puts back
 
     def _is_own(self, file: str) -> bool:
         if self._folder is None:
@@ -54,28 +62,63 @@ class Surroundings:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Be active, and keep for later what the code inside changes."""
+        plain = builtins.__import__
+
+        def importing(*args: Any, **kwargs: Any) -> Any:
+            self._hide_namesakes()  # the case may have added to sys.path
+            return plain(*args, **kwargs)
+
         with (
             patched(self._environment, "learning", True),
             self.active(),
+            patched(builtins, "__import__", importing),
             self._patches.learning(),
         ):
             yield
+
+    def _hide_namesakes(self) -> None:
+        """Keep the caller's `model` from a case whose own import of it would find another file."""
+        if self._folder is None or sys.path == self._searched:
+            return
+        self._searched = list(sys.path)
+        folders = [*self._path, *(entry for entry in sys.path if entry not in self._outer_path)]
+        for name, module in [*sys.modules.items()]:
+            file = file_of(module)
+            if "." in name or name in (*self._modules, "__main__") or not is_users_file(file):
+                continue
+            spec = PathFinder.find_spec(name, folders)
+            if (
+                spec
+                and spec.origin
+                and os.path.realpath(spec.origin) != os.path.realpath(str(file))
+            ):
+                self._namesakes.add(name)
+        self._hide()
+
+    def _hide(self) -> None:
+        for name in [*sys.modules] if self._namesakes else ():
+            is_callers = name in self._known and name not in self._hidden
+            if is_callers and name.partition(".")[0] in self._namesakes:
+                self._hidden[name] = sys.modules.pop(name)
 
     @contextmanager
     def _own_imports(self) -> Iterator[None]:
         if self._folder is None:
             yield
             return
-        path, known = list(sys.path), set(sys.modules)
-        shadowed = {name: sys.modules[name] for name in self._modules if name in sys.modules}
+        self._outer_path = path = list(sys.path)
+        self._known = set(sys.modules)
+        self._hidden = {name: sys.modules[name] for name in self._modules if name in sys.modules}
+        self._hide()
         sys.path[:0] = self._path
         sys.modules.update(self._modules)
+        self._hide_namesakes()
         try:
             yield
         finally:
             self._path = [entry for entry in sys.path if entry not in path] or self._path
             folders = (self._folder, *(os.path.join(os.path.abspath(p), "") for p in self._path))
-            for name in sys.modules.keys() - known:
+            for name in sys.modules.keys() - (self._known - self._hidden.keys()):
                 module = sys.modules[name]
                 spec = getattr(module, "__dict__", {}).get("__spec__")
                 places = [
@@ -89,7 +132,7 @@ class Surroundings:
                     self._modules[name] = module
             for name in self._modules:
                 sys.modules.pop(name, None)
-            sys.modules.update(shadowed)
+            sys.modules.update(self._hidden)
             sys.path[:] = path
 
 

@@ -172,7 +172,9 @@ def _answer(
             return add_notes(report, Note.SCRIPT_STOPPED(text))
         if status and agrees(report):
             text = f"after the trace's last step, the command exited with {status}"
-            if paths.matches(FINAL_STATE, ignore) or ending_of(trace).get(TAKEN) == CRASH:
+            if paths.matches(FINAL_STATE, ignore):
+                return add_notes(report, Note.IGNORED(f"{text}; that is ignored on request"))
+            if ending_of(trace).get(TAKEN) == CRASH:
                 return add_notes(report, Reason.SCRIPT_FAILS_AT_END(text))
             advice = f"See its output, or accept that with --ignore {FINAL_STATE}."
             why = limit or Reason.SCRIPT_FAILS_AT_END(advice)

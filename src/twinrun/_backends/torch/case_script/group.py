@@ -1,7 +1,7 @@
 """The process group of a case that runs on ranks, and its compiler."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,16 @@ def join(folder: Path, variants: Sequence[Variant]) -> None:
 
 
 @contextmanager
-def without_own_compile() -> Iterator[None]:
-    """A case's own torch.compile is judged by itself, in one process."""
+def without_own_compile(note_call: Callable[[], None]) -> Iterator[None]:
+    """Leave a case's own torch.compile out. It is judged by itself, in one process."""
 
     def as_it_is(model: Any = None, **kwargs: Any) -> Any:
         return as_it_is if model is None else model
 
-    with patched(torch, "compile", as_it_is), patched(nn.Module, "compile", lambda *a, **k: None):
+    with (
+        patched(torch, "compile", as_it_is),
+        patched(nn.Module, "compile", lambda *args, **kwargs: note_call()),
+    ):
         yield
 
 

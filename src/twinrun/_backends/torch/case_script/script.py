@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ class _Run:
             group.join(folder, self._variants)
             torch.set_num_threads(max(torch.get_num_threads() // self._parallel.ranks, 1))
         as_written = todo.saving and not self._parallel  # compiling renames a model's weights
-        with nullcontext() if as_written else group.without_own_compile():
+        note_call = partial(self.messages.update, compiles=True)
+        with nullcontext() if as_written else group.without_own_compile(note_call):
             self._loaded = loaded = Loaded(todo.case, "the case", todo.seed, alone=True)
             if todo.saving:
                 self._choose_format(todo.saving)
@@ -89,6 +91,7 @@ class _Run:
                 else:
                     self._step(self._batch(step))
         compiled = ["compiled"] if todo.compiler and private.graphs_compiled() else []
+        self.messages.setdefault("compiles", self._loaded.compiles)
         self.messages["observed"] = sorted(
             {*self._session.observed, *self._job.observed, *compiled}
         )
