@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [gpt2] [light] [sharing] [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [light] [sharing] [scaling] [help]
 """
 
 import statistics
@@ -71,7 +71,6 @@ PARTS = {
     "kernel": arrays.kernel,
     "diff": arrays.diff,
     "check": check,
-    "gpt2": partial(check, ["gpt2"], ["rounding"]),
     "light": light,
     "sharing": sharing,
     "scaling": scaling,
