@@ -81,7 +81,7 @@ def test_is_compiled():
     assert private.is_compiled(layer)
 
 
-@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no such operator")
+@pytest.mark.skipif(versions.VERSION < (2, 9), reason="this torch has no such kernel for the CPU")
 @pytest.mark.parametrize(
     "shapes", [((16, 8), (2, 8, 8)), ((8, 16), (16, 8)), ((2, 8, 8), (8, 16))], ids=str
 )

@@ -1,5 +1,7 @@
 """What depends on the version of PyTorch. `make test-torch` runs this on the oldest."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import case, quiet, undecided
@@ -47,6 +49,22 @@ def test_a_variant_that_this_torch_lacks_is_skipped_with_its_reason():
         quiet(case(), "fsdp:1", steps=1)
     else:
         undecided(case(), "fsdp:1", "FSDP2 needs a GPU before torch 2.7", steps=1)
+
+
+def test_ranks_agree_with_one_process():
+    quiet(case(), "ddp:2", steps=1)
+
+
+@pytest.mark.parametrize("reduction", ["SUM", "MAX"])
+def test_a_scripts_own_reduction_is_read(ranks, reduction):
+    ranks.on(2).record(f"""
+    def after_backward(weight):
+        torch.distributed.all_reduce(weight.grad.clone(), torch.distributed.ReduceOp.{reduction})
+
+    next(model.parameters()).register_post_accumulate_grad_hook(after_backward)
+    """)
+    steps = [path.read_bytes() for path in Path("trace").rglob("step*") if path.is_file()]
+    assert steps and all((b'"max"' in step) == (reduction == "MAX") for step in steps)
 
 
 def test_the_demo(cli):

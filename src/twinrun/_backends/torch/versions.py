@@ -1,5 +1,6 @@
 """Every call that depends on the version of PyTorch, from 2.6 on."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce, wraps
@@ -172,3 +173,43 @@ def gradient_edge(tensor: torch.Tensor) -> tuple[GradientEdge, object]:
         return edge, None
     with torch.enable_grad():
         return edge, tensor.view_as(tensor).grad_fn
+
+
+_reducing = threading.local()
+_REDUCERS = (
+    *("allreduce", "allreduce_coalesced", "reduce"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+)
+
+
+def reduction_name(reduction: Any) -> str:
+    """Name the ReduceOp that a collective operator was given.
+
+    Older versions hide it there, so `note_reductions` takes it from the call. DDP's own sums.
+    """
+    if hasattr(reduction, "op"):
+        return str(torch.distributed.ReduceOp.RedOpType(reduction.op()).name)
+    return str(getattr(_reducing, "name", "SUM"))
+
+
+def note_reductions() -> None:
+    """Watch the reductions that Python asks of a process group, for the rest of the process."""
+
+    ops: Any
+
+    def noting(plain: Callable[..., Any]) -> Callable[..., Any]:
+        def reduce_(*args: Any, **kwargs: Any) -> Any:
+            given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+            kinds = (value.op if type(value) is ops else value for value in given)
+            _reducing.name = next((k.name for k in kinds if isinstance(k, ops.RedOpType)), "SUM")
+            try:
+                return plain(*args, **kwargs)
+            finally:
+                _reducing.name = "SUM"
+
+        return reduce_
+
+    if VERSION < (2, 13) and torch.distributed.is_available():
+        group, ops = torch.distributed.ProcessGroup, torch.distributed.ReduceOp
+        for name in _REDUCERS:
+            setattr(group, name, noting(getattr(group, name)))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
-from twinrun._backends.torch import arrays, private, sharding
+from twinrun._backends.torch import arrays, private, sharding, versions
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.operators import Arguments, Facts, Keywords
 from twinrun._backends.torch.script.tape import Tape, tensors_in
@@ -126,6 +126,6 @@ def _how(named: Keywords) -> tuple[list[int], str, int | None]:
         group = sharding.group_named(group)
     reduction = named.get("reduce_op", "")
     if not isinstance(reduction, str):
-        reduction = distributed.ReduceOp.RedOpType(reduction.op()).name
+        reduction = versions.reduction_name(reduction)
     root = named.get("root_rank", named.get("src"))
     return distributed.get_process_group_ranks(group), reduction.lower(), root

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from twinrun._backends.shared.patching import patched
-from twinrun._backends.torch import devices, private, sharding
+from twinrun._backends.torch import devices, private, sharding, versions
 from twinrun._backends.torch.context import Escape
 from twinrun._backends.torch.job import held_by
 from twinrun._backends.torch.script import collectives
@@ -83,6 +83,7 @@ class Session:
         register_optimizer_step_pre_hook(private.uncompiled(self._before_step))
         register_optimizer_step_post_hook(private.uncompiled(self._after_step))
         collectives.see_into_hooks()
+        versions.note_reductions()
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._forked)
 
