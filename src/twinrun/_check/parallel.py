@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from twinrun._backends.torch import variants
 from twinrun._backends.torch.case_script.order import PLAIN
+from twinrun._backends.torch.variants.base import Variant
 from twinrun._check.as_script import Scripts
 from twinrun._check.way import Hooked, Way
 from twinrun._compare.sides import Options, failure_finding
@@ -17,10 +17,9 @@ from twinrun._side import Failure
 
 
 def check(reference: Way, candidate: Way, seed: int, options: Options) -> Hooked:
-    for variant in map(
-        variants.make, (*reference.specs, *candidate.without(candidate.engines).specs)
-    ):
-        variant.check_machine()
+    for variant in (*reference.variants, *candidate.variants):
+        if isinstance(variant, Variant):  # an engine's settings ask nothing of the machine
+            variant.check_machine()
     others = {spec.text for spec in candidate.specs} ^ {spec.text for spec in reference.specs}
     options = replace(options, exact=candidate.source == reference.source and others == {"repeat"})
     with tempfile.TemporaryDirectory(prefix="twinrun-") as scratch:
@@ -52,8 +51,9 @@ def _evidence(
         (reference, candidate, observed),
     ):
         prefix = "in the reference, " * (way is reference)
-        for spec in (spec for spec in way.specs if spec not in (*other.specs, *way.engines)):
-            variant = variants.make(spec)
+        for spec, variant in zip(way.specs, way.variants, strict=True):
+            if spec in other.specs or variant.opaque:
+                continue
             try:
                 yield prefix + variant.evidence(*found, False)
             except NoEffect as error:

@@ -83,8 +83,8 @@ class Planner:
                 raise UsageError(f"{joined} cannot be joined. Check each.")
         if candidate.file:
             unfit = candidate.without([*candidate.hooked, *candidate.named(*_OF_FILES)])
-            for spec in (*unfit.specs, *reference.ranked):
-                raise UsageError(f"{spec.text!r} is for PyTorch cases, not for {candidate.file}.")
+            if wrong := [spec.text for spec in (*unfit.specs, *reference.ranked)]:
+                raise UsageError(f"{wrong[0]!r} is for PyTorch cases, not for {candidate.file}.")
         if function_of(reference.source) and (
             candidate.savings or candidate.ranks or reference.ranks
         ):
