@@ -90,6 +90,20 @@ def test_a_namesake_that_the_caller_has_imported_is_not_used(write, monkeypatch,
         del sys.modules["layers"]
 
 
+def test_nor_is_an_installed_one(write, monkeypatch):
+    model = "from layers import EPS\ndef model(): return nn.Sequential(nn.LayerNorm(8, EPS))"
+    write("site-packages/layers.py", "EPS = 1e-5", start="")
+    write("new/layers.py", "EPS = 1e-6", start="")
+    monkeypatch.syspath_prepend("site-packages")
+    installed = importlib.import_module("layers")
+    try:
+        finds(write("old/case.py", model), write("new/case.py", model), ("forward", "0"))
+        quiet("old/case.py", write("named/layers.py", model))
+        assert sys.modules["layers"] is installed
+    finally:
+        del sys.modules["layers"]
+
+
 def test_a_patch_in_one_case_does_not_reach_the_other(write):
     plain = nn.Tanh.forward
     patching = write("after.py", "nn.Tanh.forward = lambda self, x: x.tanh() * 1.001")

@@ -34,7 +34,7 @@ class Surroundings:
         self._patches = Patches(framework, classes, self._is_own)
         self._environment = Environment(self._is_own)
         self.variables = self._environment.variables
-        self._is_active = False
+        self._is_active, self._framework = False, framework
         self._outer_path: list[str] = []
         self._searched: list[str] = []  # sys.path, when namesakes were last looked for
         self._namesakes: set[str] = set()  # the caller's modules, of which the case has its own
@@ -64,9 +64,14 @@ class Surroundings:
         """Be active, and keep for later what the code inside changes."""
         plain = builtins.__import__
 
-        def importing(*args: Any, **kwargs: Any) -> Any:
+        def importing(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
             self._hide_namesakes()  # the case may have added to sys.path
-            return plain(*args, **kwargs)
+            importer = globals.get("__file__") if isinstance(globals, dict) else None
+            if not level and isinstance(importer, str) and self._is_own(importer):
+                self._hide_installed(name.partition(".")[0], importer)
+            return plain(name, globals, locals, fromlist, level)
 
         with (
             patched(self._environment, "learning", True),
@@ -81,19 +86,29 @@ class Surroundings:
         if self._folder is None or sys.path == self._searched:
             return
         self._searched = list(sys.path)
-        folders = [*self._path, *(entry for entry in sys.path if entry not in self._outer_path)]
         for name, module in [*sys.modules.items()]:
-            file = file_of(module)
-            if "." in name or name in (*self._modules, "__main__") or not is_users_file(file):
-                continue
-            spec = PathFinder.find_spec(name, folders)
-            if (
-                spec
-                and spec.origin
-                and os.path.realpath(spec.origin) != os.path.realpath(str(file))
-            ):
+            is_callers = "." not in name and name != "__main__" and is_users_file(file_of(module))
+            if is_callers and self._namesake_of(name):
                 self._namesakes.add(name)
         self._hide()
+
+    def _hide_installed(self, name: str, importer: str) -> None:
+        """Hide an installed package only if the case imports its namesake: twinrun may need it."""
+        if name in sys.stdlib_module_names or name == self._framework:
+            return
+        # A case file may bear the name of the library that it imports.
+        if self._namesake_of(name) not in (None, os.path.realpath(importer)):
+            self._namesakes.add(name)
+            self._hide()
+
+    def _namesake_of(self, name: str) -> str | None:
+        """The file that the case would import by this name, if the caller has another."""
+        if name in self._modules or not (file := file_of(sys.modules.get(name))):
+            return None
+        folders = [*self._path, *(entry for entry in sys.path if entry not in self._outer_path)]
+        spec = PathFinder.find_spec(name, folders)
+        found = os.path.realpath(spec.origin) if spec and spec.origin else None
+        return None if found == os.path.realpath(file) else found
 
     def _hide(self) -> None:
         for name in [*sys.modules] if self._namesakes else ():
