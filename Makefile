@@ -99,7 +99,5 @@ bench: .venv-bench/.ready
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --pairs hard_pairs
-	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --as-large
-	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --as-large --pairs hard_pairs
 	$(BIN)/python benchmarks/ranks.py quiet
 	$(BIN)/pytest -m slow

@@ -163,12 +163,7 @@ def test_patterns_are_found_in_a_large_tensor(change, words):
     assert words in patterns.describe(change(theirs), theirs)
 
 
-def test_after_equal_bits_a_step_is_one_run_of_each_side(runs):
-    assert quiet(case(), case(), steps=3).verdict == "identical"
-    assert runs == {(0, False): 4, (1, False): 2, (2, False): 2}
-
-
-def test_rounding_takes_one_run_of_each_side_in_float64(runs):
+def test_a_rewritten_norm_takes_no_run_of_the_step_in_float64(runs):
     def norm(plain, x):
         return (x - x.mean(-1, keepdim=True)) / (x.var(-1, False, True) + 1e-5).sqrt()
 
@@ -176,7 +171,7 @@ def test_rounding_takes_one_run_of_each_side_in_float64(runs):
         return seq(a=nn.Linear(8, 16), norm=nn.LayerNorm(16, 1e-5, False), b=nn.Linear(16, 4))
 
     quiet(case(model=model), edited(case(model=model), wrap("norm", norm)), steps=1)
-    assert runs == {(0, False): 6, (0, True): 2}
+    assert runs == {(0, False): 4}
 
 
 def growing(step):
@@ -196,12 +191,12 @@ def from_step_2(wrong):
         (lambda plain, x: 1 / 0, "forward"),
     ],
 )
-def test_a_fault_after_skimmed_steps_is_found_at_its_step(wrong, phase):
+def test_a_fault_after_equal_steps_is_found_at_its_step(wrong, phase):
     late = edited(case(batch=growing), from_step_2(wrong))
     assert finds(case(batch=growing), late, (phase, "a.act"), steps=4).findings[0].step == 2
 
 
-def test_a_reference_that_stops_being_finite_in_a_skimmed_step():
+def test_a_reference_that_stops_being_finite_after_equal_steps():
     overflowing = edited(case(batch=growing), from_step_2(lambda plain, x: x / 0))
     undecided(overflowing, overflowing, "not finite", steps=4)
 
@@ -232,7 +227,7 @@ def test_a_faint_fault_in_a_large_tensor_is_not_dropped_with_its_twin():
     finds(case(batch=rows), faint, ("forward", "b.norm"), steps=1)
 
 
-def test_a_large_array_may_change_while_it_is_being_written():
+def test_a_large_array_may_change_once_it_is_kept():
     store, array, kept = Store(memory=0), np.zeros(3 << 20, np.float32), []
     for value in range(12):
         array[:] = value

@@ -1,7 +1,7 @@
 """Score a judge on the pairs: false alarms, bugs caught, bugs placed.
 
-    python score.py                       # twinrun, through its public API
-    python score.py --judge assert_close  # what people use today
+python score.py                       # twinrun, through its public API
+python score.py --judge assert_close  # what people use today
 """
 
 import argparse
@@ -99,11 +99,10 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=1, help="run every pair with this many seeds")
     parser.add_argument("--only", default="", help="pairs whose network/name contains this")
     parser.add_argument("--pairs", default="pairs", help="module that holds PAIRS and ZOO")
-    parser.add_argument("--as-large", action="store_true", help="take a large model's short ways")
-    parser.add_argument("--devices", nargs=2, help="the reference's and the candidate's, such as cpu cuda")
+    parser.add_argument(
+        "--devices", nargs=2, help="the reference's and the candidate's, such as cpu cuda"
+    )
     args = parser.parse_args()
-    if args.as_large:
-        importlib.import_module("twinrun._judge.limits").LARGE_MODEL = 0
     corpus = importlib.import_module(args.pairs)
 
     tally: Counter[str] = Counter()
@@ -114,12 +113,16 @@ def main() -> int:
             reference = corpus.ZOO[pair.network]
             recipes = reference, pair.edit(reference)
             try:
-                answer = JUDGES[args.judge](*(map(on, args.devices, recipes) if args.devices else recipes), seed)
+                answer = JUDGES[args.judge](
+                    *(map(on, args.devices, recipes) if args.devices else recipes), seed
+                )
             except Exception as error:
                 answer = Answer(f"raised {error!r}")
             tally[outcome := grade(pair, answer)] += 1
             if outcome not in ("quiet", "placed") and args.judge == "twinrun":
-                print(f"{outcome}: {label} seed {seed}: want {pair.phase} {pair.where}, got {answer}")
+                print(
+                    f"{outcome}: {label} seed {seed}: want {pair.phase} {pair.where}, got {answer}"
+                )
 
     caught = tally["placed"] + tally["misplaced"]
     bugs, harmless = caught + tally["missed"], tally["quiet"] + tally["false alarm"]

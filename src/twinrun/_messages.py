@@ -76,7 +76,6 @@ class Note(_Code):
     UPDATE_PARTLY_LOST = "update-partly-lost"
     NARROW_TYPE = "narrow-type"
     NO_FLOAT64 = "no-float64"
-    FLOAT64_SKIPPED = "float64-skipped"
     ROUNDED_START = "rounded-start"
     BITS_ONLY = "bits-only"
     # Differences that are no findings

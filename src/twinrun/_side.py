@@ -6,7 +6,7 @@ and carries on with whatever the hook gives back.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -252,7 +252,6 @@ class Traits:
     foreign: bool = False  # its operators are out of sight, and may work in any precision
     upcasts: bool = True  # it can run in float64
     runs_passively: bool = False  # it can run under a passive plan
-    passive_run_is_evidence: bool = False  # such a plan also shows that its variants took effect
     shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
@@ -275,9 +274,6 @@ class Plan:
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
     passive: bool = False  # show only what can be seen without touching the run
-    frugal: bool = False  # an upcast run may spend time to save memory
-    transcribed: bool = False  # the run's `transcript` is wanted
-    needed: frozenset[Site] | None = None  # elsewhere the hook takes arrays in any layout
     keep: Keep | None = None  # take a snapshot after the step
     listing: Listing | None = None  # to be filled with the forward pass's operators
 
@@ -322,11 +318,41 @@ class OperatorStats:
         self.precision = self.precision or other.precision
 
 
-class Transcript(NamedTuple):
-    """Digests of the operators that a run called and of their constants, its update aside."""
+class Signature(NamedTuple):
+    """What a segment computes, and from what."""
 
-    operators: bytes
-    piecewise: bytes  # those that may have a kink, a threshold or an eps, in no order
+    operators: bytes  # a digest of them, their constants, and how they are wired to `inputs`
+    inputs: Sequence[Key | Stored]  # boundaries that were fed, and weights and tables
+    kernels: object  # if this is equal too, and the run's settings, no bit can differ
+    is_multilinear: bool  # it only adds, multiplies and rearranges its inputs
+
+
+class Segments(Protocol):
+    """A finished run in pieces. A segment is all that lies behind some tensors, back to `fed`."""
+
+    @property
+    def outline(self) -> Hashable:
+        """Equal for two runs that called the same operators in the same order."""
+
+    @property
+    def loses_a_write(self) -> bool:
+        """Whether a hook's replacement may have hidden a change that was made in place."""
+
+    def signature(self, keys: Collection[Key], fed: Container[Key]) -> Signature | None:
+        """Describe the segment that made these tensors. None if a part of it is out of sight."""
+
+    def evaluate(
+        self,
+        keys: Collection[Key],
+        fed: Container[Key],
+        moved: Mapping[Entry, Stored],
+        plan: Plan,
+        hook: Hook,
+    ) -> bool:
+        """Run that segment again in the plan's type, and say whether it could be done.
+
+        The hook is shown `keys`, and asked for what is `fed`. `moved` takes the place of weights.
+        """
 
 
 @dataclass(frozen=True)
@@ -339,7 +365,7 @@ class Run:
     failure: Failure | None = None
     after: Snapshot | None = None
     flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
-    transcript: Transcript | None = None
+    segments: Segments | None = None  # without them, the whole step is run again
 
 
 class Failed(Exception):

@@ -1,6 +1,6 @@
 """What every comparison of two sides does: the start, each batch, the verdict and the report."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -41,6 +41,7 @@ from twinrun._report import (
     module_name,
 )
 from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
+from twinrun._trace import heap
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
@@ -107,6 +108,7 @@ class TwoSides:
         self._notes: list[Message] = []
         self._batches: dict[bytes, int] = {}
         self._starts_apart: list[state.Given] = []
+        self._proven: set[Hashable] = set()
         self._stopped = False
         self._stopped_because = NO_FURTHER
         store = Store()
@@ -132,7 +134,7 @@ class TwoSides:
 
     def report(self, name: str) -> Report:
         try:
-            with recycling():
+            with recycling(), heap.older_objects_frozen():
                 self._compare_start()
                 for step in self._numbers():
                     self._step(step)
@@ -348,6 +350,7 @@ class TwoSides:
             partial(self._options.progress or (lambda step, doing: None), step),
             store=before,
             remembered=remembered,
+            proven=self._proven,
         )
         return stage.unmatched() if is_repacked else stage
 

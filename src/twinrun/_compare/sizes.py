@@ -11,7 +11,6 @@ import numpy as np
 
 from twinrun._errors import Unavailable
 from twinrun._graph import Arrays, Axes
-from twinrun._judge import limits
 from twinrun._judge.distance import is_float
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import some
@@ -27,6 +26,7 @@ _ARITHMETIC = {
 _NAMELESS = re.compile(r"|s\d+|unk__\d+|.*:\d+")  # what exporters, and twinrun, make up
 _LONGEST_FORMULA = 200  # characters
 _LONGEST_GROWN = 256  # memory may go with the square of a length
+_SMALL_BATCH = 1 << 22  # elements; a larger one is not grown either
 _JITTER = 0.25  # a repeated float shrinks by up to this share, or it would tie with its source
 _SCALES = (-1, 16, 1 / 16)
 OTHER_BRANCH = "it shows on other values of the inputs, which take another branch"
@@ -170,7 +170,7 @@ def _other_sizes(batch: Arrays, axes: Axes) -> Iterator[Iterator[Arrays]]:
                 yield from resized(dict.fromkeys(group, length))
 
     groups = _moving_together(free, now)
-    is_small = sum(array.size for array in batch.values()) < limits.LARGE_MODEL
+    is_small = sum(array.size for array in batch.values()) < _SMALL_BATCH
     for group in groups:
         n = now[group[0]]
         # An odd length shows what is rounded the wrong way, and some networks take only even ones.

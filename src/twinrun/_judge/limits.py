@@ -39,14 +39,6 @@ CONSTANT_DIGITS = range(7, 12)
 # A sound kernel? Most harmless changes stay under 8 floors.
 KERNEL_FLOORS = 24
 
-# A large model's ruling carries over to a later step while the error is at most this many times
-# what it was then, or this many rounding units. In ResNet-50 and distilgpt2 it grew 4.5 times.
-PRECEDENT_GROWTH = 8
-
-# A model is large if its weights and a batch have so many elements. Below that, a step in float64
-# takes about a second, and no short way is worth what it might miss.
-LARGE_MODEL = 1 << 22
-
 # Where nothing is replaced, errors compound through the layers: harmless changes reach 130 floors.
 UNHOOKED_FLOORS = 256
 

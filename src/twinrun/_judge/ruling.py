@@ -29,6 +29,7 @@ class Outcome(Enum):
     PLAIN = auto()  # different in a way that needs no floor: shape, presence, an exact bit
 
 
+CLEARED = (Outcome.ROUNDING, Outcome.LONG_SUM)
 GUILTY = (Outcome.KERNEL, Outcome.FORMULA, Outcome.PLAIN)
 
 
@@ -79,7 +80,7 @@ class Ruling:
     allowed: float | None = None  # the floors that the real run was allowed
     misplaced: bool = False  # by NaN or infinity, which are kept out of the error
     shaken: bool = False  # there was no float64 run, and the floor comes from shaking
-    carried: bool = False  # there was no float64 run, and an earlier step's ruling stands
+    by_operators: bool = False  # there was no float64 run: the operators show the mathematics
 
 
 def judge(sample: Sample, context: Context) -> Ruling:
@@ -114,6 +115,29 @@ def judge(sample: Sample, context: Context) -> Ruling:
         outcome = Outcome.UNDECIDED
     line = ratio(allowed * floor.rms, real.size.rms)
     return replace(ruling, outcome=outcome, kernel_line=line)
+
+
+def judge_by_units(sample: Sample, context: Context) -> Ruling | None:
+    """Clear a tensor whose error is small even beside the least floor, of one rounding unit.
+
+    The two sides must be known to compute the same function. None if it takes a measured floor.
+    """
+    reference, candidate = sample.reference, sample.candidate
+    if candidate.shape != reference.shape or not is_float(reference.dtype):
+        return None
+    real, grain, tiny = (
+        distance(candidate, reference),
+        _grain(sample, context),
+        tiniest(reference.dtype),
+    )
+    floor = (real.size * grain).at_least(Norms(tiny, tiny))
+    outcome, allowed = judge_kernel(real, floor, None, grain, context)
+    if outcome not in CLEARED:
+        return None
+    line, floors = ratio(allowed * floor.rms, real.size.rms), real.error.times(floor)
+    return Ruling(
+        outcome, real.relative, floors, kernel_line=line, allowed=allowed, by_operators=True
+    )
 
 
 def _beside_model(real: Distance, sample: Sample) -> Distance:

@@ -1,8 +1,11 @@
 """Ask the system to handle a run's memory in the way that suits large tensors."""
 
 import ctypes
+import gc
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +15,19 @@ _HUGE_PAGE = 2 << 20
 @cache
 def _from_libc(name: str) -> Any:
     return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+
+
+@contextmanager
+def older_objects_frozen() -> Iterator[None]:
+    """A step makes many objects, and each full collection would walk all of the framework's."""
+    is_ours = not gc.get_freeze_count()
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 def trim() -> None:

@@ -6,9 +6,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -16,11 +14,10 @@ import numpy as np
 
 from twinrun._errors import NoRoom
 from twinrun._side import Array, Shape
-from twinrun._trace.behind import write_behind
 
 _FULL = 1 << 30
 _ALIGNMENT = 64
-_WORTH_MAPPING = _WORTH_A_THREAD = 1 << 20
+_WORTH_MAPPING = 1 << 20
 
 _spare: list[IO[bytes]] | None = None
 
@@ -78,13 +75,12 @@ def _explaining() -> Iterator[None]:
 
 
 class Spill:
-    """A large array is written in the background. If that fails, the next use says so."""
+    """One file of arrays. Writing in a thread would only take a core from the step."""
 
     def __init__(self) -> None:
         with _explaining():
             self._file = _spare.pop() if _spare else tempfile.TemporaryFile(prefix="twinrun-")  # noqa: SIM115
         self._end = 0
-        self._pending: deque[tuple[int, Future[None]]] = deque()
         self._lock = threading.Lock()
         weakref.finalize(self, _release, self._file, _spare)
 
@@ -93,26 +89,13 @@ class Spill:
         return self._end >= _FULL
 
     def write(self, content: memoryview) -> int:
-        self._wait_for(0)
         offset = self._end + -self._end % _ALIGNMENT
         self._end = offset + content.nbytes
-        if content.nbytes >= _WORTH_A_THREAD:
-            self._pending += ((offset, job) for job in write_behind(content, self._write, offset))
-        else:
-            self._write(offset, content)
-        return offset
-
-    def _write(self, offset: int, content: memoryview) -> None:
         with self._lock, _explaining():
             self._file.seek(offset)
             self._file.write(content)
             self._file.flush()
-
-    def _wait_for(self, end: int) -> None:
-        """Until all is written that starts before `end`."""
-        while self._pending and (self._pending[0][0] < end or self._pending[0][1].done()):
-            self._pending[0][1].result()
-            self._pending.popleft()
+        return offset
 
     def read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -120,7 +103,6 @@ class Spill:
             with self._lock:
                 self._file.seek(offset)
                 return np.frombuffer(bytearray(self._file.read(size)), dtype).reshape(shape)
-        self._wait_for(offset + size)
         before = offset % mmap.ALLOCATIONGRANULARITY
         descriptor, access = self._file.fileno(), mmap.ACCESS_COPY
         pages = _Pages(descriptor, before + size, access=access, offset=offset - before)

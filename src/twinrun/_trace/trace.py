@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from twinrun._side import Array, Call, Draw, Key, Optimizer, Shape, Site, Stored
+from twinrun._side import (
+    GRADIENT_OF,
+    VALUE_OF,
+    Array,
+    Call,
+    Draw,
+    Key,
+    Optimizer,
+    Shape,
+    Site,
+    Stored,
+)
 from twinrun._trace.shards import OnDisk
 from twinrun._trace.store import digest
 
@@ -36,6 +47,11 @@ class Trace:
 
     def put(self, key: Key, stored: Stored | None) -> None:
         self.sites.setdefault(key.site, {})[key.slot] = stored
+
+    def is_inner(self, site: Site) -> bool:
+        """Whether it is at the boundary of a module that another has called."""
+        is_boundary = site.role in GRADIENT_OF or site.role in VALUE_OF
+        return is_boundary and self.callers.get(site.call) is not None
 
     def lineage(self, call: Call | None) -> list[Call]:
         """The call, its caller, and so on outwards."""

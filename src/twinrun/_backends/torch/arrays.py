@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from twinrun._backends.torch import on_device
-from twinrun._side import Array
+from twinrun._side import Array, Shape
 from twinrun._trace import heap
 
 # Types that NumPy lacks travel as integers of the same width.
@@ -73,21 +73,21 @@ def dense(tensor: Tensor) -> Tensor | None:
     return None if tensor.layout is torch.strided else tensor.to_dense()
 
 
-def to_array(tensor: Tensor, any_layout: bool = False) -> Array:
+def to_array(tensor: Tensor) -> Array:
     """Shares memory where it can. A complex number becomes a pair along a last axis."""
     tensor = tensor.detach()
     if tensor.dtype in _USUAL and tensor.is_cpu and not tensor.is_neg():
-        return _shared(tensor if any_layout else tensor.contiguous())
+        return _shared(tensor.contiguous())
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if on_device.stays(tensor):
         return cast(Array, on_device.TensorOnDevice(tensor, _to_host))
-    return _to_host(tensor, any_layout)
+    return _to_host(tensor)
 
 
-def _to_host(tensor: Tensor, any_layout: bool = False) -> Array:
-    tensor = tensor.cpu() if any_layout else tensor.cpu().contiguous()
+def _to_host(tensor: Tensor) -> Array:
+    tensor = tensor.cpu().contiguous()
     array_type, bits = _FOREIGN.get(tensor.dtype, (None, None))
     return np.asarray(_shared(tensor.view(bits)).view(array_type) if bits else _shared(tensor))
 
@@ -130,6 +130,16 @@ def write(array: Array, into: Tensor) -> Tensor:
     return into.copy_(values)
 
 
+def fill(values: Array | Tensor, into: Tensor, scale: float = 1.0) -> None:
+    """Write into any tensor. An expanded one holds one row of memory, and takes the first."""
+    if 0 in into.stride():
+        first = tuple(slice(1 if stride == 0 else None) for stride in into.stride())
+        values, into = values[first], into[first]
+    into = into.copy_(values) if isinstance(values, Tensor) else write(values, into)
+    if scale != 1:
+        into.mul_(scale)
+
+
 # The float64 run stands in for torch.finfo, and this module needs the real one.
 _finfo = torch.finfo
 
@@ -143,12 +153,11 @@ def laid_out_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     """An empty tensor that can be written to, with the strides of `like` unless they overlap."""
     if overlaps(like):
         return torch.empty_like(like, dtype=dtype, requires_grad=False)
-    return empty_like(like, dtype)
+    return empty_strided(like.shape, like.stride(), dtype, like.device)
 
 
-def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """With the very same strides, gaps included."""
-    empty = torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
+def empty_strided(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    empty = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if empty.is_cpu:
         heap.prefer_huge_pages(empty.data_ptr(), empty.nbytes)
     return empty

@@ -119,7 +119,7 @@ class Boundaries:
             return run(*args, **kwargs)
         with context.aside():
             leaves = trees.of_call(module, args, kwargs)
-            values = self._read(Site(Role.INPUT, path, self._calls[path]), leaves)
+            values = self._read(leaves)
             call = context.hook.recall(path, values) if again else self._begin(path)
         if call is None:
             return run(*args, **kwargs)
@@ -143,6 +143,7 @@ class Boundaries:
                         returned = leaf.value
                     else:
                         leaf.value.copy_(hooked)
+                        context.hand_on(leaf.value, hooked)
                     versions[id(leaf.value)] = private.version(hooked)
             with context.aside():
                 results = trees.leaves(output, everything=self._callers[call] is None)
@@ -150,7 +151,7 @@ class Boundaries:
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
                 leaves = [*results, *after, *(kept.changed() if kept else ())]
-                values = self._read(Site(Role.OUTPUT, *call), leaves)
+                values = self._read(leaves)
             outputs = self._hook(Site(Role.OUTPUT, *call), leaves, values, again)
             output = trees.swap(output, outputs) if outputs else output
             return output if returned is None else returned.copy_(output)
@@ -158,9 +159,7 @@ class Boundaries:
             context.calls.pop()
             trees.unswap(undo)
 
-    def _read(self, site: Site, leaves: list[trees.Leaf]) -> dict[str, Array]:
-        if not self._context.needs(site):
-            return trees.view_all(leaves)
+    def _read(self, leaves: list[trees.Leaf]) -> dict[str, Array]:
         quick = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)
         values = (
             (leaf.slot, trees.read(leaf) if array is None else array) for leaf, array in quick
@@ -237,6 +236,7 @@ class Boundaries:
             again=again,
         )
         with context.aside():
+            context.mark(site, {leaf.slot: leaf.value for leaf in leaves}, again)
             replacements = context.hook.see(site, seen)
             found: dict[int, Tensor] = {}
             for identity, group in groups.items():
@@ -259,6 +259,7 @@ class Boundaries:
                 if identity in found:
                     found[identity].__dict__ = tensor.__dict__  # a model may label its tensors
                     self._note_made(found[identity], array)
+                    context.hand_on(tensor, found[identity])
             return found
 
     def _note_made(self, tensor: Tensor, array: Array | None) -> None:
@@ -305,10 +306,10 @@ class Boundaries:
     def _see_gradient(self, site: Site, slot: str, gradient: Tensor) -> Tensor | None:
         context = self._context
         with context.aside():
-            needed = context.needs(site)
-            values = self._relaid.read(gradient) if needed and context.loss_scale == 1 else None
+            context.mark(site, {slot: gradient})
+            values = self._relaid.read(gradient) if context.loss_scale == 1 else None
             if values is None:
-                values = context.read(gradient, context.loss_scale, needed)
+                values = context.read(gradient, context.loss_scale)
             answer = context.hook.see(site, Seen({slot: values}))
             if slot not in answer:
                 return gradient
@@ -319,6 +320,7 @@ class Boundaries:
             value = self._relaid.made_like(array, gradient)
             value = value if context.loss_scale == 1 else value.mul_(context.loss_scale)
             self._note_made(value, array)
+            context.hand_on(gradient, value)
         if not gradient.requires_grad:
             return value
         # A gradient penalty differentiates the gradient again.

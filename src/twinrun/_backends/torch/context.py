@@ -1,17 +1,30 @@
 """What the parts of one run share: the hook, and where in the step it is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinrun._backends.torch import arrays, private
-from twinrun._backends.torch.transcript import Scribe
+from twinrun._backends.torch.dataflow import Dataflow
 from twinrun._report import Phase
-from twinrun._side import Array, Call, Failure, Hook, OperatorStats, Plan, Site
+from twinrun._side import (
+    Array,
+    Call,
+    Entry,
+    Failure,
+    Hook,
+    Keep,
+    Key,
+    OperatorStats,
+    Plan,
+    Site,
+    Stored,
+)
 
 
 class Escape(BaseException):
@@ -36,7 +49,8 @@ class RunContext:
     stats: dict[str | None, OperatorStats] = field(
         default_factory=lambda: defaultdict(OperatorStats)
     )
-    scribe: Scribe = field(default_factory=Scribe)
+    dataflow: Dataflow | None = None
+    asides: int = 0  # of those that have begun and not ended
 
     @property
     def call(self) -> Call | None:
@@ -53,14 +67,34 @@ class RunContext:
         call = self.call
         return self.stats[call.path if call else None]
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> AbstractContextManager[None]:
         """For twinrun's own work in the middle of the user's step."""
-        try:
-            with private.unobserved(), torch.no_grad():
-                yield
-        except Exception as error:
-            raise Escape from error
+        return _Aside(self)
+
+    def following(
+        self, keep: Keep, held: Iterable[tuple[Entry, Tensor]], values: Mapping[Entry, Stored]
+    ) -> AbstractContextManager[None]:
+        """Begin to note the run's dataflow, from a state that is `held` in tensors."""
+
+        def constant(tensor: Tensor) -> Stored:
+            with self.aside():
+                return keep(arrays.to_array(tensor))
+
+        self.dataflow = Dataflow()
+        for entry, tensor in held:
+            self.dataflow.hold(tensor, values[entry], entry)
+        return self.dataflow.watching(constant, lambda: not self.asides)
+
+    def mark(self, site: Site, tensors: Mapping[str, object], again: bool = False) -> None:
+        """Note in the dataflow that the hook is about to be shown these."""
+        if flow := self.dataflow:
+            found = [(s, t, flow.origin(t)) for s, t in tensors.items() if isinstance(t, Tensor)]
+            for slot, tensor, origin in found:
+                flow.mark(Key(site, slot), tensor, origin, again)
+
+    def hand_on(self, tensor: Tensor, successor: Tensor) -> None:
+        if self.dataflow:
+            self.dataflow.hand_on(tensor, successor)
 
     def spare_gradient(self, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -74,10 +108,26 @@ class RunContext:
             if private.version(tensor) != version
         ]
 
-    def needs(self, site: Site) -> bool:
-        return self.plan.needed is None or site in self.plan.needed
-
-    def read(self, tensor: Tensor | None, scale: float = 1.0, needed: bool = True) -> Array | None:
+    def read(self, tensor: Tensor | None, scale: float = 1.0) -> Array | None:
         if (plain := None if tensor is None else arrays.dense(tensor)) is None:
             return None
-        return arrays.to_array(plain if scale == 1 else plain / scale, any_layout=not needed)
+        return arrays.to_array(plain if scale == 1 else plain / scale)
+
+
+class _Aside:
+    """A class, since it is entered too often for a generator."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._unobserved = context, private.unobserved()
+
+    def __enter__(self) -> None:
+        self._unobserved.__enter__()
+        self._gradients = torch.set_grad_enabled(False)
+        self._context.asides += 1
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._context.asides -= 1
+        self._gradients.__exit__(None, None, None)
+        self._unobserved.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            raise Escape from error

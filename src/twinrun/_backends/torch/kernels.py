@@ -48,14 +48,19 @@ class Kernels(versions.DispatchMode):
         known, stats, kwargs = facts(func), context.current_stats(), kwargs or {}
         if devices.is_capturing():
             stats.drew_unshared |= known.seeded
+            context.dataflow = None
             return func(*args, **kwargs)
-        if context.plan.transcribed and context.phase is not Phase.UPDATE:
-            with context.aside():
-                context.scribe.add(func, known, args, kwargs)
         run = partial(self._draw, func, known, stats) if known.seeded else func
         if self._upcast:
             run = partial(self._upcasted, run, func, known, stats)
-        result = self._narrow(run, known, args, kwargs) if self._narrow else run(*args, **kwargs)
+        if context.dataflow:
+            if context.phase is not Phase.UPDATE:
+                context.dataflow.operators.append(func)
+            result = context.dataflow.run(run, func, known, args, kwargs)
+        else:
+            result = (
+                self._narrow(run, known, args, kwargs) if self._narrow else run(*args, **kwargs)
+            )
         if self._declared:
             self._declared.add(func, known, args, kwargs, result)
         if known.computes or known.name == "_to_copy":

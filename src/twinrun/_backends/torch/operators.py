@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -60,7 +60,7 @@ def map_arguments(
     """Apply `change(name, value)` to each argument, and to each item of those that are lists."""
 
     def each(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor | None):
             return [change(name, item) for item in value]
         return change(name, value)
 
@@ -74,6 +74,14 @@ def map_results(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(result, list | tuple):
         return type(result)(map_results(item, change) for item in result)
     return change(result) if isinstance(result, Tensor) else result
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
 
 
 def first_tensor(result: Any) -> Tensor | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from twinrun._backends.torch import arrays
 from twinrun._side import Array
+from twinrun._trace import heap
 from twinrun._trace.store import digest
 
 _WORTH_HASHING = 1 << 15
@@ -33,6 +34,7 @@ def _reordered(tensor: Tensor) -> Tensor:
         return tensor
     rows = max(1, _BAND // tensor[0, :, 0].nbytes)
     result = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    heap.prefer_huge_pages(result.data_ptr(), result.nbytes)
     for into, band in zip(result.split(rows, 2), tensor.split(rows, 2), strict=True):
         into.copy_(band)
     return result

@@ -88,6 +88,9 @@ class SavedState(Undoer):
                 if arrays.is_plain(held.gradient):
                     _load(values[_gradient_of(held)], held.gradient)
 
+    def tensors(self) -> Iterator[tuple[Entry, Tensor]]:
+        return ((held.entry, held.home) for held in self._held.values())
+
     def _loose(self) -> Iterator[tuple[Entry, Array]]:
         loose = (held for held in self._held.values() if held.is_loose)
         return ((held.entry, arrays.to_array(held.tensor)) for held in loose)

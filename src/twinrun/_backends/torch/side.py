@@ -19,13 +19,13 @@ from twinrun._backends.torch.context import Escape, RunContext
 from twinrun._backends.torch.draws import Draws
 from twinrun._backends.torch.engines.base import TorchEngine
 from twinrun._backends.torch.engines.listing import listed
-from twinrun._backends.torch.frugal import halving_what_is_saved
 from twinrun._backends.torch.functions import inputs
 from twinrun._backends.torch.functions.declared import Declared
 from twinrun._backends.torch.kernels import Kernels
 from twinrun._backends.torch.narrow import Narrow
 from twinrun._backends.torch.precision import TF32, with_beside, with_tf32
 from twinrun._backends.torch.saved_state import SavedState
+from twinrun._backends.torch.segments import TorchSegments
 from twinrun._backends.torch.stepping import take_step
 from twinrun._backends.torch.training import Training
 from twinrun._backends.torch.upcast import Upcast
@@ -125,7 +125,6 @@ class TorchSide:
             foreign=bool(job.function and job.function.foreign),
             upcasts=devices.has_float64(job.device),
             runs_passively=job.function is None,
-            passive_run_is_evidence=all(variant.is_evident for variant in self._all_variants),
             shares_draws=self._loaded.draws,
             batch_changes_state=bool(self._changes),
             variables=self._loaded.surroundings.variables,
@@ -223,6 +222,8 @@ class TorchSide:
         job, context = self._job, RunContext(hook, plan)
         saved: SavedState = state.private
         job.observed.clear()
+        if plan.keep and not plan.upcast and self._latest:
+            self._latest = state  # an earlier try at this step must not keep its optimizer's state
         self._loaded.ran_uncompiled = False
         types = plan.upcast or {"float32", arrays.type_name(job.own_type)}
         upcast = Upcast(frozenset(types), job.own_type) if plan.upcast or job.upcasted else None
@@ -235,12 +236,16 @@ class TorchSide:
                 stack.enter_context(patched(job.function, "context", context))
             if plan.keep is None or plan.upcast:
                 stack.enter_context(quietly())
+            values = self._changes.over(state.arrays)
             if upcast and plan.upcast:
-                stack.enter_context(saved.upcasted(self._changes.over(state.arrays), upcast))
+                stack.enter_context(saved.upcasted(values, upcast))
             else:
-                saved.restore(self._changes.over(state.arrays))
+                saved.restore(values)
             self._changes.redo()
             fresh = self._fresh_batch(batch, upcast)
+            is_main = plan.keep and plan.depth is None and not (plan.passive or plan.upcast)
+            if plan.keep and is_main and not (job.function or self.engine):
+                stack.enter_context(context.following(plan.keep, saved.tensors(), values))
             gaps = inputs.Gaps(fresh[0] if declared else ())
             failure = self._step(step, fresh, context, saved, upcast, declared)
             if not job.case.step or plan.keep is None:
@@ -268,9 +273,9 @@ class TorchSide:
                 Note.LEFT_OUT(f"no fake kernel declares the shapes and types of {names}")
             )
         precision = with_beside(job, context.stats, self._precision(context, batch))
-        transcript = context.scribe.transcript() if plan.transcribed and not failure else None
+        segments = TorchSegments(context.dataflow) if context.dataflow and not failure else None
         observed = frozenset(job.observed)
-        return Run(precision, dict(context.stats), observed, failure, after, flaws, transcript)
+        return Run(precision, dict(context.stats), observed, failure, after, flaws, segments)
 
     def _step(
         self,
@@ -299,8 +304,6 @@ class TorchSide:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 if upcast:
                     stack.enter_context(upcast.same_function())
-                if upcast and plan.frugal:
-                    stack.enter_context(halving_what_is_saved(job, context))
                 stack.enter_context(Boundaries(job, context).hooked())
                 stack.enter_context(training.hooked())
                 if plan.listing:
@@ -309,8 +312,10 @@ class TorchSide:
                     stack.enter_context(self.engine.running(upcast, self._loaded.draws))
                     upcast = upcast if self.engine.float64 is Float64.EXACT else None
                 # Some operators take another path under a dispatch mode, so an untouched run has
-                # one only if it must.
-                noted = not plan.passive and (plan.depth != 0 or (plan.keep and not self.engine))
+                # one only if it must. The first step shows what the run draws, and its kernels.
+                noted = (
+                    not step if plan.passive else plan.depth != 0 or (plan.keep and not self.engine)
+                )
                 if noted or upcast or plan.round_to or self._loaded.draws:
                     narrow = Narrow(plan.round_to) if plan.round_to else None
                     stack.enter_context(

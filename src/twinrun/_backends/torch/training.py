@@ -89,7 +89,10 @@ class Training:
             return plain(tensors, grad_tensors, *args, **kwargs)
         number, context.passes = context.passes, context.passes + 1
         context.loss_scale, self._next_scale = self._next_scale, 1.0
+        if context.loss_scale != 1:
+            context.dataflow = None  # the hook is shown other values than the run has
         with self._reckoning():
+            context.mark(Site(Role.LOSS, number=number), {"": roots[0]})
             losses = [root.detach() / context.loss_scale for root in roots]
             self._losses += [loss.reshape(()) for loss in losses if loss.numel() == 1]
         self._see_losses(Site(Role.LOSS, number=number), losses)
@@ -139,6 +142,7 @@ class Training:
     def _show(self, site: Site, tensors: Mapping[str, Tensor]) -> None:
         """For tensors that are never replaced."""
         with self._context.aside():
+            self._context.mark(site, tensors if site.role is Role.FINAL else {})
             values = {slot: self._context.read(tensor) for slot, tensor in tensors.items()}
             self._context.hook.see(site, Seen(values))
 
@@ -146,6 +150,7 @@ class Training:
         weight = self._weights[site.path]
         with self._context.aside():
             gradient = sharding.local(weight.grad)
+            self._context.mark(site, {"": gradient})
             values = self._context.read(gradient, scale)
             if site.role is Role.CARRIED_GRADIENT and values is not None and not values.any():
                 values = None  # backward adds to zeros as it does to nothing
@@ -163,6 +168,8 @@ class Training:
             else:
                 like = gradient if arrays.is_plain(gradient) else sharding.local(weight)
                 value = sharding.sharded_like(weight, arrays.made_like(array, like).mul_(scale))
+                if arrays.is_plain(gradient) and arrays.is_plain(value):
+                    self._context.hand_on(gradient, value)
                 weight.grad = (
                     value.to_sparse(1) if gradient is not None and gradient.is_sparse else value
                 )
@@ -215,6 +222,7 @@ class Training:
     ) -> None:
         tensors = with_state(self._weights[site.path], optimizer)
         with self._context.aside():
+            self._context.mark(site, tensors)
             values: dict[str, Array | None] = {s: arrays.to_array(t) for s, t in tensors.items()}
             for slot, array in self._context.hook.see(
                 site, Seen(values, optimizer=described)
@@ -228,6 +236,7 @@ class Training:
         with self._reckoning():
             if not context.passes and isinstance(returned, Tensor):
                 self._see_losses(Site(Role.LOSS), [returned])
+                context.mark(Site(Role.LOSS), {"": returned})
                 self._losses.append(returned.detach())
             if self._losses:
                 self._see_losses(Site(Role.TOTAL_LOSS), [functools.reduce(torch.add, self._losses)])

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,15 +13,14 @@ from twinrun._side import Array
 __all__ = ["MAX_NESTING", "Leaf", "Undo", "copied"]
 
 
-def _to_array(tensor: Tensor, any_layout: bool = False) -> Array | None:
+def _to_array(tensor: Tensor) -> Array | None:
     plain = arrays.dense(tensor)  # with dispatch switched off, detach() would unwrap a subclass
-    return None if plain is None else arrays.to_array(plain, any_layout)
+    return None if plain is None else arrays.to_array(plain)
 
 
 _TREES = Trees(Tensor, nn.Module, arrays.is_plain, _to_array)
 leaves, lists, of_batch, of_call = _TREES.leaves, _TREES.lists, _TREES.of_batch, _TREES.of_call
 read, read_all, swap, unswap = _TREES.read, _TREES.read_all, _TREES.swap, _TREES.unswap
-view_all = Trees(Tensor, nn.Module, arrays.is_plain, partial(_to_array, any_layout=True)).read_all
 tensors: Callable[[Any], Iterator[Tensor]] = _TREES.tensors
 
 

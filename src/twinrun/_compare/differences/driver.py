@@ -16,7 +16,6 @@ from twinrun._compare.lockstep.accuracy import Accuracy
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.explain import subject
 from twinrun._compare.lockstep.faults import is_ignored
-from twinrun._compare.lockstep.float64_runs import types_to_upcast
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.stage import Stage
@@ -78,7 +77,7 @@ class Differences(TwoSides):
                 Note.NO_FLOAT64(f"the slopes are from {precision}, since the run in float64 {why}")
             )
         else:
-            self._differentiate(trial, types_to_upcast(trial))
+            self._differentiate(trial, trial.types_to_upcast)
             wrong = [tensor for tensor in unsound if not is_ignored(tensor, ignore)]
             remark = f"in float64 it is right, so a {precision} kernel is wrong or inaccurate"
             for finding in accuracy.findings(wrong, remark):

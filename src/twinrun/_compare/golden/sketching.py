@@ -11,7 +11,6 @@ from dataclasses import replace
 from twinrun._compare import paths
 from twinrun._compare.lockstep.accuracy import Accuracy
 from twinrun._compare.lockstep.faults import tensor_name
-from twinrun._compare.lockstep.float64_runs import types_to_upcast
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.stage import Stage
@@ -61,7 +60,7 @@ class Sketching(TwoSides):
         )
         carried = {e: s for e, s in self._wide.items() if e in runner.state.arrays}
         state = replace(runner.state, arrays={**runner.state.arrays, **carried})
-        plan = Plan(upcast=types_to_upcast(trial), keep=keep.keep)
+        plan = Plan(upcast=trial.types_to_upcast, keep=keep.keep)
         wide = runner.side.run(step, state, runner.batch, plan, hook)
         if wide.failure or not wide.after:
             text = wide.failure.text if wide.failure else ""

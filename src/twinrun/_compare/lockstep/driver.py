@@ -13,10 +13,9 @@ from twinrun._compare.lockstep.faults import Fault, Place, first_misshapen, is_i
 from twinrun._compare.lockstep.given import with_drawn_weights
 from twinrun._compare.lockstep.hashes import (
     compare_hashes,
+    may_compare_hashes,
     may_compare_hashes_after,
-    may_compare_hashes_first,
 )
-from twinrun._compare.lockstep.precedent import Precedents
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.lockstep.unpaired import Unpaired
@@ -39,11 +38,7 @@ class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _tries_hashes = True
     converted = False  # the weights differ, and may be meant to
-    _skipped: int | None = None  # tensors with no twin, if the next step may be skimmed
-
-    @cached_property
-    def _precedents(self) -> Precedents:
-        return Precedents()
+    _skipped: int | None = None  # tensors with no twin, if the next step may go by hashes
 
     @cached_property
     def _beside(self) -> Beside:
@@ -134,20 +129,21 @@ class Lockstep(TwoSides):
             )
         )
 
-    def _look_at(self, stage: Stage) -> Result:
+    def _look_at(self, stage: Stage, untouched: Trial | None = None) -> Result:
         examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
         self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
-        return examination.run(self._precedents)
+        return examination.run(untouched)
 
     def _step(self, step: int) -> None:
         stage = self._stage(step)
-        if step == 0 and may_compare_hashes_first(stage) and not self._findings:
+        if step == 0 and may_compare_hashes(stage) and not self._findings:
             self._skipped = 0
-        if self._skipped is not None and (equal := compare_hashes(stage, self._skipped)):
-            self._conclude_step(equal)
+        hashed = None if self._skipped is None else compare_hashes(stage, self._skipped)
+        if isinstance(hashed, Result):
+            self._conclude_step(hashed)
             return
-        result = self._look_at(stage)
-        # A skim that fails where the bits turn out equal would fail every time.
+        result = self._look_at(stage, hashed)
+        # Hashes that fail where the bits turn out equal would fail every time.
         self._tries_hashes &= self._skipped is None or result.bits_differ or step == 0
         may_try_hashes = (
             self._tries_hashes and may_compare_hashes_after(result) and not self._findings

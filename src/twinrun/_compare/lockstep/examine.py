@@ -7,13 +7,13 @@ from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored
 from twinrun._compare.lockstep.flips import everyday_flips
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.hook_check import (
+    agrees_untouched,
     floors_are_rounding,
     hooks_change_nothing,
     hooks_change_outputs,
 )
 from twinrun._compare.lockstep.judging import judge_trial
 from twinrun._compare.lockstep.lossy import precision_faults
-from twinrun._compare.lockstep.precedent import Precedents
 from twinrun._compare.lockstep.repeat import is_unsteady
 from twinrun._compare.lockstep.runner import Recording
 from twinrun._compare.lockstep.stage import Stage
@@ -47,7 +47,6 @@ class Result:
     failure: Failure | None = None
     untouched: Trial | None = None  # with nothing replaced, so that its loss is its own
     bits_differ: bool = False
-    hooks_are_harmless: bool = False  # hooks were seen to change nothing on either side
     notes: list[Message] = field(default_factory=list)
     doubts: list[Message] = field(default_factory=list)
 
@@ -77,15 +76,15 @@ class Examination:
             )
         )
 
-    def run(self, precedents: Precedents | None = None) -> Result:
+    def run(self, untouched: Trial | None = None) -> Result:
+        """Examine the step. `untouched` has its outer tensors, if it has run without hooks."""
         trial = self._lockstep()
         self._result = result = Result(trial, failure=trial.run.failure, notes=self._notes)
         if trial.follower.calls.reference_is_split or (
             result.failure and result.failure.unsupported
         ):
             return result
-        carried = precedents.carry_over(trial) if precedents else None
-        result.judged = carried or judge_trial(trial)
+        result.judged = judge_trial(trial)
         first = None if self._stage.taped else overflow.first_overflow(result.judged)
         if first and (skipped := overflow.doubt(first, self._try(_UNTOUCHED))):
             result.doubts.append(skipped)
@@ -94,13 +93,6 @@ class Examination:
             result.faults = [fault for fault in faults if fault.place not in self._known]
             return result
         faults = self._settle(trial, result.judged)
-        if (
-            carried
-            and precedents
-            and precedents.hooks_are_harmless
-            and self._hooks_are_still_harmless()
-        ):
-            return result
         if not result.failure:
             faint = [fault for fault in faults if fault.is_faint]
             faults = self._look_at_whole_modules(faults)
@@ -108,14 +100,12 @@ class Examination:
             if lost := [f for f in faint if f.place not in {kept.place for kept in faults}]:
                 faults = sorted([*faults, *lost], key=lambda fault: fault.order)
                 result.cleared.clear()
-            faults = self._confirm_untouched(
-                sorted([*faults, *self._lossy(faults)], key=lambda f: f.order)
-            )
+            faults = sorted([*faults, *self._lossy(faults)], key=lambda f: f.order)
+            if faults or not self._hooks_hide_nothing(untouched):
+                faults = self._confirm_untouched(faults)
         result.faults = self._drop_unsteady([f for f in faults if f.place not in self._known])
         if not result.failure and tf32.may_hide_a_fault(trial, result.judged):
             self._add_faults_without_tf32()
-        elif precedents and not carried:
-            precedents.learn(trial, result.judged, result.hooks_are_harmless)
         return result
 
     def _add_faults_without_tf32(self) -> None:
@@ -136,11 +126,30 @@ class Examination:
         ]
         return [f for f in precision_faults(result.trial, tensors) if f.place not in places]
 
-    def _hooks_are_still_harmless(self) -> bool:
-        """The reference runs the operators that hooks left alone before, so its record serves."""
-        result = self._result
-        result.untouched = trial = Trial(self._stage, _UNTOUCHED, self.recording)
-        return not trial.run.failure and hooks_change_nothing(result.trial, trial)
+    def _hooks_hide_nothing(self, untouched: Trial | None) -> bool:
+        """Try the short way through rule 7, which is open where segments have cleared the step.
+
+        Once a step has passed, a later one with the same operators needs only a forward pass.
+        """
+        result, stage = self._result, self._stage
+        main, reference, candidate = (
+            result.trial,
+            self.recording.run.segments,
+            result.trial.run.segments,
+        )
+        if not (reference and candidate and main.by_segments) or candidate.loses_a_write:
+            return False
+        if (outlines := (reference.outline, candidate.outline)) in stage.proven:
+            untouched = Trial(stage, _FORWARD, self.recording)
+            untouched.tensors = [t for t in untouched.tensors if t.phase is not Phase.BACKWARD]
+        result.untouched = untouched = untouched or self._try(_UNTOUCHED)
+        if untouched.run.failure or untouched.recording.run.failure:
+            return False
+        if not (agrees_untouched(main, untouched) or hooks_change_nothing(main, untouched)):
+            return False
+        result.bits_differ |= any(not tensor.comparison.identical for tensor in untouched.tensors)
+        stage.proven.add(outlines)
+        return True
 
     def _lockstep(self) -> Trial:
         """The main trial, with as many hooks as the two sides allow."""
@@ -389,7 +398,7 @@ class Examination:
             differs and not result.undecided and hooks_change_nothing(result.trial, trial)
         )
         if are_harmless and floors_are_rounding(result.trial, trial):
-            result.bits_differ = result.hooks_are_harmless = True
+            result.bits_differ = True
             return faults
         floors = self._loose_floors()
         found = [

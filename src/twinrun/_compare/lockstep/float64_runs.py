@@ -1,5 +1,6 @@
 """A trial's two sides in float64, and its reference in a narrower type, fed as the trial was."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,18 +31,9 @@ from twinrun._side import (
 )
 from twinrun._trace import heap
 from twinrun._trace.store import Store
-from twinrun._trace.trace import Arranged, Source
+from twinrun._trace.trace import Arranged, Source, Trace
 
 _WORTH_DROPPING = 1 << 18
-
-
-def types_to_upcast(trial: Trial) -> frozenset[str]:
-    stats = {**trial.recording.run.stats, **trial.stage.stats}
-    types = {trial.run.precision, trial.recording.run.precision}
-    # In a model that is float64 throughout, a cast to float32 is part of the function.
-    if types.union(*(stats[path].types for path in stats if path is not None)) != {"float64"}:
-        types = types.union(["float32"], *(module_stats.types for module_stats in stats.values()))
-    return frozenset(types)
 
 
 def run_in_float64(
@@ -64,19 +56,23 @@ def run_in_float64(
         assert move
         return move(number, parts[0].astype(np.float64)) if is_float(parts[0].dtype) else parts[0]
 
-    keys = (key for source in trial.follower.forced.values() for key in source.keys)
-    fed = {key: Source((key,), move and partial(moved, n)) for n, key in enumerate(keys)}
-    arrays = dict(runner.state.arrays)
+    fed = {key: Source((key,), move and partial(moved, n)) for n, key in enumerate(trial.fed)}
+    arrays: dict[Entry, Stored] = {}
     for number, (name, info) in enumerate(
         trial.structure.tensors.items() if move else (), len(fed)
     ):
         if info.is_weight:
-            arrays[Entry(name)] = Arranged([arrays[Entry(name)]], partial(moved, number))
+            arrays[Entry(name)] = Arranged(
+                [runner.state.arrays[Entry(name)]], partial(moved, number)
+            )
     hook = Feeder(trial.recording.trace, fed, wanted, Store())
     plan = replace(
-        plan_for(trial.scope), update=False, upcast=types_to_upcast(trial), round_to=round_to
+        plan_for(trial.scope), update=False, upcast=trial.types_to_upcast, round_to=round_to
     )
-    state = replace(runner.state, arrays=arrays)
+    segments = trial.recording.run.segments if trial.by_segments else None
+    if segments and all(segments.evaluate([key], fed, arrays, plan, hook) for key in wanted):
+        return Recording(hook.trace, trial.recording.run)
+    state = replace(runner.state, arrays={**runner.state.arrays, **arrays})
     return Recording(hook.trace, runner.side.run(trial.stage.step, state, runner.batch, plan, hook))
 
 
@@ -115,31 +111,23 @@ class _Twins(Feeder):
 class Float64Runs:
     """Each run is made when it is first needed, and keeps only `tensors`."""
 
-    def __init__(self, trial: Trial, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, trial: Trial, tensors: Sequence[Tensor], store: Store | None = None) -> None:
         self._trial, self._comparisons = trial, [tensor.comparison for tensor in tensors]
         self.failure: Failure | None = None
-        self._store = Store()
+        self._store = store or Store()
         update = any(t.phase is Phase.UPDATE for t in tensors) and not trial.scope.untouched
-        self._plan = replace(plan_for(trial.scope), update=update, upcast=types_to_upcast(trial))
+        self._plan = replace(plan_for(trial.scope), update=update, upcast=trial.types_to_upcast)
 
-    def _run(
-        self, runner: Runner, plan: Plan, wanted: Collection[Key], make_hook: Callable[[], Feeder]
-    ) -> Recording:
+    def _run(self, runner: Runner, plan: Plan, hook: Feeder) -> Recording:
         stage = self._trial.stage
         if stage.store.has_spilled:
             heap.trim()
-        # Some code, such as torch.func, cannot run frugally.
-        for frugal in (True, False) if stage.is_large and plan.upcast else (False,):
-            hook = make_hook()
-            run_plan = replace(plan, frugal=frugal, needed=hook.needs(wanted))
-            run = runner.side.run(stage.step, runner.state, runner.batch, run_plan, hook)
-            if not run.failure:
-                break
-        return Recording(hook.trace, run)
+        return Recording(
+            hook.trace, runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
+        )
 
     def _run_reference(self, plan: Plan) -> Recording:
         trial = self._trial
-        shared = {key: Source((key,)) for s in trial.follower.forced.values() for key in s.keys}
         wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
         stage, trace = trial.stage, trial.recording.trace
         # What a teacher makes is a given constant to a script that has computed it beforehand.
@@ -147,11 +135,11 @@ class Float64Runs:
         lone = {call for call, by in calls if not by and call.path.startswith(BESIDE)}
         made = (Site(Role.OUTPUT, *call) for call in lone - trial.follower.shared)
         given = (Key(site, slot) for site in made for slot in trace.sites.get(site, ()))
-        shared |= {key: Source((key,)) for key in given}
+        shared = trial.fed | {key: Source((key,)) for key in given}
 
         def run(keys: Collection[Key], store: Store) -> Recording:
-            hook = partial(Feeder, trace, shared, keys, store, recalls=trace.recomputes)
-            return self._run(stage.reference, plan, keys, hook)
+            hook = Feeder(trace, shared, keys, store, recalls=trace.recomputes)
+            return self._run(stage.reference, plan, hook)
 
         found = None
         if stage.remembered and not plan.round_to:
@@ -175,9 +163,9 @@ class Float64Runs:
             {comparison.key: self.reference(comparison) for comparison in self._comparisons},
         )
         trial.stage.progress("the candidate in float64")
-        hook = partial(_Twins, trial, wanted, self._store)
+        hook = _Twins(trial, wanted, self._store)
         plan = replace(self._plan, bridged=trial.scope.bridged)
-        twin = self._run(trial.stage.candidate, plan, wanted, hook)
+        twin = self._run(trial.stage.candidate, plan, hook)
         self.failure = self.failure or twin.run.failure
         return twin
 
@@ -213,3 +201,29 @@ class Float64Runs:
         """A foreign reference may work in float64, and then tells nothing of rounding itself."""
         needed = narrowed or self._trial.stage.reference.side.traits.foreign
         return self._read(comparison, self._modelled) if needed else None
+
+
+class Float64Segments(Float64Runs):
+    """The same for the tensors of one module, by running only the segments that made them.
+
+    A constant gets no allowance for its rounding here, since the whole step may make it exactly.
+    """
+
+    def _run(self, runner: Runner, plan: Plan, hook: Feeder) -> Recording:
+        trial = self._trial
+        run = trial.run if runner is trial.stage.candidate else trial.recording.run
+        if run.segments and run.segments.evaluate(hook.wanted, hook.sources, {}, plan, hook):
+            return Recording(hook.trace, run)
+        return Recording(Trace(), replace(run, failure=Failure(Phase.FORWARD, None, "")))
+
+    def _run_reference(self, plan: Plan) -> Recording:
+        trial = self._trial
+        wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
+        hook = Feeder(trial.recording.trace, trial.fed, wanted, self._store, recalls=False)
+        found = self._run(trial.stage.reference, plan, hook)
+        self.failure = self.failure or found.run.failure
+        return found
+
+    @cached_property
+    def stats(self) -> tuple[dict[str | None, OperatorStats], dict[str | None, OperatorStats]]:
+        return defaultdict(OperatorStats), defaultdict(OperatorStats)

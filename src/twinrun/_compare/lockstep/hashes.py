@@ -1,8 +1,8 @@
-"""A step that is likely to have equal bits, at the cost of one run of each side.
+"""Compare a step that may have equal bits, at the cost of one run of each side.
 
-Both run untouched, and only digests are kept: of what enters and leaves each module, forward and
-backward, and of the loss, the weights' gradients and the update. If any differs, the step is
-examined in full.
+Both run untouched, and tensors are compared by their digests: what enters and leaves each module,
+forward and backward, the loss, the weights' gradients and the update. If any differs, the step is
+examined in full, and a first step's two runs serve as its untouched ones.
 """
 
 from collections.abc import Mapping
@@ -10,64 +10,57 @@ from dataclasses import replace
 
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.follower import Follower, Scope
-from twinrun._compare.lockstep.runner import Recording
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Trial
-from twinrun._side import VALUE_OF, Array, Call, Draw, Seen, Site, Stored
+from twinrun._report import Phase
+from twinrun._side import VALUE_OF, Array, Call, Role, Seen, Site
 from twinrun._trace.store import NotKept, Store
 
 _HASHES_ONLY = Scope(passive=True)
-
-
-class _Refusing(Store):
-    """Only a tensor that is not the reference's would have to be kept."""
-
-    def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
-        raise NotKept
+_OF_THE_UPDATE = (Role.AFTER_UPDATE, Role.GRADIENT, Role.CARRIED_GRADIENT)
 
 
 class _UntilItDiffers:
-    """The run goes on unwatched: a step that is broken off may leave a hook or a patch behind."""
+    """From the first difference on, it shows only the outer tensors, or none.
 
-    def __init__(self, follower: Follower) -> None:
-        self._follower, self.differs = follower, False
+    The run goes on: a step that is broken off may leave a hook or a patch behind.
+    """
+
+    def __init__(self, follower: Follower, shows_outer: bool) -> None:
+        self._follower, self.shows_outer, self.differs = follower, shows_outer, False
+        self._inner: set[Call] = set()
+        self.recall, self.draw = follower.recall, follower.draw
+
+    def is_outer(self, site: Site) -> bool:
+        is_boundary = site.role in (Role.INPUT, Role.OUTPUT, *VALUE_OF)
+        return site.call not in self._inner if is_boundary else site.role not in _OF_THE_UPDATE
 
     def see(self, site: Site, seen: Seen) -> Mapping[str, Array | None]:
+        if seen.caller:
+            self._inner.add(site.call)
+        if self.differs and not (self.shows_outer and self.is_outer(site)):
+            return {}
+        comparisons = self._follower.comparisons
+        before = len(comparisons)
         try:
-            return {} if self.differs else self._follower.see(site, seen)
+            self._follower.see(site, seen)
         except NotKept:
             self.differs = True
-            return {}
-
-    def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
-        return None if self.differs else self._follower.recall(path, inputs)
-
-    def draw(self, call: Call | None, requested: Draw, fresh: bool) -> Draw:
-        return requested if self.differs else self._follower.draw(call, requested, fresh)
+            self.shows_outer &= not self.is_outer(site)
+        self.differs |= not all(comparison.identical for comparison in comparisons[before:])
+        return {}
 
 
-def _follow(stage: Stage, recording: Recording, keep: Store) -> Trial | None:
-    follower, runner = stage.follower(_HASHES_ONLY, recording), stage.candidate
-    hook = _UntilItDiffers(follower)
-    stage.progress("the candidate")
-    run = runner.side.run(
-        stage.step, runner.state, runner.batch, stage.plan(_HASHES_ONLY, keep), hook
-    )
-    return None if hook.differs else Trial(stage, _HASHES_ONLY, recording, keep, (follower, run))
-
-
-def may_compare_hashes_first(stage: Stage) -> bool:
-    traits = stage.reference.side.traits, stage.candidate.side.traits
-    able = all(side.runs_passively and side.passive_run_is_evidence for side in traits)
-    return able and traits[0].shares_draws == traits[1].shares_draws and stage.is_large
+def may_compare_hashes(stage: Stage) -> bool:
+    sides = stage.reference.side, stage.candidate.side
+    return all(side.traits.runs_passively for side in sides) and not stage.repacked
 
 
 def may_compare_hashes_after(result: Result) -> bool:
     trial = result.trial
-    sides = trial.stage.reference.side, trial.stage.candidate.side
     is_plain = trial.scope == Scope() and trial.follower.calls.in_step
     agreed = not (result.bits_differ or result.judged or result.faults or result.failure)
-    return is_plain and agreed and all(side.traits.runs_passively for side in sides)
+    return is_plain and agreed and may_compare_hashes(trial.stage)
 
 
 def _misses_a_gradient(trial: Trial) -> bool:
@@ -77,21 +70,33 @@ def _misses_a_gradient(trial: Trial) -> bool:
     return not reached.issuperset(passed)
 
 
-def compare_hashes(stage: Stage, skipped: int) -> Result | None:
+def compare_hashes(stage: Stage, skipped: int) -> Result | Trial | None:
     """Compare a step by its tensors' hashes.
 
-    None unless every bit is equal. `skipped` tensors had no twin in the last full step.
+    Args:
+        stage: The step.
+        skipped: How many tensors had no twin in the last step that was examined in full.
+
+    Returns:
+        The step's result if every bit is equal. Otherwise a trial of its outer tensors, if any.
     """
-    stage, keep = replace(stage, store=_Refusing(), draws={}), Store()
+    stage, keep, runner = replace(stage, draws={}), Store(), stage.candidate
     recording = stage.record(_HASHES_ONLY, keep)
     if recording.run.failure or recording.trace.not_finite:
         return None
-    if (trial := _follow(stage, recording, keep)) is None:
+    follower = stage.follower(_HASHES_ONLY, recording)
+    hook, plan = _UntilItDiffers(follower, not stage.step), stage.plan(_HASHES_ONLY, keep)
+    stage.progress("the candidate")
+    run = runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
+    if run.failure or not follower.calls.in_step:
         return None
-    follower = trial.follower
-    if trial.run.failure or trial.has_suspects or not follower.calls.in_step:
-        return None
+    trial = Trial(stage, _HASHES_ONLY, recording, keep, (follower, run))
+    if hook.differs:
+        outer = (tensor for tensor in trial.tensors if hook.is_outer(tensor.comparison.key.site))
+        trial.tensors = [tensor for tensor in outer if tensor.phase is not Phase.UPDATE]
+        trial.run = replace(run, after=None)
+        trial.recording = replace(recording, run=replace(recording.run, after=None))
+        return trial if hook.shows_outer else None
     # What only one side shows was never compared.
-    if follower.misfits or follower.skipped > skipped or _misses_a_gradient(trial):
-        return None
-    return Result(trial)
+    is_partial = follower.misfits or follower.skipped > skipped or _misses_a_gradient(trial)
+    return None if trial.has_suspects or is_partial else Result(trial)

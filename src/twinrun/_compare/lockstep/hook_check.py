@@ -1,15 +1,15 @@
 """Check that the hooks change nothing on either side. Then they can hide no fault (rule 7)."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.hooks import Listener, Recorder
 from twinrun._compare.lockstep.runner import Runner
-from twinrun._compare.lockstep.stage import Stage, plan_for
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float, is_near
+from twinrun._judge.ruling import Context, Sample, judge_by_units
 from twinrun._report import Phase
 from twinrun._side import GRADIENT_OF, VALUE_OF, Array, Draw, Key, Plan, Role, Seen, Site, Stored
 from twinrun._trace.store import Store, glance
@@ -62,9 +62,24 @@ class _ReplaceByCopies(Listener):
 
     def confirms(self, runner: Runner) -> bool:
         """Whether the run gives what was expected."""
-        plan = replace(plan_for(Scope()), update=False, needed=self.needs(self._unconfirmed))
+        plan = Plan(update=False, backward=self._untouched.scope.backward)
         run = runner.side.run(self._untouched.stage.step, runner.state, runner.batch, plan, self)
         return not (run.failure or self._unconfirmed)
+
+
+def agrees_untouched(main: Trial, untouched: Trial) -> bool:
+    """Whether the two untouched runs are so near each other that no floor need be measured."""
+    if main.precision > limits.FLOAT32 or untouched.follower.misfits:
+        return False
+    terms = max(max(stats.forward_terms, stats.backward_terms) for stats in main.run.stats.values())
+    context = Context(main.precision, terms=terms, floors=limits.UNHOOKED_FLOORS)
+    pairs = (t.comparison for t in untouched.tensors if not t.comparison.identical)
+    return all(
+        pair.reference
+        and pair.candidate
+        and judge_by_units(Sample(pair.reference.load(), pair.candidate.load()), context)
+        for pair in pairs
+    )
 
 
 def hooks_change_nothing(main: Trial, untouched: Trial) -> bool:

@@ -60,9 +60,6 @@ class Listener:
     ) -> Mapping[str, Array | None]:
         return {}
 
-    def needs(self, wanted: Collection[Key]) -> frozenset[Site] | None:
-        return None if self._recalls else frozenset(key.site for key in wanted)
-
     def recall(self, path: str, inputs: Mapping[str, Array]) -> Call | None:
         calls, self.trace.recomputes = self._inputs[path], True
         wanted = [digest(array) for array in inputs.values()]
@@ -79,24 +76,32 @@ class Listener:
 
 
 class Recorder(Listener):
-    """Keeps every tensor. If its store drops the values, it `screens` them for NaN at once."""
+    """Keeps every tensor.
 
-    def __init__(self, store: Keeper, screens: bool = False, after: Keeper | None = None) -> None:
-        """What the step leaves goes to `after`, where the next snapshot will find it."""
+    Args:
+        store: Where they go.
+        inner: Takes those inside the model. It may drop values, so results are screened for NaN.
+        after: Takes what the step leaves, for the next snapshot to find.
+    """
+
+    def __init__(
+        self, store: Keeper, inner: Keeper | None = None, after: Keeper | None = None
+    ) -> None:
         super().__init__()
-        self._after = after or store
-        self._store, self._screens = store, screens
+        self._store, self._inner, self._after = store, inner, after or store
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
-        if not seen.again:
-            self.trace.sites.setdefault(site, {})  # also a call with no tensor for an input
-        store = self._after if site.role in (Role.AFTER_UPDATE, Role.FINAL) else self._store
-        for slot, array in () if seen.again else seen.arrays.items():
+        if seen.again:
+            return {}
+        self.trace.sites.setdefault(site, {})  # also a call with no tensor for an input
+        store = self._inner if self._inner and self.trace.is_inner(site) else self._store
+        store = self._after if site.role in (Role.AFTER_UPDATE, Role.FINAL) else store
+        for slot, array in seen.arrays.items():
             stored = None if array is None else store.keep(array, digests[slot])
             self.trace.put(Key(site, slot), stored)
-            if self._screens and array is not None and matters(self.trace, site, slot):
+            if self._inner and array is not None and matters(self.trace, site, slot):
                 self.trace.not_finite |= is_bad(site, array)
         return {}
 
@@ -115,7 +120,7 @@ class Feeder(Listener):
     ) -> None:
         super().__init__(draws, recalls)
         self._latest: tuple[bytes, Array] | None = None
-        self._recording, self._sources, self._wanted = recording, sources, wanted
+        self._recording, self.sources, self.wanted = recording, sources, wanted
         self._store = store
 
     def _answer(
@@ -124,11 +129,11 @@ class Feeder(Listener):
         replacements: dict[str, Array | None] = {}
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
-            if key in self._wanted and array is not None and not seen.again:
+            if key in self.wanted and array is not None and not seen.again:
                 self.trace.put(key, self._keep(key, array))
-            if key not in self._sources:
+            if key not in self.sources:
                 continue
-            stored = self._sources[key].read(self._recording)
+            stored = self.sources[key].read(self._recording)
             if stored is None:
                 replacements[slot] = None
             elif array is None or array.shape == stored.shape:

@@ -1,15 +1,17 @@
 """Give the judge each differing tensor of a trial, with its runs in float64."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs
+from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs, Float64Segments
 from twinrun._compare.lockstep.follower import Comparison
 from twinrun._compare.lockstep.shaking import Shaking
+from twinrun._compare.lockstep.signatures import has_segments, likeness
 from twinrun._compare.lockstep.trial import Tensor, Trial
-from twinrun._compare.state import Given
+from twinrun._compare.state import Given, distance_between
 from twinrun._judge import limits
-from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, judge, judge_by_units
 from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
 from twinrun._judge.update import judge_update
 from twinrun._report import Phase
@@ -17,6 +19,7 @@ from twinrun._side import (
     VALUE_OF,
     Role,
 )
+from twinrun._trace.store import Store
 from twinrun._trace.trace import loaded
 
 
@@ -39,10 +42,81 @@ def judge_trial(
         return [
             replace(t, ruling=shaking.rule(t) or rule_on_absence(t.comparison)) for t in tensors
         ]
-    wide = Float64Runs(trial, tensors)
-    judged = [_rule(trial, tensor, wide, floors) for tensor in tensors]
-    trial.wide_failure = wide.failure
-    return judged
+    judged = _cleared_by_segments(trial, tensors, floors) if has_segments(trial) else {}
+    if rest := [tensor for tensor in tensors if tensor not in judged]:
+        wide = Float64Runs(trial, rest)
+        judged |= {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
+        trial.wide_failure = wide.failure
+    trial.by_segments = not rest
+    return [judged[tensor] for tensor in tensors]
+
+
+def _cleared_by_segments(
+    trial: Trial, tensors: list[Tensor], floors: float
+) -> dict[Tensor, Tensor]:
+    """Clear what can be cleared module by module. Only a run of the whole step convicts."""
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.group].append(tensor)
+    cleared: dict[Tensor, Tensor] = {}
+    store, is_worth_it = Store(), True
+    for group in groups.values():
+        made = [t for t in group if t.comparison.reference and t.comparison.candidate]
+        found = {
+            t: replace(t, ruling=rule_on_absence(t.comparison)) for t in group if t not in made
+        }
+        alike = likeness(trial, made) if made and not trial.drew_unshared(made[0]) else None
+        if (
+            alike
+            and made[0].phase is not Phase.UPDATE
+            and (alike.is_same or alike.form in trial.stage.proven)
+        ):
+            found |= {t: judged for t in made if (judged := _rule_by_units(trial, t, floors))}
+        if alike and is_worth_it and (rest := [t for t in made if t not in found]):
+            wide = Float64Segments(trial, rest, store)
+            rulings = {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
+            found |= {
+                t: new
+                for t, new in rulings.items()
+                if not wide.failure and _is_faithful(trial, new)
+            }
+        if (
+            alike
+            and len(found) == len(group)
+            and all(t.ruling.outcome in CLEARED for t in found.values())
+        ):
+            cleared |= found
+            trial.stage.proven.update(filter(None, [alike.form]))
+        else:
+            is_worth_it = False  # the whole step has to run, and serves the others too
+    return cleared
+
+
+def _rule_by_units(trial: Trial, tensor: Tensor, floors: float) -> Tensor | None:
+    reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
+    if tensor.comparison.identical or not (reference and candidate):
+        return tensor
+    sample = Sample(reference.load(), candidate.load())
+    ruling = judge_by_units(sample, trial.plain_context(tensor, floors))
+    return replace(tensor, ruling=ruling) if ruling else None
+
+
+def _is_faithful(trial: Trial, tensor: Tensor) -> bool:
+    """Whether a segment's result in float64 is near enough to the real one to give it a floor."""
+    ruling, (exact, twin) = tensor.ruling, tensor.wide
+    share = max(limits.ACCURATE_SHARE, limits.KERNEL_FLOORS * trial.precision)
+    if not (exact and twin) or not ruling.error:
+        return bool(exact and twin)
+    if (
+        tensor.phase is not Phase.UPDATE
+        and ruling.kernel_line
+        and ruling.allowed
+        and ruling.kernel_line / ruling.allowed <= share
+    ):
+        return True
+    found = distance_between(exact, tensor.comparison.reference)
+    scale = found and found.size.at_least(trial.scale(tensor.phase, tensor.owner))
+    return bool(found and scale and not found.misplaced and found.error.rms <= share * scale.rms)
 
 
 def _rule(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> Tensor:

@@ -37,12 +37,10 @@ class Tally:
         self.computed = 0  # tensors that a model made, and that were not ignored
         self.bits_differ = False
         self.rulings = 0
-        self.in_float64 = True  # both sides ran so, on every float tensor that differs
+        self.in_float64 = True  # or known by its operators, on every float tensor that differs
         self._phases: set[Phase] = set()
         self.modules: set[str] = set()
         self._lines: tuple[list[float], list[float]] = [], []
-        self._carried_lines: list[float] = []
-        self._carried_steps = 0
         self._long_sums: dict[str, float] = {}
         self._lists: dict[Message, list[str]] = {}
         self._notes: list[Message] = []
@@ -105,7 +103,6 @@ class Tally:
             if tensor.ruling.shaken and line < limits.LARGEST_EXCUSE and 0 < error <= line:
                 self._bluntest = max(self._bluntest, (line, tensor_name(tensor)))
         self._blamed |= {fault.owner for fault in result.faults}
-        self._carried_steps += any(tensor.ruling.carried for tensor in result.judged)
         for tensor in result.judged:
             self._add_ruling(tensor)
             if (
@@ -147,9 +144,10 @@ class Tally:
     def _add_ruling(self, tensor: Tensor) -> None:
         ruling = tensor.ruling
         self.rulings += 1
-        self.in_float64 &= ruling.carried or not ruling.error or ruling.formula_error is not None
-        kept = self._carried_lines if ruling.carried else self._lines[0], self._lines[1]
-        for lines, line in zip(kept, (ruling.formula_line, ruling.kernel_line), strict=True):
+        self.in_float64 &= (
+            ruling.by_operators or not ruling.error or ruling.formula_error is not None
+        )
+        for lines, line in zip(self._lines, (ruling.formula_line, ruling.kernel_line), strict=True):
             lines += [line] if line and math.isfinite(line) else []
         if ruling.outcome is Outcome.LONG_SUM:
             name = "the loss" if tensor.owner is None else module_name(tensor.owner)
@@ -201,14 +199,6 @@ class Tally:
         notes = [text.naming(some(names)) for text, names in self._lists.items() if names]
         notes += self.lost_updates.notes()
         notes += [] if self._upcasts else [Note.NO_FLOAT64(self._without_float64())]
-        if self._carried_steps and self._lines[0]:
-            notes.append(
-                Note.FLOAT64_SKIPPED(
-                    f"float64 was left out at {count(self._carried_steps, 'step')} with the same "
-                    "operators and errors of the same size; where it ran, a formula off by "
-                    f"{statistics.median(self._lines[0]):.0e} would have been found"
-                )
-            )
         if self._long_sums:
             worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])
             notes.append(
@@ -240,8 +230,6 @@ class Tally:
 
     def coverage(self, unmatched: Iterable[str], evidence: Iterable[str]) -> Coverage:
         formula, kernel = (statistics.median(lines) if lines else None for lines in self._lines)
-        if self._carried_lines:
-            formula = max(formula or 0, statistics.median(self._carried_lines))
         return Coverage(
             steps=self.steps,
             phases=tuple(phase for phase in Phase if phase in self._phases),

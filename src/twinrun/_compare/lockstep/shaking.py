@@ -51,12 +51,11 @@ class Shaking:
         trial, found = self._trial, []
         stage, runner = trial.stage, trial.stage.reference
         stage.progress("the reference, shaken")
-        fed = {key: Source((key,)) for s in trial.follower.forced.values() for key in s.keys}
         wanted = {key for tensor in self._differing for key in tensor.comparison.source.keys}
         # Every boundary is a place to shake, however few the trial has.
         plan = replace(plan_for(trial.scope), depth=None, update=False)
         for attempt in range(limits.SHAKES):
-            hook = _Shaker(trial.recording.trace, fed, wanted, attempt)
+            hook = _Shaker(trial.recording.trace, trial.fed, wanted, attempt)
             state = self._shaken_weights(attempt)
             if not runner.side.run(stage.step, state, runner.batch, plan, hook).failure:
                 found.append(hook.trace)

@@ -1,9 +1,7 @@
 """Both sides at the start of one step, ready to run it as often as they are asked."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from twinrun._compare import state
 from twinrun._compare.lockstep.calls import Calls, MakeCalls
@@ -38,6 +36,7 @@ class Stage:
     calls: MakeCalls = Calls
     remembered: Remembered | None = None
     repacked: bool = False  # each side keeps its own batch
+    proven: set[Hashable] = field(default_factory=set)  # what earlier steps need not show again
     # Of the reference's main run. An untouched run is not watched, and tells of no work.
     stats: dict[str | None, OperatorStats] = field(default_factory=dict)
 
@@ -45,19 +44,9 @@ class Stage:
     def upcasts(self) -> bool:
         return self.reference.side.traits.upcasts and self.candidate.side.traits.upcasts
 
-    @cached_property
-    def is_large(self) -> bool:
-        runner = self.reference
-        elements = sum(math.prod(stored.shape) for _, stored in runner.given())
-        return elements >= limits.LARGE_MODEL and not runner.side.traits.function
-
     def plan(self, scope: Scope, keep: Store | None) -> Plan:
         """Plan a run in the side's own type. With `keep`, it is the step's main one."""
-        if keep is None:
-            return plan_for(scope)
-        return replace(
-            plan_for(scope), keep=keep.keep, transcribed=self.is_large and scope == Scope()
-        )
+        return replace(plan_for(scope), keep=keep.keep if keep else None)
 
     def record(self, scope: Scope, keep: Store | None = None) -> Recording:
         if self.recorded:
@@ -77,7 +66,9 @@ class Stage:
         return found
 
     def _record(self, scope: Scope, store: Store, keep: Store | None) -> Recording:
-        hook = Recorder(Digests() if scope.passive else store, scope.passive, keep)
+        # The first step's outer tensors are kept whole, since it is the likeliest to differ.
+        inner = Digests() if scope.passive else None
+        hook = Recorder(inner if inner and self.step else store, inner, keep)
         runner, plan = self.reference, self.plan(scope, keep)
         return Recording(
             hook.trace, runner.side.run(self.step, runner.state, runner.batch, plan, hook)

@@ -27,7 +27,7 @@ from twinrun._side import (
     Stored,
 )
 from twinrun._trace.store import Store
-from twinrun._trace.trace import arranged
+from twinrun._trace.trace import Source, arranged
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +70,7 @@ class Trial:
         if scope.untouched and recording.trace.optimizers:
             self.tensors = [t for t in self.tensors if t.phase is not Phase.UPDATE]
         self.wide_failure: Failure | None = None
+        self.by_segments = False  # they have cleared every difference, with no run of the step
         self._scales: dict[tuple[Phase, str | None], Norms] = {}
 
     def _follow(self, keep: Store | None) -> tuple[Follower, Run]:
@@ -119,6 +120,20 @@ class Trial:
         return owners.reference_stats(self.recording.run.stats), owners.candidate_stats(
             self.run.stats
         )
+
+    @cached_property
+    def fed(self) -> dict[Key, Source]:
+        """The reference's tensors that the candidate was given, each as its own source."""
+        return {key: Source((key,)) for fed in self.follower.forced.values() for key in fed.keys}
+
+    @cached_property
+    def types_to_upcast(self) -> frozenset[str]:
+        stats = {**self.recording.run.stats, **self.stage.stats}
+        types = {self.run.precision, self.recording.run.precision}
+        # In a model that is float64 throughout, a cast to float32 is part of the function.
+        if types.union(*(stats[path].types for path in stats if path is not None)) != {"float64"}:
+            types = types.union(["float32"], *(module.types for module in stats.values()))
+        return frozenset(types)
 
     @cached_property
     def changed_buffers(self) -> list[str]:

@@ -10,8 +10,8 @@ from torch import Tensor, distributed, nn
 
 from twinrun._backends.torch import arrays, private, sharding, versions
 from twinrun._backends.torch.context import RunContext
-from twinrun._backends.torch.operators import Arguments, Facts, Keywords
-from twinrun._backends.torch.script.tape import Tape, tensors_in
+from twinrun._backends.torch.operators import Arguments, Facts, Keywords, tensors_in
+from twinrun._backends.torch.script.tape import Tape
 from twinrun._backends.torch.script.team import has_group
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")

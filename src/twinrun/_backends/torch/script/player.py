@@ -163,7 +163,7 @@ class Player:
         if stored is not None:
             memory = self._memory.get(number := self._views[view][0])
             tensor = self._place(view, self._allocate(number) if memory is None else memory)
-            _put(stored.load(), tensor)
+            arrays.fill(stored.load(), tensor)
             if self._upcast and kind != "learnt" and number not in self._batch:
                 self._upcast.add_table(tensor)
 
@@ -193,7 +193,7 @@ class Player:
         if constant is None:
             self._spoil(view)
         else:
-            _put(self._constants[constant].load(), self._target(view))
+            arrays.fill(self._constants[constant].load(), self._target(view))
 
     def _decode(self, value: Any, written: bool = False) -> Any:
         if isinstance(value, list):
@@ -248,7 +248,7 @@ class Player:
         if same and (tensor.dtype, tensor.device) == (dtype, device):
             self._memory[number] = tensor.as_strided([span], [1], 0)
         else:
-            _put(tensor, self._target(view))
+            arrays.fill(tensor, self._target(view))
 
     def _compute(self, name: str, arguments: Mapping[str, Any], stats: OperatorStats) -> Any:
         if name == stand_ins.MASKED:
@@ -323,12 +323,12 @@ class Player:
             if not isinstance(after, int):
                 continue
             if given is not None and given.shape == tuple(self._views[after][2]):
-                _put(given, self._target(after), scale)
+                arrays.fill(given, self._target(after), scale)
             elif slot in answer or before is None:
                 self._target(after).zero_()
             elif before != after:
                 try:
-                    _put(self._read(before), self._target(after))
+                    arrays.fill(self._read(before), self._target(after))
                 except Unknown:
                     self._spoil(after)
 
@@ -353,13 +353,3 @@ def _flat(result: Any) -> list[Tensor | None]:
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in _flat(item)]
     return [result if isinstance(result, Tensor) else None]
-
-
-def _put(values: Array | Tensor, into: Tensor, scale: float = 1.0) -> None:
-    """An expanded tensor holds one row of memory, and takes the first."""
-    first = tuple(slice(1 if stride == 0 else None) for stride in into.stride())
-    if 0 in into.stride():
-        values, into = values[first], into[first]
-    into = into.copy_(values) if isinstance(values, Tensor) else arrays.write(values, into)
-    if scale != 1:
-        into.mul_(scale)

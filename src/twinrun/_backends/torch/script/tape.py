@@ -7,7 +7,7 @@ run may replace the value there without touching what the caller holds.
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,14 +60,6 @@ def _memory_around(tensor: Tensor) -> Tensor:
 
 def _is_part(tensor: Tensor) -> bool:
     return tensor.nbytes < tensor.untyped_storage().nbytes()
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 class Tape:

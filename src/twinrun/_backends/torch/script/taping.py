@@ -9,11 +9,11 @@ from torch import Tensor
 from twinrun._backends.torch import arrays, attention, devices, private, sharding, versions
 from twinrun._backends.torch.context import Escape, RunContext
 from twinrun._backends.torch.kernels import Notes
-from twinrun._backends.torch.operators import Arguments, Facts, Keywords, facts
+from twinrun._backends.torch.operators import Arguments, Facts, Keywords, facts, tensors_in
 from twinrun._backends.torch.script import collectives, stand_ins
 from twinrun._backends.torch.script.draws import Draws, Result
 from twinrun._backends.torch.script.sums import Sums
-from twinrun._backends.torch.script.tape import OVERWRITES, Tape, tensors_in
+from twinrun._backends.torch.script.tape import OVERWRITES, Tape
 from twinrun._report import Phase
 
 _BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}

@@ -13,7 +13,6 @@ class Variant(Settings):
     """One way to run a PyTorch case. Each of its methods is optional, except `evidence`."""
 
     differs_by_design: ClassVar[bool] = False
-    is_evident: ClassVar[bool] = False  # its evidence needs no look at the operators that ran
     sweeping = False
 
     def check_machine(self) -> None:

@@ -41,7 +41,6 @@ def _require_backward(job: Job) -> None:
 class Repeat(Variant):
     usage = "repeat"
     summary = "the same again, which must give the same bits"
-    is_evident = True
 
     def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
         return "the model was built and run a second time"
@@ -51,7 +50,6 @@ class Recompute(Variant):
     usage = "recompute[:PATH]"
     summary = "activation checkpointing of the modules at PATH, a glob; by default, of the blocks"
     options = ("reentrant",)
-    is_evident = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

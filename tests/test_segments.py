@@ -1,12 +1,12 @@
-"""The short ways of a large model are taken where they are safe, and nowhere else."""
+"""Float64 is left out, or run on one segment, where that is safe and nowhere else."""
 
-from dataclasses import replace
+import ctypes
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
     Apply,
-    adam,
     case,
     edited,
     finds,
@@ -17,22 +17,34 @@ from helpers import (
     setting,
     split_matmuls,
     undecided,
-    vectors_in,
     wrap,
 )
 from torch import nn
 from torch.nn import functional as F
 
 import twinrun
-from twinrun._backends.torch import frugal
-from twinrun._judge import limits
+from twinrun._backends.torch.segments import TorchSegments
+from twinrun._compare.lockstep import driver, judging
 
 FAINT = 2e-8  # another formula, which drowns in the rounding of float32
 
 
-@pytest.fixture(autouse=True)
-def every_model_is_large(monkeypatch):
-    monkeypatch.setattr(limits, "LARGE_MODEL", 0)
+@pytest.fixture
+def segments(monkeypatch):
+    """The paths of the tensors that each evaluation of a segment was for."""
+    made, plain = [], TorchSegments.evaluate
+
+    def evaluate(self, keys, *rest):
+        made.append({key.site.path for key in keys})
+        return plain(self, keys, *rest)
+
+    monkeypatch.setattr(TorchSegments, "evaluate", evaluate)
+    return made
+
+
+def the_long_way(monkeypatch):
+    monkeypatch.setattr(judging, "has_segments", lambda trial: False)
+    monkeypatch.setattr(driver, "may_compare_hashes", lambda stage: False)
 
 
 def trained(model):
@@ -62,7 +74,7 @@ def test_equal_bits_take_one_run_of_each_side_from_the_first_step(runs):
 
 
 @pytest.mark.parametrize("variant", ["repeat", "recompute"])
-def test_a_skimmed_first_step_still_shows_that_the_variant_took_effect(runs, variant):
+def test_a_first_step_by_hashes_still_shows_that_the_variant_took_effect(runs, variant):
     assert quiet(case(), variant, steps=1).coverage.evidence
     assert runs == {(0, False): 2}
 
@@ -79,14 +91,15 @@ def test_a_variant_that_does_nothing_is_still_seen_to():
         (wrap("a.act", lambda plain, x: plain(scale_gradient(x, 1.001))), ("backward", "a.act")),
     ],
 )
-def test_a_first_step_that_differs_is_examined_as_in_a_small_model(monkeypatch, change, place):
-    large = twinrun.compare(case(), edited(case(), change), steps=1)
-    monkeypatch.setattr(limits, "LARGE_MODEL", 1 << 30)
-    assert str(large) == str(twinrun.compare(case(), edited(case(), change), steps=1))
-    assert [(f.phase, f.where) for f in large.findings] == [*filter(None, [place])]
+def test_a_step_that_differs_gets_the_findings_of_the_long_way(monkeypatch, change, place):
+    short = twinrun.compare(case(), edited(case(), change), steps=1)
+    the_long_way(monkeypatch)
+    long = twinrun.compare(case(), edited(case(), change), steps=1)
+    assert (short.verdict, short.findings) == (long.verdict, long.findings)
+    assert [(f.phase, f.where) for f in short.findings] == [*filter(None, [place])]
 
 
-def test_gradients_that_make_up_for_each_other_are_not_skimmed_over():
+def test_gradients_that_make_up_for_each_other_are_not_missed_by_hashes():
     doubled, halved = (
         wrap(path, lambda plain, x, factor=factor: plain(scale_gradient(x, factor)))
         for path, factor in (("a.down", 2), ("a.act", 0.5))
@@ -96,7 +109,7 @@ def test_gradients_that_make_up_for_each_other_are_not_skimmed_over():
 
 
 @pytest.mark.parametrize("factor", [2, None])
-def test_the_gradient_of_a_leaf_inside_the_model_is_not_skimmed_over(factor):
+def test_the_gradient_of_a_leaf_inside_the_model_is_not_missed_by_hashes(factor):
     def model():
         leaf = lambda x: torch.ones_like(x, requires_grad=True)  # noqa: E731
         return Apply(
@@ -107,56 +120,36 @@ def test_the_gradient_of_a_leaf_inside_the_model_is_not_skimmed_over(factor):
     finds(case(model=model), edited(case(model=model), wrong), ("backward", "act"), steps=1)
 
 
-def test_the_gradient_of_an_input_is_never_skimmed_over():
+def test_the_gradient_of_an_input_is_never_missed_by_hashes():
     learning = case(batch=lambda step: (torch.randn(6, 8).requires_grad_(), torch.randint(4, (6,))))
     wrong = wrap("embed", lambda plain, x: plain(scale_gradient(x, 2)))
     finds(learning, edited(learning, wrong), ("backward", "embed"), steps=1)
 
 
-def test_rulings_carry_over_to_later_steps(runs):
-    report = quiet(*pair(), steps=3)
-    assert upcasted(runs) == [0]
-    assert runs[1, False] == runs[2, False] == 4
-    assert report.verdict == "rounding"
-    assert any("float64 was left out at 2 steps" in note for note in report.notes)
-    assert 4e-7 < report.coverage.formula_sensitivity < 4e-6
+def test_other_sums_are_tested_once_for_each_form_and_the_step_is_not_run_in_float64(
+    runs, segments
+):
+    base = case(model=lambda: seq(**{name: nn.Linear(8, 8) for name in "abcde"}), batch=marked)
+    report = quiet(base, edited(base, split_matmuls), steps=3)
+    assert (report.verdict, upcasted(runs)) == ("rounding", [])
+    # The first layer's input needs no gradient, so it has a form of its own.
+    assert segments == 2 * [{"a", "a.weight", "a.bias"}] + 2 * [{"b", "b.weight", "b.bias"}]
+    assert [runs[step, False] for step in range(3)] == [4, 3, 3]
 
 
-def test_weights_that_start_as_zeros_and_ones_set_no_precedent(runs):
-    quiet(case(batch=marked), edited(case(batch=marked), split_matmuls), steps=3)
-    assert upcasted(runs) == [0, 1]
+@pytest.mark.parametrize("variant", ["bfloat16", "float64", "fused-optimizer"])
+def test_other_types_and_updates_go_by_segment_too(runs, segments, variant):
+    quiet(pair()[0], variant)
+    assert segments and not upcasted(runs)
 
 
-def test_a_narrow_type_sets_no_precedent(runs):
-    quiet(pair()[0], "bfloat16")
-    assert upcasted(runs) == [0, 1]
-
-
-@pytest.mark.parametrize(
-    "change, batch",
-    [
-        (nn.Module.double, vectors_in(torch.float64)),
-        (wrap("a.act", lambda plain, x: plain(x.bfloat16()).float()), marked),
-    ],
-)
-def test_nor_does_float64_or_a_narrow_type_inside_a_module(runs, change, batch):
-    quiet(*(edited(side, change) for side in pair(batch=batch)))
-    assert upcasted(runs) == [0, 1]
-
-
-def test_a_skim_that_fails_lets_the_step_clean_up():
+def test_hashes_that_differ_let_the_step_clean_up():
     def step(model, batch, optimizers):
         hook = model.head.weight.register_hook(lambda gradient: gradient / 2)
         F.cross_entropy(model(batch[0]), batch[1]).backward()
         hook.remove()
 
     quiet(*pair(step=step, loss=None), steps=1)
-
-
-def test_an_update_that_differs_is_always_upcasted(runs):
-    base, other = pair()
-    quiet(base, replace(other, optimizer=lambda params: adam(params, fused=True)))
-    assert upcasted(runs) == [0, 1]
 
 
 def _by_a_number(plain, x):
@@ -179,11 +172,9 @@ def _by_the_data(plain, x):
 @pytest.mark.parametrize(
     "late", [_by_a_number, _by_another_operator, _by_a_made_tensor, _by_the_data]
 )
-def test_a_formula_that_changes_at_a_later_step_is_found_there(runs, late):
+def test_a_formula_that_changes_at_a_later_step_is_found_there(late):
     report = twinrun.compare(*pair(wrap("embed", late)), steps=3)
     assert (report.findings[0].step, report.findings[0].where) == (2, "embed")
-    # A number that only one side adds may be an eps, so that sets no precedent.
-    assert (1 in upcasted(runs)) == (late in (_by_a_number, _by_a_made_tensor))
 
 
 def test_a_threshold_that_only_a_later_step_reaches_is_found():
@@ -222,7 +213,7 @@ def test_a_constant_that_drifts_in_a_tensor_is_found():
     assert finds(*pair(drifting), ("forward", "embed")).findings[0].step == 1
 
 
-def test_a_mask_of_ones_sets_no_precedent_for_one_that_masks():
+def test_a_mask_of_ones_does_not_vouch_for_one_that_masks():
     def masking(leak):
         def forward(self, x, mask):
             return self.head(x * (mask + (1 - mask) * leak))
@@ -239,7 +230,7 @@ def test_a_mask_of_ones_sets_no_precedent_for_one_that_masks():
 
 
 @pytest.mark.parametrize("scratches", [(None, {}), ({}, None)])
-def test_a_late_fault_in_place_is_found_though_the_rulings_carry_over(scratches):
+def test_a_late_fault_in_place_is_found_though_earlier_steps_were_cleared(scratches):
     def sharing(scratch):
         def act(x):
             spare = torch.empty_like(x)
@@ -257,15 +248,6 @@ def test_a_late_fault_in_place_is_found_though_the_rulings_carry_over(scratches)
     assert report.findings[0].step == 2
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_only_what_float32_holds_exactly_is_halved(layout):
-    tensor = torch.randn(2, 8, 64, 64).double().contiguous(memory_format=layout)
-    whole = frugal._halved(tensor).double()
-    assert torch.equal(whole, tensor) and whole.stride() == tensor.stride()
-    tensor[1, 3, 5, 7] += 1e-12
-    assert frugal._halved(tensor) is None
-
-
 def convolving():
     def model():
         layers = {"conv": nn.Conv2d(3, 8, 3), "norm": nn.BatchNorm2d(8), "act": nn.ReLU(True)}
@@ -274,16 +256,97 @@ def convolving():
     return case(model=model, batch=lambda step: (torch.randn(4, 3, 66, 66), torch.arange(4)))
 
 
-def test_another_layout_sets_a_precedent(runs):
-    quiet(convolving(), "channels-last", steps=4)
-    assert 3 not in upcasted(runs)
+def test_the_same_operators_in_another_layout_need_no_float64(runs, segments):
+    assert quiet(convolving(), "channels-last").verdict == "rounding"
+    assert not upcasted(runs)
+    assert not any({"conv", "norm"} & paths for paths in segments)
 
 
-def test_halving_changes_no_ruling(monkeypatch):
-    images = convolving()
-    large = quiet(images, "channels-last", steps=1)
-    monkeypatch.setattr(limits, "LARGE_MODEL", 1 << 30)
-    assert large == quiet(images, "channels-last", steps=1)
+def _in_numpy(result, factor):
+    result.detach().numpy()[...] *= factor
+    return result
+
+
+def _by_its_address(result, factor):
+    kind = ctypes.c_float if result.dtype == torch.float32 else ctypes.c_double
+    np.ctypeslib.as_array((kind * result.numel()).from_address(result.data_ptr()))[...] *= factor
+    return result
+
+
+def _by_a_native_kernel(result, factor):
+    torch._C.TensorBase.numpy(result.detach())[...] *= factor
+    return result
+
+
+def _through_a_view(result, factor):
+    result[:, :3].mul_(factor)
+    return result
+
+
+def _by_new_data(result, factor):
+    result.data = result.data * factor
+    return result
+
+
+@pytest.mark.parametrize(
+    "scaled", [_in_numpy, _by_its_address, _by_a_native_kernel, _through_a_view, _by_new_data]
+)
+def test_a_faint_change_in_place_is_not_taken_for_the_same_operators(scaled):
+    def of(factor):
+        return edited(case(), wrap("embed", lambda plain, x: scaled(plain(x) + 0, factor)))
+
+    finds(of(1.0), of(1 + 4e-7), ("forward", "embed"))
+
+
+@pytest.mark.parametrize("faint", [lambda: torch.tensor(FAINT), lambda: torch.full((16,), FAINT)])
+def test_a_faint_constant_gets_no_allowance_for_its_rounding(faint):
+    finds(*pair(wrap("embed", lambda plain, x: plain(x) + faint())), ("forward", "embed"))
+
+
+def test_a_layer_of_zeros_does_not_vouch_for_the_next():
+    def of(*changes):
+        def model():
+            layers = seq(a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+            layers.a.bias.data.zero_(), layers.b.bias.data.mul_(1e-6)
+            return layers
+
+        return edited(case(model=model, loss=None, optimizer=None), *changes)
+
+    def twice(model):
+        for layer in model:
+            layer.forward = lambda x, of=layer: x @ of.weight.T + of.bias + of.bias
+
+    finds(of(split_matmuls), of(twice), ("forward", "b"))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_hook_on_a_tensor_that_lockstep_would_confine_is_found(steps):
+    def of(scale):
+        def model():
+            both = lambda self, x: self.head((y := self.embed(x)) + self.act(y))  # noqa: E731
+            act = fn(lambda y: scale(y).tanh())
+            return Apply(both, embed=nn.Linear(8, 8), act=act, head=nn.Linear(8, 4))
+
+        return case(model=model)
+
+    def hooked(y):
+        y.register_hook(lambda gradient: gradient * 2)
+        return y
+
+    wrong = edited(of(hooked), split_matmuls)
+    assert (
+        twinrun.compare(of(lambda y: scale_gradient(y, 2)), wrong, steps=steps).verdict
+        == "diverged"
+    )
+
+
+def test_a_generator_that_is_put_back_is_found_though_all_bits_are_equal():
+    def forked(plain, x):
+        with torch.random.fork_rng():
+            return F.dropout(plain(x))
+
+    plain = edited(case(), wrap("embed", lambda plain, x: F.dropout(plain(x))))
+    assert twinrun.compare(plain, edited(case(), wrap("embed", forked))).verdict == "diverged"
 
 
 def test_torch_func_runs_in_float64():
