@@ -80,13 +80,13 @@ class Spill:
     def __init__(self) -> None:
         with _explaining():
             self._file = _spare.pop() if _spare else tempfile.TemporaryFile(prefix="twinrun-")  # noqa: SIM115
-        self._end = 0
+        self._end, self._old_size = 0, os.fstat(self._file.fileno()).st_size
         self._lock = threading.Lock()
         weakref.finalize(self, _release, self._file, _spare)
 
-    @property
-    def is_full(self) -> bool:
-        return self._end >= _FULL
+    def has_room(self, size: int) -> bool:
+        """A file grows only once the spare ones are used up."""
+        return self._end + size <= self._old_size or (self._end < _FULL and not _spare)
 
     def write(self, content: memoryview) -> int:
         offset = self._end + -self._end % _ALIGNMENT

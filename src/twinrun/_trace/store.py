@@ -95,7 +95,7 @@ class Store:
         if array.nbytes <= max(self._room, _ALWAYS_IN_MEMORY):
             self._room -= array.nbytes
             return np.array(array, order="C")
-        if self._spill is None or self._spill.is_full:
+        if self._spill is None or not self._spill.has_room(array.nbytes):
             self._spill = Spill()
         return self._spill, self._spill.write(raw_bytes(array))
 

@@ -1,7 +1,7 @@
 """What the parts of one run share: the hook, and where in the step it is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,6 @@ from twinrun._report import Phase
 from twinrun._side import (
     Array,
     Call,
-    Entry,
     Failure,
     Hook,
     Keep,
@@ -71,18 +70,14 @@ class RunContext:
         """For twinrun's own work in the middle of the user's step."""
         return _Aside(self)
 
-    def following(
-        self, keep: Keep, held: Iterable[tuple[Entry, Tensor]], values: Mapping[Entry, Stored]
-    ) -> AbstractContextManager[None]:
-        """Begin to note the run's dataflow, from a state that is `held` in tensors."""
+    def following(self, keep: Keep) -> AbstractContextManager[Dataflow]:
+        """Note the run's dataflow, and keep its constants."""
 
         def constant(tensor: Tensor) -> Stored:
             with self.aside():
                 return keep(arrays.to_array(tensor))
 
         self.dataflow = Dataflow()
-        for entry, tensor in held:
-            self.dataflow.hold(tensor, values[entry], entry)
         return self.dataflow.watching(constant, lambda: not self.asides)
 
     def mark(self, site: Site, tensors: Mapping[str, object], again: bool = False) -> None:

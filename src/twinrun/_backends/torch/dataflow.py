@@ -129,8 +129,8 @@ class Dataflow:
         memory, place = self._find(tensor)
         memory.views[place] = origin, len(memory.writes)
 
-    def hold(self, tensor: Tensor, stored: Stored, entry: Entry) -> None:
-        """Note a part of the state from which the step starts."""
+    def hold(self, tensor: Tensor, stored: Stored, entry: Entry | None = None) -> None:
+        """Note a part of the batch, or of the state from which the step starts."""
         memory = self._find(tensor)[0]
         memory.is_cut = bool(memory.views)
         self.bind(tensor, Given(Layout.of(tensor), stored, entry))
@@ -233,7 +233,7 @@ class Dataflow:
     @contextmanager
     def watching(
         self, keep: Callable[[Tensor], Stored], is_the_users: Callable[[], bool]
-    ) -> Iterator[None]:
+    ) -> Iterator["Dataflow"]:
         """While the run lasts, `keep` its constants, and notice code that gets at its memory."""
 
         def noticing(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -250,7 +250,7 @@ class Dataflow:
             stack.callback(self._memories.clear)
             for name in _WAYS_OUT:
                 stack.enter_context(patched(Tensor, name, noticing(getattr(Tensor, name))))
-            yield
+            yield self
 
 
 def _is_in_sight(operator: private.Operator, known: Facts) -> bool:

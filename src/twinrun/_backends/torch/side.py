@@ -245,7 +245,12 @@ class TorchSide:
             fresh = self._fresh_batch(batch, upcast)
             is_main = plan.keep and plan.depth is None and not (plan.passive or plan.upcast)
             if plan.keep and is_main and not (job.function or self.engine):
-                stack.enter_context(context.following(plan.keep, saved.tensors(), values))
+                flow = stack.enter_context(context.following(plan.keep))
+                for entry, tensor in saved.tensors():
+                    flow.hold(tensor, values[entry], entry)
+                for slot, tensor, _ in trees.of_batch(fresh):
+                    if arrays.is_plain(tensor):
+                        flow.hold(tensor, batch.arrays[Entry(slot)])
             gaps = inputs.Gaps(fresh[0] if declared else ())
             failure = self._step(step, fresh, context, saved, upcast, declared)
             if not job.case.step or plan.keep is None:
