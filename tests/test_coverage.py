@@ -103,7 +103,8 @@ def test_a_case_that_asks_whether_a_layer_gave_its_input():
         return case(model=lambda: seq(a=nn.Linear(8, 4), middle=middle))
 
     chooses = asks(lambda x, y: x if y is x else y.tanh())
-    undecided(chooses, asks(lambda x, y: y), "its very input")
+    assert quiet(chooses, asks(lambda x, y: y)).verdict == "identical"
+    undecided(chooses, asks(lambda x, y: y / 3 * 3), "its very input")
     finds(chooses, asks(lambda x, y: y.tanh()), ("forward", "middle"))
 
 
@@ -295,6 +296,23 @@ def test_schedules_that_part_after_the_last_step_do_not_agree():
 
     undecided(of(100), of(1000), "step_size 100 -> 1000")
     quiet(of(100), of(1000), ignore=["scheduler"])
+    undecided(of(100), case(), "only the reference has one")
+    undecided(case(), of(100), "only the candidate has one")
+
+
+def test_a_scheduler_that_keeps_the_rate_needs_no_twin():
+    constant = lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)  # noqa: E731
+    quiet(case(scheduler=constant), case())
+
+
+def test_a_script_that_has_lost_its_scheduler(scripts):
+    scripts.record("""
+        def before():
+            global scheduler
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+        train = lambda *given, plain=train: [plain(*given), scheduler.step()]
+    """)
+    scripts.replay("").is_("inconclusive", "only the reference has one")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,9 @@ def test_a_model_that_refuses_float64():
 
     base = edited(BASE, wrap("embed", strict))
     assert quiet(base, "repeat").verdict == "identical"
-    undecided(base, edited(base, split_matmuls), "the run in float64 fails")
+    assert quiet(base, edited(base, split_matmuls)).verdict == "rounding"
+    in_numpy = wrap("a.act", lambda old, x: (x.detach().numpy(), old(x) / 3 * 3)[1])
+    undecided(base, edited(base, in_numpy), "the run in float64 fails")
     finds(base, edited(base, wrap("a.up", lambda old, x: old(x) * 1.1)), ("forward", "a.up"))
 
 

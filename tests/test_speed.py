@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 from torch import nn
 
 import twinrun
@@ -91,9 +93,28 @@ def test_the_compiled_distance_is_the_plain_one(pair):
 @given(pairs())
 def test_the_compiled_count_of_stored_differences_is_the_plain_one(pair):
     (fused, apart), (plain, expected) = both_ways(how_far_beyond, *pair)
-    assert (fused, apart and apart.error.peak) == (plain, expected and expected.error.peak)
+    assert (fused, bool(apart)) == (plain, bool(expected))
     if apart:
-        assert apart.error.rms == pytest.approx(expected.error.rms, rel=1e-12, abs=1e-320)
+        assert apart.error.peak == pytest.approx(expected.error.peak, rel=1e-7, abs=0)
+        assert apart.error.rms == pytest.approx(expected.error.rms, rel=1e-5, abs=1e-320)
+
+
+@given(pairs(PAIRS[:1]), st.sampled_from([1e-45, 3e-45, 1e-38]))
+def test_float32_is_counted_without_a_cast_as_with_one(pair, tiny):
+    candidate, reference = (np.resize(array, 3 * spreading.BLOCK + 1) for array in pair)
+    candidate[-9:-1], reference[-9:-1] = tiny * np.arange(8), tiny
+    with compiled(False):
+        assert how_far_beyond(candidate, reference)[0] == beyond_rounding(candidate, reference)
+
+
+def test_diff_of_float32_files_imports_nothing_slow(tmp_path):
+    values = np.random.default_rng(0).random(1 << 20, np.float32)
+    for name, array in (("a", values), ("b", values * np.float32(1.001) + 1e-4)):
+        save_file({"weight": array}, tmp_path / f"{name}.safetensors")
+    command = [sys.executable, "-X", "importtime", "-m", "twinrun", "diff", *tmp_path.iterdir()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert not re.search(r"\| +(torch|numba|ml_dtypes)$", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize("dtype", TYPES[:4])

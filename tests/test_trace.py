@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twinrun._backends.torch import arrays
+from twinrun._dtypes import named_type
 from twinrun._errors import UsageError
 from twinrun._trace import files, shards
 from twinrun._trace.folder import Reader
@@ -36,7 +37,7 @@ TINY_RANKS = """
 
 @st.composite
 def tensors(draw):
-    dtype = draw(st.sampled_from([*shards.TYPES.values()]))
+    dtype = draw(st.sampled_from([*map(named_type, shards.TYPES.values())]))
     shape = draw(st.lists(st.integers(0, 4), max_size=4))
     size = int(np.prod(shape)) * dtype.itemsize
     bits = np.frombuffer(draw(st.binary(min_size=size, max_size=size)), np.uint8)

@@ -2,8 +2,8 @@
 
 python benchmarks/speed/job.py MODEL STEPS WAY [--numba] [--turns-of N]
 
-WAY is bare, opguard, msprobe, equal, rounding, apart or together. --numba loads Numba first, which
-a short check would not. With --turns-of, it waits for a line of input before every N steps.
+WAY is bare, opguard, msprobe, equal, rounding, sdpa, apart or together. --numba loads Numba first,
+which a short check would not. With --turns-of, it waits for a line of input before every N steps.
 """
 
 import argparse
@@ -96,8 +96,8 @@ def check(name, parts, steps, way, clock):
     from twinrun._check.running import report_on
 
     other = parts if way == "equal" else rounding_differently(parts)
-    is_layout = way == "rounding" and name == "resnet50"
-    candidate = make_candidate("channels-last" if is_layout else twinrun.Case(**other))
+    variant = {("resnet50", "rounding"): "channels-last", ("billion", "sdpa"): "attention:sdpa"}
+    candidate = make_candidate(variant.get((name, way)) or twinrun.Case(**other))
     request = make_request(twinrun.Case(**parts), steps, 0, None, (), None)
     report = report_on(request, candidate, lambda step, _: clock.begin(step))
     assert report.verdict == ("identical" if way == "equal" else "rounding"), report

@@ -11,6 +11,8 @@ from torch.nn import functional as F
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "corpus"))
 from zoo import ZOO
 
+BILLION_BYTES = 2 * 1_100_048_384
+
 
 def resnet():
     from transformers import AutoModelForImageClassification
@@ -43,6 +45,26 @@ def language(name):
     }
 
 
+def billion():
+    """A Llama in the shape of TinyLlama, for inference. Its weights repeat a block of noise."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def model():
+        sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+        config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4)
+        with torch.device("meta"):
+            built = LlamaForCausalLM._from_config(
+                config, attn_implementation="eager", dtype=torch.bfloat16
+            )
+        built.to_empty(device="cpu").model.rotary_emb.__init__(config)
+        for weight in built.parameters():
+            rows = weight.data.view(-1, 256, weight.shape[-1]) if weight.ndim > 1 else weight.data
+            rows.copy_(0.02 * torch.randn(rows.shape[1:]) + (weight.ndim == 1))
+        return built
+
+    return {"model": model, "batch": lambda step: (torch.randint(32_000, (1, 128)), None)}
+
+
 def deep(layers):
     def block():
         return nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.Tanh())
@@ -59,6 +81,7 @@ MODELS = {
     "resnet50": resnet,
     "distilgpt2": partial(language, "distilbert/distilgpt2"),
     "smollm2": partial(language, "HuggingFaceTB/SmolLM2-135M"),
+    "billion": billion,
     "small-gpt": lambda: dict(vars(ZOO["gpt"])),
     "layers-100": partial(deep, 100),
     "layers-1000": partial(deep, 1000),

@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [light] [sharing] [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [light] [sharing] [scaling] [help]
 """
 
 import statistics
@@ -10,6 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import arrays
+from models import BILLION_BYTES
 from turns import TWINRUN, Job, in_turns
 
 PRETRAINED = ("resnet50", "distilgpt2")
@@ -28,6 +29,13 @@ def check(models=(*PRETRAINED, "smollm2", "small-gpt"), ways=("equal", "rounding
                 f"   ({bare.later:.3g} s, {own.peak / 1e9:.1f} GB)",
                 flush=True,
             )
+
+
+def forward():
+    for way in ("sdpa", "rounding"):
+        (checked,) = in_turns(Job("billion", 1, way, 1))
+        times = checked.peak / BILLION_BYTES
+        print(f"1.1 billion bfloat16 weights, {way}: the peak is {times:.2f} times their size")
 
 
 def light():
@@ -71,6 +79,7 @@ PARTS = {
     "kernel": arrays.kernel,
     "diff": arrays.diff,
     "check": check,
+    "forward": forward,
     "light": light,
     "sharing": sharing,
     "scaling": scaling,

@@ -18,6 +18,7 @@ class Settings:
     sweep: ClassVar[str | None] = None  # how a check of every variant writes it, if not by name
     hooked: ClassVar[bool] = True  # a side runs so in lockstep, hooked at every module
     opaque: ClassVar[bool] = False  # it runs a graph, which is judged at its outer tensors
+    took_effect: ClassVar[str] = ""  # its evidence, if that needs no look at the run
     ranks = 0  # the processes that share each batch
 
     def __init__(self, spec: Spec) -> None:
@@ -48,7 +49,9 @@ class Settings:
             other: Those of the other side's run.
             bits_differ: The runs' bits differ, and nothing but this variant sets them apart.
         """
-        raise NotImplementedError
+        if not self.took_effect:
+            raise NotImplementedError
+        return self.took_effect
 
     def choice(self, value: str, known: Collection[str]) -> str:
         if value not in known:
@@ -73,3 +76,9 @@ class Settings:
 
     def flag(self, name: str) -> bool:
         return self.choice(self.spec.options.get(name, "false"), ("true", "false")) == "true"
+
+
+class Repeat(Settings):
+    usage = "repeat"
+    summary = "the same again, which must give the same bits"
+    took_effect = "the model was built and run a second time"

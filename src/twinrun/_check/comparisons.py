@@ -9,14 +9,7 @@ from twinrun._compare.sides import failure_finding, reference_fails
 from twinrun._judge import verdict
 from twinrun._messages import Message, Note
 from twinrun._opening import Unbuilt
-from twinrun._report import (
-    Phase,
-    Report,
-    Verdict,
-    agrees,
-    notes_of,
-    with_notes,
-)
+from twinrun._report import Phase, Report, Verdict, agrees, notes_of, with_notes
 
 
 def conclude(comparisons: Iterator[Report], request: Request, name: str) -> Report:

@@ -12,18 +12,8 @@ from twinrun._check.way import Way
 from twinrun._compare import paths
 from twinrun._compare.resumed import ONE_BATCH_SIZE, with_checkpoint
 from twinrun._compare.sides import Options, failure_finding
-from twinrun._judge.verdict import (
-    OTHERS_AGREE,
-    diverged,
-    with_findings,
-)
-from twinrun._report import (
-    Finding,
-    Phase,
-    Report,
-    add_notes,
-    count,
-)
+from twinrun._judge.verdict import OTHERS_AGREE, diverged, with_findings
+from twinrun._report import Finding, Phase, Report, add_notes, count
 from twinrun._side import Failure
 
 

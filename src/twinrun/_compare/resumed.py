@@ -15,13 +15,7 @@ from twinrun._compare.sides import Options, Stop, reference_fails
 from twinrun._judge.verdict import diverged, inconclusive
 from twinrun._messages import Note
 from twinrun._opening import Checkpoint, Resumable
-from twinrun._report import (
-    Finding,
-    Phase,
-    Report,
-    add_notes,
-    agrees,
-)
+from twinrun._report import Finding, Phase, Report, add_notes, agrees
 from twinrun._script import Settings
 from twinrun._side import Array, Failed, Plan, Snapshot
 from twinrun._trace.store import Store

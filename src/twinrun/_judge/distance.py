@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from twinrun._dtypes import finfo
 from twinrun._judge import limits
 from twinrun._judge.spreading import BLOCK, loops_for, spread
 from twinrun._on_device import OnDevice
@@ -64,13 +64,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 @cache
 def unit(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).eps) / 2
+    return float(finfo(dtype).eps) / 2
 
 
 @cache
 def tiniest(dtype: np.dtype[Any]) -> float:
     """The error of underflow. Kernels may flush subnormal numbers, except float16's."""
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     return float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
 
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
-from twinrun._judge.distance import blocks, distance, is_float, size, unit
+from twinrun._judge import limits
+from twinrun._judge.distance import blocks, distance, is_float, size
 from twinrun._side import Array
 
 # A pattern must explain all but this share of the error.
@@ -94,10 +94,11 @@ def _of_value(candidate: Array, reference: Array) -> str | None:
     if not error.any():
         return None
     is_varied = len(np.unique(cand[:1024])) > 3  # a few round numbers fit any type
-    for narrow in map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32)):
-        close = np.linalg.norm(error) < 8 * unit(narrow) * np.linalg.norm(ref)
-        if close and _fits(candidate, narrow) and not _fits(reference, narrow) and is_varied:
-            return f"its values are rounded to {narrow.name}"
+    with np.errstate(all="ignore"):
+        for name in ("bfloat16", "float16", "float32") if is_varied else ():
+            close = np.linalg.norm(error) < 8 * limits.UNITS[name] * np.linalg.norm(ref)
+            if close and _fits(candidate, name) and not _fits(reference, name):
+                return f"its values are rounded to {name}"
     if ref.any():
         excess = float(error @ ref / (ref @ ref))
         if np.linalg.norm(error - excess * ref) < _RESIDUE * np.linalg.norm(error):
@@ -110,7 +111,13 @@ def _of_value(candidate: Array, reference: Array) -> str | None:
     return None
 
 
-def _fits(array: Array, narrow: np.dtype[np.generic]) -> bool:
+def _fits(array: Array, narrow: str) -> bool:
+    """Whether a narrower type holds every value. A bfloat16 is the upper half of a float32."""
+    if narrow == "bfloat16":
+        return (
+            _fits(array, "float32")
+            and not array.astype(np.float32).view(np.uint32).astype(np.uint16).any()
+        )
     return bool(np.array_equal(array.astype(narrow).astype(np.float64), array.astype(np.float64)))
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from twinrun._dtypes import finfo
 from twinrun._judge import limits
 from twinrun._judge.distance import blocks, is_float, tiniest, unit
 from twinrun._side import Array
@@ -17,7 +17,7 @@ def is_rounded(a: Array, b: Array) -> bool:
     if a.size != b.size or not (is_float(a.dtype) and is_float(b.dtype)):
         return False
     narrow = max(a.dtype, b.dtype, key=unit)
-    grain, tiny, largest = unit(narrow), tiniest(narrow), float(ml_dtypes.finfo(narrow).max)
+    grain, tiny, largest = unit(narrow), tiniest(narrow), float(finfo(narrow).max)
     with np.errstate(all="ignore"):
         for x, y in blocks(a, b):
             low, high = np.minimum(np.abs(x), np.abs(y)), np.maximum(np.abs(x), np.abs(y))

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
+from twinrun._dtypes import name_of
 from twinrun._side import Array
 
 T = TypeVar("T")
@@ -20,8 +20,7 @@ _WORTH_LOADING = 1 << 27
 _FOR_A_THREAD = 1 << 19
 _MOST_THREADS = 8  # more would only wait for the memory
 _CONVERTED_AT_ONCE = 1 << 20
-_AS_BITS = {np.dtype(np.float16): np.uint16, np.dtype(ml_dtypes.bfloat16): np.int16}
-_NATIVE = (np.dtype(np.float32), np.dtype(np.float64), *_AS_BITS)
+_AS_BITS = {"float16": np.uint16, "bfloat16": np.int16}
 
 _spent = 0
 
@@ -44,7 +43,7 @@ def loops() -> Any:
 
 def spread(work: Callable[..., T], *arrays: Array) -> list[T]:
     """Call `work` on pieces of the arrays, in threads, in a type that the loops can read."""
-    longest = None if all(array.dtype in _NATIVE for array in arrays) else _CONVERTED_AT_ONCE
+    longest = None if all(map(_is_native, arrays)) else _CONVERTED_AT_ONCE
     return in_threads(lambda *pieces: work(*map(_readable, pieces)), *arrays, longest=longest)
 
 
@@ -77,12 +76,16 @@ def _processors() -> int:
     return min(usable or 1, _MOST_THREADS)
 
 
+def _is_native(array: Array) -> bool:
+    return array.dtype.isnative and name_of(array.dtype) in ("float32", "float64", *_AS_BITS)
+
+
 def _readable(piece: Array) -> Array:
     """Read-only and contiguous, so that each loop is compiled once for a pair of types."""
     if piece.dtype.itemsize == 1:
         piece = _values_of(piece.dtype).take(piece.view(np.uint8))
-    piece = np.ascontiguousarray(piece, None if piece.dtype in _NATIVE else np.float64)
-    piece = piece.view(_AS_BITS.get(piece.dtype, piece.dtype))
+    piece = np.ascontiguousarray(piece, None if _is_native(piece) else np.float64)
+    piece = piece.view(_AS_BITS.get(name_of(piece.dtype), piece.dtype))
     piece.flags.writeable = False
     return piece
 

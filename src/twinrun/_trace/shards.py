@@ -11,28 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from twinrun._dtypes import named_type
 from twinrun._side import Array, Shape, Stored
 from twinrun._trace import files
 from twinrun._trace.files import Listed
 from twinrun._trace.store import digest, raw_bytes
 
-TYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(kind)
-    for name, kind in {
-        "BOOL": np.bool_,
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-        **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-        **{f"{k}{bits}": f"<{k.lower()}{bits // 8}" for k in "IU" for bits in (8, 16, 32, 64)},
-    }.items()
+# The names that safetensors has for types, with NumPy's.
+TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{k[0].upper()}{bits}": f"{k}{bits}" for k in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
-_NAMES = {dtype: name for name, dtype in TYPES.items()}
+_NAMES = {ours: theirs for theirs, ours in TYPES.items()}
 _SHARD = 64 << 20
 _LONGEST_HEADER = 100_000_000  # the library's own limit
 
@@ -110,7 +108,11 @@ class ShardWriter:
         end = 0
         for name, array in waiting.items():
             offsets = [end, end := end + array.nbytes]
-            entry = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": offsets}
+            entry = {
+                "dtype": _NAMES[str(array.dtype)],
+                "shape": array.shape,
+                "data_offsets": offsets,
+            }
             entries[name.hex()] = entry
         header = files.encoded(entries)
         header += b" " * (-len(header) % 8)
@@ -143,7 +145,9 @@ def read_shards(folder: Path, listed: Iterable[Listed]) -> dict[str, OnDisk]:
                 shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
                 if not all(type(n) is int and n >= 0 for n in (*shape, start, end)):
                     raise ValueError
-                stored = OnDisk(bytes.fromhex(name), shape, TYPES[entry["dtype"]], places)
+                stored = OnDisk(
+                    bytes.fromhex(name), shape, named_type(TYPES[entry["dtype"]]), places
+                )
                 if stored.size != end - start or len(header) + end > shard.size:
                     raise ValueError
                 found[name], places[stored.digest] = stored, (path, len(header) + start)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
+from twinrun._dtypes import name_of
 from twinrun._on_device import OnDevice
 from twinrun._side import Array, Shape, Stored
 from twinrun._trace.spill import Spill
@@ -23,17 +23,12 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-@cache
-def _name_of(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # NumPy works it out anew each time
-
-
 def digest(array: Array) -> bytes:
     if isinstance(array, OnDevice):
         return array.digest()
     if digest_as_on_device and (found := digest_as_on_device(array)):
         return found
-    hashed = xxhash.xxh3_128(f"{_name_of(array.dtype)}{array.shape}".encode())
+    hashed = xxhash.xxh3_128(f"{name_of(array.dtype)}{array.shape}".encode())
     hashed.update(raw_bytes(array))
     return hashed.digest()
 

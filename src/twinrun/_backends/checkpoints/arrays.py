@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 from numpy.lib import format as npy
 
 from twinrun._backends.checkpoints import settings
@@ -17,11 +15,12 @@ from twinrun._backends.checkpoints.pickles import meanings_for
 from twinrun._backends.checkpoints.spans import Span
 from twinrun._backends.checkpoints.tree import Label, Node, add_tree
 from twinrun._backends.checkpoints.unpickling import unpickle
+from twinrun._dtypes import named_type
 from twinrun._side import Array
 from twinrun._trace.shards import TYPES
 from twinrun._weights import Entry, Role, Weights
 
-_TYPES = {**TYPES, "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu), "C64": np.dtype("<c8")}
+_TYPES = {**TYPES, "F8_E8M0": "float8_e8m0fnu", "C64": "complex64"}
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 1 << 20  # of a .npy; NumPy's own limit is a hundredth of this
 
@@ -59,7 +58,7 @@ def open_safetensors(path: Path) -> Weights:
 def _tensor(span: Span, kind: str, shape: list[int]) -> Array:
     if kind == "F4":
         return unpacked_float4(span.array()).reshape(shape)
-    return of_bytes(span.array(), _TYPES[kind], shape)
+    return of_bytes(span.array(), named_type(_TYPES[kind]), shape)
 
 
 def open_npy(path: Path) -> Weights:
@@ -84,7 +83,7 @@ def npy_content(start: Span, whole: Callable[[], Span]) -> Any:
         header = ast.literal_eval(file.read(length).decode("utf8" if major > 2 else "latin1"))
         data = file.tell()
     kind, shape = header["descr"], header["shape"]
-    dtype = np.dtype(ml_dtypes.float8_e5m2) if kind == "<f1" else npy.descr_to_dtype(kind)
+    dtype = named_type("float8_e5m2") if kind == "<f1" else npy.descr_to_dtype(kind)
     if dtype.hasobject:
         return unpickle(whole().part(data)).content
 

@@ -6,10 +6,11 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from twinrun._backends.checkpoints.elements import named_type, of_bytes
+from twinrun._backends.checkpoints.elements import of_bytes
 from twinrun._backends.checkpoints.failures import lazily
 from twinrun._backends.checkpoints.spans import Span
 from twinrun._backends.checkpoints.tree import DEEPEST, add_tree
+from twinrun._dtypes import named_type
 from twinrun._side import Array
 from twinrun._weights import Entry, Unsupported, Weights
 

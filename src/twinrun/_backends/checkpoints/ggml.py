@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import ml_dtypes
 import numpy as np
 
 from twinrun._backends.checkpoints.failures import lazily
 from twinrun._backends.checkpoints.spans import Span
 from twinrun._backends.checkpoints.tree import Label, Node, add_tree, plain
+from twinrun._dtypes import named_type
 from twinrun._side import Array
 from twinrun._weights import Entry, Quantized, Unsupported, Weights
 
@@ -65,7 +65,9 @@ def _entry(span: Span, tensor: Any) -> Entry:
 
     def stored() -> Array:
         array: Array = span.array().view(dtype).reshape(shape)
-        return array.view(ml_dtypes.bfloat16) if kind == gguf.GGMLQuantizationType.BF16 else array
+        return (
+            array.view(named_type("bfloat16")) if kind == gguf.GGMLQuantizationType.BF16 else array
+        )
 
     read = lazily(span.path, stored)
     if gguf.GGML_QUANT_SIZES[kind][0] == 1:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from twinrun._backends.checkpoints.elements import named_type, unpacked_float4
+from twinrun._backends.checkpoints.elements import unpacked_float4
 from twinrun._backends.checkpoints.failures import lazily, require
 from twinrun._backends.checkpoints.spans import Span
 from twinrun._backends.checkpoints.tree import Node, plain
 from twinrun._backends.checkpoints.unpickling import Call, Global, as_span
+from twinrun._dtypes import named_type
 from twinrun._errors import UsageError
 from twinrun._side import Array
 from twinrun._weights import Entry, Quantized

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from twinrun._backends.checkpoints.failures import lazily
@@ -16,6 +15,7 @@ from twinrun._backends.checkpoints.pickled_tensors import Storage, storage_type
 from twinrun._backends.checkpoints.spans import Span, member
 from twinrun._backends.checkpoints.tree import Node, add_tree
 from twinrun._backends.checkpoints.unpickling import Global, Pickle, unpickle
+from twinrun._dtypes import named_type
 from twinrun._weights import Entry, Weights
 
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
@@ -42,7 +42,7 @@ def open_pickles(span: Span) -> Weights:
 
 def meanings_for(span: Span, is_paddle: bool = False) -> Meanings:
     # Paddle has no uint16, and hands bfloat16 to NumPy as that.
-    retyped = {np.dtype(np.uint16): np.dtype(ml_dtypes.bfloat16)} if is_paddle else {}
+    retyped = {np.dtype(np.uint16): named_type("bfloat16")} if is_paddle else {}
     return Meanings(span.path, lambda inner: _next_pickle(inner).content, retyped)
 
 

@@ -5,14 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from twinrun._backends.shared.cases import seed_for
+from twinrun._backends.shared.context import Escape
 from twinrun._report import Phase
 from twinrun._side import Array, Call, Draw, Hook, Key, OperatorStats, Plan, Role, Seen, Shape, Site
 
 _DRAW_STREAM = 3
-
-
-class Escape(BaseException):
-    """Carries an error of the hook's past the case's code, which is not to blame for it."""
 
 
 class RunContext:

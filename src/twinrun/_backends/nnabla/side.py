@@ -8,19 +8,14 @@ from typing import Any
 from twinrun._backends.nnabla import checkpoints
 from twinrun._backends.nnabla.arrays import NNABLA_FOLDER
 from twinrun._backends.nnabla.batches import Batch
-from twinrun._backends.nnabla.context import Escape, RunContext
+from twinrun._backends.nnabla.context import RunContext
 from twinrun._backends.nnabla.job import Extras, Globals, Job, call, seed_all
 from twinrun._backends.nnabla.naming import conventions
 from twinrun._backends.nnabla.saved_state import SavedState
 from twinrun._backends.nnabla.stepping import take_step
 from twinrun._backends.settings import Settings
-from twinrun._backends.shared.cases import (
-    BATCH_STREAM,
-    STEP_STREAM,
-    check_batch,
-    quietly,
-    seed_for,
-)
+from twinrun._backends.shared.cases import BATCH_STREAM, STEP_STREAM, check_batch, quietly, seed_for
+from twinrun._backends.shared.context import Escape
 from twinrun._backends.shared.undo import Changes
 from twinrun._case import Case, has_backward
 from twinrun._errors import Unavailable, UsageError, user_traceback

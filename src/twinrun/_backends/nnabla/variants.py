@@ -1,19 +1,11 @@
 """The ways to run an NNabla case. They can be listed and checked where NNabla is not installed."""
 
-from twinrun._backends.settings import Observed, Settings
+from twinrun._backends.settings import Observed, Repeat, Settings
 from twinrun._backends.shared import saving
 from twinrun._errors import NoEffect
 
 EXPANDED, NETWORK = "NNabla expanded ", "it ran the network "  # each starts a sign
 OWN = "own"
-
-
-class Repeat(Settings):
-    usage = "repeat"
-    summary = "the same again, which must give the same bits"
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        return "the model was built and run a second time"
 
 
 class Expanded(Settings):

@@ -1,6 +1,5 @@
 """Hook what enters and leaves each layer, by standing in for `Layer.__call__`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from twinrun._backends.paddle.gradient_hooks import GradientHooks
 from twinrun._backends.paddle.job import Layer, layers_of
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.shared.trees import Undo
-from twinrun._side import Call, Role, Site
+from twinrun._side import Role, Site
 
 if TYPE_CHECKING:
     from twinrun._backends.paddle.engines.base import PaddleEngine
@@ -29,8 +28,6 @@ class Boundaries:
     def __init__(self, model: Layer, context: RunContext, gradient_hooks: GradientHooks) -> None:
         self._context, self._gradient_hooks = context, gradient_hooks
         self.paths = {id(layer): path for path, layer in layers_of(model).items()}
-        self._calls: Counter[str] = Counter()
-        self._depth = 0
 
     @contextmanager
     def hooked(self, engine: "PaddleEngine | None") -> Iterator[None]:
@@ -44,7 +41,7 @@ class Boundaries:
         def call(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
             if (path := self.paths.get(id(layer))) is None or not paddle.in_dynamic_mode():
                 return plain(layer, *args, **kwargs)
-            taken = engine and engine.takes(path, outermost=self._depth == 0)
+            taken = engine and engine.takes(path, outermost=not self._context.depth)
             run = partial(through, layer, path) if taken else partial(plain, layer)
             return self.around(run, layer, args, kwargs)
 
@@ -54,27 +51,18 @@ class Boundaries:
     def around(
         self, run: Callable[..., Any], layer: Layer, args: Arguments, kwargs: Keywords
     ) -> Any:
-        context = self._context
-        self._depth += 1
-        try:
-            return self._call(run, layer, args, kwargs)
-        except Exception as error:
-            if context.failed_in is None or context.failed_in[0] is not error:
-                context.failed_in = error, self.paths[id(layer)]
-            raise
-        finally:
-            self._depth -= 1
+        return self._context.inside(self.paths[id(layer)], self._call, run, layer, args, kwargs)
 
     def _call(
         self, run: Callable[..., Any], layer: Layer, args: Arguments, kwargs: Keywords
     ) -> Any:
         context, path, again = self._context, self.paths[id(layer)], self._context.in_backward
-        if context.plan.depth is not None and self._depth > context.plan.depth + 1 and not again:
+        if context.is_too_deep and not again:
             return run(*args, **kwargs)
         with context.aside():
             leaves = trees.of_call(layer, args, kwargs)
             values = trees.read_all(leaves)
-            call = context.hook.recall(path, values) if again else self._begin(path)
+            call = context.hook.recall(path, values) if again else context.begin(path)
         if call is None:
             return run(*args, **kwargs)
         inputs = self._gradient_hooks.hook(Site(Role.INPUT, *call), leaves, values, again)
@@ -91,18 +79,10 @@ class Boundaries:
                 if private.version(tensor) != versions[identity]:
                     paddle.assign(tensor, originals[identity])
             with context.aside():
-                results = trees.leaves(
-                    output, everything=self._gradient_hooks.callers[call] is None
-                )
+                results = trees.leaves(output, everything=context.callers[call] is None)
                 values = trees.read_all(results)
             outputs = self._gradient_hooks.hook(Site(Role.OUTPUT, *call), results, values, again)
             return trees.swap(output, outputs) if outputs else output
         finally:
             context.calls.pop()
             trees.unswap(undo)
-
-    def _begin(self, path: str) -> Call:
-        call = Call(path, self._calls[path])
-        self._calls[path] += 1
-        self._gradient_hooks.callers[call] = self._context.call
-        return call

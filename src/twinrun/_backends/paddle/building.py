@@ -1,12 +1,11 @@
 """From a case to a job: call its functions, and check what they return."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
@@ -81,12 +80,7 @@ class Loaded:
         with self.active():
             seed_all(cases.seed_for(self.opening.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
-        cases.check_batch(self.name, step, batch)
-        if not self.case.step and isinstance(batch[0], np.ndarray | None):
-            raise UsageError(
-                f"{self.name}: batch({step}) returned {cases.describe(batch[0])} as its inputs. "
-                "Return a tensor from paddle.to_tensor, a tuple of arguments or a dict of keywords."
-            )
+        cases.check_batch(self.name, step, batch, takes_arrays=bool(self.case.step))
         return tuple(batch)
 
     def build(self) -> tuple[Job, describe.Births]:
@@ -120,17 +114,7 @@ class Loaded:
         return model
 
     def _add_optimizers(self, job: Job) -> None:
-        case, made = self.case, dict[str, Any]()
-        if case.optimizer:
-            made = {"optimizer": users_code(Phase.STATE, case.optimizer, job.model.parameters())}
-        elif case.optimizers:
-            made = users_code(Phase.STATE, case.optimizers, job.model)
-            if not isinstance(made, Mapping) or not made:
-                raise UsageError(
-                    f"{self.name}: optimizers(model) returned {cases.describe(made)}, not a dict "
-                    'of optimizers. Return them by name: {"main": optimizer}.'
-                )
-        in_model = {*map(id, job.model.parameters())}
+        made = cases.make_optimizers(self.name, self.case, job.model, private.FOLDER)
         for optimizer in made.values():
             if not isinstance(optimizer, paddle.optimizer.Optimizer):
                 raise UsageError(
@@ -139,11 +123,7 @@ class Loaded:
                 )
             job.schedulers += filter(None, [self._scheduler(optimizer)])
         held = {id(weight) for one in made.values() for weight in optimizers.weights_of(one)}
-        if made and not held & in_model:
-            raise UsageError(
-                f"{self.name}: the optimizer holds none of the model's weights. "
-                "Build it from the function's argument, not from a model made elsewhere."
-            )
+        cases.check_held(self.name, job.model, held)
         job.optimizers = dict(made)
         job.schedulers = list({id(one): one for one in job.schedulers}.values())
 

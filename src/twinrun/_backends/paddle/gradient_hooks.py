@@ -1,6 +1,5 @@
 """Show the tensors at one boundary, and give those that go on, with a hook on their gradients."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from twinrun._backends.paddle import arrays
 from twinrun._backends.paddle.arrays import Tensor
 from twinrun._backends.paddle.context import RunContext
 from twinrun._backends.shared.trees import Leaf
-from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Seen, Site
+from twinrun._side import Array, Key, Seen, Site
 
 
 class GradientHooks:
@@ -19,27 +18,13 @@ class GradientHooks:
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self.callers: dict[Call, Call | None] = {}
-        self._turns: Counter[tuple[Key, int]] = Counter()
 
     def hook(
         self, site: Site, leaves: list[Leaf], values: Mapping[str, Array], again: bool = False
     ) -> dict[int, Tensor]:
         """The tensors to go on with, by the identity of the old ones."""
-        context, gradients_on = self._context, paddle.is_grad_enabled()
-        groups: dict[int, list[Leaf]] = {}
-        for leaf in (leaf for leaf in leaves if leaf.replaceable):
-            groups.setdefault(id(leaf.value), []).append(leaf)
-        learning = (leaf for leaf in leaves if leaf.replaceable and _can_learn(leaf.value))
-        seen = Seen(
-            values,
-            caller=self.callers[site.call],
-            twins={leaf.slot: group[0].slot for group in groups.values() for leaf in group[1:]},
-            tracked=frozenset(leaf.slot for leaf in learning if gradients_on),
-            fixed=frozenset(leaf.slot for leaf in leaves if not leaf.replaceable),
-            gradients_on=gradients_on,
-            again=again,
-        )
+        context, learns = self._context, _can_learn if paddle.is_grad_enabled() else None
+        seen, groups = context.at_boundary(site, leaves, values, learns, again)
         with context.aside(gradients=True):
             answer, found = context.hook.see(site, seen), {}
             for identity, group in groups.items():
@@ -74,13 +59,7 @@ class GradientHooks:
         return passed
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Any:
-        context, (role, path, number, _) = self._context, key.site
-        call = Call(path, number)
-        context.in_backward_of = call if role is Role.OUTPUT else self.callers[call]
-        site = Site(
-            GRADIENT_OF[role], path, number, (context.passes, self._turns[key, context.passes])
-        )
-        self._turns[key, context.passes] += 1
+        context, site = self._context, self._context.pass_gradient(key)
         if context.over or not arrays.is_plain(gradient):
             return None
         with context.aside(gradients=not gradient.stop_gradient):

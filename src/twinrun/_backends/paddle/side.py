@@ -10,7 +10,7 @@ from twinrun._backends.paddle import arrays, describe, operators, optimizers, pr
 from twinrun._backends.paddle.arrays import trees
 from twinrun._backends.paddle.boundaries import Boundaries
 from twinrun._backends.paddle.building import Loaded, seed_all
-from twinrun._backends.paddle.context import Escape, RunContext, failure_of
+from twinrun._backends.paddle.context import RunContext, failure_of
 from twinrun._backends.paddle.draws import Draws, keep_all
 from twinrun._backends.paddle.engines.base import PaddleEngine
 from twinrun._backends.paddle.gradient_hooks import GradientHooks
@@ -22,8 +22,10 @@ from twinrun._backends.paddle.saved_state import SavedState, set_gradient
 from twinrun._backends.paddle.stepping import take_step
 from twinrun._backends.paddle.training import Shower, Training
 from twinrun._backends.paddle.upcast import Upcast
-from twinrun._backends.paddle.variants import Eval, Variant
+from twinrun._backends.paddle.variants import Eval
+from twinrun._backends.settings import Settings
 from twinrun._backends.shared import cases
+from twinrun._backends.shared.context import unwrapping_escapes
 from twinrun._backends.shared.trees import copied
 from twinrun._backends.shared.undo import Changes
 from twinrun._case import has_backward
@@ -38,7 +40,7 @@ _NOT_NARROWED = "twinrun cannot round a Paddle case to a narrower type"
 
 class PaddleSide:
     def __init__(
-        self, loaded: Loaded, variants: Sequence[Variant], engine: PaddleEngine | None
+        self, loaded: Loaded, variants: Sequence[Settings], engine: PaddleEngine | None
     ) -> None:
         self._loaded, self.engine = loaded, engine
         self.variants = tuple(
@@ -176,32 +178,29 @@ class PaddleSide:
         job, seed = self._job, cases.seed_for(self._loaded.opening.seed, cases.STEP_STREAM, step)
         seed += self._sharing.rank.number if self._sharing else 0
         training = Training(job, context, Shower(context))
-        try:
-            with ExitStack() as stack:
-                if job.threads:
-                    stack.enter_context(private.on_threads(job.threads))
-                if self._sharing:
-                    stack.enter_context(self._sharing.running(wide=upcast is not None))
-                if upcast:
-                    stack.enter_context(upcast.same_function())
-                if self.engine:
-                    stack.enter_context(self.engine.running(wide=upcast is not None))
-                stack.enter_context(private.plainly(self._note_compiling))
-                stack.enter_context(
-                    Boundaries(job.model, context, GradientHooks(context)).hooked(self.engine)
-                )
-                stack.enter_context(training.hooked())
-                stack.enter_context(operators.intercepted(self._kernels(context, seed, upcast)))
-                seed_all(seed)
-                try:
-                    returned = take_step(self._loaded.case, job, batch, context)
-                except (UsageError, Unavailable):
-                    raise
-                except (Exception, SystemExit) as error:
-                    if context.own_error:
-                        raise context.own_error from None
-                    return failure_of(error, context, job.own_step)
-                training.finish(returned)
-        except Escape as escape:
-            raise escape.__cause__ or escape from None
+        with unwrapping_escapes(), ExitStack() as stack:
+            if job.threads:
+                stack.enter_context(private.on_threads(job.threads))
+            if self._sharing:
+                stack.enter_context(self._sharing.running(wide=upcast is not None))
+            if upcast:
+                stack.enter_context(upcast.same_function())
+            if self.engine:
+                stack.enter_context(self.engine.running(wide=upcast is not None))
+            stack.enter_context(private.plainly(self._note_compiling))
+            stack.enter_context(
+                Boundaries(job.model, context, GradientHooks(context)).hooked(self.engine)
+            )
+            stack.enter_context(training.hooked())
+            stack.enter_context(operators.intercepted(self._kernels(context, seed, upcast)))
+            seed_all(seed)
+            try:
+                returned = take_step(self._loaded.case, job, batch, context)
+            except (UsageError, Unavailable):
+                raise
+            except (Exception, SystemExit) as error:
+                if context.own_error:
+                    raise context.own_error from None
+                return failure_of(error, context, job.own_step)
+            training.finish(returned)
         return None

@@ -7,14 +7,12 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import ReduceOnPlateau
 
-from twinrun._backends.paddle import arrays
 from twinrun._backends.paddle.context import RunContext
 from twinrun._backends.paddle.job import Job
 from twinrun._backends.paddle.saved_state import set_gradient
-from twinrun._backends.paddle.training import Pruned
-from twinrun._backends.shared.cases import describe
+from twinrun._backends.shared import cases
+from twinrun._backends.shared.context import Pruned
 from twinrun._case import Case, has_backward
-from twinrun._errors import UsageError
 from twinrun._report import Phase
 
 
@@ -28,12 +26,7 @@ def take_step(case: Case, job: Job, batch: Any, context: RunContext) -> Any:
             returned = _usual_step(case, job, model, batch, context)
     for scheduler in job.schedulers if context.plan.update and not job.pruned else ():
         context.phase = Phase.UPDATE
-        if not isinstance(scheduler, ReduceOnPlateau):
-            scheduler.step()
-        elif returned is None:
-            raise UsageError(f"{job.name}: ReduceOnPlateau needs a loss. Have step() return it.")
-        else:
-            scheduler.step(float(returned))
+        cases.advance(job.name, scheduler, returned, ReduceOnPlateau)
     return returned
 
 
@@ -51,7 +44,7 @@ def _usual_step(case: Case, job: Job, model: Any, batch: Any, context: RunContex
         if not case.loss:
             return None
         context.phase = Phase.LOSS
-        value = _checked(job, case.loss(output, target))
+        cases.check_loss(job.name, value := case.loss(output, target), paddle.Tensor)
         value.backward()
         return value
 
@@ -63,15 +56,3 @@ def _usual_step(case: Case, job: Job, model: Any, batch: Any, context: RunContex
         else:
             optimizer.step()
     return value
-
-
-def _checked(job: Job, loss: Any) -> Any:
-    said = f"{job.name}: loss(output, target) returned"
-    if not isinstance(loss, paddle.Tensor):
-        raise UsageError(f"{said} {describe(loss)}, not a tensor. Return it without .item().")
-    if arrays.size(loss) != 1:
-        raise UsageError(
-            f"{said} a tensor of shape {list(loss.shape)}, not one number. Reduce it, with .mean() "
-            "for example."
-        )
-    return loss

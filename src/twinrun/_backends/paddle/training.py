@@ -1,6 +1,5 @@
 """Hook the backward passes and optimizer steps of a training step that twinrun does not own."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,13 +14,10 @@ from twinrun._backends.paddle.context import RunContext
 from twinrun._backends.paddle.job import Job
 from twinrun._backends.paddle.optimizers import Clip
 from twinrun._backends.paddle.saved_state import set_gradient
+from twinrun._backends.shared.context import Pruned
 from twinrun._backends.shared.patching import patched
 from twinrun._report import Phase
 from twinrun._side import Key, Optimizer, Role, Seen, Site
-
-
-class Pruned(BaseException):
-    """Ends a user's step at its first backward pass."""
 
 
 class Shower:
@@ -81,7 +77,6 @@ class Training:
         self._job, self._context, self._shower = job, context, shower
         self._weights = job.weights()
         self._names = {id(weight): name for name, weight in self._weights.items()}
-        self._updates: Counter[str] = Counter()
         self._losses: list[Tensor] = []
         self._updating = False
 
@@ -146,8 +141,9 @@ class Training:
             clip, pairs = optimizers.clip_of(optimizer, group), []
             for weight in (weight for weight in group["params"] if id(weight) in self._names):
                 name = self._names[id(weight)]
-                site = Site(Role.APPLIED_GRADIENT, name, self._updates[name])
-                self._updates[name] += 1
+                site = Site(
+                    Role.APPLIED_GRADIENT, name, self._context.count((Role.APPLIED_GRADIENT, name))
+                )
                 with context.aside():
                     described = optimizers.describe(optimizer, group, weight, job.ported)
                 sites[id(weight)] = site, described

@@ -1,31 +1,16 @@
 """The ways to run a Paddle case, as they are written. They can be checked without Paddle."""
 
-from twinrun._backends.settings import Settings
+from twinrun._backends.settings import Observed, Repeat, Settings
 from twinrun._backends.shared import saving
 from twinrun._errors import NoEffect
 from twinrun._spec import Spec
-
-Observed = frozenset[str]
 
 _MOST_THREADS = 1024
 _MOST_RANKS = 16
 _FORMATS = ("paddle", "own")
 
 
-class Variant(Settings):
-    took_effect = ""
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        return self.took_effect
-
-
-class Repeat(Variant):
-    usage = "repeat"
-    summary = "the same again, which must give the same bits"
-    took_effect = "the model was built and run a second time"
-
-
-class Threads(Variant):
+class Threads(Settings):
     usage = "threads:N"
     summary = "with N threads in the math library"
     sweep = "threads:1"
@@ -42,21 +27,21 @@ class Threads(Variant):
         return f"the math library had {self.threads} in place of {counts[0][8:]} threads"
 
 
-class Eval(Variant):
+class Eval(Settings):
     usage = "eval"
     summary = "eval mode gives the training forward pass, and the program's test clone gives that"
     opaque = True
     took_effect = "it ran in eval mode, under no_grad"
 
 
-class ForwardOnly(Variant):
+class ForwardOnly(Settings):
     usage = "forward-only"
     summary = "the loss is the same with no backward pass, also from the pruned training program"
     opaque = True
     took_effect = "it ran under no_grad, with no backward pass"
 
 
-class _Program(Variant):
+class _Program(Settings):
     hooked, opaque = False, True
 
 
@@ -86,7 +71,7 @@ class Inference(_Program):
         self.onednn = self.flag("onednn") if "onednn" in spec.options else True
 
 
-class FiniteDifferences(Variant):
+class FiniteDifferences(Settings):
     usage = "finite-differences"
     summary = "the gradients are the derivatives of the forward pass"
     hooked = False
@@ -100,7 +85,7 @@ class Resume(saving.Resume):
     formats = _FORMATS
 
 
-class DDP(Variant):
+class DDP(Settings):
     usage = "ddp:N"
     summary = "under DataParallel on N ranks, over gloo"
     sweep = "ddp:2"

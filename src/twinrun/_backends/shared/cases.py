@@ -1,14 +1,16 @@
 """Calling a case's functions: their seeds, their failures, and what they print."""
 
 import io
+import math
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from twinrun._case import Case
 from twinrun._errors import UsageError, user_traceback
 from twinrun._report import Phase
 from twinrun._side import Failed, Failure
@@ -51,7 +53,8 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def check_batch(name: str, step: int, batch: Any) -> None:
+def check_batch(name: str, step: int, batch: Any, takes_arrays: bool = True) -> None:
+    """Unless the step `takes_arrays`, the inputs must not be a bare NumPy array."""
     said = f"{name}: batch({step}) returned"
     if not isinstance(batch, tuple | list):
         raise UsageError(
@@ -63,6 +66,56 @@ def check_batch(name: str, step: int, batch: Any) -> None:
             f"{said} {len(batch)} values, not (inputs, target). "
             "Put several inputs in a tuple or a dict: ((a, b), target)."
         )
+    if not takes_arrays and isinstance(batch[0], np.ndarray | None):
+        raise UsageError(
+            f"{said} {describe(batch[0])} as its inputs. "
+            "Return a tensor, a tuple of arguments or a dict of keywords."
+        )
+
+
+def check_loss(name: str, loss: Any, tensor: type) -> None:
+    said = f"{name}: loss(output, target) returned"
+    if not isinstance(loss, tensor):
+        raise UsageError(
+            f"{said} {describe(loss)}, not a tensor. Return the loss as a tensor, without .item()."
+        )
+    if math.prod(shape := [*getattr(loss, "shape", ())]) != 1:
+        raise UsageError(
+            f"{said} a tensor of shape {shape}, not one number. "
+            "Reduce it, with .mean() for example."
+        )
+
+
+def make_optimizers(name: str, case: Case, model: Any, hidden: str) -> dict[str, Any]:
+    """Call a case's `optimizer` or `optimizers`, and give what they made by name."""
+    if case.optimizer:
+        return {"optimizer": users_code(hidden, Phase.STATE, case.optimizer, model.parameters())}
+    made = users_code(hidden, Phase.STATE, case.optimizers, model) if case.optimizers else {}
+    if case.optimizers and not (isinstance(made, Mapping) and made):
+        raise UsageError(
+            f"{name}: optimizers(model) returned {describe(made)}, not a dict of optimizers. "
+            'Return them by name: {"main": optimizer}.'
+        )
+    return dict(made)
+
+
+def check_held(name: str, model: Any, held: Collection[int]) -> None:
+    """`held` has the identity of each weight that some optimizer holds."""
+    if held and not any(id(weight) in held for weight in model.parameters()):
+        raise UsageError(
+            f"{name}: the optimizer holds none of the model's weights. "
+            "Build it from the function's argument, not from a model made elsewhere."
+        )
+
+
+def advance(name: str, scheduler: Any, loss: Any, on_plateau: type) -> None:
+    """Step a scheduler. One of the kind `on_plateau` takes the loss."""
+    if not isinstance(scheduler, on_plateau):
+        scheduler.step()
+    elif loss is None:
+        raise UsageError(f"{name}: {on_plateau.__name__} needs a loss. Have step() return it.")
+    else:
+        cast(Any, scheduler).step(loss.item() if hasattr(loss, "item") else loss)
 
 
 @contextmanager

@@ -4,7 +4,6 @@
 model, would come after the user's own, and would switch off the transformer layers' fast path.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,7 +20,7 @@ from twinrun._backends.torch.engines.base import Invocation, TorchEngine
 from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.relaid import Relaid
 from twinrun._messages import Note
-from twinrun._side import AFTERWARDS, GRADIENT_OF, Array, Call, Key, Role, Seen, Site
+from twinrun._side import AFTERWARDS, Array, Call, Key, Role, Seen, Site
 
 OnGradient = Callable[[Tensor], Tensor | None]
 
@@ -46,16 +45,17 @@ def _unchanged(gradient: Tensor) -> Tensor:
     return gradient
 
 
+def _learns(tensor: Tensor) -> bool:
+    return tensor.requires_grad
+
+
 class Boundaries:
     keeps_identity = False  # a module that gives back its input gives its caller's very tensor
 
     def __init__(self, job: Job, context: RunContext) -> None:
         self._job, self._context = job, context
         self._paths = {id(module): path for path, module in job.named_modules().items()}
-        self._calls: Counter[str] = Counter()
-        self._turns: Counter[tuple[Key, int]] = Counter()
-        self._callers: dict[Call, Call | None] = {}
-        self._depth, self._device = 0, job.device.type
+        self._device = job.device.type
         self._latest: tuple[Tensor, int, Array] | None = None
         self._relaid = Relaid()
         self._hooks = ExitStack()
@@ -76,7 +76,7 @@ class Boundaries:
             if path is None:
                 return plain(module, *args, **kwargs)
             engine, run = self._job.engine, partial(plain, module)
-            if engine and engine.takes(path, outermost=self._depth == 0):
+            if engine and engine.takes(path, outermost=not self._context.depth):
                 run = partial(through, engine, module, path)
             return self.around(run, module, args, kwargs)
 
@@ -92,15 +92,7 @@ class Boundaries:
     ) -> Any:
         """Hook one call of one of the model's modules, which `run` makes."""
         path = self._paths[id(module)]
-        self._depth += 1
-        try:
-            return self._call(run, module, path, args, kwargs)
-        except Exception as error:
-            if self._context.failed_in is None or self._context.failed_in[0] is not error:
-                self._context.failed_in = error, path
-            raise
-        finally:
-            self._depth -= 1
+        return self._context.inside(path, self._call, run, module, path, args, kwargs)
 
     def _call(
         self,
@@ -111,11 +103,10 @@ class Boundaries:
         kwargs: dict[str, Any],
     ) -> Any:
         context, again = self._context, private.in_backward()
-        too_deep = context.plan.depth is not None and self._depth > context.plan.depth + 1
         if again:
             self._job.observed.add("recomputed")
         is_unreadable = private.in_function_transform() or devices.is_capturing()
-        if (context.plan.passive if again else too_deep) or is_unreadable:
+        if (context.plan.passive if again else context.is_too_deep) or is_unreadable:
             return run(*args, **kwargs)
         with context.aside():
             leaves = trees.of_call(module, args, kwargs)
@@ -146,7 +137,7 @@ class Boundaries:
                         context.hand_on(leaf.value, hooked)
                     versions[id(leaf.value)] = private.version(hooked)
             with context.aside():
-                results = trees.leaves(output, everything=self._callers[call] is None)
+                results = trees.leaves(output, everything=context.callers[call] is None)
                 after = self._inputs_after(leaves, before) if context.plan.inputs_after else []
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
@@ -202,39 +193,20 @@ class Boundaries:
         ]
 
     def _begin(self, path: str) -> Call:
-        call = Call(path, self._calls[path])
-        self._calls[path] += 1
         kind = self._device
         cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         if self._context.calls:
             self._context.casts[cast] += 1
         else:
             self._context.autocast = self._context.autocast or cast
-        self._callers[call] = self._context.call
-        return call
+        return self._context.begin(path)
 
     def _hook(
         self, site: Site, leaves: list[trees.Leaf], values: Mapping[str, Array], again: bool
     ) -> dict[int, Tensor]:
         """Show the values, and give the tensors to go on with, by the identity of the old ones."""
-        context, gradients_on = self._context, torch.is_grad_enabled()
-        groups: dict[int, list[trees.Leaf]] = {}
-        for leaf in leaves:
-            if leaf.replaceable:
-                groups.setdefault(id(leaf.value), []).append(leaf)
-        seen = Seen(
-            values,
-            caller=self._callers[site.call],
-            twins={leaf.slot: group[0].slot for group in groups.values() for leaf in group[1:]},
-            tracked=frozenset(
-                leaf.slot
-                for leaf in leaves
-                if leaf.replaceable and leaf.value.requires_grad and gradients_on
-            ),
-            fixed=frozenset(leaf.slot for leaf in leaves if not leaf.replaceable),
-            gradients_on=gradients_on,
-            again=again,
-        )
+        context, learns = self._context, _learns if torch.is_grad_enabled() else None
+        seen, groups = context.at_boundary(site, leaves, values, learns, again)
         with context.aside():
             context.mark(site, {leaf.slot: leaf.value for leaf in leaves}, again)
             replacements = context.hook.see(site, seen)
@@ -288,13 +260,7 @@ class Boundaries:
             self._on_gradient(key, gradient)
 
     def _on_gradient(self, key: Key, gradient: Tensor) -> Tensor | None:
-        context, (role, path, number, _) = self._context, key.site
-        call = Call(path, number)
-        context.in_backward_of = call if role is Role.OUTPUT else self._callers[call]
-        site = Site(
-            GRADIENT_OF[role], path, number, (context.passes, self._turns[key, context.passes])
-        )
-        self._turns[key, context.passes] += 1
+        context, site = self._context, self._context.pass_gradient(key)
         if arrays.is_plain(gradient):
             return self._see_gradient(site, key.slot, gradient)
         with context.aside():

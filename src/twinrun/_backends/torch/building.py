@@ -1,13 +1,12 @@
 """From a case to a job: call its functions, and check what they return."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -132,12 +131,7 @@ class Loaded:
         with self.surroundings.active():
             flags.seed_all(cases.seed_for(self.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
-        cases.check_batch(self.name, step, batch)
-        if not self.case.step and isinstance(batch[0], np.ndarray | None):
-            raise UsageError(
-                f"{self.name}: batch({step}) returned {cases.describe(batch[0])} as its inputs. "
-                "Return a tensor, a tuple of arguments or a dict of keywords."
-            )
+        cases.check_batch(self.name, step, batch, takes_arrays=bool(self.case.step))
         self._batch = step, tuple(batch)
         return self._batch[1]
 
@@ -150,8 +144,10 @@ class Loaded:
             model = self._call_model()
             if self._shares_model is None:
                 # The later one is used, since model() may have left it in a global.
-                earlier, model = model, self._call_model()
-                self._shares_model = _overlap(earlier, model)
+                earlier = _Remains(model)
+                del model
+                model = self._call_model()
+                self._shares_model = earlier.overlaps(model)
                 del earlier
             lines = describe.sources(model, births)
             if self.function and isinstance(model, Wrapper):
@@ -222,24 +218,10 @@ class Loaded:
 
     def _add_optimizers(self, job: Job, variants: Sequence[Variant]) -> None:
         case = self.case
-        if case.optimizer:
-            made = users_code(Phase.STATE, case.optimizer, job.model.parameters())
-            job.optimizers = {"optimizer": self._checked(made, "optimizer(params)")}
-        elif case.optimizers:
-            several = users_code(Phase.STATE, case.optimizers, job.model)
-            if not isinstance(several, Mapping) or not several:
-                raise UsageError(
-                    f"{self.name}: optimizers(model) returned {cases.describe(several)}, not a "
-                    'dict of optimizers. Return them by name: {"main": optimizer}.'
-                )
-            job.optimizers = {n: self._checked(o, "optimizers(model)") for n, o in several.items()}
-        weights = {id(weight) for weight in job.model.parameters()}
-        held = held_by(job.optimizers.values()).keys()
-        if held and not held & weights:
-            raise UsageError(
-                f"{self.name}: the optimizer holds none of the model's weights. "
-                "Build it from the function's argument, not from a model made elsewhere."
-            )
+        made = cases.make_optimizers(self.name, case, job.model, private.TORCH_FOLDER)
+        function = "optimizer(params)" if case.optimizer else "optimizers(model)"
+        job.optimizers = {name: self._checked(one, function) for name, one in made.items()}
+        cases.check_held(self.name, job.model, held_by(job.optimizers.values()))
         for variant in variants:
             job.optimizers = {n: variant.wrap_optimizer(o) for n, o in job.optimizers.items()}
         for optimizer in job.optimizers.values() if case.scheduler else ():
@@ -271,14 +253,23 @@ def _set_mode(model: nn.Module, case: Case) -> None:
         model.train(training)
 
 
-def _overlap(first: nn.Module, second: nn.Module) -> bool:
-    def parts(model: nn.Module) -> set[int]:
-        tensors = [
-            t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)
-        ]
-        memory = {
-            t.untyped_storage().data_ptr() for t in tensors if arrays.is_plain(t) and t.numel()
-        }
-        return {id(module) for module in model.modules()} | memory
+def _storages(model: nn.Module) -> list[torch.UntypedStorage]:
+    tensors = (t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t))
+    return [t.untyped_storage() for t in tensors if arrays.is_plain(t) and t.numel()]
 
-    return bool(parts(first) & parts(second))
+
+class _Remains:
+    """What is left of a model once it is dropped, so that two need not fit in memory at once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules, self._storages = (
+            WeakValueDictionary({id(m): m for m in model.modules()}),
+            WeakSet(_storages(model)),
+        )
+        # Memory that is lent, as by NumPy, outlives its storage.
+        self._lent = [storage for storage in self._storages if not storage.resizable()]
+
+    def overlaps(self, model: nn.Module) -> bool:
+        addresses = {storage.data_ptr() for storage in self._storages}
+        shares_memory = any(storage.data_ptr() in addresses for storage in _storages(model))
+        return shares_memory or any(id(module) in self._modules for module in model.modules())

@@ -1,6 +1,6 @@
-"""What the parts of one run share: the hook, and where in the step it is."""
+"""What the parts of one PyTorch run share."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,62 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinrun._backends.shared.context import Escape, StepContext
 from twinrun._backends.torch import arrays, private
 from twinrun._backends.torch.dataflow import Dataflow
 from twinrun._report import Phase
-from twinrun._side import (
-    Array,
-    Call,
-    Failure,
-    Hook,
-    Keep,
-    Key,
-    OperatorStats,
-    Plan,
-    Site,
-    Stored,
-)
-
-
-class Escape(BaseException):
-    """Carries one of twinrun's own errors past the `except Exception` of the user's code."""
+from twinrun._side import Array, Failure, Keep, Key, Site, Stored
 
 
 @dataclass
-class RunContext:
-    hook: Hook
-    plan: Plan
-    phase: Phase = Phase.FORWARD
-    calls: list[Call] = field(default_factory=list)  # the hooked calls in progress
-    passes: int = 0  # backward passes begun
-    in_backward_of: Call | None = None
-    failed_in: tuple[BaseException, str] | None = None
+class RunContext(StepContext):
     loss_scale: float = 1.0  # a GradScaler's, which is divided out of what the hook sees
     autocast: torch.dtype | None = None  # around an outermost call
     casts: Counter[torch.dtype | None] = field(default_factory=Counter)  # around the inner calls
     bridges: list[Tensor] = field(default_factory=list)
     results: set[object] = field(default_factory=set)  # the places of a function's outputs
     spared: list[tuple[str, Tensor, int]] = field(default_factory=list)  # its inputs, and versions
-    stats: dict[str | None, OperatorStats] = field(
-        default_factory=lambda: defaultdict(OperatorStats)
-    )
     dataflow: Dataflow | None = None
     asides: int = 0  # of those that have begun and not ended
 
     @property
-    def call(self) -> Call | None:
-        if self.calls:
-            return self.calls[-1]
-        return self.in_backward_of if private.in_backward() else None
+    def in_backward(self) -> bool:
+        return private.in_backward()
 
     @property
     def cast(self) -> torch.dtype | None:
         """The type of an autocast around the model, or around most of its layers."""
         return self.autocast or max(self.casts, key=self.casts.__getitem__, default=None)
-
-    def current_stats(self) -> OperatorStats:
-        call = self.call
-        return self.stats[call.path if call else None]
 
     def aside(self) -> AbstractContextManager[None]:
         """For twinrun's own work in the middle of the user's step."""

@@ -59,8 +59,5 @@ class Copied:
     def redirecting(self) -> Iterator[None]:
         """An operation on an original weight or buffer works on its copy."""
         copies = dict(zip(map(id, self._tensors[0]), self._tensors[1], strict=True))
-        with (
-            _Redirected(copies),
-            versions.function_arguments_mapped(lambda a: _swapped(a, copies)),
-        ):
+        with _Redirected(copies), versions.function_arguments_mapped(lambda a: _swapped(a, copies)):
             yield

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,7 +18,14 @@ from torch import Tensor
 
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, attention, private
-from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, tensors_in
+from twinrun._backends.torch.operators import (
+    Arguments,
+    Facts,
+    Keywords,
+    facts,
+    map_arguments,
+    tensors_in,
+)
 from twinrun._side import Entry, Key, Stored
 
 _LARGEST_CONSTANT = 1 << 24  # elements; a larger one is not worth a copy in every run
@@ -92,13 +100,35 @@ class _Memory:
     is_exposed: bool = False
 
 
-def written(known: Facts, args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    """The tensors that a call writes to. Batch norm does not declare its running statistics."""
-    names = known.written
-    if "running_mean" in known.names and "backward" not in known.name:
-        names = names | {"running_mean", "running_var"}
-    named = known.named(args, kwargs) if names else {}
-    return [*tensors_in([value for name, value in named.items() if name in names])]
+class _Kind(NamedTuple):
+    """What an operator does to memory."""
+
+    written: tuple[str, ...]
+    unread: tuple[str, ...]  # arguments of which it takes only the layout
+    moves_values: bool  # a write of its does more than change a view
+    is_in_sight: bool  # its name and arguments say what it gives
+
+
+@cache
+def _kind(operator: private.Operator) -> _Kind:
+    known = facts(operator)
+    # Batch norm does not declare that it writes them, and a fused RMS norm's eps follows the type.
+    statistics = () if "backward" in known.name else ("running_mean", "running_var")
+    is_standard = operator.namespace == "aten" and "rms_norm" not in known.name
+    return _Kind(
+        tuple(name for name in known.names if name in known.written or name in statistics),
+        ("out", "self") if _FILLS.fullmatch(known.name) else ("out",),
+        torch.Tag.inplace_view not in operator.tags,
+        is_standard and not _BLANKS.fullmatch(known.name),
+    )
+
+
+def written(operator: private.Operator, args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    """The tensors that a call writes to."""
+    if not (names := _kind(operator).written):
+        return []
+    named = facts(operator).named(args, kwargs)
+    return [*tensors_in([named.get(name) for name in names])]
 
 
 class Dataflow:
@@ -195,20 +225,20 @@ class Dataflow:
         if known.name == "detach":
             return run(*args, **kwargs)
         inputs: list[Origin | None] = []
-        unread = ("out", "self") if _FILLS.fullmatch(known.name) else ("out",)
+        kind = _kind(operator)
 
         def note(name: str, value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
             is_written = name in known.written
             inputs.append(
-                self._to_be_filled(value, is_written) if name in unread else self.origin(value)
+                self._to_be_filled(value, is_written) if name in kind.unread else self.origin(value)
             )
             return inputs[-1]
 
         noted = map_arguments(known, args, kwargs, note)
         result = run(*args, **kwargs)
-        changed = written(known, args, kwargs)
+        changed = written(operator, args, kwargs)
         made = [*tensors_in(result), *changed]
         if known.seeded and (
             "attention" not in known.name or attention.drops(known, known.named(args, kwargs))
@@ -218,15 +248,15 @@ class Dataflow:
             origins: list[Origin | None] = [self._constant(made[0]) if is_noise else None] * len(
                 made
             )
-        elif None in inputs or not _is_in_sight(operator, known):
+        elif None in inputs or not kind.is_in_sight:
             origins = [None] * len(made)
         else:
             operation = Operation(next(self._order), operator, *noted, [*filter(None, inputs)])
             origins = [Result(operation, number) for number in range(len(made))]
-        for tensor in () if torch.Tag.inplace_view in operator.tags else changed:
+        for tensor in changed if kind.moves_values else ():
             is_aliased = isinstance(origins[0], Result)
             self._find(tensor)[0].writes.append(origins[0] if is_aliased else None)
-        for tensor, origin in zip(made, origins, strict=True):
+        for tensor, origin in {id(t): (t, o) for t, o in zip(made, origins, strict=True)}.values():
             self.bind(tensor, origin)
         return result
 
@@ -251,9 +281,3 @@ class Dataflow:
             for name in _WAYS_OUT:
                 stack.enter_context(patched(Tensor, name, noticing(getattr(Tensor, name))))
             yield self
-
-
-def _is_in_sight(operator: private.Operator, known: Facts) -> bool:
-    """Whether its name and arguments say what it gives. A fused RMS norm's eps follows the type."""
-    is_standard = operator.namespace == "aten" and "rms_norm" not in known.name
-    return is_standard and not _BLANKS.fullmatch(known.name)

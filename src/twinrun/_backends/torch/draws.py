@@ -16,13 +16,7 @@ import torch
 from torch import Tensor
 
 from twinrun._backends.torch import attention, private
-from twinrun._backends.torch.operators import (
-    Arguments,
-    Facts,
-    Keywords,
-    map_arguments,
-    map_results,
-)
+from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, map_results
 from twinrun._side import Draw, OperatorStats
 
 _FILLS = {"uniform_", "normal_", "exponential_", "cauchy_", "log_normal_", "geometric_"}

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from twinrun._backends.torch import arrays
-from twinrun._backends.torch.operators import (
-    Arguments,
-    Facts,
-    Keywords,
-    map_arguments,
-    map_results,
-)
+from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, map_results
 
 _TF32_STEPS = 2.0**11
 

@@ -15,6 +15,7 @@ from twinrun._backends.torch import private
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Terms = Callable[[Arguments, Any], float]
+_LISTS, _ITEMS = (list, tuple), (Tensor, type(None))  # a union would be built at each use
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,15 @@ def map_arguments(
     """Apply `change(name, value)` to each argument, and to each item of those that are lists."""
 
     def each(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor | None):
+        if isinstance(value, _LISTS) and value and isinstance(value[0], _ITEMS):
             return [change(name, item) for item in value]
         return change(name, value)
 
-    return (
-        tuple(each(name, value) for name, value in zip(known.names, args, strict=False)),
-        {name: each(name, value) for name, value in kwargs.items()},
-    )
+    return tuple(map(each, known.names, args)), {name: each(name, v) for name, v in kwargs.items()}
 
 
 def map_results(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(result, list | tuple):
+    if isinstance(result, _LISTS):
         return type(result)(map_results(item, change) for item in result)
     return change(result) if isinstance(result, Tensor) else result
 
@@ -79,13 +77,13 @@ def map_results(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, _LISTS):
         for item in value:
             yield from tensors_in(item)
 
 
 def first_tensor(result: Any) -> Tensor | None:
-    if isinstance(result, list | tuple):
+    if isinstance(result, _LISTS):
         return next((item for item in result if isinstance(item, Tensor)), None)
     return result if isinstance(result, Tensor) else None
 

@@ -219,4 +219,4 @@ class _Evaluation:
             )
         if stats.not_upcasted:
             raise _Unknown
-        return [*tensors_in(result), *written(known, args, kwargs)]
+        return [*tensors_in(result), *written(operator, args, kwargs)]

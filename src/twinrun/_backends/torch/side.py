@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._backends.shared.cases import STEP_STREAM, quietly, seed_for
+from twinrun._backends.shared.context import unwrapping_escapes
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.shared.undo import Changes
 from twinrun._backends.torch import arrays, describe, devices, flags, private, trees, versions
 from twinrun._backends.torch.boundaries import Boundaries
 from twinrun._backends.torch.building import Loaded
-from twinrun._backends.torch.context import Escape, RunContext
+from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.draws import Draws
 from twinrun._backends.torch.engines.base import TorchEngine
 from twinrun._backends.torch.engines.listing import listed
@@ -31,16 +32,11 @@ from twinrun._backends.torch.training import Training
 from twinrun._backends.torch.upcast import Upcast
 from twinrun._backends.torch.variants.base import Variant
 from twinrun._case import has_backward
-from twinrun._errors import (
-    Unavailable,
-    UsageError,
-    is_out_of_room,
-    user_traceback,
-)
+from twinrun._errors import Unavailable, UsageError, is_out_of_room, user_traceback
 from twinrun._graph import Float64
 from twinrun._messages import Message, Note, Reason
 from twinrun._opening import Convention
-from twinrun._report import Phase, some
+from twinrun._report import some
 from twinrun._side import (
     REWINDS,
     Draw,
@@ -298,56 +294,44 @@ class TorchSide:
             return context.hook.draw(context.call, requested, fresh)
 
         draws = Draws(seed, choose)
-        try:
-            with ExitStack() as stack:
-                for variant in self._all_variants:
-                    stack.enter_context(variant.running(job, wide=upcast is not None))
-                if not plan.tf32:
-                    stack.enter_context(flags.using(versions.tf32_switches(False)))
-                stack.enter_context(self._loaded.noting_compile())
-                if self._loaded.compiles:
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                if upcast:
-                    stack.enter_context(upcast.same_function())
-                stack.enter_context(Boundaries(job, context).hooked())
-                stack.enter_context(training.hooked())
-                if plan.listing:
-                    stack.enter_context(listed(plan.listing, job.model, self.engine))
-                if self.engine:
-                    stack.enter_context(self.engine.running(upcast, self._loaded.draws))
-                    upcast = upcast if self.engine.float64 is Float64.EXACT else None
-                # Some operators take another path under a dispatch mode, so an untouched run has
-                # one only if it must. The first step shows what the run draws, and its kernels.
-                noted = (
-                    not step if plan.passive else plan.depth != 0 or (plan.keep and not self.engine)
-                )
-                if noted or upcast or plan.round_to or self._loaded.draws:
-                    narrow = Narrow(plan.round_to) if plan.round_to else None
-                    stack.enter_context(
-                        Kernels(context, job.observed, draws, upcast, narrow, declared)
-                    )
-                if job.copied and job.copied.tensors_are_named:
-                    stack.enter_context(job.copied.redirecting())
-                flags.seed_all(seed)
-                try:
-                    returned = take_step(job, batch, context)
-                except (UsageError, Unavailable):
-                    raise
-                except (Exception, SystemExit) as error:
-                    return self._failure(error, context)
-                training.finish(returned)
-        except Escape as escape:
-            raise escape.__cause__ or escape from None
+        with unwrapping_escapes(), ExitStack() as stack:
+            for variant in self._all_variants:
+                stack.enter_context(variant.running(job, wide=upcast is not None))
+            if not plan.tf32:
+                stack.enter_context(flags.using(versions.tf32_switches(False)))
+            stack.enter_context(self._loaded.noting_compile())
+            if self._loaded.compiles:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if upcast:
+                stack.enter_context(upcast.same_function())
+            stack.enter_context(Boundaries(job, context).hooked())
+            stack.enter_context(training.hooked())
+            if plan.listing:
+                stack.enter_context(listed(plan.listing, job.model, self.engine))
+            if self.engine:
+                stack.enter_context(self.engine.running(upcast, self._loaded.draws))
+                upcast = upcast if self.engine.float64 is Float64.EXACT else None
+            # Some operators take another path under a dispatch mode, so an untouched run has
+            # one only if it must. The first step shows what the run draws, and its kernels.
+            noted = not step if plan.passive else plan.depth != 0 or (plan.keep and not self.engine)
+            if noted or upcast or plan.round_to or self._loaded.draws:
+                narrow = Narrow(plan.round_to) if plan.round_to else None
+                stack.enter_context(Kernels(context, job.observed, draws, upcast, narrow, declared))
+            if job.copied and job.copied.tensors_are_named:
+                stack.enter_context(job.copied.redirecting())
+            flags.seed_all(seed)
+            try:
+                returned = take_step(job, batch, context)
+            except (UsageError, Unavailable):
+                raise
+            except (Exception, SystemExit) as error:
+                return self._failure(error, context)
+            training.finish(returned)
         job.observed.update([REWINDS] if not job.function and draws.seeds.would_repeat() else [])
         return None
 
     def _failure(self, error: BaseException, context: RunContext) -> Failure:
-        path = context.failed_in[1] if context.failed_in and context.failed_in[0] is error else None
-        phase = context.phase
-        if path is None and phase is Phase.BACKWARD and context.in_backward_of:
-            path = context.in_backward_of.path
-        elif path is None and phase is Phase.FORWARD and self._job.case.step:
-            phase = Phase.LOSS  # in the user's step, outside the model
+        phase, path = context.place_of(error, self._job.case.step is not None)
         unsupported = (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
             or is_out_of_room(str(error))

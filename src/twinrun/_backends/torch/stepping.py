@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from twinrun._backends.shared.cases import describe
+from twinrun._backends.shared import cases
+from twinrun._backends.shared.context import Pruned
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.splitting import split
-from twinrun._backends.torch.training import Pruned
 from twinrun._case import has_backward
-from twinrun._errors import UsageError
 from twinrun._report import Phase
 
 
@@ -40,7 +40,7 @@ def take_step(job: Job, batch: Any, context: RunContext) -> Any:
     if context.plan.update and not job.pruned:
         context.phase = Phase.UPDATE
         for scheduler in job.schedulers:
-            _advance(job, scheduler, returned)
+            cases.advance(job.name, scheduler, returned, ReduceLROnPlateau)
     return returned
 
 
@@ -74,31 +74,8 @@ def _forward_and_back(job: Job, batch: Any, share: float, context: RunContext) -
     if not job.case.loss:
         return []
     context.phase = Phase.LOSS
-    loss = _checked(job, job.case.loss(output, batch[1]))
+    cases.check_loss(job.name, loss := job.case.loss(output, batch[1]), Tensor)
     del output
     loss = loss if share == 1 else loss * share
     loss.backward()
     return [loss.detach()]
-
-
-def _checked(job: Job, loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor):
-        raise UsageError(
-            f"{job.name}: loss(output, target) returned {describe(loss)}, not a tensor. "
-            "Return the loss as a tensor, without .item()."
-        )
-    if loss.numel() != 1:
-        raise UsageError(
-            f"{job.name}: loss(output, target) returned a tensor of shape {list(loss.shape)}, "
-            "not one number. Reduce it, with .mean() for example."
-        )
-    return loss
-
-
-def _advance(job: Job, scheduler: Any, loss: Any) -> None:
-    if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        scheduler.step()
-    elif loss is None:
-        raise UsageError(f"{job.name}: ReduceLROnPlateau needs a loss. Have step() return it.")
-    else:
-        scheduler.step(loss.item() if isinstance(loss, Tensor) else loss)

@@ -1,7 +1,6 @@
 """Hook the backward passes and optimizer steps of a training step that twinrun does not own."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinrun._backends.shared.context import Pruned
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, private, sharding
 from twinrun._backends.torch.context import RunContext
@@ -22,10 +22,6 @@ _NOT_SETTINGS = {"params", "initial_lr", "decoupled_weight_decay", *_KERNEL_CHOI
 _RETAINED = {"retain_graph": True}
 
 
-class Pruned(BaseException):
-    """Ends a user's step at its first backward pass."""
-
-
 class Training:
     def __init__(self, job: Job, context: RunContext, before_update: Callable[[], None]) -> None:
         self._job, self._context, self._before_update = job, context, before_update
@@ -33,7 +29,6 @@ class Training:
             n: w for n, w in job.weights().items() if arrays.is_plain(sharding.local(w))
         }
         self._names = {id(weight): name for name, weight in self._weights.items()}
-        self._updates: Counter[str] = Counter()
         self._losses: list[Tensor] = []
         self._next_scale = 1.0
         self._updating = False
@@ -211,8 +206,16 @@ class Training:
         for group in optimizer.param_groups:
             described = _describe(sharding.worker_of(optimizer), group)
             for name in filter(None, (self._names.get(id(w)) for w in group["params"])):
-                weights.append((Site(Role.APPLIED_GRADIENT, name, self._updates[name]), described))
-                self._updates[name] += 1
+                weights.append(
+                    (
+                        Site(
+                            Role.APPLIED_GRADIENT,
+                            name,
+                            self._context.count((Role.APPLIED_GRADIENT, name)),
+                        ),
+                        described,
+                    )
+                )
         for site, _ in weights if with_gradients else ():
             self._see_gradient(site, 1.0 if scale is None else float(scale))
         return weights

@@ -10,13 +10,7 @@ from torch import Tensor
 from twinrun._backends.shared import constants
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, flags, private, versions
-from twinrun._backends.torch.operators import (
-    Arguments,
-    Facts,
-    Keywords,
-    map_arguments,
-    map_results,
-)
+from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, map_results
 from twinrun._side import OperatorStats
 
 # Counters and scales that fused kernels insist on having in float32, which holds them exactly.

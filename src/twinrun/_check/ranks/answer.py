@@ -19,13 +19,7 @@ from twinrun._errors import UsageError
 from twinrun._judge.verdict import diverged, inconclusive
 from twinrun._messages import Message
 from twinrun._render.json import report_from
-from twinrun._report import (
-    Finding,
-    Report,
-    Verdict,
-    on_ranks,
-    with_detail,
-)
+from twinrun._report import Finding, Report, Verdict, on_ranks, with_detail
 from twinrun._trace.folder import Reader
 
 

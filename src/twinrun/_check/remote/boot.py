@@ -18,6 +18,7 @@ if __name__ == "__main__":
         _spec: Any = importlib.util.spec_from_file_location("twinrun", _PACKAGE + "/__init__.py")
         sys.modules["twinrun"] = importlib.util.module_from_spec(_spec)
         _spec.loader.exec_module(sys.modules["twinrun"])
+        importlib.import_module("ml_dtypes")
         _host = importlib.import_module("twinrun._check.remote.host")
     except ImportError as error:
         _outgoing.write(b"lacks " + str(error.name).encode() + b"\n")

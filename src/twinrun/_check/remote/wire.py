@@ -17,8 +17,9 @@ from typing import IO, Any
 import ml_dtypes  # noqa: F401  (gives NumPy the names of its types)
 import numpy as np
 
+from twinrun._dtypes import named_type
 from twinrun._errors import Unavailable, UsageError
-from twinrun._side import Array, Failed, Optimizer, Plan, Shape, Snapshot
+from twinrun._side import Array, Failed, Optimizer, Plan, Run, Shape, Snapshot
 from twinrun._trace.store import raw_bytes
 
 _LENGTH = struct.Struct("<Q")
@@ -58,7 +59,7 @@ class Far:
 class _FarStored(Far):
     def __init__(self, peer: "Peer", number: int, digest: bytes, shape: Shape, dtype: str) -> None:
         super().__init__(peer, number)
-        self.digest, self.shape, self.dtype = digest, shape, np.dtype(dtype)
+        self.digest, self.shape, self.dtype = digest, shape, named_type(dtype)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Reply:
 
 
 def _array(content: bytes, dtype: str, shape: Shape) -> Array:
-    return np.frombuffer(bytearray(content), dtype).reshape(shape)
+    return np.frombuffer(bytearray(content), named_type(dtype)).reshape(shape)
 
 
 class _Pickler(pickle.Pickler):
@@ -111,6 +112,8 @@ class _Pickler(pickle.Pickler):
             return Snapshot, (dict(value.arrays), Lent(value.private))
         if isinstance(value, Plan) and value.keep:
             return partial(replace, keep=Lent(value.keep)), (replace(value, keep=None),)
+        if isinstance(value, Run) and value.segments:
+            return replace(value, segments=None).__reduce__()  # they hold this process's operators
         if isinstance(value, Optimizer) and not isinstance(value.code, str):
             return Optimizer, (value.name, value.kind, repr(value.code), value.settings)
         return NotImplemented

@@ -21,22 +21,10 @@ from twinrun._compare.recorded.lineup import ending_of
 from twinrun._compare.recorded.replaying import STOPPED
 from twinrun._compare.sides import Options, Progress, failure_finding
 from twinrun._errors import UsageError, short_path
-from twinrun._judge.verdict import (
-    inconclusive,
-    nothing_compared,
-    with_doubt,
-    with_findings,
-)
+from twinrun._judge.verdict import inconclusive, nothing_compared, with_doubt, with_findings
 from twinrun._messages import Message, Note, Reason
 from twinrun._render.json import report_from
-from twinrun._report import (
-    Phase,
-    Report,
-    add_notes,
-    agrees,
-    count,
-    some,
-)
+from twinrun._report import Phase, Report, add_notes, agrees, count, some
 from twinrun._script import CRASH, FINAL_STATE, LATER_STEPS, TAKEN
 from twinrun._secrets import masked_words
 from twinrun._side import Failure

@@ -34,20 +34,9 @@ from twinrun._errors import CannotRun, Unavailable
 from twinrun._graph import Aim, Arrays, Drawing, Engine, Files, Pass
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._judge.verdict import (
-    DIFFERENCES_IGNORED,
-    Unseen,
-    quantized,
-    undecidable,
-)
+from twinrun._judge.verdict import DIFFERENCES_IGNORED, Unseen, quantized, undecidable
 from twinrun._messages import Note, Reason
-from twinrun._report import (
-    Finding,
-    Phase,
-    Report,
-    headline,
-    some,
-)
+from twinrun._report import Finding, Phase, Report, headline, some
 from twinrun._side import Side
 from twinrun._trace.store import Store
 

@@ -16,14 +16,13 @@ from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._graph import Float64
 from twinrun._judge import limits
 from twinrun._judge.outer import Reading, judge_rough_float64, read, read_update, went_away
-from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge
+from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, judge
 from twinrun._report import Phase
 from twinrun._side import Key
 from twinrun._trace.store import Store
 from twinrun._trace.trace import loaded
 
 OUTER = Scope(depth=0, inputs_after=True)
-_FINE = (Outcome.ROUNDING, Outcome.LONG_SUM)
 
 
 class Outer:
@@ -125,7 +124,7 @@ def _nudge(
             if now is None or went_away(doubtful[key], now):
                 rulings[key] = replace(rulings[key], outcome=Outcome.ROUNDING)
                 del tries[key]
-            elif now.ruling.outcome in _FINE:
+            elif now.ruling.outcome in CLEARED:
                 # The very same error is not excused by a floor that a flip has swollen.
                 swollen = (now.ruling.floors or 0) < limits.UNSTEADY_SHARE * (
                     rulings[key].floors or 0

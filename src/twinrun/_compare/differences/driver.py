@@ -30,14 +30,7 @@ from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.slopes import Slope
 from twinrun._judge.verdict import DIFFERENCES_IGNORED, not_repeatable, undecidable
 from twinrun._messages import Note, Reason
-from twinrun._report import (
-    Finding,
-    Phase,
-    Report,
-    Verdict,
-    count,
-    some,
-)
+from twinrun._report import Finding, Phase, Report, Verdict, count, some
 from twinrun._side import GRADIENT_OF, Failure, Key, Learner, Plan, Role
 from twinrun._trace.store import Store
 

@@ -10,13 +10,7 @@ from twinrun._judge import limits
 from twinrun._judge.distance import ratio
 from twinrun._judge.verdict import Evidence, conclude, undecidable
 from twinrun._messages import Message, Note, Reason
-from twinrun._report import (
-    Coverage,
-    Finding,
-    Phase,
-    Report,
-    count,
-)
+from twinrun._report import Coverage, Finding, Phase, Report, count
 from twinrun._side import ModelStructure
 from twinrun._trace.golden import Golden, Row
 

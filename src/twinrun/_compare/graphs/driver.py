@@ -36,16 +36,7 @@ from twinrun._judge.verdict import (
     undecidable,
 )
 from twinrun._messages import Message, Note, Reason
-from twinrun._report import (
-    Coverage,
-    Finding,
-    Phase,
-    Report,
-    agrees,
-    count,
-    headline,
-    some,
-)
+from twinrun._report import Coverage, Finding, Phase, Report, agrees, count, headline, some
 from twinrun._side import Failed
 from twinrun._trace.store import digest
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from twinrun._compare.constants import changed_constants
 from twinrun._compare.graphs.matching import Ran, changed_meaning, match
 from twinrun._compare.slots import same_kind
+from twinrun._dtypes import finfo
 from twinrun._graph import Arrays, Node, Wide
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, is_near, size, unit
@@ -304,7 +304,7 @@ def _rounded(array: Array, narrow: np.dtype[Any]) -> Array:
     """A float array in a narrower type. A mask stays finite, as converters keep it."""
     if not is_float(array.dtype):
         return array
-    largest = float(ml_dtypes.finfo(narrow).max)
+    largest = float(finfo(narrow).max)
     with np.errstate(all="ignore"):
         return np.where(np.isfinite(array), array.clip(-largest, largest), array).astype(narrow)
 

@@ -15,10 +15,7 @@ from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, jud
 from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
 from twinrun._judge.update import judge_update
 from twinrun._report import Phase
-from twinrun._side import (
-    VALUE_OF,
-    Role,
-)
+from twinrun._side import VALUE_OF, Role
 from twinrun._trace.store import Store
 from twinrun._trace.trace import loaded
 

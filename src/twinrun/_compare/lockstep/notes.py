@@ -17,13 +17,7 @@ from twinrun._judge.distance import is_float, unit
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._judge.verdict import DIFFERENCES_IGNORED
 from twinrun._messages import Message, Note
-from twinrun._report import (
-    Coverage,
-    Phase,
-    count,
-    module_name,
-    some,
-)
+from twinrun._report import Coverage, Phase, count, module_name, some
 from twinrun._side import AFTERWARDS
 
 
@@ -45,9 +39,15 @@ class Tally:
         self._lists: dict[Message, list[str]] = {}
         self._notes: list[Message] = []
         self._upcasts = True
+        self._rates: set[frozenset[object]] = set()  # those of each step
         self._blamed: set[str | None] = set()
         self.lost_updates = LostUpdates()
         self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
+
+    @property
+    def rates_stood_still(self) -> bool:
+        """Whether there were updates, and all steps had the same learning rates."""
+        return len(self._rates) == 1 and all(self._rates)
 
     def add_given(self, step: int, phase: Phase, given: list[Given]) -> list[Given]:
         """Count the tensors, and give back those that are not ignored."""
@@ -83,6 +83,8 @@ class Tally:
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
         self.lost_updates.add(trial, tensors)
         self.steps += 1
+        optimizers = trial.recording.trace.optimizers.values()
+        self._rates.add(frozenset(optimizer.settings.get("lr") for optimizer in optimizers))
         self.tensors += len(tensors)
         made = (t for t in tensors if not t.key.slot.endswith(AFTERWARDS))
         self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in made)

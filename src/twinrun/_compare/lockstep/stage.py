@@ -12,11 +12,7 @@ from twinrun._compare.lockstep.repacked import Unmatched
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.pairing import Pairing
 from twinrun._judge import limits
-from twinrun._side import (
-    Draw,
-    OperatorStats,
-    Plan,
-)
+from twinrun._side import Draw, OperatorStats, Plan
 from twinrun._trace.store import Digests, Store
 
 

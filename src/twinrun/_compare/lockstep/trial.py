@@ -15,17 +15,7 @@ from twinrun._judge.distance import Norms, is_float, size
 from twinrun._judge.ruling import Context, Outcome, Ruling
 from twinrun._judge.update import changed_settings, cost_of_rounding
 from twinrun._report import Phase
-from twinrun._side import (
-    VALUE_OF,
-    Array,
-    Entry,
-    Failure,
-    Key,
-    OperatorStats,
-    Role,
-    Run,
-    Stored,
-)
+from twinrun._side import VALUE_OF, Array, Entry, Failure, Key, OperatorStats, Role, Run, Stored
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Source, arranged
 

@@ -19,15 +19,7 @@ from twinrun._judge.distance import is_near
 from twinrun._judge.verdict import undecidable
 from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
-from twinrun._report import (
-    Phase,
-    Report,
-    count,
-    module_name,
-    notes_of,
-    some,
-    with_notes,
-)
+from twinrun._report import Phase, Report, count, module_name, notes_of, some, with_notes
 from twinrun._side import Entry, Shape, Snapshot
 
 # The starting state of the reference and of the port, when they are built from another seed.

@@ -185,7 +185,9 @@ class Replayed(Lockstep):
         )
         # One that is advanced for each rank or each part of a batch counts in other units.
         keeps_pace = reference.get("last_epoch") == candidate.get("last_epoch")
-        self._scheduled = (reference, candidate) if keeps_pace else ({}, {})
+        self._scheduled = (
+            (reference, candidate) if keeps_pace or not (reference and candidate) else ({}, {})
+        )
         if is_first:
             self._compare_tying(number)
         if is_first and number > self._first:

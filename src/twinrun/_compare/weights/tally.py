@@ -14,13 +14,7 @@ from twinrun._judge.distance import distance, is_float, unit
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._judge.verdict import Evidence, Unseen, conclude
 from twinrun._messages import Message, Note
-from twinrun._report import (
-    Coverage,
-    Finding,
-    Phase,
-    Report,
-    some,
-)
+from twinrun._report import Coverage, Finding, Phase, Report, some
 
 # Looking for a pattern costs many passes over a tensor, so only the first findings get one.
 _EXPLAINED, _ELEMENTS_EXPLAINED = 8, 1 << 22

@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
+from twinrun._dtypes import name_of
 from twinrun._judge.distance import is_float
 from twinrun._judge.stored import how_far_beyond, same_bits
 from twinrun._report import count
@@ -14,9 +14,7 @@ from twinrun._secrets import is_secret_name, masked
 from twinrun._side import Array
 from twinrun._weights import Entry, Quantized, writable
 
-_SHORT_INTEGERS = {
-    np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4")
-}
+_SHORT_INTEGERS = ("int2", "uint2", "int4", "uint4")
 _SHOWN = 60  # characters of a text
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")  # as a key is, under whatever name
 
@@ -85,7 +83,7 @@ def _plain(array: Array) -> Array:
     """In this machine's byte order, with a complex number as a pair."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype in _SHORT_INTEGERS:
+    if name_of(array.dtype) in _SHORT_INTEGERS:
         return array.astype(np.int8)
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 

@@ -3,55 +3,46 @@
 import os
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from twinrun._backends.paddle import private
 from twinrun._backends.paddle.job import Job, Layer
+from twinrun._backends.shared.engines import BaseEngine
 from twinrun._errors import CannotRun, Unavailable, user_traceback
-from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
-from twinrun._messages import Message, Reason
+from twinrun._graph import Aim, Files, Float64, Pass
+from twinrun._messages import Reason
 
 _LONGEST_ERROR = 12  # lines; Paddle's may hold a whole program
 
 
-class PaddleEngine:
+class PaddleEngine(BaseEngine):
+    """A program draws from Paddle's generator as the dynamic graph does."""
+
     float64 = Float64.COSTLY
-    upcasted_all = True
-    shares_draws = True  # a program draws from Paddle's generator as the dynamic graph does
-    has_own_weights = quantized = False
-    parts: Sequence[str] = ()
-    free_axes: Sequence[Any] = ()
-    notes: Sequence[Message] = ()
-    covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str] = frozenset()) -> None:
-        self._always_off, self._aim, self.wide = off, Aim(), False
+        super().__init__(off)
+        self.wide = False
         self.made: dict[Any, Any] = {}  # by whatever would make another program
         self.known: list[Pass] = []
-        self.graphs: tuple[Sequence[Node], Sequence[Node]] = (), ()
         self.log = ""
-        self.lacking: dict[str, Sequence[str]] = {}
 
     def attach(self, job: Job) -> None:
         self.job = job
 
-    @property
-    def off(self) -> frozenset[str]:
-        return self._always_off | self._aim.off
-
     @contextmanager
     def aimed(self, aim: Aim) -> Iterator[None]:
-        before, self._aim, self.made = (self._aim, self.made), aim, {}
+        before, self.aim, self.made = (self.aim, self.made), aim, {}
         try:
             yield
         finally:
-            self._aim, self.made = before
+            self.aim, self.made = before
 
     @contextmanager
     def running(self, wide: bool) -> Iterator[None]:
-        if self._aim.parts is not None:
+        if self.aim.parts is not None:
             raise Unavailable(Reason.CANNOT_RUN("a Paddle program is not cut into parts"))
         self.wide = wide
         with self.logged():
@@ -87,23 +78,8 @@ class PaddleEngine:
             text = "\n".join(line for line in lines[-_LONGEST_ERROR:] if line.strip())
             raise CannotRun(f"{way} cannot capture the model\n{text}") from None
 
-    def takes(self, path: str, outermost: bool) -> bool:
-        return path in self._aim.modules if self._aim.modules else outermost
-
     def call(self, layer: Layer, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
-
-    def evidence(self) -> str:
-        raise NotImplementedError
-
-    def holds_for(self, shapes: Sequence[tuple[int, ...]]) -> bool:
-        return True
-
-    def is_meant(self, path: str) -> bool:
-        return True
-
-    def why_left_out(self) -> str:
-        return ""
 
     def passes(self) -> Sequence[Pass]:
         return self.known
@@ -114,13 +90,6 @@ class PaddleEngine:
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
         return ["it differs with every pass off, too"] if self.known and not passes else []
-
-    def drawing(self, culprit: str | None) -> Drawing:
-        def marked(nodes: Sequence[Node]) -> list[str]:
-            inside = f"{culprit}."
-            return [n.name for n in nodes if culprit and f"{n.module}.".startswith(inside)]
-
-        return Drawing(*self.graphs, (marked(self.graphs[0]), marked(self.graphs[1])))
 
     def reproducer(self, limit: float, summary: str) -> Files | None:
         return None

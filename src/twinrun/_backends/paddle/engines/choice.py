@@ -7,10 +7,11 @@ from twinrun._backends.paddle.engines.base import PaddleEngine
 from twinrun._backends.paddle.engines.inference import Predicting
 from twinrun._backends.paddle.engines.program import Form, Programmed
 from twinrun._backends.paddle.engines.static import AsWritten, Translated
+from twinrun._backends.settings import Settings
 from twinrun._errors import UsageError
 
 
-def engine_for(made: Sequence[variants.Variant]) -> PaddleEngine:
+def engine_for(made: Sequence[Settings]) -> PaddleEngine:
     """With none that runs a graph, it is the case's own use of `to_static`."""
     asked = [variant for variant in made if variant.opaque and not variant.hooked]
     if len(asked) > 1:

@@ -85,12 +85,12 @@ class Predicting(PaddleEngine):
         self.known = [Pass(name, times) for name, times in fired.items() if name not in _NEEDED]
         before = folder / "model.json"
         after = folder / "_optimized.json" if weights.exists() else before
-        self.graphs = pir.nodes_in(before, layer, path), pir.nodes_in(after, layer, path)
+        self.drawn = pir.nodes_in(before, layer, path), pir.nodes_in(after, layer, path)
         return predictor
 
     def evidence(self) -> str:
         fired = count(sum(one.fired for one in self.known), "pass", "passes")
-        observed = count(sum(node.kind.startswith("onednn") for node in self.graphs[1]), "operator")
+        observed = count(sum(node.kind.startswith("onednn") for node in self.drawn[1]), "operator")
         return f"Paddle Inference ran it: {fired} fired, and oneDNN took {observed}"
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:

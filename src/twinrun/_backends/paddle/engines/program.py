@@ -99,7 +99,7 @@ class Programmed(PaddleEngine):
         before = _nodes(program if self._fuses else main, modules)
         known = [self._apply(name, program) for name in PASSES] if self._fuses else []
         if not self.wide:
-            self.known, self.graphs = known, (before, _nodes(program, modules))
+            self.known, self.drawn = known, (before, _nodes(program, modules))
         return _Captured(program, result, outputs, [v.name for v in inputs], cotangents, gradients)
 
     @contextmanager
@@ -122,7 +122,7 @@ class Programmed(PaddleEngine):
         if self._fuses and not fired and not self.off:
             raise NoEffect("no pass found anything to fuse")
         passes = f", after {some(fired)}" if fired else ""
-        return f"{self._form.value} ran, with {count(len(self.graphs[1]), 'operator')}{passes}"
+        return f"{self._form.value} ran, with {count(len(self.drawn[1]), 'operator')}{passes}"
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
         names = (name.removesuffix("_pass") for name in passes)

@@ -79,7 +79,7 @@ class Translated(AsWritten):
                     program = forward.get_concrete_program(*args, **kwargs, is_train=layer.training)
                 if not self.wide:
                     nodes = pir.nodes_of(program[0].main_program, layer, path)
-                    self.graphs = nodes, nodes
+                    self.drawn = nodes, nodes
                 return forward
             self.job.notes.append(_IN_PIECES)
         return made(False)

@@ -35,7 +35,7 @@ class MarkedGradientHooks(GradientHooks):
         self, site: Site, leaves: list[Leaf], values: Mapping[str, Array], again: bool = False
     ) -> dict[int, Tensor]:
         tape, slots = self._tape, {}
-        enters = site.role is Role.INPUT and self.callers[site.call] is None
+        enters = site.role is Role.INPUT and self._context.callers[site.call] is None
         with self._context.aside():
             for slot, value, _ in (leaf for leaf in leaves if leaf.slot in values):
                 is_tensor = arrays.is_plain(value)
@@ -53,7 +53,7 @@ class MarkedGradientHooks(GradientHooks):
             "boundary",
             site_out(site),
             slots,
-            self.callers[site.call],
+            self._context.callers[site.call],
             paddle.is_grad_enabled(),
             again,
         )

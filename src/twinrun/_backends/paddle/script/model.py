@@ -1,8 +1,6 @@
 """A script's model and optimizers, found among all that it has made."""
 
 import os
-import platform
-import sys
 import weakref
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,6 +13,7 @@ from twinrun._backends.paddle import arrays, describe, optimizers, private
 from twinrun._backends.paddle.arrays import Tensor
 from twinrun._backends.paddle.job import Job, Layer, layers_of, named_tensors
 from twinrun._backends.paddle.script import player
+from twinrun._backends.shared import watching
 from twinrun._backends.shared.copies import containers, like_the_weights
 from twinrun._backends.shared.describing import by_class
 from twinrun._errors import UsageError
@@ -133,10 +132,7 @@ class Found:
         return describe.structure(self.job, self._objects.births)
 
     def environment(self) -> Mapping[str, str]:
-        found = {"python": platform.python_version(), "machine": platform.machine()}
-        for name in _LIBRARIES:
-            if version := getattr(sys.modules.get(name), "__version__", None):
-                found[name] = str(version)
+        found = watching.versions_of(_LIBRARIES)
         return found | {"device": paddle.get_device(), "threads": str(private.threads())}
 
     def tensors(self) -> dict[Entry, Tensor]:

@@ -10,7 +10,7 @@ import paddle
 
 from twinrun._backends.paddle import arrays, draws, operators, private
 from twinrun._backends.paddle.arrays import Tensor
-from twinrun._backends.paddle.context import Escape, RunContext
+from twinrun._backends.paddle.context import RunContext
 from twinrun._backends.paddle.gradient_hooks import GradientHooks
 from twinrun._backends.paddle.kernels import Kernels
 from twinrun._backends.paddle.operators import Operation
@@ -20,6 +20,7 @@ from twinrun._backends.paddle.script.tape import FRAMEWORK, Entries
 from twinrun._backends.paddle.script.taping import flattened
 from twinrun._backends.paddle.training import Shower
 from twinrun._backends.paddle.upcast import Upcast
+from twinrun._backends.shared.context import Escape
 from twinrun._backends.shared.trees import Leaf
 from twinrun._report import Phase
 from twinrun._script import Program
@@ -187,7 +188,7 @@ class _Player:
         self, at: list[Any], slots: dict[str, Any], caller: Any, gradients_on: bool, again: bool
     ) -> None:
         site, gradient_hooks = _site(at), self._gradient_hooks
-        gradient_hooks.callers[site.call] = caller and Call(*caller)
+        self._context.callers[site.call] = caller and Call(*caller)
         gradient_hooks.bridged = frozenset(
             Key(site, slot) for slot, value in slots.items() if value[2]
         )

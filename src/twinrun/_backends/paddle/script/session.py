@@ -17,11 +17,11 @@ import paddle
 from paddle import nn
 
 from twinrun._backends.paddle import operators, optimizers, private
-from twinrun._backends.paddle.context import Escape
 from twinrun._backends.paddle.job import Layer
 from twinrun._backends.paddle.script import functions
 from twinrun._backends.paddle.script.model import Found, ObjectRegistry, find
 from twinrun._backends.paddle.script.step import Light, Unwatched, Watched, between_steps
+from twinrun._backends.shared.context import Escape
 from twinrun._backends.shared.patching import patched
 from twinrun._script import Enough, Observer
 

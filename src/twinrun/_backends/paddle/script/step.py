@@ -1,10 +1,8 @@
 """One step of a script, from its model's first call to its optimizer's last update."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +16,14 @@ from twinrun._backends.paddle.job import Layer, layers_of
 from twinrun._backends.paddle.script.functions import Functions
 from twinrun._backends.paddle.script.marks import MarkedGradientHooks, MarkedShower
 from twinrun._backends.paddle.script.model import Found
-from twinrun._backends.paddle.script.tape import MOST_ENTRIES, Tape
+from twinrun._backends.paddle.script.tape import Tape
 from twinrun._backends.paddle.script.taping import Taping
 from twinrun._backends.paddle.training import Training
+from twinrun._backends.shared import watching
 from twinrun._backends.shared.patching import patched
-from twinrun._errors import UsageError, user_traceback
+from twinrun._errors import user_traceback
 from twinrun._report import Phase
-from twinrun._script import AFTER_STEP, AT_START, Fingerprint, Steering, Taken, print_name
+from twinrun._script import Fingerprint, Steering, Taken
 from twinrun._side import Failure, Plan, Run
 from twinrun._trace.store import digest
 
@@ -112,11 +111,7 @@ class Watched(Unwatched):
         return Taken(run, self._tape.program(), given, bridged, empty, device, redrawn), {}
 
     def check(self) -> None:
-        if self._tape.length > MOST_ENTRIES:
-            raise UsageError(
-                f"a step ran over {MOST_ENTRIES:,} operators, which is the limit. Is "
-                "optimizer.step() missing, or does an evaluation run with gradients on?"
-            )
+        watching.check_length(self._tape.length)
 
     def failure(self, error: BaseException) -> Failure:
         return failure_of(error, self._context, own_step=True)
@@ -129,24 +124,11 @@ class Light(Unwatched):
         super().__init__()
         self._job, self._trains, self._depth = found.job, found.trains, 0
         self._paths = {id(layer): path for path, layer in layers_of(found.job.model).items()}
-        self._prints: dict[str, Fingerprint] = {}
-        self._seen: Counter[str] = Counter()
-        for entry, tensor in found.tensors().items() if first else ():
-            if not entry.slot:
-                self._add(Phase.STATE, entry.name, AT_START, tensor)
-
-    def _add(self, phase: Phase, name: str, what: str, tensor: Tensor | None) -> None:
-        if arrays.is_plain(tensor):
-            array, full = arrays.to_array(tensor), partial(print_name, phase, name, what)
-            norm = (
-                float(np.linalg.norm(array.astype(np.float64).ravel())) if array.size else math.nan
-            )
-            self._prints[full(self._seen[full(0)])] = Fingerprint(digest(array), norm)
-            self._seen[full(0)] += 1
+        self._prints = watching.Prints(_fingerprint, found.tensors() if first else {})
 
     def backward(self, roots: list[Tensor], *args: Any) -> None:
         for loss in () if self._depth else roots:
-            self._add(Phase.LOSS, "loss", "", loss)
+            self._prints.add(Phase.LOSS, "loss", "", loss)
         self._inside(super().backward, roots, *args)
 
     def _inside(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -161,10 +143,10 @@ class Light(Unwatched):
             return run(*args, **kwargs)
         path = self._paths[id(layer)]
         for slot, tensor, _ in trees.of_call(layer, args, kwargs):
-            self._add(Phase.DATA, path, f"input {slot}", tensor if tensor.is_leaf else None)
+            self._prints.add(Phase.DATA, path, f"input {slot}", tensor if tensor.is_leaf else None)
         output = self._inside(run, *args, **kwargs)
         for slot, tensor, _ in trees.leaves(output):
-            self._add(Phase.FORWARD, path, f"output {slot}".strip(), tensor)
+            self._prints.add(Phase.FORWARD, path, f"output {slot}".strip(), tensor)
         return output
 
     def update(self, optimizer: Any, run: Function, *args: Any, **kwargs: Any) -> Any:
@@ -172,13 +154,18 @@ class Light(Unwatched):
         # Backward reaches the last layers first.
         for name, weight in reversed(self._job.weights().items()):
             gradient = private.dense_gradient(weight) if id(weight) in held else None
-            self._add(Phase.BACKWARD, name, "gradient", gradient)
+            self._prints.add(Phase.BACKWARD, name, "gradient", gradient)
         return run(*args, **kwargs)
 
     def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
         self.leave()
-        for name, buffer in self._job.buffers().items():
-            self._add(Phase.STATE, name, AFTER_STEP, buffer)
-        for name, weight in self._job.weights().items() if self._trains or self.passes else ():
-            self._add(Phase.UPDATE, name, AFTER_STEP, weight)
-        return None, self._prints
+        weights = self._job.weights() if self._trains or self.passes else {}
+        return None, self._prints.end(self._job.buffers(), weights)
+
+
+def _fingerprint(tensor: Tensor) -> Fingerprint | None:
+    if not arrays.is_plain(tensor):
+        return None
+    array = arrays.to_array(tensor)
+    norm = float(np.linalg.norm(array.astype(np.float64).ravel())) if array.size else math.nan
+    return Fingerprint(digest(array), norm)

@@ -17,7 +17,6 @@ from twinrun._script import Drawn, Program
 from twinrun._side import Array, Entry, Keep, Site, Stored
 
 FRAMEWORK = "paddle"
-MOST_ENTRIES = 500_000
 
 Entries = list[list[Any]]
 

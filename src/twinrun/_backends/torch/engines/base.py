@@ -1,7 +1,7 @@
 """What every engine does: take over a module's call, whole or one piece of its graph."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +10,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
+from twinrun._backends.shared.engines import BaseEngine
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, private, trees
 from twinrun._backends.torch.engines import reproducers
 from twinrun._backends.torch.engines.pieces import Around, Owner, Piece, stretches
 from twinrun._backends.torch.upcast import Upcast
 from twinrun._backends.user_passes import UserPasses
-from twinrun._compare import paths
-from twinrun._graph import Aim, Drawing, Files, Float64, Node, Pass
+from twinrun._graph import Aim, Files, Float64, Pass
 from twinrun._listing import Listing
-from twinrun._messages import Message
-from twinrun._side import Array, Shape
 from twinrun._trace.store import digest
 
 
@@ -35,37 +33,23 @@ class Invocation:
         return self.module(*self.args, **self.kwargs)
 
 
-class TorchEngine:
+class TorchEngine(BaseEngine):
     """A subclass says how to run a module whole, how to capture its graph, and how to lower it."""
 
     float64 = Float64.EXACT
-    upcasted_all = True
-    shares_draws = True
-    has_own_weights = False
     for_inference = False
     sets_attributes = False  # as the model's own Python does; an exported graph cannot
-    quantized = False
     precision: str | None = None  # if it is narrower than the model's
-    covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str], user_passes: "UserPasses[Any] | None") -> None:
-        self._always_off, self._own = off, user_passes
-        self.aim = Aim()
-        self.parts: list[str] = []
+        super().__init__(off)
+        self._own = user_passes
         self.upcast: Upcast | None = None
         self.listing: Listing | None = None
-        self.free_axes: list[tuple[Array, tuple[int | str, ...]]] = []
-        self.lacking: dict[str, list[str]] = {}
-        self.notes: list[Message] = []
         self._cache: dict[object, Any] = {}
-        self._drawn: tuple[list[Node], list[Node]] = [], []
         self._calls: list[reproducers.Recorded] = []
         self._preamble = ""
         self._paths: dict[int, str] = {}
-
-    @property
-    def off(self) -> frozenset[str]:
-        return self._always_off | self.aim.off
 
     def attach(self, model: nn.Module) -> None:
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -76,7 +60,7 @@ class TorchEngine:
         if self._is_recording:
             self._calls = []
         if aim.watch:
-            self._drawn = [], []
+            self.drawn = [], []
         try:
             yield
         finally:
@@ -97,18 +81,6 @@ class TorchEngine:
         """Surround a run whose operators are listed."""
         with patched(self, "listing", listing):
             yield
-
-    def holds_for(self, shapes: Sequence[Shape]) -> bool:
-        return True
-
-    def is_meant(self, path: str) -> bool:
-        return True
-
-    def why_left_out(self) -> str:
-        return ""
-
-    def takes(self, path: str, outermost: bool) -> bool:
-        return path in self.aim.modules if self.aim.modules else outermost
 
     def call(self, invocation: Invocation) -> Any:
         raise NotImplementedError
@@ -166,19 +138,6 @@ class TorchEngine:
 
     def advice(self, passes: Sequence[str]) -> Sequence[str]:
         return self._own.advice(passes) if self._own else []
-
-    def evidence(self) -> str:
-        raise NotImplementedError
-
-    def drawing(self, culprit: str | None) -> Drawing:
-        def marked(nodes: list[Node]) -> set[str]:
-            if culprit is None:
-                return set()
-            blamed = {node.name for node in nodes if node.module == culprit}
-            return blamed or {n.name for n in nodes if paths.is_inside(n.module or "", culprit)}
-
-        before, after = self._drawn
-        return Drawing(before, after, (marked(before), marked(after)))
 
     def _script(self) -> str | None:
         """Source that defines `candidate(module)`, which gives a function."""

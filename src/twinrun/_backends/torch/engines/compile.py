@@ -160,7 +160,7 @@ class Compile(TorchEngine):
             owners = {owner(node) for node in nodes if node.op.startswith("call_")}
             self._graphs += 1
             if self.aim.watch:
-                self._drawn[0].extend(as_nodes(graph, owner, f"{self._graphs}/"))
+                self.drawn[0].extend(as_nodes(graph, owner, f"{self._graphs}/"))
             self._upcast_casts(graph)
             if self._own:
                 self._pass_failed = True
@@ -271,10 +271,10 @@ class Compile(TorchEngine):
         return "; ".join([*found, *([self._own.evidence()] if self._own else [])])
 
     def drawing(self, culprit: str | None) -> Drawing:
-        before = self._drawn[0]
+        before = self.drawn[0]
         graphs = enumerate(self._switches.graphs)
         after = [node for n, graph in graphs for node in as_nodes(graph, self._owner(""), f"{n}/")]
-        self._drawn = before, after or before
+        self.drawn = before, after or before
         return super().drawing(culprit)
 
     def _script(self) -> str | None:

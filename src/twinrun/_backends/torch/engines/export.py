@@ -183,8 +183,8 @@ class Export(TorchEngine):
         if self.aim.parts is not None:
             return self._in_pieces(graph, owner, inputs)
         changed = self._transformed(graph)
-        self._drawn = as_nodes(graph, owner), as_nodes(changed, owner)
-        self._operators = len(self._drawn[1]) or self._operators
+        self.drawn = as_nodes(graph, owner), as_nodes(changed, owner)
+        self._operators = len(self.drawn[1]) or self._operators
         return changed(*inputs)
 
     def _run_piece(self, piece: fx.GraphModule, inputs: tuple[Any, ...]) -> Any:

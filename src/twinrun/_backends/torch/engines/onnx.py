@@ -149,7 +149,7 @@ class OnnxExport(Export):
                 self._list(self.listing, side, cast(side.model(), given))
         if self.aim.watch:
             before, after = OnnxGraph(side.model(), Runtime()).nodes, side.graph().nodes
-            self._drawn = self._named(before, before, path), self._named(after, before, path)
+            self.drawn = self._named(before, before, path), self._named(after, before, path)
         return {name: arrays.new_tensor(array).to(device) for name, array in made.items()}
 
     def _list(self, listing: Listing, side: OnnxSide, given: Arrays) -> None:

@@ -27,9 +27,7 @@ from twinrun._backends.torch.saved_state import SavedState
 from twinrun._case import Case
 from twinrun._errors import NothingCompared, UsageError
 from twinrun._function import Function
-from twinrun._judge.verdict import (
-    nothing_compared,
-)
+from twinrun._judge.verdict import nothing_compared
 from twinrun._messages import Message, Note
 from twinrun._report import count, some
 from twinrun._trace.store import Store

@@ -1,26 +1,24 @@
 """A step of which only hashes and norms are kept. Nothing is put between the script's tensors."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from twinrun._backends.shared import watching
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, private, sharding, trees
 from twinrun._backends.torch.job import held_by
 from twinrun._backends.torch.script.model import Found
 from twinrun._backends.torch.script.step import Arguments, Unwatched
 from twinrun._report import Phase
-from twinrun._script import AFTER_STEP, AT_START, Fingerprint, Taken, print_name
+from twinrun._script import Fingerprint, Taken
 from twinrun._trace.store import digest
 
-_name = lru_cache(1 << 16)(print_name)
 _WIDE = (torch.float32, torch.float64)
 _SMALL = 1 << 13  # NumPy's BLAS starts no threads for so few, and is quicker to call
 
@@ -47,26 +45,16 @@ class Light(Unwatched):
     def __init__(self, found: Found, first: bool) -> None:
         self._found, self._depth = found, 0
         self._weights = found.job.weights()
-        self._prints: dict[str, Fingerprint] = {}
-        self._seen: Counter[str] = Counter()
-        for entry, tensor in found.tensors().items() if first else ():
-            if not entry.slot:
-                self._add(Phase.STATE, entry.name, AT_START, tensor)
+        self._prints = watching.Prints(_fingerprint, found.tensors() if first else {})
         plain = torch.autograd.backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             for loss in () if private.in_backward() else trees.tensors(tensors):
-                self._add(Phase.LOSS, "loss", "", loss)
+                self._prints.add(Phase.LOSS, "loss", "", loss)
             plain(tensors, *args, **kwargs)
 
         self._stack = ExitStack()
         self._stack.enter_context(patched(torch.autograd, "backward", backward))
-
-    def _add(self, phase: Phase, name: str, what: str, tensor: Tensor | None) -> None:
-        if tensor is not None and (found := _fingerprint(tensor)):
-            first = _name(phase, name, what, 0)
-            self._prints[_name(phase, name, what, self._seen[first])] = found
-            self._seen[first] += 1
 
     def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
         if self._depth or private.in_backward() or private.in_function_transform():
@@ -74,14 +62,14 @@ class Light(Unwatched):
         path = self._found.paths[id(module)]
         for slot, tensor, _ in trees.of_call(module, *given):
             if tensor.grad_fn is None:
-                self._add(Phase.DATA, path, f"input {slot}", tensor)
+                self._prints.add(Phase.DATA, path, f"input {slot}", tensor)
         self._depth += 1
         try:
             output = run(*given[0], **given[1])
         finally:
             self._depth -= 1
         for slot, tensor, _ in trees.leaves(output):
-            self._add(Phase.FORWARD, path, f"output {slot}".strip(), tensor)
+            self._prints.add(Phase.FORWARD, path, f"output {slot}".strip(), tensor)
         return output
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -89,19 +77,16 @@ class Light(Unwatched):
         # Backward reaches the last layers first.
         for name, weight in reversed(self._weights.items()):
             if id(weight) in held:
-                self._add(Phase.BACKWARD, name, "gradient", weight.grad)
+                self._prints.add(Phase.BACKWARD, name, "gradient", weight.grad)
 
     def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
         self.leave()
-        for name, buffer in self._found.job.model.named_buffers():
-            self._add(Phase.STATE, name, AFTER_STEP, buffer)
-        for name, weight in self._weights.items() if self._found.trains or self.passes else ():
-            self._add(Phase.UPDATE, name, AFTER_STEP, weight)
-        return None, self._prints
+        weights = self._weights if self._found.trains or self.passes else {}
+        return None, self._prints.end(dict(self._found.job.model.named_buffers()), weights)
 
     @property
     def passes(self) -> int:
-        return self._seen[print_name(Phase.LOSS, "loss", "", 0)]
+        return self._prints.passes
 
     def leave(self) -> None:
         self._stack.close()

@@ -118,7 +118,7 @@ class MarkedBoundaries(Boundaries):
             returned = self._returned(site, leaves, found, inputs)
             found = {key: tensor for key, tensor in found.items() if key not in returned}
             found |= self._true_views(site, leaves, found, inputs)
-        enters = site.role is Role.INPUT and self._callers[site.call] is None
+        enters = site.role is Role.INPUT and self._context.callers[site.call] is None
         with self._context.aside():
             slots, passed = {}, {}
             for slot, value, replaceable in (leaf for leaf in leaves if leaf.slot in values):

@@ -1,14 +1,13 @@
 """A script's model and optimizers, found among all that it has made."""
 
 import os
-import platform
-import sys
 from collections.abc import Mapping
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from twinrun._backends.shared import watching
 from twinrun._backends.shared.describing import by_class, schedule
 from twinrun._backends.torch import arrays, describe, flags, sharding
 from twinrun._backends.torch.job import Job, held_by, tensors_of
@@ -98,10 +97,7 @@ class Found:
 
     def environment(self) -> Mapping[str, str]:
         device = self.job.device
-        found = {"python": platform.python_version(), "machine": platform.machine()}
-        for name in _LIBRARIES:
-            if version := getattr(sys.modules.get(name), "__version__", None):
-                found[name] = str(version)
+        found = watching.versions_of(_LIBRARIES)
         found["device"] = device.type
         if device.type == "cuda":
             found["gpu"] = torch.cuda.get_device_name(device)

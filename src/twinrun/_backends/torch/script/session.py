@@ -21,9 +21,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from twinrun._backends.shared.context import Escape
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import devices, private, sharding, versions
-from twinrun._backends.torch.context import Escape
 from twinrun._backends.torch.job import held_by
 from twinrun._backends.torch.script import collectives
 from twinrun._backends.torch.script.light import Light

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from twinrun._backends.shared import watching
 from twinrun._backends.torch import arrays, private, trees
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.precision import TF32, with_beside, with_tf32
@@ -14,10 +15,10 @@ from twinrun._backends.torch.script.draws import Draws
 from twinrun._backends.torch.script.marks import Gaps, MarkedBoundaries, MarkedTraining
 from twinrun._backends.torch.script.model import Found
 from twinrun._backends.torch.script.sums import Sums
-from twinrun._backends.torch.script.tape import MOST_ENTRIES, Tape
+from twinrun._backends.torch.script.tape import Tape
 from twinrun._backends.torch.script.taping import Taping
 from twinrun._backends.torch.script.team import has_group
-from twinrun._errors import UsageError, user_traceback
+from twinrun._errors import user_traceback
 from twinrun._report import Phase
 from twinrun._script import Fingerprint, Steering, Taken
 from twinrun._side import Failed, Failure, Plan, Run
@@ -152,17 +153,10 @@ class Watched(Unwatched):
         return taken, {}
 
     def check(self) -> None:
-        if len(self._tape) > MOST_ENTRIES:
-            raise UsageError(
-                f"a step ran over {MOST_ENTRIES:,} operators, which is the limit. Is "
-                "optimizer.step() missing, or does an evaluation run with gradients on?"
-            )
+        watching.check_length(len(self._tape))
 
     def failure(self, error: BaseException) -> Failure:
-        context = self._context
-        path = context.failed_in[1] if context.failed_in and context.failed_in[0] is error else None
-        outside = path is None and context.phase is Phase.FORWARD
-        return Failure(Phase.LOSS if outside else context.phase, path, super().failure(error).text)
+        return Failure(*self._context.place_of(error, own_step=True), super().failure(error).text)
 
     def leave(self) -> None:
         self._mode.resting = True

@@ -19,7 +19,6 @@ from twinrun._backends.torch.operators import Arguments, Facts, Keywords
 from twinrun._script import Drawn, Program
 from twinrun._side import Array, Entry, Keep, Site, Stored
 
-MOST_ENTRIES = 500_000
 # These write their first argument without reading it.
 OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_")
 ENUMS = (torch.dtype, torch.layout, torch.memory_format)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinrun._backends.shared.context import Escape
 from twinrun._backends.torch import arrays, attention, devices, private, sharding, versions
-from twinrun._backends.torch.context import Escape, RunContext
+from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.kernels import Notes
 from twinrun._backends.torch.operators import Arguments, Facts, Keywords, facts, tensors_in
 from twinrun._backends.torch.script import collectives, stand_ins

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from twinrun._backends import settings
 from twinrun._backends.settings import Observed
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import private
@@ -38,12 +39,8 @@ def _require_backward(job: Job) -> None:
         raise NoEffect("the case has no backward pass")
 
 
-class Repeat(Variant):
-    usage = "repeat"
-    summary = "the same again, which must give the same bits"
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        return "the model was built and run a second time"
+class Repeat(settings.Repeat, Variant):
+    pass
 
 
 class Recompute(Variant):
