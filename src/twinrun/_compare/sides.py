@@ -337,8 +337,9 @@ class TwoSides:
         if not is_repacked:
             self._compare_batch(step, state.paired_batch(reference, candidate), reference, store)
         aligned = state.align_state(*self._states, self._pairing, sides[0].structure)
-        before = Store()  # an update shows the starting state again
-        before.adopt(self._states[0].arrays.values())
+        before, after = Store(), Store()  # neither needs a copy of what the step leaves unchanged
+        for kept in (before, after):
+            kept.adopt(self._states[0].arrays.values())
         stage = Stage(
             step,
             runner,
@@ -350,6 +351,7 @@ class TwoSides:
             self._pairing,
             partial(self._options.progress or (lambda step, doing: None), step),
             store=before,
+            after=after,
             remembered=remembered,
             proven=self._proven,
         )

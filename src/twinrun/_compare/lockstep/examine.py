@@ -59,7 +59,7 @@ class Examination:
 
     def __init__(self, stage: Stage, ignore: tuple[str, ...], known: set[Place]) -> None:
         self._stage, self._ignore, self._known = stage, ignore, known
-        self._keep = Store()
+        self._keep = stage.after
         self._scope = Scope()
         self.recording = stage.record(self._scope, self._keep)
         self._notes: list[Message] = []

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.follower import Follower, Scope
-from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.lockstep.stage import Stage, plan_for
 from twinrun._compare.lockstep.trial import Trial
 from twinrun._report import Phase
-from twinrun._side import VALUE_OF, Array, Call, Role, Seen, Site
-from twinrun._trace.store import NotKept, Store
+from twinrun._side import VALUE_OF, Array, Call, Role, Seen, Site, Stored
+from twinrun._trace.store import Digests, NotKept
 
 _HASHES_ONLY = Scope(passive=True)
 _OF_THE_UPDATE = (Role.AFTER_UPDATE, Role.GRADIENT, Role.CARRIED_GRADIENT)
@@ -80,12 +80,17 @@ def compare_hashes(stage: Stage, skipped: int) -> Result | Trial | None:
     Returns:
         The step's result if every bit is equal. Otherwise a trial of its outer tensors, if any.
     """
-    stage, keep, runner = replace(stage, draws={}), Store(), stage.candidate
+    stage, keep, runner = replace(stage, draws={}), stage.after, stage.candidate
     recording = stage.record(_HASHES_ONLY, keep)
     if recording.run.failure or recording.trace.not_finite:
         return None
     follower = stage.follower(_HASHES_ONLY, recording)
-    hook, plan = _UntilItDiffers(follower, not stage.step), stage.plan(_HASHES_ONLY, keep)
+    hook, dropped = _UntilItDiffers(follower, not stage.step), Digests()
+
+    def keep_if_equal(array: Array) -> Stored:
+        return (dropped if hook.differs else keep).keep(array)
+
+    plan = replace(plan_for(_HASHES_ONLY), keep=keep_if_equal)
     stage.progress("the candidate")
     run = runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
     if run.failure or not follower.calls.in_step:

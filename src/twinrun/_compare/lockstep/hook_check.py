@@ -90,7 +90,8 @@ def hooks_change_nothing(main: Trial, untouched: Trial) -> bool:
     follower, stage = main.follower, main.stage
     if main.scope != Scope() or not follower.steered or follower.loss_moved:
         return False
-    if follower.misfits or untouched.follower.misfits:
+    # A result that only the reference gives, such as attention weights, takes no part in it.
+    if any(misfit.candidate for misfit in follower.misfits) or untouched.follower.misfits:
         return False
     for tensor in untouched.tensors:
         hooked = tensor.comparison.source.read(main.recording.trace)

@@ -26,6 +26,7 @@ class Stage:
     pairing: Pairing
     progress: Callable[[str], None]
     store: Store = field(default_factory=Store)
+    after: Store = field(default_factory=Store)  # for the state that the step leaves
     draws: dict[int, Draw] = field(default_factory=dict)
     taped: bool = False  # the sides are scripts, and what runs again is their tapes
     recorded: Recording | None = None  # the reference's own run, if it cannot be made again

@@ -40,5 +40,11 @@ def switched_off(stage: Stage) -> Stage:
 
     reference, candidate = plain(stage.reference), plain(stage.candidate)
     return replace(
-        stage, reference=reference, candidate=candidate, store=Store(), remembered=None, stats={}
+        stage,
+        reference=reference,
+        candidate=candidate,
+        store=Store(),
+        after=Store(),
+        remembered=None,
+        stats={},
     )
