@@ -18,7 +18,7 @@ class Module(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """None is unknown, or not finite."""
+    """A tensor's error at one step. None is unknown, or not finite."""
 
     step: int
     error: float | None = None  # as a share of the tensor's size

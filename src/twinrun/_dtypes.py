@@ -27,7 +27,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 @cache
 def finfo(dtype: np.dtype[Any]) -> Any:
-    """As NumPy's, for the float types of ml_dtypes too."""
+    """Give a float type's limits, as NumPy does, for the types of ml_dtypes too."""
     if dtype.type.__module__ == "numpy":
         return np.finfo(dtype)
     import ml_dtypes

@@ -197,13 +197,13 @@ class Graph(Protocol):
         """Every tensor that it makes. Nodes read `given` in place of what was made."""
 
     def run_wide(self, given: Arrays, nodes: Collection[Node], real: Arrays) -> "Wide":
-        """These nodes in float64. `real` is what they made in their own type.
+        """Run these nodes in float64. `real` is what they made in their own type.
 
         `given` may also stand in for constants.
         """
 
     def listing(self, tensors: Arrays) -> Listing:
-        """Its nodes, and the bodies that ran, as one run made these tensors."""
+        """List its nodes, and the bodies that ran, as one run made these tensors."""
 
     def bodies(self, node: Node, tensors: Arrays) -> Sequence[Body]: ...
 

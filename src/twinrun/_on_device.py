@@ -12,7 +12,7 @@ from twinrun._side import Array, Shape, Stored
 
 
 class OnDevice(NDArrayOperatorsMixin, ABC):
-    """It is hashed, kept and measured where it lies. Any other use copies it to the host."""
+    """A tensor that is hashed, kept and measured on its GPU. Other uses copy it to the host."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -29,7 +29,7 @@ class OnDevice(NDArrayOperatorsMixin, ABC):
 
     @abstractmethod
     def norms(self, reference: Any, block: int) -> Array | None:
-        """For each block, the sums of squares of its error and of `reference`, then their peaks.
+        """Give each block's sums of squares of its error and of `reference`, then their peaks.
 
         None if `reference` lies elsewhere.
         """

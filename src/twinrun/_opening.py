@@ -61,12 +61,12 @@ class Convention:
 class Portable(Side, Protocol):
     @property
     def conventions(self) -> Mapping[str, Convention]:
-        """By each name of a tensor. One that is not listed is in the common form already."""
+        """Give each tensor's convention by name. One that is not listed is in the common form."""
 
 
 class Resumable(Side, Protocol):
     def save(self, state: Snapshot, checkpoint: Checkpoint) -> str:
-        """Gives the way in words. Raises `Failed` if the case's own code does."""
+        """Save a state, and say how in words. Raises `Failed` if the case's own code does."""
 
     def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
         """What a resume must restore besides tensors, under the names in `_script`."""

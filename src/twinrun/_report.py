@@ -264,7 +264,7 @@ def _summary_lines(report: Report) -> list[str]:
 
 
 def what_was_covered(report: Report) -> list[str]:
-    """Of a report that agrees."""
+    """Say what a report that agrees has covered."""
     coverage = report.coverage
     phases = ", ".join(coverage.phases)
     lines = [f"{extent(coverage)} in {count(coverage.modules, 'module')} ({phases})"]

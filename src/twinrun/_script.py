@@ -83,7 +83,7 @@ class Fingerprint(NamedTuple):
 
 
 def print_name(phase: Phase, name: str, what: str, number: int) -> str:
-    """`name` is a module's path or a weight's, and `number` counts repeats within the step."""
+    """Name a fingerprint by a module's or weight's path. `number` counts its repeats."""
     return f"{phase}|{what}|{number}|{name}"
 
 
@@ -107,7 +107,7 @@ class Player(Protocol):
     def play(
         self, program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool = False
     ) -> Run:
-        """`ideal` computes in float64 and rounds only what the hook sees, on any machine alike."""
+        """Play a tape. `ideal` computes in float64, and rounds only what the hook sees."""
 
 
 Answers = Mapping[int, Mapping[str, Array | None]]
@@ -136,7 +136,7 @@ class Team(Protocol):
     def size(self) -> int: ...
     @property
     def has_group(self) -> bool:
-        """Without one, each rank's own value is all that it gets."""
+        """Say whether ranks can meet. If not, each rank's own value is all that it gets."""
 
     def first_offer(self, name: str, offer: str) -> str:
         """The value of whichever rank asked first. It does not wait."""
@@ -153,7 +153,7 @@ class Script(Player, Protocol):
     def structure(self) -> ModelStructure: ...
     @property
     def trains(self) -> bool:
-        """Its steps end with an optimizer's. Otherwise each call of the model is one."""
+        """Say whether its steps end with an optimizer's. If not, each model call is one."""
 
     @property
     def notes(self) -> tuple[Message, ...]: ...
@@ -184,7 +184,7 @@ class Observer(Protocol):
     def light(self) -> bool: ...
 
     def begin(self, script: Script) -> Steering | None:
-        """None lets the step go by unwatched. `SystemExit` ends the script."""
+        """Say how to watch a step, or with None not to. `SystemExit` ends the script."""
 
     def end(self, script: Script, taken: Taken | None, prints: Mapping[str, Fingerprint]) -> None:
         """A light observer gets `prints`, and any other `taken`, unless it was not watching."""

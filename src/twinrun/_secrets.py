@@ -61,7 +61,7 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _in_words(words: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Each secret of a command, with the number of the word that holds it."""
+    """Find each secret of a command, with the number of the word that holds it."""
     before = ""
     for number, word in enumerate(words):
         name, equals, value = word.partition("=")

@@ -60,7 +60,7 @@ def mirrors(shapes: Sequence[Shape], model: Sequence[Shape]) -> bool:
 
 
 def on_rank(number: int, rank: int) -> int:
-    """Where several ranks are one side, each has its own range of numbers for its calls."""
+    """Number a rank's call. Where several ranks are one side, each has its own range."""
     return rank * _NUMBERS_OF_A_RANK + number
 
 

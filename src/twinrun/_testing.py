@@ -13,7 +13,7 @@ class Inapplicable(Disagreement):
 
 @dataclass
 class Outcomes:
-    """Of the test that is running."""
+    """The outcomes of the test that is running."""
 
     sweeping: bool = False  # it runs under every variant, and did not ask for this one
     judged: int = 0

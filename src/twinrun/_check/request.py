@@ -160,7 +160,7 @@ def _with_passes(items: Sequence[Any]) -> Candidate:
 
 
 def variants_of(backend: Backend) -> list[type[Settings]]:
-    """All of a backend's variants. PyTorch's engines are apart, since ONNX files take some too."""
+    """List a backend's variants. PyTorch's engines are apart, since ONNX files take some too."""
     return [*backend.variants, *(choice.ALL if backend == TORCH else ())]
 
 

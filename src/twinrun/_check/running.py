@@ -41,7 +41,7 @@ def try_candidate(
 def _over_there(
     request: Request, candidate: Candidate, progress: Progress | None, sweeping: bool
 ) -> Report:
-    """Both sides run in the other Python."""
+    """Run both sides in the other Python."""
     from twinrun._check.remote.process import started
     from twinrun._check.remote.wire import Gone, Lent
 

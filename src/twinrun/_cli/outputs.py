@@ -40,7 +40,7 @@ _INPUT_ENDINGS = (
 
 
 class Outputs:
-    """Each is named for its option, and for the module of `_render` that writes it."""
+    """The files to write, each named for its option and for its module of `_render`."""
 
     def __init__(self, **paths: Path | None) -> None:
         self._paths = {name: path for name, path in paths.items() if path}
@@ -48,7 +48,7 @@ class Outputs:
         self._written = False
 
     def check(self, inputs: Iterable[Path], **others: Path | None) -> None:
-        """`others` are further files that the command will write."""
+        """Check the files to write. `others` are further files that the command will write."""
         paths = self._paths | {name: path for name, path in others.items() if path}
         read, taken = [*inputs] if paths else [], dict[str, str]()
         for name, path in paths.items():
@@ -62,7 +62,7 @@ class Outputs:
 
     @contextmanager
     def pending(self, reference: object) -> Iterator[None]:
-        """If the work ends with no report, an earlier one is kept, and must not pass for it."""
+        """Surround the work. If it ends with no report, an earlier one must not pass for it."""
         self._reference = str(reference)
         try:
             yield

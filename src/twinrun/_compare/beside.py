@@ -54,7 +54,7 @@ def _groups(state: Snapshot, structure: ModelStructure) -> list[_Group]:
 
 
 def _moving(groups: Sequence[_Group], neighbours: Sequence[Sequence[_Group]]) -> set[_Group]:
-    """Those that have taken the place of another, a step earlier or later."""
+    """Find the tensors that have taken the place of another, a step earlier or later."""
     now, found = {group.digests for group in groups}, set()
     for other in neighbours:
         gone = [group for group in other if group.digests not in now]
@@ -65,7 +65,7 @@ def _moving(groups: Sequence[_Group], neighbours: Sequence[Sequence[_Group]]) ->
 
 
 def _twins(reference: _Group, candidate: _Group) -> list[tuple[Given, Entry]]:
-    """By their keys, or else in order."""
+    """Pair tensors by their keys, or else in order."""
     keys = [(key, key) for key in reference.tensors if key in candidate.tensors]
     if not (reference.is_module and candidate.is_module) and len(keys) < len(reference.tensors):
         keys = [*zip(reference.tensors, candidate.tensors, strict=False)]
@@ -183,7 +183,7 @@ class Beside:
         return pairs
 
     def _follows_weights(self, group: _Group, state: Snapshot, structure: ModelStructure) -> bool:
-        """As against gradients, or a batch, that happen to have the weights' shapes."""
+        """Tell copies of the weights from gradients, or a batch, that have their shapes."""
         largest = max(group.tensors.values(), key=lambda stored: math.prod(stored.shape))
         named = (name for name, info in structure.tensors.items() if info.is_weight)
         weights = [own for name in named if (own := state.arrays.get(Entry(name)))]

@@ -134,7 +134,7 @@ def _read(listing: Listing) -> Iterator[Constant]:
 
 
 def _factors(listing: Listing) -> Iterator[Constant]:
-    """Each number that a tensor is multiplied by. Several in a row are one, their product."""
+    """Find each number that a tensor is multiplied by. Several in a row count as their product."""
     found: dict[Term, Constant] = {}
     merged: set[Term] = set()
     for term in (t for t in listing.terms if t.op in (Op.MUL, Op.DIV) and t.is_float):

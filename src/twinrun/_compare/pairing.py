@@ -59,7 +59,7 @@ class Model:
 
 @dataclass
 class Pairing:
-    """Both maps go from the candidate's names to the reference's."""
+    """Two models' modules and tensors, from the candidate's names to the reference's."""
 
     modules: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, Link] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Pairing:
 
 
 def pair(reference: Model, candidate: Model, mapping: Mapping[str, str]) -> Pairing:
-    """`mapping` goes from the reference's module paths to the candidate's."""
+    """Pair two models. `mapping` goes from the reference's module paths to the candidate's."""
     given = {old: new for old, new in mapping.items() if not old.startswith(BESIDE)}
     pairing = _Pairer(reference, candidate).run(given)
     pairing.modules |= _pair_beside(reference.beside, candidate.beside, mapping)
@@ -293,7 +293,7 @@ class _Pairer:
             self.links[candidate[j]] = Link((reference[i],))
 
     def _tensors_by_shape(self) -> None:
-        """In any order, the one weight of its shape that is left in each of two paired modules."""
+        """Pair the one weight of its shape that is left in each of two paired modules."""
 
         def by_shape(model: Model, names: list[str], twin: Callable[[str], object]) -> Groups:
             weights = [*filter(model.is_weight, names)]

@@ -100,7 +100,7 @@ class ResultsTable:
         levels[column] = max(levels[column], level)
 
     def _look(self, step: int, entries: list[Entry]) -> None:
-        """At what findings name, and at each module's worst tensor in a phase."""
+        """Take close-ups of what findings name, and of each module's worst tensor in a phase."""
         room = max(_ELEMENTS, _SHARE_OF_ELEMENTS * sum(entry.size for entry in entries))
         for entry in sorted(entries, key=lambda entry: (not entry.named, -entry.nearness)):
             name, others = entry.name, self._others

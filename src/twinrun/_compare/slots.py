@@ -26,7 +26,7 @@ def pair_slots(
     reference: Mapping[str, Shaped | None],
     fits: Callable[[Shape, Shape], bool] = tuple.__eq__,
 ) -> dict[str, str]:
-    """By name; then, among the names that only one side has, by order, kind and shape."""
+    """Pair slots by name, then those that only one side has by order, kind and shape."""
     paired = {slot: slot for slot in candidate if slot in reference}
     loose = [slot for slot in reference if slot not in candidate and not slot.endswith(AFTERWARDS)]
     for slot, mine in candidate.items():

@@ -71,7 +71,7 @@ def align_batch(reference: Snapshot, candidate: Snapshot) -> Snapshot:
 
 
 def distance_between(reference: Stored | None, candidate: Stored | None) -> Distance | None:
-    """None unless both are there, in one shape, and the reference's is of floats."""
+    """Measure a distance, or give None unless both are there, in one shape, and of floats."""
     if not (
         reference and candidate and reference.shape == candidate.shape and is_float(reference.dtype)
     ):

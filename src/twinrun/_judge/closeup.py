@@ -59,7 +59,7 @@ def _is_numbers(array: Array) -> bool:
 
 
 def _scan(candidate: Array, reference: Array) -> tuple[Array, Array, list[tuple[int, float]]]:
-    """Each element's code, the count of errors by octave, and the worst places with errors."""
+    """Give each element's code, the count of errors by octave, and the worst places."""
     codes, counts = np.empty(reference.size, np.uint16), np.zeros(2048, np.int64)
     worst: list[tuple[int, float]] = []
     start = 0
@@ -91,7 +91,7 @@ def _largest(codes: Array, bins: dict[int, int]) -> Array:
 
 
 def _shades(codes: Array, peak: int) -> str:
-    """Each digit is half the next."""
+    """Shade errors by digits, of which each stands for half the next."""
     return "".join(
         "!" if code >= _NOT_FINITE else str(max(0, 9 - (peak - code) // _OCTAVE)) if code else "."
         for code in codes.tolist()

@@ -61,7 +61,7 @@ def _converts_halves() -> bool:
 
 
 def _from_half(builder: Any, bits: Any) -> Any:
-    """By integers, with no subnormal number on the way, which a user may have set to be flushed."""
+    """Widen a float16 by integers, with no subnormal on the way, which may be flushed."""
     number = bits.type
     size = builder.and_(bits, number(0x7FFF))
     is_special = builder.icmp_unsigned(">=", size, number(0x7C00))
@@ -146,7 +146,7 @@ def _with_pair(sums: _Sums, candidate: Any, reference: Any) -> _Sums:
 
 @_compiled
 def norms(candidate: Array, reference: Array, block: int) -> Array:
-    """For each block: the sums of squares of the error and of `reference`, and their peaks."""
+    """Give each block's sums of squares of the error and of `reference`, and their peaks."""
     found = np.empty(((candidate.size + block - 1) // block, 4))
     stretch = _STRETCH // min(candidate.itemsize, reference.itemsize)
     for number in range(len(found)):
@@ -224,7 +224,7 @@ def count_apart(candidate: Array, reference: Array, share: float, least: float, 
 def count_and_norms(
     candidate: Array, reference: Array, share: float, least: float, block: int
 ) -> tuple[int, Array]:
-    """Both, of one block after another, while it is in the cache."""
+    """Count and measure one block after another, while it is in the cache."""
     wrong, found = 0, np.empty(((candidate.size + block - 1) // block, 4))
     for number in range(len(found)):
         mine, other = candidate[number * block :][:block], reference[number * block :][:block]

@@ -14,7 +14,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def shake(values: Array, attempt: int) -> Array:
-    """Each value, or the next one up or down, as another order of rounding might have left it.
+    """Give each value, or the next one up or down, as other rounding might have left it.
 
     The choice goes by the value, so that ties stay ties. Whole numbers were never rounded.
     """

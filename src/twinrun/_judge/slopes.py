@@ -72,7 +72,7 @@ class Slope:
 
     @property
     def is_flat(self) -> bool:
-        """As where a sigmoid is saturated: there is too little slope to measure, or to matter."""
+        """Say whether there is too little slope to matter, as where a sigmoid is saturated."""
         return self.allowed + self.size <= _NONE_TO_FLOAT32 * (self.whole + self.plain)
 
     @property

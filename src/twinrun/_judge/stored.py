@@ -60,7 +60,7 @@ def how_far_beyond(candidate: Array, reference: Array) -> tuple[int, Distance | 
 
 
 def _count_and_measure(candidate: Array, reference: Array) -> tuple[int, Any]:
-    """Where the start is wrong the distance will be needed, and one pass gives both."""
+    """Count the wrong elements. If the start is wrong, take the distance in the same pass."""
     measures = bool(beyond_rounding(candidate.flat[:_GLANCE], reference.flat[:_GLANCE]))
     is_uncast = candidate.dtype == reference.dtype == np.float32
     if is_uncast and not loops_for(candidate.size // _UNCAST_SPEED):
@@ -96,7 +96,7 @@ def _in_float32(measures: bool, candidate: Array, reference: Array) -> tuple[int
 
 
 def _beyond_a_cast(candidate: Array, reference: Array) -> int:
-    """In one coarse type elements must be equal. Across two types, less than a place apart."""
+    """Count the elements that differ in one coarse type, or by a place or more across two."""
     is_cast = (
         candidate.dtype != reference.dtype
         and is_float(candidate.dtype)

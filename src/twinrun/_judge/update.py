@@ -55,7 +55,7 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
 
 
 def judge_update_alone(sample: Sample, before: Array | None, context: Context) -> Ruling:
-    """Without float64, the reference's own result stands for the exact one."""
+    """Judge an update without float64: the reference's own result stands for the exact one."""
     if not is_float(sample.reference.dtype):
         return judge(sample, context)
     ruling = judge_update(replace(sample, wide_reference=sample.reference), before, context)
@@ -98,7 +98,7 @@ def _worst(arrays: tuple[Array, ...], terms: tuple[float, float, float], as_exce
 
 
 def cost_of_rounding(settings: Mapping[str, object]) -> float:
-    """In rounding units of the change. A decay of 0.999 in float32 leaves few bits to 0.001."""
+    """Count the units that float32 settings cost an update, as a decay of 0.999 does."""
     values = [
         v for value in settings.values() for v in (value if isinstance(value, tuple) else [value])
     ]

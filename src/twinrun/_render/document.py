@@ -75,7 +75,7 @@ class Document:
 
 
 def environment() -> dict[str, str]:
-    """Of this process. No name of the machine or its user, since reports are passed on."""
+    """Describe this process, without naming the machine or its user: reports are passed on."""
     from importlib.metadata import PackageNotFoundError, version
 
     try:

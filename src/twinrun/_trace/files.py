@@ -72,7 +72,7 @@ def inside(folder: Path, name: object) -> Path:
 
 
 def size_of(path: Path) -> int:
-    """Raises if the file cannot be one of a trace's, whatever it should hold."""
+    """Give a file's size. Raises if it cannot be one of a trace's, whatever it holds."""
     if not path.is_file():
         raise damaged(path, "is no plain file" if path.exists() else "is missing")
     with parsing(path), path.open("rb") as file:

@@ -37,7 +37,7 @@ def trim() -> None:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """As NumPy does for its arrays. New memory is then filled about three times as quickly."""
+    """Ask for huge pages, as NumPy does. New memory is then filled three times as quickly."""
     start, end = address + -address % _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if start < end and advice and (advise := _from_libc("madvise")):

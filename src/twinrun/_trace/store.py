@@ -52,7 +52,7 @@ class _Kept:
 
 
 def glance(array: Array) -> Stored:
-    """No copy is made, so it holds only until the array changes."""
+    """Wrap an array with no copy, so that the result holds only until the array changes."""
     return _Kept(digest(array), array.shape, array.dtype, array)
 
 

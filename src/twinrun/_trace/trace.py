@@ -67,7 +67,7 @@ def loaded(stored: Stored | None) -> Array | None:
 
 
 def peek(stored: Stored) -> Array:
-    """For one who needs only some of the elements, and copies those."""
+    """Give a stored array to one who needs only some of the elements, and copies those."""
     return stored.peek() if isinstance(stored, OnDisk) else stored.load()
 
 

@@ -40,7 +40,7 @@ def is_metadata(span: Span) -> bool:
 
 
 def open_distributed(path: Path) -> Weights:
-    """`path` is the checkpoint's `.metadata`, or one rank's."""
+    """Open a distributed checkpoint by its `.metadata`, or by one rank's."""
     ranks = sorted(path.parent.glob("__*.metadata")) if path.name.startswith("__") else [path]
     weights, kinds, keys = Weights(companions={*ranks}), dict[str, Any](), dict[str, Any]()
     shards: dict[str, dict[tuple[int, ...], _Shard]] = defaultdict(dict)

@@ -17,7 +17,7 @@ def of_bytes(raw: Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
 
 
 def unpacked_float4(pairs: Array) -> Array:
-    """Each byte holds two neighbours along the last axis, the first in its low bits."""
+    """Unpack bytes that hold two neighbours along the last axis, the first in the low bits."""
     pairs = np.atleast_1d(pairs)
     both: Array = np.stack([pairs & 15, pairs >> 4], -1).view(named_type("float4_e2m1fn"))
     return both.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])

@@ -186,7 +186,7 @@ def _open_settings(path: Path, stack: ExitStack) -> Weights:
 
 
 def _open_if_possible(path: Path, stack: ExitStack) -> Weights:
-    """Its first bytes may look like a format's by chance."""
+    """Open a file, unless its first bytes look like a format's only by chance."""
     try:
         return open_file(path, stack)
     except Unsupported:

@@ -21,7 +21,7 @@ _KERAS_CONFIGS = ("model_config", "training_config")
 
 
 def open_hdf5(span: Span, stack: ExitStack) -> Weights:
-    """`span` is a whole file, or a member of an archive."""
+    """Open HDF5 from `span`, which is a whole file or a member of an archive."""
     is_file = span == Span.whole(span.path)
     file = stack.enter_context(h5py.File(span.path if is_file else span.open(), "r"))
     weights = Weights()

@@ -158,7 +158,7 @@ class Meanings:
 
 
 def items_of(mapping: Any) -> list[tuple[Any, Any]]:
-    """Of a dict, or of a call that makes one."""
+    """Give the items of a dict, or of a call that makes one."""
     if not isinstance(mapping, Call):
         return [*mapping.items()]
     given = mapping.args[0] if mapping.args else ()

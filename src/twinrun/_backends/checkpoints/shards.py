@@ -22,7 +22,7 @@ def read_index(index: Path) -> dict[str, list[str]] | None:
 
 
 def open_shards(paths: Sequence[Path], open_file: Callable[[Path], Weights]) -> Weights:
-    """All that the shards hold, whether an index lists it or not."""
+    """Open all that the shards hold, whether an index lists it or not."""
     weights = Weights(companions={*paths})
     for path in paths:
         shard = open_file(path)

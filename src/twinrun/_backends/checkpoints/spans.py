@@ -20,7 +20,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # of a zip's member: a mark, and two 
 
 @dataclass(frozen=True)
 class Span:
-    """So many bytes of a file, or of `content` that was unpacked from it."""
+    """A stretch of a file, or of `content` that was unpacked from it."""
 
     path: Path
     start: int
@@ -42,7 +42,7 @@ class Span:
         return replace(self, start=self.start + start, size=size)
 
     def array(self) -> Array:
-        """Its bytes, read-only."""
+        """Give the span's bytes, read-only."""
         if self.content is not None:
             return np.frombuffer(self.content, np.uint8, self.size, self.start)
         with self.path.open("rb") as file:

@@ -17,7 +17,7 @@ _PRODUCTS = ("Affine", "Convolution", "Deconvolution", "Matmul", "RNN", "LSTM", 
 
 @dataclass(frozen=True)
 class Node:
-    """`held` names the parameter behind each input that is one."""
+    """One function of a graph. `held` names the parameter behind each input that is one."""
 
     function: Any
     inputs: Sequence[Any]
@@ -71,7 +71,7 @@ def _plain(value: Any) -> object:
 def nodes_of(
     results: Sequence[Any], names: Mapping[Any, str], origins: Mapping[Any, Origin]
 ) -> list[Node]:
-    """`names` has the parameters' names by their `NdArray`, which all their variables share."""
+    """List a graph's functions. `names` has the parameters' names by their shared `NdArray`."""
     nodes = []
     for function in _in_order(results):
         if any(backend.endswith(":half") for backend in function.context.backend[:1]):
@@ -83,7 +83,7 @@ def nodes_of(
 
 
 def _in_order(results: Sequence[Any]) -> Iterator[Any]:
-    """With a stack of its own, since an unrolled loop is deeper than Python's."""
+    """Sort the functions without recursion: an unrolled loop is deeper than Python's stack."""
     seen, stack = set(), [(v.parent, False) for v in reversed(results)]
     while stack:
         function, ready = stack.pop()

@@ -22,7 +22,7 @@ def dotted(name: str) -> str:
 
 
 def scopes_of(scope: dict[str, Any], model: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each scope's dict, with the start of its parameters' names in NNabla."""
+    """List each scope's dict, with the start of its parameters' names in NNabla."""
     stack, seen = [("", scope)], set()
     modules = [("", model)] if isinstance(model, nn.Module) else []
     while modules:
@@ -42,7 +42,7 @@ def scopes_of(scope: dict[str, Any], model: Any) -> Iterator[tuple[str, dict[str
 def name_functions(
     nodes: Sequence[Node], scopes: Mapping[int, str], labels: Mapping[Any, tuple[str, str]]
 ) -> list[tuple[str, ModuleInfo]]:
-    """`labels` has the name and the source of each function that a file has named."""
+    """Give each function a path. `labels` has the name and source of those that a file named."""
     owners: dict[str, tuple[str, object]] = {}
     taken, counts, found = set(scopes.values()), Counter[str](), []
     for node in nodes:

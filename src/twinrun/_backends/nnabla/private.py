@@ -20,7 +20,7 @@ def factories_replaced(stand_in: object) -> Iterator[None]:
 
 
 def function_of(entry: Any) -> Callable[..., Any]:
-    """From its entry in a network file."""
+    """Build a function from its entry in a network file."""
     made: Callable[..., Any] = load_function._create_function_instance(
         nn.get_current_context(), entry
     )
@@ -32,7 +32,7 @@ def initializer_of(entry: Any, generator: Any) -> Any:
 
 
 def optimizer_of(entry: Any) -> Any:
-    """It has the `solver` and the `scheduler` that NNabla's own trainer would use."""
+    """Build the `solver` and the `scheduler` that NNabla's own trainer would use."""
     return load._create_optimizer(nn.get_current_context(), entry, None)
 
 
@@ -42,6 +42,6 @@ def generator_of(entry: Any) -> Any:
 
 @contextmanager
 def own_graph_builder() -> Iterator[None]:
-    """Each call of a module leaves an entry in a global, and one that fails leaves it unusable."""
+    """Use a fresh graph builder: a module's call that fails leaves the global one unusable."""
     with patched(graph_def, "proto_graph_builder", graph_def.ProtoGraphBuilder()):
         yield

@@ -28,10 +28,10 @@ class Built:
 
 class Runner(Protocol):
     def forward(self, root: Call) -> list[Array]:
-        """From the values that are in the graph's inputs."""
+        """Run the forward pass from the values that are in the graph's inputs."""
 
     def backward(self, given: Gradients) -> tuple[Gradients, Mapping[str, Array | None]]:
-        """Those of the inputs, and those of the weights by name."""
+        """Give the gradients of the inputs, and those of the weights by name."""
 
 
 def zeros_like(variable: Any) -> Array:
@@ -84,7 +84,7 @@ class _Ran:
 
 
 class _Sums(dict[Any, Array]):
-    """In float64, so that the order of the functions leaves no mark on the bits."""
+    """Adds gradients in float64, so that the order of the functions leaves no mark on the bits."""
 
     def add(self, key: Any, values: Array | None) -> None:
         if values is not None:
@@ -95,7 +95,7 @@ class _Sums(dict[Any, Array]):
 
 
 class Stepwise:
-    """Each function runs on variables of its own, so that the hook can replace what it takes.
+    """Runs each function on variables of its own, so that the hook can replace what it takes.
 
     NNabla's hooks see only the sum of a variable's gradients, and not one function's share in it.
     """

@@ -14,7 +14,7 @@ _COUNT = "t"
 
 
 def state_of(solver: Any, names: Mapping[Any, str]) -> dict[str, dict[str, Array]]:
-    """By weight and slot. A weight that was never updated has none, as after a lost checkpoint."""
+    """Give a solver's state by weight and slot. A weight that was never updated has none."""
     weights = solver.get_parameters()
     found = {}
     for key, state in solver.get_states().items():

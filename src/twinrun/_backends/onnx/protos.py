@@ -32,7 +32,7 @@ def length_of(axis: onnx.TensorShapeProto.Dimension) -> int | str:
 
 
 def axes_of(model: onnx.ModelProto) -> Axes:
-    """Those of its inputs that declare a shape."""
+    """Give the axes of those inputs of a graph that declare a shape."""
     weights = {tensor.name for tensor in model.graph.initializer}
     kinds = ((v.name, v.type.tensor_type) for v in model.graph.input if v.name not in weights)
     return {n: tuple(map(length_of, kind.shape.dim)) for n, kind in kinds if kind.HasField("shape")}
@@ -61,12 +61,12 @@ def name_of(node: onnx.NodeProto) -> str:
 
 
 def graphs_in(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
-    """Its branches or its loop body, by attribute."""
+    """Give a node's branches or its loop body, by attribute."""
     return {a.name: a.g for a in node.attribute if a.HasField("g")}
 
 
 def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    """Its nodes, and those of their bodies."""
+    """List a graph's nodes, and those of their bodies."""
     for node in graph.node:
         yield node
         for body in graphs_in(node).values():
@@ -109,7 +109,7 @@ def outline(graph: onnx.GraphProto, names: Mapping[str, object]) -> list[object]
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the names that its branches and loop bodies take from outside."""
+    """List a node's inputs, and the names that its branches and loop bodies take from outside."""
     yield from filter(None, node.input)
     for body in graphs_in(node).values():
         local = {v.name for v in (*body.input, *body.initializer)}
@@ -119,7 +119,7 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Each node after those that feed it. Passes often append theirs at the end."""
+    """Put each node after those that feed it. Passes often append theirs at the end."""
     makers = {name: number for number, node in enumerate(nodes) for name in node.output}
     order: dict[int, None] = {}
     begun: set[int] = set()

@@ -109,7 +109,7 @@ class Session:
         self._foreign = {value.name for value in ends if _FOREIGN.search(value.type)}
 
     def run(self, inputs: Arrays, ends: Collection[str] = ()) -> Arrays:
-        """Its outputs that are tensors of numbers, in NumPy's own types unless among `ends`.
+        """Give the outputs that are tensors of numbers, in NumPy's own types unless among `ends`.
 
         The runtime has hardly a kernel for the others, so inside a graph they are a stray cast.
         """
@@ -118,7 +118,7 @@ class Session:
         return {n: a for n, a in found.items() if isinstance(a, np.ndarray) and a.dtype != object}
 
     def results(self, inputs: Arrays) -> Arrays:
-        """All of its outputs, with sequences, maps and text turned into tensors."""
+        """Give all outputs, with sequences, maps and text turned into tensors."""
         found = self._run([value.name for value in self._session.get_outputs()], inputs)
         return dict(pair for name, value in found.items() for pair in _as_arrays(name, value))
 

@@ -45,7 +45,7 @@ class OnnxSide:
         self._made: dict[tuple[str, frozenset[str]], Any] = {}
 
     def _cached(self, kind: str, off: frozenset[str], make: Callable[[], Any]) -> Any:
-        """Each holds a copy of the weights, so only the untouched and the latest are kept."""
+        """Cache sessions. Each copies the weights, so only the untouched and the latest stay."""
         if (kind, off) not in self._made:
             self._made = {key: made for key, made in self._made.items() if key[1] in (_NONE, off)}
             self._made[kind, off] = make()

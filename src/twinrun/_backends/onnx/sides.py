@@ -45,7 +45,7 @@ def open_files(
     seed: int,
     steps: int,
 ) -> Opened:
-    """`specs` are the reference's variants and the candidate's."""
+    """Open two ONNX files as sides. `specs` are the reference's variants and the candidate's."""
     model = read_model(case)
     slots = inputs.signature(model, str(case))
     plain = _loadable(case, model)

@@ -161,7 +161,7 @@ def _run_body(
     body: onnx.GraphProto,
     given: Sequence[Any],
 ) -> list[Any]:
-    """Raises if one of its nodes has no float64."""
+    """Run a body in float64. Raises if one of its nodes has none."""
     path = f"{trail.node}/{next(name for name, value in settings.items() if value is body)}"
     trail.ran.add(path)
     known = {**outer, **{name: upcast(array) for name, array in constants_of(body).items()}}
@@ -199,7 +199,7 @@ def _layer_norm(x: Array, scale: Array, bias: Array | None = None, **settings: A
 
 
 def _windows(x: Array, kernel: Any, fill: float, settings: Mapping[str, Any]) -> list[Array] | None:
-    """For each place in the kernel, the elements that it meets."""
+    """Give the elements that each place in the kernel meets."""
     if settings.get("auto_pad", b"NOTSET") != b"NOTSET" or settings.get("ceil_mode"):
         return None
     rank = len(kernel)

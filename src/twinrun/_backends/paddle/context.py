@@ -26,7 +26,7 @@ class RunContext(StepContext):
 
     @contextmanager
     def aside(self, gradients: bool = False) -> Iterator[None]:
-        """For twinrun's own work in the middle of the user's step."""
+        """Surround twinrun's own work in the middle of the user's step."""
         try:
             with operators.handled_by(None), paddle.set_grad_enabled(gradients):
                 yield

@@ -45,7 +45,7 @@ def noting_births(births: Births) -> Iterator[None]:
 
 
 def _source(layer: Layer, births: Births) -> str | None:
-    """Its own `forward`, or for one of Paddle's, the line that made it."""
+    """Find a layer's own `forward`, or for one of Paddle's, the line that made it."""
     forward = vars(layer).get("forward") or inspect.getattr_static(type(layer), "forward", None)
     forward = getattr(forward, "dygraph_function", forward)
     code = getattr(inspect.unwrap(forward), "__code__", None) if callable(forward) else None
@@ -72,7 +72,7 @@ def _settings(layer: Layer, ported: bool) -> Mapping[str, object]:
 
 
 def _in_pytorch(given: Mapping[str, Any], is_standard: bool) -> dict[str, object]:
-    """Of Paddle's layers, only the settings whose twins are known to mean the same."""
+    """Give the settings of a Paddle layer whose twins in PyTorch are known to mean the same."""
     found = {
         name: value for name, value in given.items() if name in _NAMED_ALIKE or not is_standard
     }

@@ -21,7 +21,7 @@ def layers_of(model: Layer) -> dict[str, Layer]:
 
 
 def named_tensors(model: Layer) -> list[tuple[str, Tensor, bool]]:
-    """Under every name, each with whether it is a weight."""
+    """List a model's tensors under every name, each with whether it is a weight."""
     found = []
     for path, layer in layers_of(model).items():
         options = {"prefix": path, "include_sublayers": False, "remove_duplicate": False}

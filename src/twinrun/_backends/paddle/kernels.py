@@ -16,7 +16,7 @@ _SUMMING |= {"pool2d", "pool3d", "squared_l2_norm", "nll_loss", "var", "std", "e
 
 
 class Kernels:
-    """Without `draw`, random operators draw for themselves, as a program's do."""
+    """Runs a step's operators. Without `draw`, random ones draw for themselves, as in a program."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ def _multiplies(name: str) -> bool:
 
 
 def _terms(operation: Operation, given: list[Any], sizes: list[int]) -> int:
-    """In its longest sum. `sizes` has the result's first."""
+    """Count the terms of an operator's longest sum. `sizes` has the result's first."""
     name = operation.name
     if not given or not given[0].shape:
         return 1

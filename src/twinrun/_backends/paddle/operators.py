@@ -114,6 +114,6 @@ def installed(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def intercepted(handler: Handler | None) -> Iterator[None]:
-    """With None the kernels are put back, as a translator of Python code needs them."""
+    """Intercept the kernels, or with None put them back, as a translator of Python needs them."""
     with installed(handler is not None), handled_by(handler):
         yield

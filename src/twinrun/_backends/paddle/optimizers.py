@@ -89,7 +89,7 @@ def kind_of(optimizer: Any, ported: bool) -> str:
 
 
 def _decay(optimizer: Any, group: Mapping[str, Any], weight: Tensor) -> object:
-    """None where it is no plain multiple of the weight."""
+    """Give the weight decay, or None where it is no plain multiple of the weight."""
     if (applies := getattr(optimizer, "_apply_decay_param_fun", None)) and not applies(weight.name):
         return 0.0
     if getattr(weight, "regularizer", None):

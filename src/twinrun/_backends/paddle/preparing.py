@@ -23,7 +23,7 @@ _BIASED = Note.BY_DESIGN(
 
 
 def prepare(job: Job, own: Sequence[Settings], beside: Sequence[Spec]) -> None:
-    """`beside` are the variants that only the other side has."""
+    """Change a job as its variants ask. `beside` are those that only the other side has."""
     assert job.case
     layers, kinds = layers_of(job.model), {type(variant) for variant in own}
     norms = [p for p, layer in layers.items() if layer.training and _keeps_statistics(layer)]

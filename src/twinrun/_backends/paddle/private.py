@@ -35,7 +35,7 @@ _METHODS = (
 
 @cache
 def operators() -> list[tuple[Any, str, Callable[..., Any]]]:
-    """Each holder and name under which Python code reaches a kernel. Paddle has no other hook."""
+    """List each holder and name by which Python reaches a kernel. Paddle has no other hook."""
     found: list[tuple[Any, str, Callable[..., Any]]] = []
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "paddle" and "libpaddle" not in name and "legacy" not in name:
@@ -50,7 +50,7 @@ def _is_kernel(value: Any) -> bool:
 
 
 def overwrite(tensor: Any, array: Array) -> None:
-    """In the array's type and shape, and unseen by autograd."""
+    """Overwrite a tensor in the array's type and shape, unseen by autograd."""
     place = tensor.place
     device = paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else paddle.CPUPlace()
     memory = tensor.get_tensor()
@@ -78,7 +78,7 @@ def dense_gradient(weight: Any) -> Any:
 
 
 def give_gradient(weight: Any, gradient: Any) -> None:
-    """Also to a weight whose gradient has been one of rows."""
+    """Set a weight's gradient, even if that has been one of rows."""
     weight._copy_gradient_from(gradient)
 
 

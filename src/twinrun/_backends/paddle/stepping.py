@@ -17,7 +17,7 @@ from twinrun._report import Phase
 
 
 def take_step(case: Case, job: Job, batch: Any, context: RunContext) -> Any:
-    """Gives what the step returned, which is often its loss."""
+    """Take a step, and give what it returned, which is often its loss."""
     returned, model = None, job.model if job.wrapper is None else job.wrapper
     with paddle.set_grad_enabled(has_backward(case) and not job.pruned), suppress(Pruned):
         if case.step:

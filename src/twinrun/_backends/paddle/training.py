@@ -58,7 +58,7 @@ class Shower:
         return bridges
 
     def run_backward(self, plain: Callable[..., Any], roots: list[Tensor], *args: Any) -> None:
-        """`args` are the roots' gradients, whether to retain the graph, and Paddle's others."""
+        """Run backward. `args` are the roots' gradients, `retain_graph`, and Paddle's others."""
         context = self._context
         if bridges := [*self.bridges().values()]:
             with context.aside():

@@ -27,7 +27,7 @@ _EPSILON_AT = {"layer_norm": 3, "instance_norm": 3, "batch_norm": 7, "batch_norm
 
 
 class Upcast:
-    """`types` are upcast. A cast to any other type is part of the function, and stays."""
+    """Runs `types` in float64. A cast to any other type is part of the function, and stays."""
 
     def __init__(self, types: frozenset[str], own_type: str) -> None:
         self._types, self._own_type = types - {WIDE}, own_type

@@ -41,7 +41,7 @@ def python_generators_kept() -> Iterator[None]:
 
 
 def users_code(hidden: str, phase: Phase, function: Callable[..., T], *args: Any) -> T:
-    """`hidden` is the framework's folder, whose frames are left out of a failure."""
+    """Call the user's code. A failure leaves out the frames in the framework's folder, `hidden`."""
     try:
         return function(*args)
     except (Exception, SystemExit) as error:
@@ -54,7 +54,7 @@ def describe(value: Any) -> str:
 
 
 def check_batch(name: str, step: int, batch: Any, takes_arrays: bool = True) -> None:
-    """Unless the step `takes_arrays`, the inputs must not be a bare NumPy array."""
+    """Check what `batch` gave. Unless the step `takes_arrays`, bare NumPy inputs are refused."""
     said = f"{name}: batch({step}) returned"
     if not isinstance(batch, tuple | list):
         raise UsageError(
@@ -100,7 +100,7 @@ def make_optimizers(name: str, case: Case, model: Any, hidden: str) -> dict[str,
 
 
 def check_held(name: str, model: Any, held: Collection[int]) -> None:
-    """`held` has the identity of each weight that some optimizer holds."""
+    """Check that some weight of the model is among `held`, the identities of the optimizers'."""
     if held and not any(id(weight) in held for weight in model.parameters()):
         raise UsageError(
             f"{name}: the optimizer holds none of the model's weights. "

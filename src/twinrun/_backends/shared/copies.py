@@ -35,7 +35,7 @@ def _variables() -> list[Any]:
 
 
 def containers(tensor: type, shapes: Sequence[Shape], flat: int) -> Iterator[Held]:
-    """Each list, tuple and dict of tensors in the process, and each vector of `flat` elements."""
+    """Find each list, tuple and dict of tensors in the process, and vectors of `flat` elements."""
     most = 2 * len(shapes)
     tuples: Iterable[Any] = (variables for variables in _variables() if type(variables) is tuple)
     for holder in chain(live.all_but_tuples(), tuples):

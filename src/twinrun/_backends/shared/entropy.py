@@ -49,7 +49,7 @@ def watch_numpy() -> None:
 
 
 class Entropy:
-    """Of the generators that exist now."""
+    """Tracks which of the generators that exist now are unseeded."""
 
     def __init__(self) -> None:
         import numpy as np
@@ -63,7 +63,7 @@ class Entropy:
         self._numpy = [g for g, seed in seeds if isinstance(seed, int) and seed >> _SYSTEM_BITS]
 
     def marks(self) -> dict[str, object]:
-        """Each changes when something draws from an unseeded generator of that kind."""
+        """Give marks, of which each changes when something draws from an unseeded generator."""
         states = [pickle.dumps(generator.state) for generator in self._numpy]
         return {PYTHON: _seeded[0] or hash(random.getstate()), NUMPY: (_fresh[0], *states)}
 

@@ -38,7 +38,7 @@ def _put(name: str, value: str | None) -> None:
 
 
 class Environment:
-    """`is_own` says whether a file's code runs for this side alone."""
+    """One side's variables. `is_own` says whether a file's code runs for this side alone."""
 
     def __init__(self, is_own: Callable[[str], bool]) -> None:
         self._is_own = is_own

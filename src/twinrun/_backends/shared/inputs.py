@@ -34,7 +34,7 @@ def describe(batch: Arrays) -> str:
 
 
 def read(path: Path) -> Arrays:
-    """By content, not by the name's ending."""
+    """Read a file of inputs by its content, not by its name's ending."""
     try:
         with path.open("rb") as file:
             start = file.read(9)

@@ -59,7 +59,7 @@ def _imported(name: str, module: Any, wanted: Iterable[str]) -> Iterator[tuple[A
 
 
 class Patches:
-    """`classes` are the bases of a framework's tensors, layers and optimizers.
+    """What a case has patched. `classes` are the bases of tensors, layers and optimizers.
 
     `is_own` says whether a file is imported anew for this side, and so needs no care.
     """

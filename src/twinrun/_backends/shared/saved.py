@@ -16,7 +16,7 @@ def entries(holder: dict[Any, Any]) -> dict[Any, Any]:
 
 
 class Contents:
-    """Of a dict, list, set or deque."""
+    """The saved contents of a dict, list, set or deque."""
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -59,7 +59,7 @@ class Global:
 
 
 class Cell:
-    """Raises ValueError if it is not assigned yet."""
+    """The saved value of a closure's cell. Raises ValueError if it is not assigned yet."""
 
     def __init__(self, cell: Any) -> None:
         self.holder, self._old = cell, cell.cell_contents
@@ -73,7 +73,7 @@ class Cell:
 
 
 class State:
-    """Of an object that gives out copies of it, such as a generator."""
+    """The saved state of an object that gives out copies of it, such as a generator."""
 
     def __init__(self, holder: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
         self.holder, self._get, self._put, self._old = holder, get, put, get()

@@ -9,7 +9,7 @@ from twinrun._errors import CannotRun, UsageError
 
 
 def _is_out_of_reach(name: str, module: ModuleType) -> bool:
-    """As a test file is when pytest imports it by its path."""
+    """Say whether a fresh process cannot import it, as a test file that pytest loads by path."""
     is_users = is_users_file(getattr(module, "__dict__", {}).get("__file__")) and name != "__main__"
     return is_users and PathFinder.find_spec(name.partition(".")[0]) is None
 

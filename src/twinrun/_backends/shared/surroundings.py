@@ -21,7 +21,7 @@ from twinrun._backends.shared.users import file_of, is_users_file
 
 
 class Surroundings:
-    """`classes` are the bases of its layers and optimizers, whose methods may be patched."""
+    """What a case changes in the process. `classes` are the bases whose methods it may patch."""
 
     def __init__(self, folder: Path | None, framework: str, classes: Sequence[type]) -> None:
         self._folder = None if folder is None else os.path.join(folder.resolve(), "")
@@ -152,5 +152,5 @@ class Surroundings:
 
 
 def _is_imported(module: object) -> bool:
-    """As against a case file, which is run anew for each side."""
+    """Tell an imported module from a case file, which is run anew for each side."""
     return getattr(module, "__dict__", {}).get("__spec__") is not None

@@ -31,7 +31,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trees:
-    """For one framework. `to_array` gives None for a tensor that cannot be read."""
+    """Walks one framework's nested tensors. `to_array` gives None for one that cannot be read."""
 
     tensor: type | tuple[type, ...]
     module: type
@@ -99,7 +99,7 @@ class Trees:
         undo: Undo | None = None,
         outer: tuple[int, ...] = (),
     ) -> Any:
-        """`value` with tensors replaced by identity.
+        """Give `value` with tensors replaced by identity.
 
         With `undo`, lists and dicts are changed in place, since a module may add to its caller's.
         """

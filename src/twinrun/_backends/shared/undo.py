@@ -64,7 +64,7 @@ class Undoer:
         return ()
 
     def _restore_loose(self, values: Mapping[Entry, Stored]) -> None:
-        """Those same tensors."""
+        """Put back the tensors that `_loose` lists."""
 
     def _saved(self) -> list[Saved]:
         return [saved for saved in (*self._undo, *self._undo_variables) if isinstance(saved, Saved)]

@@ -25,7 +25,7 @@ def check_length(entries: int) -> None:
 
 
 def versions_of(libraries: Iterable[str]) -> dict[str, str]:
-    """Of Python, the machine, and those of these libraries that the script has imported."""
+    """Give the versions of Python, the machine and those libraries that the script has imported."""
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in libraries}
     versions = {name: str(version) for name, version in found.items() if version}
     return {"python": platform.python_version(), "machine": platform.machine(), **versions}

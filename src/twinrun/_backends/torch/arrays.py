@@ -164,7 +164,7 @@ def empty_strided(shape: Shape, strides: Shape, dtype: torch.dtype, device: torc
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """Its axes by falling stride. It is then contiguous, unless it has gaps or overlaps."""
+    """Order a tensor's axes by falling stride. It is then contiguous, but for gaps or overlaps."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 

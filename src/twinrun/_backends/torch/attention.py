@@ -62,7 +62,7 @@ class Formula:
         return torch.matmul(self._weights * self._mask, self._value)
 
     def gradients(self) -> list[Tensor | None]:
-        """Of the query, the key, the value and the bias."""
+        """Give the gradients of the query, the key, the value and the bias."""
         named, weights = self._named, self._weights
         given = named["grad_out" if "grad_out" in named else "grad_out_"].to(self._type)
         of_weights = given @ self._value.mT * self._mask

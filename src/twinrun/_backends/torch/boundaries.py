@@ -255,7 +255,7 @@ class Boundaries:
             self._context.bridges.append(passed.sum())
 
     def _on_summed_gradient(self, key: Key, gradient: Tensor | None) -> None:
-        """`register_hook` leaves the graph as it is, and so sees the sum over a tensor's uses."""
+        """Show the sum over a tensor's uses, which `register_hook` sees in the plain graph."""
         if gradient is not None:
             self._on_gradient(key, gradient)
 

@@ -46,7 +46,7 @@ class Loaded:
         alone: bool = False,
         like: Lowered | None = None,
     ) -> None:
-        """`alone` says that nothing else in this process will use the case's model.
+        """Load a case. `alone` says that nothing else in this process will use its model.
 
         `like` is the reference's function, if this case is its candidate.
         """

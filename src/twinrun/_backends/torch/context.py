@@ -37,7 +37,7 @@ class RunContext(StepContext):
         return self.autocast or max(self.casts, key=self.casts.__getitem__, default=None)
 
     def aside(self) -> AbstractContextManager[None]:
-        """For twinrun's own work in the middle of the user's step."""
+        """Surround twinrun's own work in the middle of the user's step."""
         return _Aside(self)
 
     def following(self, keep: Keep) -> AbstractContextManager[Dataflow]:

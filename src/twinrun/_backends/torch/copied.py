@@ -48,7 +48,7 @@ class Copied:
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
-        """Each original module shares all its attributes with its copy."""
+        """Have each original module share all its attributes with its copy."""
         with ExitStack() as stack:
             for original, copy in self._modules:
                 stack.callback(object.__setattr__, original, "__dict__", vars(original))

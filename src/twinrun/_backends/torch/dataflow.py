@@ -166,7 +166,7 @@ class Dataflow:
         self.bind(tensor, Given(Layout.of(tensor), stored, entry))
 
     def origin(self, tensor: Tensor) -> Origin | None:
-        """Where a tensor's values come from. One that is new to the run is kept as a constant."""
+        """Say where a tensor's values come from. One that is new here is kept as a constant."""
         memory, place = self._find(tensor)
         origin, writes = memory.views.get(place, (None, -1))
         if writes == len(memory.writes) and not memory.is_exposed:
@@ -186,7 +186,7 @@ class Dataflow:
         return origin
 
     def _to_be_filled(self, tensor: Tensor, is_written: bool) -> Origin | None:
-        """Its values are not read. Other views of its memory have to see the new ones."""
+        """Give the origin of a tensor that is not read. Other views must see its new values."""
         memory, place = self._find(tensor)
         is_shared = is_written and len(memory.views) > 1 and not memory.is_cut
         return self.origin(tensor) if is_shared or not place else Given(Layout.of(tensor))

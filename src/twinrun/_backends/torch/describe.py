@@ -49,7 +49,7 @@ def noting_births(births: "WeakKeyDictionary[nn.Module, str]") -> Iterator[None]
 
 
 def sources(model: nn.Module, births: "WeakKeyDictionary[nn.Module, str]") -> dict[str, str | None]:
-    """For each module its own `forward`, or for one of PyTorch's, the line that made it."""
+    """Find each module's own `forward`, or for one of PyTorch's, the line that made it."""
     found: dict[str, str | None] = {}
     for path, module in model.named_modules():
         forward = vars(module).get("forward") or inspect.getattr_static(

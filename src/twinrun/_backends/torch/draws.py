@@ -57,14 +57,14 @@ def _kept(generator: torch.Generator) -> Iterator[Tensor]:
 
 
 def device_of(named: Keywords) -> torch.device:
-    """Where an operator with these arguments draws."""
+    """Find the device on which an operator with these arguments draws."""
     tensors = (value.device for value in named.values() if isinstance(value, Tensor))
     device: torch.device = named.get("device") or next(tensors, torch.device("cpu"))
     return device
 
 
 class Seeds:
-    """Each draw's seed: the one that it would get on the CPU, whichever generator it uses."""
+    """Gives each draw the seed that it would get on the CPU, whichever generator it uses."""
 
     def __init__(self, of_step: int) -> None:
         self._of_step = of_step

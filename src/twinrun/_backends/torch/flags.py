@@ -19,7 +19,7 @@ _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _backends(*paths: str) -> dict[str, _Switch]:
-    """Those of these attributes of torch.backends that this version has."""
+    """Make switches of those attributes of torch.backends that this version has."""
     places = {path: path.rpartition(".")[::2] for path in paths if versions.has_switch(path)}
     holders = {path: (versions.backend(holder), name) for path, (holder, name) in places.items()}
     return {path: (partial(getattr, *at), partial(setattr, *at)) for path, at in holders.items()}
@@ -128,7 +128,7 @@ _AT_FIRST = current()
 
 
 def for_another_process() -> Flags:
-    """All but the global hooks, which would replace those by which that process is watched."""
+    """Give the switches less the global hooks, which would replace the other process's own."""
     return {name: value for name, value in current().items() if name not in _HOOKS}
 
 

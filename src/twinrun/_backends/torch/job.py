@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def held_by(optimizers: Iterable[torch.optim.Optimizer]) -> dict[int, Tensor]:
-    """Their weights, by identity."""
+    """Give the optimizers' weights, by identity."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return {id(weight): weight for group in groups for weight in group["params"]}
 
@@ -79,14 +79,14 @@ class Job:
         return self.batch_device if first is None else first.device
 
     def named_modules(self) -> dict[str, nn.Module]:
-        """Those of the model, and of the models beside it."""
+        """Name the modules of the model, and of the models beside it."""
         found, seen = dict[str, nn.Module](), set[nn.Module]()
         for prefix, root in {"": self.model, **self.beside}.items():
             found.update(root.named_modules(seen, prefix))
         return found
 
     def apart_from_model(self, modules: Iterable[nn.Module]) -> dict[str, nn.Module]:
-        """Those that have weights, of which none is the model's or an optimizer's."""
+        """Choose the modules that have weights, of which none is the model's or an optimizer's."""
         taken, found = {id(weight) for weight in self.weights().values()}, []
         for module in modules:
             weights = {id(weight) for weight in module.parameters()}

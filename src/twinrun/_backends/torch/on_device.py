@@ -27,7 +27,7 @@ _kept: weakref.WeakSet["_Kept"] = weakref.WeakSet()
 
 @contextmanager
 def staying(reference: torch.device) -> Iterator[None]:
-    """In here large tensors stay on their device, if the reference runs on a GPU."""
+    """Let large tensors stay on their device, if the reference runs on a GPU."""
     is_far = reference.type == "cuda" and devices.has_float64(reference)
     with patched(store, "digest_as_on_device", _digest_on_host) if is_far else nullcontext():
         yield

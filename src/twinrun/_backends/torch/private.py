@@ -53,7 +53,7 @@ def math_attention_kept_on() -> AbstractContextManager[None]:
 
 
 def lengths_kept_on_cpu() -> AbstractContextManager[None]:
-    """`pack_padded_sequence` refuses lengths that have gone to a device with their batch."""
+    """Give `pack_padded_sequence` its lengths on the CPU, since it refuses them on a device."""
     pack = torch._VF._pack_padded_sequence
 
     def packed(input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
@@ -67,7 +67,7 @@ def nnpack_enabled() -> bool:
 
 
 def global_hooks() -> dict[str, dict[int, Any]]:
-    """Those that are registered for every module, or for every optimizer."""
+    """Give the hooks that are registered for every module, or for every optimizer."""
     holders = vars(torch.nn.modules.module) | vars(sys.modules["torch.optim.optimizer"])
     kinds = ("_global_forward", "_global_backward", "_global_optimizer")
     return {name: hooks for name, hooks in holders.items() if name.startswith(kinds)}
@@ -142,7 +142,7 @@ def in_compiled_backward() -> bool:
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch.compiler.disable, but the compiler is imported only at the first call."""
+    """Do as torch.compiler.disable does, but import the compiler only at the first call."""
     made: Callable[..., Any] = _disable_dynamo(lambda *args: function(*args))
     return made
 
@@ -208,7 +208,7 @@ def keeps_graph() -> bool:
 
 
 def in_function_transform() -> bool:
-    """Under vmap or torch.func.grad, tensors are wrappers whose values cannot be read."""
+    """Say whether vmap or torch.func.grad is active, whose wrapped tensors cannot be read."""
     return bool(torch._C._are_functorch_transforms_active())
 
 
@@ -218,7 +218,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def arguments(operator: Operator) -> list[tuple[str, bool]]:
-    """Each argument's name, and whether the operator writes to it."""
+    """List each argument's name, and whether the operator writes to it."""
     schema = operator._schema
     return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
 
@@ -272,7 +272,7 @@ def faked(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def lacks_fake_kernel(error: Exception) -> bool:
-    """As against having one that fails."""
+    """Tell an operator that has no fake kernel from one whose fake kernel fails."""
     from torch._subclasses import fake_tensor as fake
 
     kinds = fake.UnsupportedOperatorException, fake.DynamicOutputShapeException

@@ -21,7 +21,7 @@ _BAND = 1 << 16  # bytes
 
 
 def _as_it_lies(value: Any) -> Array | None:
-    """Only for a large tensor whose axes are permuted in memory."""
+    """View the memory of a large tensor whose axes are permuted there. None for any other."""
     if not arrays.is_plain(value) or value.is_contiguous() or value.numel() < _WORTH_HASHING:
         return None
     turned = arrays.in_memory_order(value.detach())
@@ -45,7 +45,7 @@ class Relaid:
         self._known: deque[tuple[object, Array]] = deque(maxlen=_REMEMBERED)
 
     def read(self, value: Any) -> Array | None:
-        """None for what needs no such help."""
+        """Read a tensor in the usual order, or give None if it needs no such help."""
         if (memory := _as_it_lies(value)) is None:
             return None
         name = value.stride(), digest(memory)

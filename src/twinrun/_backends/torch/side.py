@@ -80,7 +80,7 @@ class TorchSide:
         hooks_beside: bool = False,
         shows_attributes: bool = False,
     ) -> None:
-        """`helpers` adapt this side to the other's variants, and need no evidence."""
+        """Build the case. `helpers` adapt it to the other's variants, and need no evidence."""
         self._loaded, self._exact = loaded, exact
         self.variants = tuple(variants)
         self.engine = engine

@@ -38,7 +38,7 @@ def open_sides(
     sweeping: bool = False,
     kept: Kept | None = None,
 ) -> Iterator[tuple[Side, Side]]:
-    """With no `other` the candidate runs `case` too. A sweep declines what is bound to fail."""
+    """Open both sides, of one case if there is no `other`. A sweep declines what must fail."""
     ref, cand = ([variants.make(s) for s in specs] for specs in (reference_specs, candidate_specs))
     others = {variant.text for variant in cand} ^ {variant.text for variant in ref}
     exact = other is None and others == {"repeat"}

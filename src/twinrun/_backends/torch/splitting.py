@@ -36,7 +36,7 @@ def cut_slots(batch: Any, axis: int) -> list[str]:
 
 
 def split(batch: Any, parts: Parts) -> Iterator[tuple[Any, float]]:
-    """Each part of the batch, and the share of the loss that it carries."""
+    """Give each part of the batch, and the share of the loss that it carries."""
     number, axis = parts.number, parts.axis
     if number == 1:
         yield batch, 1.0

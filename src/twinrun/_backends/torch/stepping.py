@@ -25,7 +25,7 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
 
 
 def take_step(job: Job, batch: Any, context: RunContext) -> Any:
-    """Gives what the step returned, which is often its loss."""
+    """Take a step, and give what it returned, which is often its loss."""
     returned = None
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(has_backward(job.case) and not job.pruned))

@@ -116,11 +116,11 @@ class Training:
         return None
 
     def _reckoning(self) -> AbstractContextManager[Any]:
-        """Around twinrun's own arithmetic on the losses."""
+        """Surround twinrun's own arithmetic on the losses."""
         return self._context.aside()
 
     def _bridges(self, roots: Sequence[Tensor]) -> list[tuple[Any, Tensor]]:
-        """Where else this backward pass starts, and with what."""
+        """List where else this backward pass starts, and with what."""
         bridges, self._context.bridges = self._context.bridges, []
         return [(bridge, torch.zeros_like(bridge)) for bridge in bridges]
 
@@ -135,7 +135,7 @@ class Training:
         self._show(site, found)
 
     def _show(self, site: Site, tensors: Mapping[str, Tensor]) -> None:
-        """For tensors that are never replaced."""
+        """Show the hook tensors that are never replaced."""
         with self._context.aside():
             self._context.mark(site, tensors if site.role is Role.FINAL else {})
             values = {slot: self._context.read(tensor) for slot, tensor in tensors.items()}
@@ -259,7 +259,7 @@ def overflowed(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def with_state(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
-    """This rank's part of each."""
+    """Give this rank's part of a weight, and of the optimizer's state for it."""
     state = sharding.worker_of(optimizer).state.get(weight) if optimizer else None
     found = {str(slot): sharding.local(value) for slot, value in (state or {}).items()}
     return {"": sharding.local(weight)} | {s: t for s, t in found.items() if arrays.is_plain(t)}

@@ -25,6 +25,6 @@ tensors: Callable[[Any], Iterator[Tensor]] = _TREES.tensors
 
 
 def copied_module(model: nn.Module) -> nn.Module:
-    """Also one that holds a tensor computed from its weights, which deepcopy refuses."""
+    """Copy a module, even if it holds a tensor made from its weights, which deepcopy refuses."""
     made = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
     return copy.deepcopy(model, {id(t): t.detach().clone() for t in made if not t.is_leaf})

@@ -20,7 +20,7 @@ _SOFTPLUS_CUTS = 20, 40
 
 
 class Upcast:
-    """`types` are upcast. A cast to any other type is part of the function, and stays."""
+    """Runs `types` in float64. A cast to any other type is part of the function, and stays."""
 
     def __init__(self, types: frozenset[str], own_type: torch.dtype) -> None:
         names = types & {"float32", "float16", "bfloat16"}
@@ -162,7 +162,7 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: Any = None,
 ) -> Tensor:
-    """`offs` ends each group along whichever axis the two-dimensional operands share out."""
+    """Multiply by groups, which `offs` ends along the axis that two-dimensional operands share."""
     if bias is not None:
         raise TypeError("no stand-in for a grouped product with a bias")
     if offs is None:

@@ -23,7 +23,7 @@ _CUDA_LIBRARIES = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
 
 
 def allows_tf32(library: str) -> bool:
-    """`library` is cuda.matmul, cudnn.conv or cudnn.rnn."""
+    """Say whether `library` may use TF32. It is cuda.matmul, cudnn.conv or cudnn.rnn."""
     if _BY_LIBRARY:
         return bool(backend(library).fp32_precision == "tf32")
     return bool(backend(library if library == "cuda.matmul" else "cudnn").allow_tf32)

@@ -31,7 +31,7 @@ class Exchange(Mailbox):
         return self.get(f"standing-{rank}") or {"report": None, "step": 0, "over": False}
 
     def stack(self, rank: int) -> str:
-        """Where the rank was when it was told to end."""
+        """Give the stack that a rank had when it was told to end."""
         path = self.folder / f"stack-{rank}"
         return path.read_text("utf-8", "replace") if path.exists() else ""
 
@@ -98,12 +98,12 @@ class Post:
             time.sleep(TICK / 4)
 
     def watch(self, calls: Callable[[], int]) -> None:
-        """`calls` counts this rank's calls of modules."""
+        """Watch this rank for a hang. `calls` counts its calls of modules."""
         arguments = threading.main_thread().ident, calls
         threading.Thread(target=self._watch, args=arguments, daemon=True).start()
 
     def _watch(self, thread: int, calls: Callable[[], int]) -> None:
-        """It is stuck if it stays at one instruction while no rank calls a module.
+        """Call a rank stuck if it stays at one instruction while no rank calls a module.
 
         Reading and writing the trace counts as moving too, however slow the disk.
         """

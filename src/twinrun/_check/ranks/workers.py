@@ -65,7 +65,7 @@ class Ranks:
     first: int = 0  # each worker hashes strings its own way, as a fresh process does
 
     def __call__(self, command: Sequence[str], mailbox: Mailbox, output: str = os.devnull) -> int:
-        """Gives the first exit status that is not 0."""
+        """Run the command, and give the first exit status that is not 0."""
         with _one_run:
             try:
                 _hire(max(self.number, self.most, self.first + 1))

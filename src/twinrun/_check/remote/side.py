@@ -29,7 +29,7 @@ class _Variant:
 
 
 def ask_to_open(process: Process, framework: Backend, opening: Opening) -> None:
-    """`FarSide` takes the answer, so that several processes can build at once."""
+    """Ask a process to open a side. `FarSide` takes the answer, so several can build at once."""
     sent = None
     if isinstance(opening.source, Case):
         sent, opening = (sys.path, pickled(opening.source)), replace(opening, source=Path())
@@ -55,7 +55,7 @@ class FarSide:
             raise Failed(Failure(phase, None, self.process.last_words())) from None
 
     def _read(self, name: str) -> Any:
-        """Once the process has died, the report still needs what was last known."""
+        """Read an attribute, or once the process has died, give what was last known of it."""
         try:
             self._known[name] = self.process.peer.call(None, "read", name)
         except Gone:
@@ -108,7 +108,7 @@ class FarSide:
 
 @contextmanager
 def open_far(framework: Backend, opening: Opening, python: Path | None) -> Iterator[FarSide]:
-    """Without `python` it is a fresh process of this one."""
+    """Open a side in another Python, or without `python` in a fresh process of this one."""
     if python and isinstance(opening.source, Case):
         raise UsageError("Another Python can run only a case file. Write the case as one.")
     with started(python) as process:

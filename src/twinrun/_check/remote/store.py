@@ -56,7 +56,7 @@ class _Client(socketserver.StreamRequestHandler):
 
 @contextmanager
 def served() -> Iterator[int]:
-    """Gives the port."""
+    """Serve a store, and give its port."""
     with _Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:

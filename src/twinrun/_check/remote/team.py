@@ -80,7 +80,7 @@ class _Round:
         self.latest = 0  # the rank that was last heard from
 
     def serve(self) -> None:
-        """Until all have ended, or one has failed."""
+        """Answer the ranks until all have ended, or one has failed."""
         while len(self.runs) < len(self._peers):
             apart = [r for r in range(len(self._peers)) if not self._is_met(r)]
             if not apart:
@@ -139,7 +139,7 @@ class _Round:
 
 
 def _takes_turns(request: Request) -> bool:
-    """In backward a rank may be waited for in a collective, and must not be held up."""
+    """Say whether a request waits its turn. In backward none may, as a collective may await it."""
     if request.method != "see":
         return request.method == "draw" and bool(request.args[2])
     site, seen = request.args

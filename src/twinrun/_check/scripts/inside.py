@@ -76,7 +76,7 @@ def attach(scratch: str, framework: str = "torch") -> None:
 
 
 class _Observer:
-    """Of all the processes of one rank, the first to call a model is the script."""
+    """Observes the first of a rank's processes to call a model, which is the script."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self._process, self._rank = mailbox, 0, 0
@@ -113,7 +113,7 @@ class _Observer:
         (self._post.tell if self._post else partial(self._tell, "standing"))(asdict(standing))
 
     def enlist(self, team: Team) -> None:
-        """From here on, a failure or a hang of this rank ends the others."""
+        """Enlist this rank, so that its failure or hang ends the others."""
         folder = self._mailbox.folder / "exchange"
         on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(team.size) or team.size == 1
         if team.has_group and not on_one_host and (shared := self._order.get("exchange")):

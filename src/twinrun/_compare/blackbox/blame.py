@@ -41,7 +41,7 @@ class Blame:
 
 
 class Search:
-    """`fault` is None if the candidate failed outright. `history` are the steps before it."""
+    """Places a `fault`, or with None an outright failure. `history` are the steps before it."""
 
     def __init__(self, outer: Outer, fault: Fault | None, engine: Engine, history: History) -> None:
         self._outer, self._engine, self._history = outer, engine, history
@@ -79,7 +79,7 @@ class Search:
         return min(noise, min(errors, default=math.inf) * limits.FLIP_SHRINKS_TO)
 
     def shows(self, aim: Aim) -> bool | None:
-        """None if the engine cannot run so."""
+        """Say whether the fault shows, or give None if the engine cannot run so."""
         main = self._outer.trial
         with self._engine.aimed(aim), suppress(Unavailable):
             for stage, recording in self._history if self._replay else ():
@@ -114,7 +114,7 @@ class Search:
         return False
 
     def blame(self, called: Sequence[str]) -> Blame:
-        """`called` are the modules that the reference calls, in order."""
+        """Place the fault. `called` are the modules that the reference calls, in order."""
         where, aim = (None, Aim()) if self._phase is Phase.UPDATE else self._place(called)
         if aim == Aim() and not self._shows_at_all(aim):
             return Blame(where, (), ("it did not show again in a fresh run",), aim)

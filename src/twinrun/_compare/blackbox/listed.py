@@ -13,7 +13,7 @@ from twinrun._side import Plan
 
 
 def listing_of(stage: Stage, runner: Runner, keeps_values: bool = False) -> Listing | None:
-    """None if the side fails."""
+    """List a side's operators, or give None if it fails."""
     listing = Listing(keeps_values)
     plan = Plan(depth=0, update=False, backward=False, listing=listing)
     run = runner.side.run(stage.step, runner.state, runner.batch, plan, Listener(stage.draws))
@@ -29,7 +29,7 @@ class Constants:
         self.ignored: list[str] = []
 
     def changes(self, listing: Listing | None = None) -> list[Change] | None:
-        """Those of the candidate as it is aimed now. None if a side cannot be listed."""
+        """Find the changed constants of the candidate as it is aimed. None if one is not listed."""
         listing = listing or listing_of(self._stage, self._stage.candidate)
         if not (self._reference and listing):
             return None
@@ -39,7 +39,7 @@ class Constants:
 
 
 def settings_of(changes: Sequence[Change]) -> Iterator[str]:
-    """Each change once, with the modules that it is in."""
+    """Word each changed constant once, with the modules that it is in."""
     for text in dict.fromkeys(map(str, changes)):
         places = (module_name(c.reference.place or "") for c in changes if str(c) == text)
         yield f"{text} (in {some(places)})"

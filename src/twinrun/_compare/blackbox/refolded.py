@@ -16,7 +16,7 @@ from twinrun._trace.store import Store
 
 
 class Refolded(TwoSides):
-    """Its report means something only if it agrees."""
+    """Compares two models whose weights may differ. Its report counts only if it agrees."""
 
     def _compare_start(self) -> None:
         self._pairing.tensors.clear()

@@ -115,7 +115,7 @@ class Accounts:
         return {term: sign for term, sign in total.items() if sign}
 
     def gradient_parts(self, trace: Trace) -> Iterator[tuple[Key, Key, int]]:
-        """Each tensor, a recorded part of its gradient in these passes, and that part's sign."""
+        """List each tensor, a recorded part of its gradient in these passes, and its sign."""
         for site, slots in trace.sites.items():
             if site.role in VALUE_OF and site.turn[0] - 1 in self.passes.numbers:
                 value = Site(VALUE_OF[site.role], *site.call)

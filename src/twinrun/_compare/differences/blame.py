@@ -46,7 +46,7 @@ class Place:
 
 
 def culprits(guilty: Mapping[Account, Evidence], accounts: Accounts) -> Iterator[Culprit]:
-    """In the order of the backward pass.
+    """List the culprits, in the order of the backward pass.
 
     An account may be out of balance only because a tensor passed it by, to another's. So some are
     tried alone, with all else held still: if the sum of all is then right, those are innocent.

@@ -35,7 +35,7 @@ Flows = Mapping[Term, Array]
 
 @dataclass(frozen=True)
 class Spot:
-    """Where to differentiate: at the case's own values, or a little way off."""
+    """A point at which to differentiate: the case's own values, or a little way off."""
 
     away: float = 0.0
     zeros_move: bool = True
@@ -185,7 +185,7 @@ class Ledger:
         return found
 
     def is_symmetric(self, variable: Variable) -> bool:
-        """With its gradient, as for a Cholesky factor, which is defined only for such a matrix."""
+        """Say whether a matrix and its gradient are symmetric, as a Cholesky factor needs them."""
         stored, gradient = self._base.get(self.key_of(variable)), self.gradient_of(variable)
         if not stored or gradient is None or gradient.ndim < 2:
             return False
@@ -204,7 +204,7 @@ class Ledger:
         return {variable: number for number, variable in enumerate(every)}
 
     def _moved(self, key: Key, now: Array, trace: Trace) -> Array | None:
-        """None if it came out in another shape. Masks that are infinite do not move."""
+        """Give a moved tensor, or None if it has another shape. Infinite masks do not move."""
         before = trace.get(key)
         if before is None or before.shape != now.shape:
             return None

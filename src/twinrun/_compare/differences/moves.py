@@ -31,7 +31,7 @@ def reach(values: Array, zeros_move: bool) -> Array:
 
 
 def scattered(sizes: Array, *seeds: int) -> Array:
-    """Of either sign, and never under half the size, so that every element counts."""
+    """Draw moves of either sign, never under half the size, so that every element counts."""
     noise = np.random.default_rng(seeds).random(sizes.shape) - 0.5
     return np.asarray(sizes * (noise + np.copysign(0.5, noise)))
 
@@ -98,7 +98,7 @@ class Runs:
         muted: Mapping[Key, Array] | None = None,
         still: Still | None = None,
     ) -> Run:
-        """Each variable is moved by the sum of these multiples of directions."""
+        """Run with each variable moved by the sum of these multiples of directions."""
         runner, moves = self.stage.reference, [move for move in moves if move[0]]
         variables = {variable for _, direction in moves for variable in direction}
 

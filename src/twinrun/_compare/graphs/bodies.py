@@ -53,7 +53,7 @@ class Branches:
         return waits or any(_Branch(False, name) not in self._taken for name in taken)
 
     def anew(self) -> "Branches":
-        """For comparing again. Bodies that a real batch has run are still not forced."""
+        """Start another comparison. Bodies that a real batch has run are still not forced."""
         return Branches(_taken=set(self._taken))
 
     def judge(
@@ -132,7 +132,7 @@ class _Pair:
     def run(
         self, trial: GraphTrial, graphs: tuple[Graph, Graph]
     ) -> tuple[GraphTrial, list[Twin]] | None:
-        """None if they cannot run on these tensors."""
+        """Run the bodies, or give None if they cannot run on these tensors."""
 
         def ran(graph: Graph, given: Arrays) -> Ran:
             return Ran(graph, {**given, **graph.run(given)})

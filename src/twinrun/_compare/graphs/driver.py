@@ -82,7 +82,7 @@ def _typical(lines: Iterable[float | None]) -> float | None:
 
 
 class Graphs:
-    """`report` raises `Unavailable` if the candidate cannot run here or had no effect."""
+    """Compares two graphs. `report` raises `Unavailable` if the candidate cannot be tried."""
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class Graphs:
         return any(twin.is_guilty for twin in self._branches.forced())
 
     def _run_reference(self, step: int, inputs: Arrays) -> _Batch:
-        """Raises `Stop` if it cannot serve as one."""
+        """Run the reference on a batch. Raises `Stop` if it cannot serve as one."""
         self._progress(step, "the reference")
         try:
             outputs, graph = self._reference.run(inputs), self._reference.graph()

@@ -60,7 +60,7 @@ def is_close(candidate: Array, reference: Array, share: float = limits.SAME_MEAN
 
 
 def match(reference: Ran, candidate: Ran, ends: Mapping[str, str]) -> dict[str, str]:
-    """From the candidate's names to the reference's. `ends` pairs their inputs and outputs."""
+    """Map the candidate's names to the reference's. `ends` pairs their inputs and outputs."""
     common = (name for name in candidate.makers if name in candidate.tensors)
     named = {n: n for n in common if _fit(candidate.tensors[n], reference.tensors.get(n))}
     # Two exports both number their tensors, and then a name means nothing.
@@ -170,7 +170,7 @@ def changed_meaning(
     }
 
     def leading_to(names: Iterable[str]) -> set[str]:
-        """Those tensors, and all that feed them with no agreeing tensor between."""
+        """Give these tensors, and all that feed them with no agreeing tensor between."""
         found = set(names)
         for node in reversed(candidate.graph.nodes):
             if found.intersection(node.outputs):

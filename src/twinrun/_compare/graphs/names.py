@@ -9,7 +9,7 @@ from twinrun._report import some
 
 
 def pair_names(candidate: Iterable[str], reference: Iterable[str]) -> dict[str, str]:
-    """By name, and the rest in order."""
+    """Pair two lists by name, and the rest in order."""
     candidate, reference = list(candidate), list(reference)
     paired = {name: name for name in candidate if name in reference}
     rest = zip(

@@ -33,7 +33,7 @@ def has_flip(trial: GraphTrial) -> bool:
 def wrong_outputs(
     step: int, trial: GraphTrial, results: Mapping[str, tuple[Array, Array]], floors: float
 ) -> Iterator[Finding]:
-    """`results` are the reference's and the candidate's, by the reference's names."""
+    """Judge `results`, the reference's outputs and the candidate's, by the former's names."""
     graph, tensors = trial.reference.graph, trial.reference.tensors
     ref, cand = (precision(*ran.tensors.values()) for ran in (trial.reference, trial.candidate))
     terms = max((graph.terms(node, tensors) for node in graph.nodes), default=1)

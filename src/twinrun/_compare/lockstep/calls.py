@@ -41,7 +41,7 @@ class Calls:
         return self.split is None
 
     def home(self, site: Site) -> Site:
-        """Where the reference has a weight or buffer."""
+        """Find the site at which the reference has a weight or buffer."""
         return site
 
     def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:

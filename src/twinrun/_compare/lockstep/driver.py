@@ -178,7 +178,7 @@ class Lockstep(TwoSides):
         self._compare_beside(stage.step, "after the step")
 
     def _compare_generators(self, trial: Trial) -> None:
-        """Each step is seeded anew, which would hide that one side never moves on."""
+        """Find a side whose generator never moves on, which seeding each step anew would hide."""
         runs = trial.recording.run, trial.run
         reference, candidate = (REWINDS in run.observed for run in runs)
         both_drew = all(any(stats.drew for stats in run.stats.values()) for run in runs)
@@ -251,7 +251,7 @@ class Lockstep(TwoSides):
             self._add(finding)
 
     def _doubt_lone_results(self, trial: Trial) -> None:
-        """Without a loss, nothing else would show that they differ."""
+        """Doubt results that were not compared, if there is no loss to show that they differ."""
         if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
             return
         for site, slot in trial.follower.lone_results:
@@ -267,7 +267,7 @@ class Lockstep(TwoSides):
                 return
 
     def _doubt_integers(self, trial: Trial) -> None:
-        """Without a loss, equal tokens vouch for nothing unless their logits were compared."""
+        """Doubt equal tokens whose logits were not compared, if there is no loss."""
         if any(tensor.phase is Phase.LOSS for tensor in trial.tensors):
             return
         trace, seen = trial.recording.trace, {tensor.key.site for tensor in trial.tensors}

@@ -12,7 +12,7 @@ _DECIDING = (Role.LOSS, Role.APPLIED_GRADIENT, Role.AFTER_UPDATE)
 
 
 def first_not_finite(trace: Trace) -> str | None:
-    """Where NaN or infinity starts, if it reaches the outputs, the loss or the weights."""
+    """Find where NaN or infinity starts, if it reaches the outputs, the loss or the weights."""
     has_loss = any(site.role is Role.LOSS for site in trace.sites)
 
     def decides(site: Site) -> bool:

@@ -109,7 +109,7 @@ class _Twins(Feeder):
 
 
 class Float64Runs:
-    """Each run is made when it is first needed, and keeps only `tensors`."""
+    """A trial's runs in float64. Each is made when it is first needed, and keeps only `tensors`."""
 
     def __init__(self, trial: Trial, tensors: Sequence[Tensor], store: Store | None = None) -> None:
         self._trial, self._comparisons = trial, [tensor.comparison for tensor in tensors]
@@ -204,7 +204,7 @@ class Float64Runs:
 
 
 class Float64Segments(Float64Runs):
-    """The same for the tensors of one module, by running only the segments that made them.
+    """Runs in float64 only the segments that made the tensors of one module.
 
     A constant gets no allowance for its rounding here, since the whole step may make it exactly.
     """

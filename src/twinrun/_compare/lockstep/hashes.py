@@ -21,7 +21,7 @@ _OF_THE_UPDATE = (Role.AFTER_UPDATE, Role.GRADIENT, Role.CARRIED_GRADIENT)
 
 
 class _UntilItDiffers:
-    """From the first difference on, it shows only the outer tensors, or none.
+    """A hook that from the first difference on shows only the outer tensors, or none.
 
     The run goes on: a step that is broken off may leave a hook or a patch behind.
     """

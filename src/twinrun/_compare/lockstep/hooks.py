@@ -10,7 +10,7 @@ from twinrun._trace.trace import Source, Trace
 
 
 class _Digests(Mapping[str, bytes]):
-    """Each is taken when it is first asked for."""
+    """The digests of some arrays, each taken when it is first asked for."""
 
     def __init__(self, arrays: Mapping[str, Array | None]) -> None:
         self._arrays = {slot: array for slot, array in arrays.items() if array is not None}

@@ -65,7 +65,7 @@ def _narrowest(stats: OperatorStats) -> str:
 
 
 def _in_the_reference(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
-    """Where only the reference passes through a narrow type, the candidate gives the floor."""
+    """Find where only the reference passes through a narrow type, by the candidate's floor."""
     for tensor in tensors:
         reference, candidate = (_narrowest(side[tensor.owner]) for side in trial.stats)
         if limits.UNITS[reference] > max(limits.UNITS[candidate], limits.FLOAT32):
@@ -82,7 +82,7 @@ def _in_the_reference(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
 
 
 def _move(share: float, attempt: int, number: int, values: Array) -> Array:
-    """As rounding does. The first attempt moves all one way, as rounding a sum of them does."""
+    """Move values as rounding does. The first attempt moves all one way, as rounding a sum does."""
     noise = np.random.default_rng([attempt, number]).standard_normal(values.shape) if attempt else 1
     is_exact = (values == np.round(values)) & (np.abs(values) * share < limits.MEAN_ROUNDING)
     return np.where(is_exact, values, values * (1 + share * noise))
@@ -114,7 +114,7 @@ def _in_narrow_runs(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
 
 
 def _beyond(trial: Trial, moved: Mapping[Tensor, Sequence[Array]]) -> dict[Tensor, float]:
-    """Those that lose too much, each with how many times the least."""
+    """Find the tensors that lose too much, each with how many times the least."""
     found: dict[Tensor, float] = {}
     for tensor, others in moved.items():
         allowed, exact = _allowed(trial, tensor), tensor.wide[0]

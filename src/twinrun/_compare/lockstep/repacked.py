@@ -53,7 +53,7 @@ def is_repacked(reference: Sequence[Array], candidate: Sequence[Array]) -> bool:
 
 
 def _has_moved_padding(a: Array, b: Array) -> bool:
-    """As from the right to the left. Rows in another order are another batch."""
+    """Say whether padding has moved, as to the left. Rows in another order are another batch."""
     values, counts = np.unique(np.concatenate([a[a != b], b[a != b]]), return_counts=True)
     if not values.size:
         return False

@@ -15,7 +15,7 @@ from twinrun._trace.trace import Trace
 
 
 class Results:
-    """All keys are the reference's."""
+    """The outputs of the model itself, by the reference's keys."""
 
     def __init__(self, reference: Trace) -> None:
         self._reference = reference
@@ -38,7 +38,7 @@ class Results:
     def less_lone_loss(
         self, site: Site, seen: Seen
     ) -> tuple[Mapping[str, Array], Mapping[str, Stored | None]]:
-        """Both sides' results. A loss that only one returns must not take the logits' place."""
+        """Give both sides' results less a lone loss, which must not pass for the logits."""
         candidate = {slot: array for slot, array in seen.arrays.items() if array is not None}
         reference = self._reference.sites.get(site, {})
         own_losses = {

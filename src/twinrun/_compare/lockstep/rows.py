@@ -43,7 +43,7 @@ class Split:
 
     @property
     def rows(self) -> tuple[int, int]:
-        """In the parts so far, and in the reference's batch."""
+        """Count the rows in the parts so far, and in the reference's batch."""
         return self._done, self._batch
 
     def begin_part(self, part: Array, whole: Array, axis: int) -> None:
@@ -65,7 +65,7 @@ class Split:
         return [*known, samples_first, samples_last]
 
     def locate(self, part: Array, whole: Array, search: bool = True) -> Rows | None:
-        """Without `search`, rows that follow the batch's proportions must be in its order."""
+        """Find a part's rows. Without `search`, those in the batch's proportions keep its order."""
         if (axis := split_axis(part.shape, whole.shape)) is None:
             return None
         sizes = part.shape[axis], whole.shape[axis]

@@ -22,7 +22,7 @@ _PASSED = (*_ROUNDED, Role.INPUT, Role.OUTPUT_GRADIENT)
 
 
 class _Shaker(Feeder):
-    """Also shakes where nothing is fed, since rounding builds up between shared boundaries."""
+    """A feeder that also shakes where nothing is fed, since rounding builds up there."""
 
     def __init__(
         self, recording: Trace, fed: Mapping[Key, Source], wanted: Collection[Key], attempt: int

@@ -94,7 +94,7 @@ def pair_across(
 
 
 def _children(model: Model) -> dict[str, set[str]]:
-    """Of each module, those that have tensors."""
+    """Give each module's children that have tensors."""
     found: dict[str, set[str]] = {}
     for name in model.structure.tensors:
         for owner in filter(None, paths.outwards(name)[1:]):

@@ -125,7 +125,7 @@ class Causes:
         return ["look at clipping and scaling, and at the count of accumulated batches"]
 
     def _factors(self, fault: Fault) -> dict[int, float]:
-        """For each rank, if its gradients are the reference's times one number."""
+        """Give each rank's factor, if its gradients are the reference's times one number."""
         sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(3))
         for comparison in (t.comparison for t in fault.tensors if t.comparison.reference):
             key = comparison.key

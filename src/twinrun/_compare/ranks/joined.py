@@ -142,7 +142,7 @@ class Joined:
 
     @cached_property
     def state(self) -> Snapshot:
-        """Of the buffers, rank 0's."""
+        """Give the ranks' state, with rank 0's buffers."""
         found: dict[Entry, dict[int, Stored]] = defaultdict(dict)
         for rank, step in enumerate(self.steps):
             for entry, stored in step.state.arrays.items():

@@ -80,7 +80,7 @@ class Together(Lockstep):
         return []  # the ranks paired their modules before any call
 
     def answer(self, name: str, of_ranks: Mapping[int, Report], ending: Finding | None) -> Report:
-        """`ending` is what cut the run short."""
+        """Make the report. `ending` is what cut the run short."""
         given = merged(of_ranks, self._ranks)
         try:
             for number in self._traces[1].numbers:

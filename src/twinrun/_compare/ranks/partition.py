@@ -25,7 +25,7 @@ def _is_sharded(structure: ModelStructure) -> bool:
 
 
 def require_whole_models(trace: Reader, script: Script) -> None:
-    """Raises `Unavailable` if either side's model is cut up in a way that cannot be followed."""
+    """Raise `Unavailable` if either side's model is cut up in a way that cannot be followed."""
     parts, team = trace.parts, script.team
     if len(parts) == team.size == 1:
         return

@@ -18,7 +18,7 @@ class MultiRankPlayer:
     def play(
         self, program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool = False
     ) -> Run:
-        """Of `state` only the weights are taken, which may have been nudged."""
+        """Play the tapes. Of `state` only the weights are taken, which may have been nudged."""
         joined = self.joined
         moved = {
             entry: stored

@@ -90,7 +90,7 @@ class Pool:
         return found
 
     def locate(self, rows_given: Array, parts: Sequence[Stored], search: bool) -> Selection | None:
-        """Without `search`, rows that follow the batch's proportions must be in its order."""
+        """Find a rank's rows. Without `search`, those in the batch's proportions keep its order."""
         shapes = [part.shape for part in parts]
         guesses, axes = (
             self.guesses(rows_given.shape, shapes),

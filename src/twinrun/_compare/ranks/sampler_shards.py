@@ -109,7 +109,7 @@ class SamplerShards:
         return [np.array(rows) for rows in dict.fromkeys(tuple(rows) for rows in found)]
 
     def _places(self, sizes: list[int]) -> list[Array]:
-        """Where each sample of the batch lies among the reference's, for each way to deal it."""
+        """Find where each sample lies among the reference's, for each way to deal the batch."""
         ranks, total = [rank_of(call.number) for call in self.calls], max(sum(sizes), 1)
         done = [
             sum(size for r, size in zip(ranks[:n], sizes, strict=False) if r == rank)
@@ -122,7 +122,7 @@ class SamplerShards:
         return whole or [np.arange(total)]
 
     def _with_rows(self, sizes: list[int], rows: Selection, slot: str) -> Part:
-        """Only the reference's calls that have some of the rows are kept."""
+        """Keep only the reference's calls that have some of the rows."""
         owners = np.repeat(np.arange(len(sizes)), sizes)
         used = np.unique(owners[rows.index])
         places = np.cumsum(np.isin(owners, used)) - 1

@@ -41,7 +41,7 @@ def differ_in_layout(reference: Trace, candidate: Trace, trains: bool) -> bool:
 def with_clues(
     finding: Finding, reference: Trace, candidate: Trace, batches: Mapping[int, set[bytes]]
 ) -> Finding:
-    """`batches` has the digests of each recorded step's inputs."""
+    """Add clues to a finding. `batches` has the digests of each recorded step's inputs."""
     digests = {stored.digest for stored in inputs_of(candidate).values()} - batches[finding.step]
     steps = [number for number, reference in batches.items() if digests and digests <= reference]
     calls = [len({key.site for key in trace.given}) for trace in (candidate, reference)]
@@ -90,7 +90,7 @@ def with_shared_targets(reference: Program, cand: Program) -> Program:
 
 
 def may_be_rounding(finding: Finding, precision: float) -> bool:
-    """Of a batch that a whole network has made, as a frozen encoder or a teacher does."""
+    """Say whether rounding may explain a batch that a whole network made, such as a teacher."""
     line = min(limits.PLAUSIBLE_UNITS * precision, limits.STALE_SHARE)
     return finding.error is not None and finding.error <= line
 

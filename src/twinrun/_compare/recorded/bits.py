@@ -168,7 +168,7 @@ def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
 
 
 def compare_traces(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Report:
-    """Each rank is compared with the one of its number, and the earliest difference is given."""
+    """Compare each rank with the one of its number, and give the earliest difference."""
     if len(reference.parts) != len(candidate.parts):
         sizes = [count(len(trace.parts), "rank") for trace in (reference, candidate)]
         raise UsageError(
@@ -279,7 +279,7 @@ def _lacks_gradient(text: str, reference: Prints, candidate: Prints) -> bool:
 
 
 def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]) -> Finding | None:
-    """Of two traces that end with the same step, and took the state after it at the same moment."""
+    """Compare the final states of two traces that took them after one step, at one moment."""
     if reference.final is None or candidate.final is None or paths.matches(FINAL_STATE, ignore):
         return None
     steps = reference.step(reference.final), candidate.step(candidate.final)

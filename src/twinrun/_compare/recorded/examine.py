@@ -32,7 +32,7 @@ class TapedExamination(Examination):
 
     @cached_property
     def _is_faithful(self) -> bool:
-        """Only a tape that shows the script's differences can clear it of them."""
+        """Say whether the tape shows the script's differences. Only then can it clear them."""
         result = self._result
         again = self._try(result.trial.scope)
         tensors = {t.comparison.key: t for t in again.tensors}

@@ -15,7 +15,7 @@ from twinrun._trace.store import digest_of_bytes
 
 
 def weights_digest(snapshot: Snapshot, structure: ModelStructure) -> str:
-    """The same for the same weights, whatever their names."""
+    """Give a digest that is equal for the same weights, whatever their names."""
     names = (name for name, info in structure.tensors.items() if info.is_weight)
     found = (snapshot.arrays.get(Entry(name)) for name in names)
     return digest_of_bytes(b"".join(sorted(s.digest for s in found if s))).hex()
@@ -38,7 +38,7 @@ def _updates(snapshot: Snapshot) -> int:
 def first_step(
     trace: Steps, candidate: Snapshot, structure: ModelStructure, mapping: Mapping[str, str]
 ) -> int:
-    """It may lie before the trace's steps, or after them."""
+    """Find the script's first step, which may lie before the trace's steps, or after them."""
     numbers, reference = trace.numbers, trace.header.structure
     starts = {number: trace.step(number).state for number in numbers}
     starts[numbers[-1] + 1] = state_after(trace.step(numbers[-1]))

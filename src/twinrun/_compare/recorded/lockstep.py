@@ -101,7 +101,7 @@ class Replayed(Lockstep):
         self._halt(Stop())
 
     def calls_again(self, script: Script) -> None:
-        """Where the recorded script ended, this one begins a step, or only evaluates its model."""
+        """Note that the script calls its model again where the recorded one ended."""
         last, unseen = self._last, [*self._unseen]
         self.finish(script, NEXT_STEP)
         self._last, self._unseen, self._if_it_trains_on = last, unseen, self._unseen
@@ -338,7 +338,7 @@ class Replayed(Lockstep):
         self._last = opened.step.number
 
     def _judge_repacked(self, stage: Stage) -> None:
-        """Both tapes are played freely, since the script was steered by what does not fit it."""
+        """Judge both tapes played freely, since the script was steered by what does not fit it."""
         assert stage.recorded
         trial = Trial(stage, Scope(steered=False), stage.recorded)
         if trial.run.failure:

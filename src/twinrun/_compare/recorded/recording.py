@@ -83,7 +83,7 @@ class Writing:
         return Steering(hook, self.store.keep)
 
     def end(self, number: int, taken: Taken) -> int:
-        """Gives the bytes that the step took."""
+        """End a step, and give the bytes that it took."""
         assert self._open
         (hook, state, helpers), self._open = self._open, None
         hook.trace.given.update(taken.given)
@@ -151,7 +151,7 @@ class Recording:
         self._tell(self._progress)
 
     def finish(self, moment: str, script: Script | None = None) -> None:
-        """No more steps are recorded."""
+        """Finish the trace. No more steps are recorded."""
         latest, self._latest, progress = self._latest, None, self._progress
         whole = moment == EXIT and progress.seen != self._wanted.end
         if latest and self._writing:

@@ -119,7 +119,7 @@ class Start:
     def model_findings(
         self, wrong: list[Given], resumed: bool, origin: Snapshot | None, when: str = AT_BEGINNING
     ) -> list[Finding]:
-        """`origin` is the reference's state at step 0, if the trace has it."""
+        """Word what is wrong in the model. `origin` is the trace's state at step 0, if any."""
         number = self.step.number
         if not number:
             return state_findings(wrong)

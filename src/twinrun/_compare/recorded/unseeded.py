@@ -22,7 +22,7 @@ def _is_another_draw(given: Given) -> bool:
 
 
 class Unseeded:
-    """Each method gives a doubt to stand in a finding's place, or None if the finding holds."""
+    """Gives doubts to stand in the place of findings that an unseeded generator may explain."""
 
     def __init__(self, trace: Steps) -> None:
         self._trace = trace

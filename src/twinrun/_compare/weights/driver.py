@@ -165,7 +165,7 @@ class _Contents:
             self._outside(side)
 
     def _kept(self, side: int, names: list[str]) -> list[str]:
-        """Those that the user has not asked to ignore."""
+        """Keep the names that the user has not asked to ignore."""
         kept = []
         for name in names if self._ignore else ():
             forms = {form for n in (name, name.replace("/", ".")) for form in (n, self._scope + n)}

@@ -24,7 +24,7 @@ _DRIFT = Note.BITS_ONLY(
 
 
 class Tally:
-    """Each name comes with its place, which is the module that holds it.
+    """Adds up a diff. Each name comes with its place, which is the module that holds it.
 
     Args:
         looks: Whether the report keeps tensors' elements, for its page.

@@ -36,7 +36,7 @@ class Difference:
 
 
 def compare_entries(name: str, candidate: Entry, reference: Entry) -> Difference | None:
-    """None if they are the same, bit for bit."""
+    """Say how two entries differ, or give None if they are the same, bit for bit."""
     unread = reference.unread or candidate.unread
     if not (candidate.read and reference.read) or bool(candidate.unread) != bool(reference.unread):
         return Difference(doubt=unread)
@@ -80,7 +80,7 @@ def _same_codes(candidate: Quantized | None, reference: Quantized | None) -> boo
 
 
 def _plain(array: Array) -> Array:
-    """In this machine's byte order, with a complex number as a pair."""
+    """Give an array in this machine's byte order, with a complex number as a pair."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if name_of(array.dtype) in _SHORT_INTEGERS:
@@ -103,7 +103,7 @@ def _is_numbers(array: Array) -> bool:
 
 
 def _unequal(candidate: Array, reference: Array) -> Array:
-    """Where two arrays of one shape differ, of which at least one is not of numbers."""
+    """Find where two arrays of one shape differ, of which at least one is not of numbers."""
     if candidate.dtype == reference.dtype and not candidate.dtype.hasobject:
         return np.asarray(candidate != reference)
     pairs = zip(candidate.reshape(-1).tolist(), reference.reshape(-1).tolist(), strict=True)

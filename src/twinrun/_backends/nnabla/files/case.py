@@ -29,7 +29,7 @@ _BATCH = 4  # for a free first axis, so that files saved at two batch sizes get 
 def file_case(
     path: Path, opening: Opening, expands: bool, name: str | None, extras: Extras
 ) -> tuple[Case, list[Message]]:
-    """`name` is that of a network in it."""
+    """Make a case of the network `name` in a file."""
     try:
         return _File(path, read(path), name).case(opening, expands, extras)
     except Flaw as flaw:
@@ -100,7 +100,7 @@ class _File:
         return ends
 
     def _model(self, steps: list[loops.Step], extras: Extras) -> tuple[Network, dict[str, Any]]:
-        """Also gives the entries of its inputs."""
+        """Make the model, and give the entries of its inputs with it."""
         used = {name for step in steps for name in step.inputs}
         leaves = {name: entry for name, entry in loops.leaves(self._network) if name in used}
         parameters = {name: entry for name, entry in leaves.items() if entry.type == "Parameter"}

@@ -124,7 +124,7 @@ def _along(entry: Any, kind: str) -> Any:
 
 
 def turn_by_turn(network: Any, results: Sequence[str]) -> list[Step]:
-    """Each function comes after those that it needs."""
+    """Unroll the loops, so that each function comes after those that it needs."""
     walk, steps = _Turns(network), []
     begun: set[str] = set()
     done: set[str] = set()

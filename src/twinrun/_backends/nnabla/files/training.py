@@ -18,7 +18,7 @@ def intervals(entry: Any) -> dict[str, object]:
 
 
 def total(output: Mapping[str, Any], target: None = None) -> Any:
-    """As NNabla's trainer, which starts backward with ones at every loss variable."""
+    """Add up the losses as NNabla's trainer does, which starts backward with ones at each."""
     first, *rest = (F.sum(variable) if variable.shape else variable for variable in output.values())
     return sum(rest, first)
 
@@ -70,7 +70,7 @@ def of_optimizer(entry: Any) -> dict[str, Any]:
 
 
 def _learns(name: str, listed: set[str], still: set[str]) -> bool:
-    """In a loop, `w{loop}` stands for every `w[i]`."""
+    """Say whether a weight learns. In a loop, `w{loop}` stands for every `w[i]`."""
     known = {_without_turns(name) for name in listed - still}
     return not listed or (name not in still and _without_turns(name) in known)
 

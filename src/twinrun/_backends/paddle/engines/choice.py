@@ -12,7 +12,7 @@ from twinrun._errors import UsageError
 
 
 def engine_for(made: Sequence[Settings]) -> PaddleEngine:
-    """With none that runs a graph, it is the case's own use of `to_static`."""
+    """Choose the engine. If no variant runs a graph, it is the case's own use of `to_static`."""
     asked = [variant for variant in made if variant.opaque and not variant.hooked]
     if len(asked) > 1:
         raise UsageError(f"{asked[0].text} and {asked[1].text} cannot be joined. Check each.")

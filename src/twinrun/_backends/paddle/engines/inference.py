@@ -53,7 +53,7 @@ class Predicting(PaddleEngine):
         return trees.swap(result, dict(zip(map(id, outputs), found, strict=True)))
 
     def _save(self, layer: Layer, args: Sequence[Any], folder: Path) -> Any:
-        """Gives what the layer returns, which tells where the program's outputs go."""
+        """Save a layer, and give what it returns, which tells where the program's outputs go."""
 
         def specified(value: Any) -> Any:
             is_tensor = arrays.is_plain(value)

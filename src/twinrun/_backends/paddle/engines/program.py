@@ -57,7 +57,7 @@ def _older_form() -> Iterator[None]:
 
 
 class Programmed(PaddleEngine):
-    """`off` is None for a program that no pass is to touch."""
+    """An engine that runs a static program. `off` is None if no pass is to touch that."""
 
     def __init__(self, form: Form, off: frozenset[str] | None) -> None:
         super().__init__(off or frozenset())

@@ -54,7 +54,7 @@ class Functions:
 
 @contextmanager
 def installed(current: Callable[[], Functions | None]) -> Iterator[None]:
-    """For the whole process, since a script may take hold of `apply` before its first step."""
+    """Patch PyLayer for the whole process: a script may keep `apply` from before its steps."""
     plain = PyLayerBackward.backward
 
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:

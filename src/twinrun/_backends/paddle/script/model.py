@@ -95,7 +95,7 @@ class Alone:
 
 
 def find(objects: ObjectRegistry, gradients_on: bool) -> "Found | None":
-    """In training, the layers that an optimizer works on. Otherwise all that have weights."""
+    """Find the model: in training what an optimizer works on, else all layers with weights."""
     roots = objects.roots()
     held = {id(w): one for one in objects.optimizers() for w in optimizers.weights_of(one)}
     trained = [root for root in roots if not held.keys().isdisjoint(map(id, root.parameters()))]
@@ -145,7 +145,7 @@ class Found:
         return found
 
     def _with_others(self) -> dict[Entry, Tensor]:
-        """Also those of the models that no optimizer holds, and of lists like the weights."""
+        """Give the tensors, with those of untrained models and of lists like the weights."""
         found = self.tensors()
         shapes = [tuple(tensor.shape) for entry, tensor in found.items() if not entry.slot]
         for prefix, root in self._others.items():

@@ -27,7 +27,7 @@ from twinrun._script import Enough, Observer
 
 
 class Session:
-    """It lasts as long as the process."""
+    """Watches a script's steps for as long as the process lasts."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._objects, self._plain = observer, ObjectRegistry(), nn.Layer.__call__
@@ -69,7 +69,7 @@ class Session:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Around twinrun's own work. What goes wrong there ends the watching, not the script."""
+        """Surround twinrun's own work. What goes wrong there ends the watching, not the script."""
         try:
             yield
         except Enough:
@@ -188,7 +188,7 @@ class Session:
 
 
 def _has_gradient(weight: Any) -> bool:
-    """`clear_grad` leaves zeros."""
+    """Say whether a weight has a gradient other than the zeros that `clear_grad` leaves."""
     with operators.handled_by(None):
         gradient = private.dense_gradient(weight)
         return gradient is not None and bool(gradient.numpy().any())

@@ -64,7 +64,7 @@ class Unwatched:
         return None, {}
 
     def check(self) -> None:
-        """Raises if the step can be watched no further."""
+        """Raise an error if the step can be watched no further."""
 
     def failure(self, error: BaseException) -> Failure:
         return between_steps(error)
@@ -118,7 +118,7 @@ class Watched(Unwatched):
 
 
 class Light(Unwatched):
-    """Only hashes and norms are kept. Nothing is put between the script's tensors."""
+    """A step of which only hashes and norms are kept, with nothing put between its tensors."""
 
     def __init__(self, found: Found, first: bool) -> None:
         super().__init__()

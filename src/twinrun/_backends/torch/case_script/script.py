@@ -99,7 +99,7 @@ class _Run:
             distributed.barrier()
 
     def check_failure(self, error: Exception) -> None:
-        """Raises `Unavailable` if it is nobody's bug."""
+        """Raise `Unavailable` if a failure is nobody's bug."""
         if any(variant.explains(error) for variant in self._variants):
             text = user_traceback(error, (private.TORCH_FOLDER,))
             raise CannotRun(f"{text}") from None

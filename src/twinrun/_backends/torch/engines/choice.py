@@ -50,7 +50,7 @@ def check(specs: Sequence[Spec]) -> None:
 
 
 def make(specs: Sequence[Spec], loaded: "Loaded", file: Path | None = None) -> "TorchEngine":
-    """`file` is an ONNX model that stands for the case's."""
+    """Make the engine. `file` is an ONNX model that stands for the case's."""
     from twinrun._backends.torch.engines import base, export
 
     by_name = {spec.name: spec for spec in specs}

@@ -94,7 +94,7 @@ def capturing(tool: str, hint: str = "") -> Iterator[None]:
 
 
 def owner_in(path: str, wrapper: str = "") -> Owner:
-    """For a graph captured from the module at `path`, held as `wrapper` by what was traced."""
+    """Name the nodes' owners in a graph of the module at `path`, which was traced as `wrapper`."""
 
     def owner(node: fx.Node) -> str:
         stack = list((node.meta.get("nn_module_stack") or {}).values())

@@ -147,7 +147,7 @@ def write(
     limit: float,
     summary: str,
 ) -> Files:
-    """`changed` gives each piece as the candidate has it, by its identity."""
+    """Write a reproducer. `changed` gives each piece as the candidate has it, by its identity."""
     source, pieces = _Source(), list({id(call.module): call.module for call in calls}.values())
     pairs = [f"({source.add(piece)}(), {source.add(changed[id(piece)])}())" for piece in pieces]
     values = (value for parts in source.data.values() for value in parts.values())

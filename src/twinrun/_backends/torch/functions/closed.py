@@ -29,7 +29,7 @@ def _variables(function: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def closed_over(function: Any, output: Any, ends: Collection[Any]) -> dict[str, Tensor]:
-    """Those that the output of one call depends on, by the names of their variables.
+    """Find the weights that one call's output depends on, by the names of their variables.
 
     `ends` are the autograd nodes of that call's inputs.
     """

@@ -22,7 +22,7 @@ def _cotangent(like: Tensor, seed: int, number: int) -> Tensor:
 
 
 class _Pull(torch.autograd.Function):
-    """Its value is zero: a sum over the results would add rounding of its own, or overflow."""
+    """Pulls gradients back. Its value is zero: a sum of results would round, or overflow."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, seed: int, *results: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _WIDE = (torch.float64, torch.complex128)
 
 
 class Foreign:
-    """No operator of its can be seen, so what it does with precision is found by shaking it."""
+    """A function whose operators cannot be seen, so that its precision is found by shaking it."""
 
     def __init__(self, function: Callable[..., Any], takes_tensors: bool) -> None:
         self._function, self._takes_tensors = function, takes_tensors

@@ -18,7 +18,7 @@ _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
 
 def mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """`change` applied to all that lies in tuples, lists and dicts."""
+    """Apply `change` to all that lies in tuples, lists and dicts."""
     if depth > trees.MAX_NESTING:
         raise UsageError(f"Inputs and outputs may be nested {trees.MAX_NESTING} deep at most.")
     if type(value) is dict:

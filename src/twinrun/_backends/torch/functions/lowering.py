@@ -86,7 +86,7 @@ class _Outcome:
 
 
 class Lowered:
-    """`like` is the reference, if this is its candidate: the same inputs must get gradients."""
+    """A function as a case. `like` is its reference, whose inputs with gradients it must share."""
 
     def __init__(self, given: Function, name: str, like: "Lowered | None" = None) -> None:
         self._given, self._name, self._inputs = given, name, Inputs(given.inputs)

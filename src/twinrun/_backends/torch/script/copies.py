@@ -11,7 +11,7 @@ from twinrun._side import Entry
 
 
 def _attributes(weights: Mapping[str, Tensor]) -> Iterator[Held]:
-    """As `weight.average`."""
+    """List the tensors that are attributes of weights, as `weight.average` is."""
     for name in dict.fromkeys(name for weight in weights.values() for name in vars(weight)):
         found = {key: vars(w)[name] for key, w in weights.items() if name in vars(w)}
         yield from [("attribute", found)] if are_all(Tensor, found.values()) else []
@@ -30,7 +30,7 @@ def _address(tensor: Any) -> int | None:
 
 
 def find(model: nn.Module, known: Collection[Tensor]) -> dict[Entry, Tensor]:
-    """`known` are the tensors of all models and optimizers."""
+    """Find the copies of the weights. `known` are the tensors of all models and optimizers."""
     weights = {name: weight for name, weight in model.named_parameters() if arrays.is_plain(weight)}
     shapes = [tuple(t.shape) for t in (*weights.values(), *model.buffers()) if arrays.is_plain(t)]
     learning = [weight for weight in model.parameters() if weight.requires_grad]

@@ -65,7 +65,7 @@ class Draws:
         named: Keywords,
         result: Any,
     ) -> Result | None:
-        """None if the operator drew nothing, as attention without dropout."""
+        """Share an operator's random numbers. None if it drew none, as plain attention."""
         known, seed = facts(operator), _seed(before[1])
         if _seed(before[0].get_state()) == seed:
             return None

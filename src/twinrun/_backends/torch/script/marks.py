@@ -157,7 +157,7 @@ class MarkedBoundaries(Boundaries):
         return returned
 
     def _mute(self, site: Site, slot: str, inputs: _Inputs, source: int) -> None:
-        """No gradient passes this output, nor the input that it is made of."""
+        """Let no gradient pass this output, nor the input that it is made of."""
         entry = Site(Role.INPUT, *site.call)
         keys = {Key(entry, leaf.slot) for tensor, leaf in inputs if id(tensor) == source}
         self.muted |= keys | {Key(site, slot)}

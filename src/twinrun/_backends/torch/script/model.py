@@ -29,7 +29,7 @@ _OWN_STEP = Case(model=lambda: None, batch=lambda step: None, step=lambda *given
 
 
 def find(objects: ObjectRegistry, trains: bool, hooks_beside: bool) -> "Found | None":
-    """In training, the modules that an optimizer works on. Otherwise all that have weights."""
+    """Find the model: in training what an optimizer works on, else all modules with weights."""
     roots, held = objects.roots(), objects.held()
     chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
     others = [root for root in roots if not any(root is c for c in chosen)]

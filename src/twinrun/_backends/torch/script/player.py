@@ -103,7 +103,7 @@ class Player:
         self._batch: set[int] = set()
 
     def takes_part_of_batch(self) -> "Player":
-        """Its inputs are then rows of the reference's, and no table with a rounding of its own."""
+        """Take the inputs as rows of the reference's, and no table with a rounding of its own."""
         looks = [entry for entry in self._entries if entry[0] == "see" and entry[1][0] == "INPUT"]
         inputs = (slots.values() for _, at, slots, _ in looks if at[1] == looks[0][1][1])
         views = (view for slots in inputs for view, _ in slots if isinstance(view, int))
@@ -142,7 +142,7 @@ class Player:
         return tensor.conj() if kind == "conjugate" else tensor
 
     def _buffer(self, number: int) -> tuple[torch.dtype, torch.device, int]:
-        """Its type in this run, its device and its length."""
+        """Give a buffer's type in this run, its device and its length."""
         name, device, span, _ = self._buffers[number]
         dtype = getattr(torch, name)
         return self._upcast.wider(dtype) if self._upcast else dtype, device_for(device), span

@@ -46,7 +46,7 @@ _CAPTURED = (
 
 
 class Session:
-    """It lasts as long as the process."""
+    """Watches a script's steps for as long as the process lasts."""
 
     current: ClassVar["Session | None"] = None
 
@@ -88,7 +88,7 @@ class Session:
         os.register_at_fork(after_in_child=self._forked)
 
     def paced(self) -> "Session":
-        """For a script of twinrun's own, which says where each step begins and ends."""
+        """Serve a script of twinrun's own, which says where each step begins and ends."""
         self._paced = True
         return self
 
@@ -122,7 +122,7 @@ class Session:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Around twinrun's own work. What goes wrong there ends the watching, not the script."""
+        """Surround twinrun's own work. What goes wrong there ends the watching, not the script."""
         try:
             yield
         except Enough:

@@ -55,7 +55,7 @@ class Unwatched:
         return None, {}
 
     def check(self) -> None:
-        """Raises if the step can be watched no further."""
+        """Raise an error if the step can be watched no further."""
 
     def failure(self, error: BaseException) -> Failure:
         if isinstance(error, Failed):

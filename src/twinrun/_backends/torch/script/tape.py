@@ -62,7 +62,7 @@ def _is_part(tensor: Tensor) -> bool:
 
 
 class Tape:
-    """Its methods must be called where no dispatch mode sees them.
+    """A step's operators. Its methods must be called where no dispatch mode sees them.
 
     Ranks keep many tensors in one bucket, and send it whole. With `buckets`, that is one buffer.
     """
@@ -138,7 +138,7 @@ class Tape:
             self._claim(bucket, self._new(bucket, ["constant", self.constant(bucket)], live=False))
 
     def overwritten(self, tensor: Tensor, anew: bool = False) -> None:
-        """Its old values are of no use. `anew` ends its buffer, which a player can then free."""
+        """Drop a tensor's old values. `anew` ends its buffer, which a player can then free."""
         if not (self._buckets and arrays.is_plain(tensor)):
             return
         if anew and not _is_part(tensor) and (old := self._find(tensor)):
@@ -187,7 +187,7 @@ class Tape:
         return self._view_in(buffer, tensor)
 
     def after_compiled(self, results: list[Tensor]) -> None:
-        """Its results are unknown, and so is a gradient that later comes from nowhere."""
+        """Note that compiled code's results are unknown, as is a later gradient from nowhere."""
         self._compiled = True
         for tensor in results:
             if tensor.is_floating_point() and not self.knows(tensor):
@@ -244,7 +244,7 @@ class Tape:
         results: list[View],
         written: list[View],
     ) -> None:
-        """`place` is the module whose code it is, and whether it is part of an update."""
+        """Add an operator. `place` is its module, and whether it is part of an update."""
         name = operator if isinstance(operator, str) else str(operator)
         self._entries.append(["run", name, *place, arguments, results, written])
 
@@ -260,7 +260,7 @@ class Tape:
         self._entries.append(["join", kind, group, reduction, root, inputs, outputs])
 
     def fill(self, view: View, constant: int | None) -> None:
-        """With no constant, the value becomes unknown."""
+        """Fill a view with a constant. With none, its value becomes unknown."""
         if view is not None:
             self._entries.append(["fill", view, constant])
 
@@ -273,5 +273,5 @@ class Tape:
         return self._view_in(buffer, tensor)
 
     def mark(self, site: Site, slots: Mapping[str, list[Any]], facts: Mapping[str, Any]) -> None:
-        """Each slot has the view that the hook was shown, and the one that it handed on."""
+        """Add a boundary. Each slot has the view that the hook saw, and the one it handed on."""
         self._entries.append(["see", [site.role.name, *site[1:]], slots, facts])

@@ -88,7 +88,7 @@ def _play(
 
 
 class _Turns:
-    """Each rank runs until it needs others, and the last of those to arrive serves them all."""
+    """Runs each rank until it needs others. The last of those to arrive serves them all."""
 
     def __init__(self, players: Sequence[Player], ranks_hook: RanksHook) -> None:
         self._runs = [player.run() for player in players]
@@ -138,7 +138,7 @@ class _Turns:
 
 
 def _joined(first: Join, requests: Mapping[int, Join]) -> Mapping[int, Tensor]:
-    """Each rank's outputs, end to end. A rank that is left out gets unknown values."""
+    """Give each rank's outputs, end to end. A rank that is left out gets unknown values."""
     group, kind, root = first.group, first.kind, first.root
     if len(requests) < len(group) or any(join[:4] != first[:4] for join in requests.values()):
         return {}
@@ -163,7 +163,7 @@ def _joined(first: Join, requests: Mapping[int, Join]) -> Mapping[int, Tensor]:
 
 
 def _all_to_all(senders: Sequence[Join]) -> Mapping[int, Tensor]:
-    """Each sender has one input for each rank."""
+    """Exchange the inputs, of which each sender has one for each rank."""
     group = senders[0].group
     pieces = [join.values.split(join.sizes) for join in senders if join.values is not None]
     if len(pieces) < len(senders) or any(len(each) != len(group) for each in pieces):

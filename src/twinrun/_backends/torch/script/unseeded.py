@@ -13,7 +13,7 @@ _SYSTEM_BITS = 32  # PyTorch takes over 50 from the system
 
 
 class Unseeded:
-    """It must be made before the script can have seeded PyTorch."""
+    """Tracks draws with no seed. It must be made before the script can have seeded PyTorch."""
 
     def __init__(self) -> None:
         self._seed, self._first = torch.initial_seed(), _state()
@@ -41,7 +41,7 @@ class Unseeded:
         return {FRAMEWORKS_GENERATOR: _state()} if is_unseeded else {}
 
     def marks(self) -> dict[str, object]:
-        """Those of Python and NumPy, whose numbers a replay cannot hand over."""
+        """Give the marks of Python's and NumPy's generators, which a replay cannot hand over."""
         return self._entropy.marks() if self._entropy else {}
 
     def step_ends(self) -> None:

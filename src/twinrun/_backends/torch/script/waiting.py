@@ -15,7 +15,7 @@ from twinrun._backends.torch.job import held_by
 
 
 class Waiting:
-    """For one step of a script with several optimizers."""
+    """The calls that await backward, in one step of a script with several optimizers."""
 
     def __init__(self) -> None:
         self._weights: dict[int, set[int]] = {}  # of each such module, all by identity
@@ -23,7 +23,7 @@ class Waiting:
         self._updates: Counter[int] = Counter()
 
     def called(self, module: nn.Module, result: Any, held: set[int]) -> None:
-        """`held` are the weights of all optimizers."""
+        """Note a model's call. `held` are the weights of all optimizers."""
         key = id(module)
 
         def reached(_: Any) -> None:

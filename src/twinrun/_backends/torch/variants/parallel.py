@@ -164,7 +164,7 @@ class DDP(Parallel):
 
 
 def _route(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Its calls go through the wrapper, so that the case's code keeps its model and its names."""
+    """Send a model's calls through its wrapper, so that the case keeps its model and its names."""
     kind, inside = type(module), list[bool]()
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -250,7 +250,7 @@ class FSDP(Parallel):
             )
 
     def compiled_parts(self, job: Job) -> list[nn.Module]:
-        """Each block by itself, as is usual: the compiler cannot follow FSDP2's hooks."""
+        """List the blocks to compile, each by itself: the compiler cannot follow FSDP2's hooks."""
         inner = [[m for m in unit.modules() if sharding.is_unit(m)] for unit in self._units]
         return [block for blocks in inner for block in blocks[1:] or blocks]
 

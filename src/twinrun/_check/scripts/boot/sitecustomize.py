@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
 def _import(name: str) -> Any:
-    """From the twinrun that started the command, whichever the script's environment has."""
+    """Import from the twinrun that started the command, whichever the script's environment has."""
     if "twinrun" not in sys.modules:
         start = os.path.join(_PACKAGE, "__init__.py")
         spec: Any = importlib.util.spec_from_file_location("twinrun", start)

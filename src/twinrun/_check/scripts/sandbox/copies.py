@@ -32,7 +32,7 @@ _NO_FILES = ("/proc/", "/sys/")
 
 
 def files_in(folder: Path) -> Path:
-    """Each copy stands in it under the original's full path."""
+    """Give the folder in which each copy stands under its original's full path."""
     return folder / "files"
 
 
@@ -41,7 +41,7 @@ def removed_in(folder: Path) -> list[str]:
 
 
 def _mode(path: str) -> int:
-    """Of the entry itself, or 0 if there is none."""
+    """Give the mode of the entry itself, or 0 if there is none."""
     try:
         return int(_plain.lstat(path).st_mode)
     except (OSError, ValueError):
@@ -102,13 +102,13 @@ class Copies:
         return not (given and isinstance(given, str | bytes | os.PathLike) and _mode(self._files))
 
     def for_reading(self, given: Any, folder: int | None = None, follow: bool = True) -> Any:
-        """Where the view's version of a path lies."""
+        """Find where the view's version of a path lies."""
         if self._is_idle(given):
             return given
         return self._place(self._resolved(given, folder, follow))
 
     def for_writing(self, given: Any) -> Any:
-        """Where native code can write a whole new version of a file."""
+        """Give a path at which native code can write a whole new version of a file."""
         if isinstance(given, str | os.PathLike):
             with suppress(OSError):  # the writer will say so in its own words
                 os.close(self._open(given, os.O_WRONLY | os.O_CREAT, 0o666))
@@ -254,7 +254,7 @@ class Copies:
             os.unlink(old)
 
     def _entries(self, given: Any) -> list[os.DirEntry[str]] | None:
-        """None where the plain listing is right."""
+        """List a folder in the view, or give None where the plain listing is right."""
         is_open = isinstance(given, int)
         name = "." if is_open or given is None else given
         if self._is_idle(name):

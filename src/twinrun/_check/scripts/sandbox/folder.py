@@ -46,7 +46,7 @@ class Sandbox:
         return self.folder / "own"
 
     def ways(self) -> list[Callable[[], None]]:
-        """Each puts this process in the sandbox, or raises `OSError` and leaves it spoilt."""
+        """List ways into the sandbox. One that raises `OSError` leaves this process spoilt."""
         return [self._by_mounts, self._by_landlock] if sys.platform == "linux" else []
 
     def _prepare(self) -> None:
@@ -104,7 +104,7 @@ class Sandbox:
         return None
 
     def collect(self) -> tuple[list[str], Path]:
-        """Once the script has ended: the paths that it changed, and the folder of its versions.
+        """Give the paths that an ended script has changed, and the folder of its versions.
 
         All else is removed, and so is that folder if no path was changed.
         """

@@ -28,7 +28,7 @@ def version() -> int:
 
 
 def restrict(allowed: Iterable[Path]) -> None:
-    """From now on this process and its children may change only these. Raises `OSError`."""
+    """Let this process and its children change only these folders. Raises `OSError`."""
     known = version()
     rights = _WRITE_FILE | _REMOVE_AND_MAKE
     rights |= _REFER * (known >= _REFER_SINCE) | _TRUNCATE * (known >= _TRUNCATE_SINCE)
