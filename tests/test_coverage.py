@@ -300,6 +300,17 @@ def test_schedules_that_part_after_the_last_step_do_not_agree():
     undecided(case(), of(100), "only the candidate has one")
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 1 / (1 + t // 50)),
+        lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1_000_000),
+    ],
+)
+def test_any_scheduler_that_has_yet_to_act_needs_a_twin(make):
+    undecided(case(), case(scheduler=make), "only the candidate has one")
+
+
 def test_a_scheduler_that_keeps_the_rate_needs_no_twin():
     constant = lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)  # noqa: E731
     quiet(case(scheduler=constant), case())

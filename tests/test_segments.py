@@ -143,6 +143,11 @@ def test_other_types_and_updates_go_by_segment_too(runs, segments, variant):
     assert segments and not upcasted(runs)
 
 
+def test_a_fault_that_is_known_takes_no_more_runs_of_the_step_in_float64(runs):
+    finds(*pair(setting("b.norm", eps=1e-3)), ("forward", "b.norm"), steps=3)
+    assert upcasted(runs) == [0]
+
+
 def test_hashes_that_differ_let_the_step_clean_up():
     def step(model, batch, optimizers):
         hook = model.head.weight.register_hook(lambda gradient: gradient / 2)
@@ -338,6 +343,42 @@ def test_a_hook_on_a_tensor_that_lockstep_would_confine_is_found(steps):
         twinrun.compare(of(lambda y: scale_gradient(y, 2)), wrong, steps=steps).verdict
         == "diverged"
     )
+
+
+@pytest.mark.parametrize("rounds", [[], [split_matmuls]])
+@pytest.mark.parametrize("wrong", [0, 1])
+@pytest.mark.parametrize("error, first", [(0.3, 1), (4e-6, 0)])
+def test_new_data_for_a_modules_input_reaches_its_caller(rounds, wrong, error, first):
+    def of(rebinds):
+        def quantize(y, step):
+            made = y.detach() * (1 + error * (step >= first))
+            if rebinds:
+                y.data = made
+            return made + (y - y.detach())
+
+        def forward(self, x):
+            y = self.embed(x)
+            return self.head(self.quantize(y, x[0, 0]) + y)
+
+        parts = lambda: {"embed": nn.Linear(8, 8), "head": nn.Linear(8, 4)}  # noqa: E731
+        inner = lambda: Apply(lambda self, y, step: quantize(y, step))  # noqa: E731
+        return case(model=lambda: Apply(forward, quantize=inner(), **parts()), batch=marked)
+
+    report = twinrun.compare(of(wrong == 0), edited(of(wrong == 1), *rounds), steps=3)
+    assert (report.verdict, report.findings[0].step) == ("diverged", first)
+
+
+def test_a_mask_of_zeros_and_ones_does_not_vouch_for_a_soft_one():
+    def of(function):
+        def batch(step):
+            mask = (torch.rand(64, 1) < 0.7).float()
+            return (torch.randn(64, 8), mask * (1 - 5e-7 * step)), None
+
+        forward = lambda self, x, mask: function(x, mask, self.layer.weight)  # noqa: E731
+        return twinrun.Case(model=lambda: Apply(forward, layer=nn.Linear(8, 8)), batch=batch)
+
+    once, twice = of(lambda x, m, w: (x @ w) * m), of(lambda x, m, w: (x * m * m) @ w)
+    assert finds(once, twice, ("forward", "")).findings[0].step == 1
 
 
 def test_a_generator_that_is_put_back_is_found_though_all_bits_are_equal():

@@ -26,7 +26,8 @@ def check(models=(*PRETRAINED, "smollm2", "small-gpt"), ways=("equal", "rounding
             print(
                 f"{model:<12}{way:<10}{own.steps[0] / bare.later:>10.1f}"
                 f"{own.later / bare.later:>12.1f}{own.peak / bare.peak:>13.2f}"
-                f"   ({bare.later:.3g} s, {own.peak / 1e9:.1f} GB)",
+                f"   ({bare.later:.3g} s, {own.peak / 1e9:.1f} GB; "
+                f"the bare first step {bare.steps[0] / bare.later:.1f})",
                 flush=True,
             )
 

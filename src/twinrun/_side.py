@@ -39,6 +39,7 @@ AFTERWARDS = " after the call"  # ends the slot of an input that is seen among t
 ATTRIBUTE = "attribute "  # begins such a slot if it is of a tensor that the model keeps
 GENERATOR = "generator"  # what a finding about random numbers is called
 REWINDS = "rewinds"  # the sign of a step that leaves a generator behind where its draws took it
+CONSTANT = "constant"  # among the settings of a scheduler that never changes the rate
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 # Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.

@@ -35,13 +35,12 @@ from twinrun._judge.verdict import (
 )
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase, Report, module_name
-from twinrun._side import Failed, Failure, Plan, Run, Side, Snapshot
+from twinrun._side import CONSTANT, Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace import heap
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
 
 Progress = Callable[[int, str], None]
-_ACTS_LATER = frozenset({"step_size", "milestones", "patience"})  # among a scheduler's settings
 
 
 @dataclass(frozen=True)
@@ -193,11 +192,11 @@ class TwoSides:
             if candidate.get(part, reference[part]) != reference[part]
         )
         schedules = self._schedules()
-        # A rate that has moved alike on both sides shows that the other sets it by hand.
-        if not all(schedules) and self._tally.rates_stood_still and not self._findings:
-            for who, schedule in zip(("reference", "candidate"), schedules, strict=True):
-                if not _ACTS_LATER.isdisjoint(name.rpartition(".")[2] for name in schedule):
-                    yield Unseen("scheduler", f"only the {who} has one, and it has yet to act")
+        for side, who in enumerate(("reference", "candidate")):
+            # A side whose rate has moved with no scheduler sets it by hand.
+            is_alone = not schedules[1 - side] and self._tally.has_one_rate(1 - side)
+            if schedules[side] and is_alone and not (CONSTANT in schedules[side] or self._findings):
+                yield Unseen("scheduler", f"only the {who} has one, and it has yet to act")
         if changed := ", ".join(changed_settings(*schedules)):
             why = f"the schedulers differ, which more steps may show: {changed}"
             # Schedulers of two classes may give one name two meanings.

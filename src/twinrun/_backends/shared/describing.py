@@ -1,5 +1,6 @@
 """Which attributes of a module or a scheduler are its settings."""
 
+import dis
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from twinrun._secrets import is_secret_name, masked
+from twinrun._side import CONSTANT
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_TEXT = 60
@@ -23,9 +25,19 @@ def schedule(schedulers: Sequence[Any]) -> dict[str, object]:
             plain = tuple(value) if isinstance(value, list | Counter) else value
             if not name.startswith("_") and is_setting(name, plain):
                 found.setdefault(name, plain)
+        if (functions := attributes.get("lr_lambdas")) and all(map(_ignores_the_step, functions)):
+            found[CONSTANT] = True
         for number, part in enumerate(attributes.get("_schedulers", ())):
             found |= {f"{number}.{name}": value for name, value in schedule([part]).items()}
     return found
+
+
+def _ignores_the_step(function: Any) -> bool:
+    """Whether its code reads no variable at all. Calling it could change the script."""
+    if not inspect.isfunction(function):
+        return False
+    loads = (line.opname for line in dis.get_instructions(function) if "LOAD" in line.opname)
+    return all("CONST" in name or "SMALL_INT" in name for name in loads)
 
 
 def _bound(function: Any) -> Iterable[tuple[str, object]]:

@@ -4,6 +4,7 @@ A tensor is known by its place in memory. Where code out of the dispatcher's sig
 to that memory, its origin is unknown.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,11 +27,13 @@ from twinrun._backends.torch.operators import (
     map_arguments,
     tensors_in,
 )
-from twinrun._side import Entry, Key, Stored
+from twinrun._side import GRADIENT_OF, Entry, Key, Stored
 
 _LARGEST_CONSTANT = 1 << 24  # elements; a larger one is not worth a copy in every run
 _ALIAS = torch.ops.aten.alias.default
 _WAYS_OUT = ("numpy", "data_ptr", "__dlpack__")  # to NumPy, Triton and native kernels
+# These change one tensor object, and each hook hands on another.
+_OF_THE_OBJECT = ("register_hook", "retain_grad", "detach_", "requires_grad_")
 _BLANKS = re.compile(r"(new_)?empty.*|resize_.*|set_")
 # These do not read the values of their first argument.
 _FILLS = re.compile(r"copy_|fill_|zero_|new_.*|.*_like")
@@ -96,6 +99,7 @@ class _Memory:
     # Each view's origin, and the number of writes that it takes into account.
     views: dict[object, tuple[Origin | None, int]] = field(default_factory=dict)
     is_cut: bool = False  # its views would not share memory if a segment were run again
+    is_shown: bool = False  # at a module's boundary
     is_copied: bool = False
     is_exposed: bool = False
 
@@ -137,7 +141,7 @@ class Dataflow:
     Attributes:
         shown: The tensors that the hook was shown.
         operators: Those of the forward and backward passes, in order.
-        loses_a_write: A tensor was read that a hook's copy may have hidden a write from.
+        loses_a_write: A change in place may not have reached a tensor that a hook has handed on.
     """
 
     def __init__(self) -> None:
@@ -198,7 +202,9 @@ class Dataflow:
     def mark(self, key: Key, tensor: Tensor, before: Origin | None, again: bool = False) -> None:
         """Note that the hook is shown a tensor. `again` is in a recomputation."""
         if arrays.is_plain(tensor):
-            self._find(tensor)[0].is_cut = True
+            memory = self._find(tensor)[0]
+            memory.is_cut = True
+            memory.is_shown |= key.site.role in GRADIENT_OF
             self.bind(
                 tensor, boundary := Boundary(next(self._order), key, Layout.of(tensor), before)
             )
@@ -266,18 +272,27 @@ class Dataflow:
     ) -> Iterator["Dataflow"]:
         """While the run lasts, `keep` its constants, and notice code that gets at its memory."""
 
-        def noticing(method: Callable[..., Any]) -> Callable[..., Any]:
+        def exposed(memory: _Memory) -> None:
+            memory.is_exposed = True
+
+        def changed(memory: _Memory) -> None:
+            self.loses_a_write |= memory.is_shown
+
+        def noticing(method: Callable[..., Any], note: Callable[[_Memory], None]) -> Any:
             def call(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
                 if is_the_users():
-                    self._find(tensor)[0].is_exposed = True
+                    note(self._find(tensor)[0])
                 return method(tensor, *args, **kwargs)
 
             return call
 
-        self._keep = keep
+        self._keep, data = keep, inspect.getattr_static(Tensor, "data")
+        patches = {name: noticing(getattr(Tensor, name), exposed) for name in _WAYS_OUT}
+        patches |= {name: noticing(getattr(Tensor, name), changed) for name in _OF_THE_OBJECT}
+        patches["data"] = property(data.__get__, noticing(data.__set__, changed))
         with ExitStack() as stack:
             stack.callback(delattr, self, "_keep")
             stack.callback(self._memories.clear)
-            for name in _WAYS_OUT:
-                stack.enter_context(patched(Tensor, name, noticing(getattr(Tensor, name))))
+            for name, patch in patches.items():
+                stack.enter_context(patched(Tensor, name, patch))
             yield self

@@ -84,7 +84,7 @@ class Examination:
             result.failure and result.failure.unsupported
         ):
             return result
-        result.judged = judge_trial(trial)
+        result.judged = judge_trial(trial, known=self._known)
         first = None if self._stage.taped else overflow.first_overflow(result.judged)
         if first and (skipped := overflow.doubt(first, self._try(_UNTOUCHED))):
             result.doubts.append(skipped)
@@ -137,7 +137,9 @@ class Examination:
             self.recording.run.segments,
             result.trial.run.segments,
         )
-        if not (reference and candidate and main.by_segments) or candidate.loses_a_write:
+        if not (reference and candidate and main.by_segments):
+            return False
+        if reference.loses_a_write or candidate.loses_a_write:
             return False
         if (outlines := (reference.outline, candidate.outline)) in stage.proven:
             untouched = Trial(stage, _FORWARD, self.recording)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
+from twinrun._compare.lockstep.faults import Place
 from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs, Float64Segments
 from twinrun._compare.lockstep.follower import Comparison
 from twinrun._compare.lockstep.shaking import Shaking
@@ -24,6 +25,7 @@ def judge_trial(
     trial: Trial,
     floors: float = limits.KERNEL_FLOORS,
     only: Collection[tuple[bool, str | None]] | None = None,
+    known: Collection[Place] = (),
 ) -> list[Tensor]:
     """Rule on every tensor of the modules in which something differs.
 
@@ -31,6 +33,7 @@ def judge_trial(
         trial: The real runs. The runs in float64 are made here.
         floors: How many noise floors a sound kernel may be off.
         only: Limits it to these groups of tensors.
+        known: The places of faults that need no more proof.
     """
     if not (tensors := trial.suspects(only)):
         return []
@@ -39,7 +42,7 @@ def judge_trial(
         return [
             replace(t, ruling=shaking.rule(t) or rule_on_absence(t.comparison)) for t in tensors
         ]
-    judged = _cleared_by_segments(trial, tensors, floors) if has_segments(trial) else {}
+    judged = _judge_by_segments(trial, tensors, floors, known) if has_segments(trial) else {}
     if rest := [tensor for tensor in tensors if tensor not in judged]:
         wide = Float64Runs(trial, rest)
         judged |= {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
@@ -48,45 +51,49 @@ def judge_trial(
     return [judged[tensor] for tensor in tensors]
 
 
-def _cleared_by_segments(
-    trial: Trial, tensors: list[Tensor], floors: float
+def _judge_by_segments(
+    trial: Trial, tensors: list[Tensor], floors: float, known: Collection[Place]
 ) -> dict[Tensor, Tensor]:
-    """Clear what can be cleared module by module. Only a run of the whole step convicts."""
+    """Settle what can be settled module by module. Only a run of the whole step finds a fault."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         groups[tensor.group].append(tensor)
-    cleared: dict[Tensor, Tensor] = {}
-    store, is_worth_it = Store(), True
+    settled: dict[Tensor, Tensor] = {}
+    store: Store | None = Store()
     for group in groups.values():
-        made = [t for t in group if t.comparison.reference and t.comparison.candidate]
-        found = {
-            t: replace(t, ruling=rule_on_absence(t.comparison)) for t in group if t not in made
-        }
-        alike = likeness(trial, made) if made and not trial.drew_unshared(made[0]) else None
-        if (
-            alike
-            and made[0].phase is not Phase.UPDATE
-            and (alike.is_same or alike.form in trial.stage.proven)
-        ):
-            found |= {t: judged for t in made if (judged := _rule_by_units(trial, t, floors))}
-        if alike and is_worth_it and (rest := [t for t in made if t not in found]):
-            wide = Float64Segments(trial, rest, store)
-            rulings = {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
-            found |= {
-                t: new
-                for t, new in rulings.items()
-                if not wide.failure and _is_faithful(trial, new)
-            }
-        if (
-            alike
-            and len(found) == len(group)
-            and all(t.ruling.outcome in CLEARED for t in found.values())
-        ):
-            cleared |= found
-            trial.stage.proven.update(filter(None, [alike.form]))
+        found = _judge_module(trial, group, floors, store)
+        wrong = {(t.phase, t.owner) for t in found.values() if t.ruling.outcome not in CLEARED}
+        # A wrong forward pass answers for its backward pass and its statistics.
+        is_old = (place := (Phase.FORWARD, group[0].owner)) in wrong and place in known
+        if len(found) == len(group) and (is_old or wrong <= {*known}):
+            settled |= found
         else:
-            is_worth_it = False  # the whole step has to run, and serves the others too
-    return cleared
+            store = None  # the whole step has to run, and serves the other modules too
+    return settled
+
+
+def _judge_module(
+    trial: Trial, tensors: list[Tensor], floors: float, store: Store | None
+) -> dict[Tensor, Tensor]:
+    """Rule on those of a module's tensors that its segments speak for.
+
+    They are run in float64 only if there is a `store` for their results.
+    """
+    made = [t for t in tensors if t.comparison.reference and t.comparison.candidate]
+    found = {t: replace(t, ruling=rule_on_absence(t.comparison)) for t in tensors if t not in made}
+    if not made or trial.drew_unshared(made[0]) or not (alike := likeness(trial, made)):
+        return {}
+    if made[0].phase is not Phase.UPDATE and (alike.is_same or alike.form in trial.stage.proven):
+        found |= {t: judged for t in made if (judged := _rule_by_units(trial, t, floors))}
+    if store and (rest := [tensor for tensor in made if tensor not in found]):
+        wide = Float64Segments(trial, rest, store)
+        ruled = {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
+        found |= {
+            t: new for t, new in ruled.items() if not wide.failure and _is_faithful(trial, new)
+        }
+    if alike.form and all(t in found and found[t].ruling.outcome in CLEARED for t in made):
+        trial.stage.proven.add(alike.form)
+    return found
 
 
 def _rule_by_units(trial: Trial, tensor: Tensor, floors: float) -> Tensor | None:

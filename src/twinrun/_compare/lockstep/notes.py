@@ -39,15 +39,14 @@ class Tally:
         self._lists: dict[Message, list[str]] = {}
         self._notes: list[Message] = []
         self._upcasts = True
-        self._rates: set[frozenset[object]] = set()  # those of each step
+        self._rates: tuple[set[object], set[object]] = set(), set()  # each side's, by step
         self._blamed: set[str | None] = set()
         self.lost_updates = LostUpdates()
         self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
 
-    @property
-    def rates_stood_still(self) -> bool:
-        """Whether there were updates, and all steps had the same learning rates."""
-        return len(self._rates) == 1 and all(self._rates)
+    def has_one_rate(self, side: int) -> bool:
+        """Whether the reference (0) or the candidate (1) had the same learning rates throughout."""
+        return len(self._rates[side]) == 1
 
     def add_given(self, step: int, phase: Phase, given: list[Given]) -> list[Given]:
         """Count the tensors, and give back those that are not ignored."""
@@ -83,8 +82,11 @@ class Tally:
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
         self.lost_updates.add(trial, tensors)
         self.steps += 1
-        optimizers = trial.recording.trace.optimizers.values()
-        self._rates.add(frozenset(optimizer.settings.get("lr") for optimizer in optimizers))
+        for rates, trace in zip(
+            self._rates, (trial.recording.trace, trial.follower.trace), strict=True
+        ):
+            found = frozenset(one.settings.get("lr") for one in trace.optimizers.values())
+            rates |= {found} if found - {None} else set()
         self.tensors += len(tensors)
         made = (t for t in tensors if not t.key.slot.endswith(AFTERWARDS))
         self.computed += sum(t.phase in (Phase.FORWARD, Phase.LOSS) for t in made)

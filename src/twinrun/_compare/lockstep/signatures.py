@@ -1,14 +1,18 @@
 """What the operators of a module's two segments say about its mathematics, before any float64."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge import limits
 from twinrun._side import Key, Signature, Stored
 from twinrun._trace.trace import Source
+
+_SAMPLE = 1024
+_FEW_VALUES = 3  # as -1, 0 and 1
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,11 @@ def likeness(trial: Trial, tensors: Sequence[Tensor]) -> Likeness | None:
     if is_same or not (reference.is_multilinear and candidate.is_multilinear):
         return Likeness(is_same)
     # Such a pair has no threshold or eps that another layer's values could bring into play. But a
-    # bias of zeros or a mask of ones may hide a term, and so may what only one side is given.
+    # bias of zeros or a mask may hide a term, and so may what only one side is given.
     shared, numbers = {*digests[0]} & {*digests[1]}, dict[object, int]()
     wiring = tuple(
-        (numbers.setdefault(digest, len(numbers)), _is_uniform(stored))
-        if digest in shared
+        numbers.setdefault(digest, len(numbers))
+        if digest in shared and _is_generic(stored)
         else digest
         for side in zip(inputs, digests, strict=True)
         for stored, digest in zip(*side, strict=True)
@@ -77,10 +81,8 @@ def _is_in_float32(trial: Trial, tensor: Tensor) -> bool:
     return trial.precision == limits.FLOAT32 and types <= {"float32", "float64"}
 
 
-def _is_uniform(stored: Stored | None) -> bool:
-    if stored is None or not math.prod(stored.shape):
-        return False
-    flat = stored.load().reshape(-1)
-    if flat.size == 1:
-        return bool(flat[0] in (0, 1))
-    return bool(flat[0] == flat[-1] and (flat == flat[0]).all())
+def _is_generic(stored: Stored | None) -> bool:
+    """Whether its values are indices, or so varied that no term can vanish or repeat by them."""
+    if stored is None or stored.dtype.kind in "iu":
+        return bool(stored)
+    return len(np.unique(stored.load().reshape(-1)[:_SAMPLE].astype(float))) > _FEW_VALUES

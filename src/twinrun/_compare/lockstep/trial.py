@@ -60,7 +60,7 @@ class Trial:
         if scope.untouched and recording.trace.optimizers:
             self.tensors = [t for t in self.tensors if t.phase is not Phase.UPDATE]
         self.wide_failure: Failure | None = None
-        self.by_segments = False  # they have cleared every difference, with no run of the step
+        self.by_segments = False  # they have settled every difference, with no run of the step
         self._scales: dict[tuple[Phase, str | None], Norms] = {}
 
     def _follow(self, keep: Store | None) -> tuple[Follower, Run]:
