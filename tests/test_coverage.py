@@ -311,6 +311,17 @@ def test_any_scheduler_that_has_yet_to_act_needs_a_twin(make):
     undecided(case(), case(scheduler=make), "only the candidate has one")
 
 
+def test_two_schedules_that_differ_in_a_number_in_their_code():
+    def of(factor):
+        return case(
+            scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        )
+
+    tenth = of(lambda step: 1 if step < 50 else 0.1)
+    undecided(tenth, of(lambda step: 1 if step < 50 else 0.5), "0.5")
+    quiet(tenth, of(lambda step: 0.1 if step >= 50 else 1))
+
+
 def test_a_scheduler_that_keeps_the_rate_needs_no_twin():
     constant = lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)  # noqa: E731
     quiet(case(scheduler=constant), case())

@@ -39,7 +39,8 @@ AFTERWARDS = " after the call"  # ends the slot of an input that is seen among t
 ATTRIBUTE = "attribute "  # begins such a slot if it is of a tensor that the model keeps
 GENERATOR = "generator"  # what a finding about random numbers is called
 REWINDS = "rewinds"  # the sign of a step that leaves a generator behind where its draws took it
-CONSTANT = "constant"  # among the settings of a scheduler that never changes the rate
+# Among a scheduler's settings: it never changes the rate; and the numbers in its function's code.
+CONSTANT, WRITTEN = "constant", "the numbers in function"
 OUTSIDE = "<outside the model>"  # starts the name of a weight that only an optimizer holds
 
 # Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.

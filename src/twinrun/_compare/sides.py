@@ -7,16 +7,16 @@ from functools import partial
 
 from twinrun._compare import paths, state
 from twinrun._compare.lockstep import given
+from twinrun._compare.lockstep.doubts import doubts_of
 from twinrun._compare.lockstep.examine import Result
-from twinrun._compare.lockstep.explain import subject
-from twinrun._compare.lockstep.faults import Fault, Place
+from twinrun._compare.lockstep.faults import Place
 from twinrun._compare.lockstep.finite import first_not_finite
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.lockstep.notes import Tally
 from twinrun._compare.lockstep.remembered import Outdated, Remembered
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import Stage
-from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.lockstep.trial import Trial
 from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing, pair
 from twinrun._compare.variables import without_effect
@@ -31,11 +31,10 @@ from twinrun._judge.verdict import (
     Unseen,
     conclude,
     not_repeatable,
-    undecidable,
 )
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase, Report, module_name
-from twinrun._side import CONSTANT, Failed, Failure, Plan, Run, Side, Snapshot
+from twinrun._side import CONSTANT, WRITTEN, Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace import heap
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
@@ -200,7 +199,8 @@ class TwoSides:
         if changed := ", ".join(changed_settings(*schedules)):
             why = f"the schedulers differ, which more steps may show: {changed}"
             # Schedulers of two classes may give one name two meanings.
-            if schedules[0].keys() == schedules[1].keys() and not self._findings:
+            lone = schedules[0].keys() ^ schedules[1].keys()
+            if all(WRITTEN in name for name in lone) and not self._findings:
                 yield Unseen("scheduler", why)
             else:
                 self._notes.append(Note.SCHEDULERS_DIFFER(why))
@@ -381,41 +381,7 @@ class TwoSides:
         self._batches.update((stored.digest, step) for stored in reference.arrays.values())
 
     def _note_doubts(self, result: Result) -> None:
-        step = result.trial.stage.step
-        self._doubts += result.doubts
-        for fault in result.unsteady:
-            self._doubts.append(
-                not_repeatable(
-                    f"at step {step}, {_named(fault)} differs between "
-                    "two runs from the same state\n"
-                    "Look for an unseeded generator, a clock or a counter, or a kernel that is not "
-                    "deterministic."
-                )
-            )
-        for tensor, trial in result.undecided:
-            if any(owner == tensor.owner for _, owner in self._findings):
-                continue
-            code, why = _why_undecided(tensor, trial)
-            name = subject(replace(tensor, owner=None))
-            self._doubts.append(undecidable(code, f"at step {step}, {name} differs, and {why}"))
-
-
-def _why_undecided(tensor: Tensor, trial: Trial) -> tuple[Reason, str]:
-    if trial.wide_failure:
-        return Reason.FLOAT64_FAILS, f"the run in float64 fails\n{trial.wide_failure.text}"
-    if trial.drew_unshared(tensor):
-        return Reason.RANDOM_NUMBERS_NOT_SHARED, (
-            "the two sides cannot share its random numbers. Set that dropout to 0, seed its "
-            "generator, or pass the noise in as an input"
-        )
-    if any(stats.compiled for side in trial.stats for stats in side.values()):
-        why = "compiled code cannot be run again. Use `twinrun check --against compile`"
-        return Reason.COMPILED_CODE, why
-    return Reason.NO_NOISE_FLOOR, "float64 gives no trustworthy noise floor for it"
-
-
-def _named(fault: Fault) -> str:
-    return subject(replace(fault.tensors[0], owner=None))
+        self._doubts += doubts_of(result, {owner for _, owner in self._findings})
 
 
 def call_order(side: Side, start: Snapshot) -> list[str]:

@@ -2,13 +2,14 @@
 
 import dis
 import inspect
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from twinrun._secrets import is_secret_name, masked
-from twinrun._side import CONSTANT
+from twinrun._side import CONSTANT, WRITTEN
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST_TEXT = 60
@@ -41,7 +42,7 @@ def _ignores_the_step(function: Any) -> bool:
 
 
 def _bound(function: Any) -> Iterable[tuple[str, object]]:
-    """The arguments of a partial, or what a closure holds."""
+    """The arguments of a partial, or what a function holds."""
     if isinstance(function, partial):
         numbered = (
             (f"argument {number}", argument) for number, argument in enumerate(function.args)
@@ -49,8 +50,12 @@ def _bound(function: Any) -> Iterable[tuple[str, object]]:
         return [*numbered, *function.keywords.items()]
     if not inspect.isfunction(function):
         return ()
+    code = function.__code__
+    # Numbers that are written into it mean the same only in the same code.
+    written = f"{WRITTEN} {zlib.crc32(code.co_code + repr(code.co_names).encode()):08x}"
+    numbers = tuple(value for value in code.co_consts if isinstance(value, int | float))
     try:
-        return inspect.getclosurevars(function).nonlocals.items()
+        return [*inspect.getclosurevars(function).nonlocals.items(), (written, numbers)]
     except ValueError:  # a variable is not assigned yet
         return ()
 

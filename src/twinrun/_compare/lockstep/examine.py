@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._compare.lockstep import overflow, scores, tf32
+from twinrun._compare.lockstep import overflow, tf32
 from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored
 from twinrun._compare.lockstep.flips import everyday_flips
 from twinrun._compare.lockstep.follower import Scope
@@ -18,17 +18,17 @@ from twinrun._compare.lockstep.repeat import is_unsteady
 from twinrun._compare.lockstep.runner import Recording
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.lockstep.whole_modules import WholeModules
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._messages import Message, Note, Reason
-from twinrun._report import Phase, module_name
-from twinrun._side import Failure, Key, Role
+from twinrun._report import Phase
+from twinrun._side import Failure, Role
 from twinrun._trace.store import Store
 
 _UNTOUCHED = Scope(depth=0, untouched=True)
 _FORWARD = replace(_UNTOUCHED, backward=False)
 _AFTER_THE_LOSS = (Phase.BACKWARD, Phase.UPDATE, Phase.STATE)
-_IN_MODEL = (Phase.FORWARD, Phase.BACKWARD)
 
 
 @dataclass
@@ -132,12 +132,9 @@ class Examination:
         Once a step has passed, a later one with the same operators needs only a forward pass.
         """
         result, stage = self._result, self._stage
-        main, reference, candidate = (
-            result.trial,
-            self.recording.run.segments,
-            result.trial.run.segments,
-        )
-        if not (reference and candidate and main.by_segments):
+        main = result.trial
+        reference, candidate = self.recording.run.segments, main.run.segments
+        if not (reference and candidate and main.by_segments and result.bits_differ):
             return False
         if reference.loses_a_write or candidate.loses_a_write:
             return False
@@ -149,7 +146,6 @@ class Examination:
             return False
         if not (agrees_untouched(main, untouched) or hooks_change_nothing(main, untouched)):
             return False
-        result.bits_differ |= any(not tensor.comparison.identical for tensor in untouched.tensors)
         stage.proven.add(outlines)
         return True
 
@@ -283,81 +279,9 @@ class Examination:
         return max(floors, limits.INHERITED_GROWTH * max(accepted, default=0))
 
     def _look_at_whole_modules(self, faults: list[Fault]) -> list[Fault]:
-        """Run each blamed module with its insides unhooked, from the innermost outwards."""
-        main = self._result.trial
-        enclosing = {call.path: main.owners.enclosing(call.path) for call in main.follower.shared}
-        containers = {outer for outers in enclosing.values() for outer in outers}
-        examined = {owner for _, owner in self._known} | {f.owner for f in faults if f.is_faint}
-        while True:
-            blamed = {f.owner for f in faults if f.phase in _IN_MODEL and f.owner is not None}
-            waiting = (blamed & containers) - examined
-            now = waiting - {outer for path in waiting for outer in enclosing[path]}
-            if not now:
-                return faults
-            examined |= now
-            # A child whose only fault is its weights' gradient may owe that to its caller's code.
-            hooked = {
-                f.owner
-                for f in faults
-                if f.owner and f.phase in _IN_MODEL and now.intersection(enclosing.get(f.owner, ()))
-                if any(t.key.site.role is not Role.GRADIENT for t in f.tensors)
-            }
-            cleared = {path for path in self._result.cleared if path is not None}
-            scope = _unhooked(main, main.scope.opaque | now | cleared)
-            # First with the faulty modules inside still replaced, to tell its faults from theirs.
-            floors = self._loose_floors(limits.OPAQUE_FLOORS)
-            apart = self._retry(replace(scope, kept=frozenset(hooked)), floors)
-            if apart is None:
-                continue
-            whole = None
-            if hooked and any(f.owner in now for f in apart):
-                whole = self._retry(scope, floors)
-            for path in now:
-                inside = [
-                    f
-                    for f in faults
-                    if f.phase in _IN_MODEL and path in enclosing.get(f.owner or "", ())
-                ]
-                if whole is not None and not _at(whole, path) and _at(apart, path):
-                    self._result.cleared.append(path)  # it makes up for what changed inside it
-                    faults = [f for f in faults if f not in (*inside, *_at(faults, path))]
-                else:
-                    faults = self._weigh(path, faults, inside, hooked, _at(apart, path))
-
-    def _weigh(
-        self,
-        path: str,
-        faults: list[Fault],
-        inside: list[Fault],
-        hooked: set[str],
-        apart: list[Fault],
-    ) -> list[Fault]:
-        """Decide which faults of the module at `path`, and inside it, stand.
-
-        `apart` are the faults that `path` has as a whole, with those in `hooked` replaced.
-        """
-        at_path = _at(faults, path)
-        others = [f for f in faults if f not in at_path]
-        of_weights = [f for f in inside if f.owner not in hooked]
-        if not any(f.phase is Phase.FORWARD for f in apart):
-            wrong = {t.key for f in apart for t in f.tensors}
-            others = [f for f in others if f not in of_weights or wrong & _keys(f)]
-            apart = [f for f in apart if _keys(f) - set().union(*map(_keys, of_weights))]
-        inner = {f.owner for f in inside if f.owner and f in others}
-        if not apart:
-            self._result.cleared += [] if inner else [path]
-            return others
-        kept = []
-        for fault in apart:
-            first = next((f for f in at_path if f.phase is fault.phase), None)
-            later = replace(fault, order=max(f.order for f in at_path))
-            kept.append(first or later)
-        if inner & hooked and len(kept[0].tensors) > 1:
-            # Several of its tensors differ, as when a refactor moves a factor past a faulty child.
-            after = max(f.order for f in others if f.owner in inner) + 0.1
-            text = f"this may be a harmless change around the fault in {module_name(min(inner))}"
-            kept = [replace(f.remark(text), order=max(f.order, after)) for f in kept]
-        return sorted([*others, *kept], key=lambda fault: fault.order)
+        result, floors = self._result, self._loose_floors(limits.OPAQUE_FLOORS)
+        whole = WholeModules(result.trial, lambda scope: self._retry(scope, floors), result.cleared)
+        return whole.review(faults, {owner for _, owner in self._known})
 
     def _look_at_whole_step(self, faults: list[Fault]) -> list[Fault]:
         """A user's step may reach the same gradients by another road."""
@@ -460,18 +384,3 @@ class Examination:
         repeats: dict[Scope, Trial] = {}
         self._result.unsteady = [fault for fault in faults if is_unsteady(fault, repeats)]
         return [fault for fault in faults if fault not in self._result.unsteady]
-
-
-def _unhooked(main: Trial, modules: frozenset[str]) -> Scope:
-    trace, shared = main.recording.trace, main.follower.shared
-    calls = (call for call in shared if call.path in modules)
-    watched = frozenset(inner for call in calls for inner in scores.behind(trace, call, shared))
-    return replace(main.scope, opaque=modules, watched=watched)
-
-
-def _at(faults: list[Fault], path: str) -> list[Fault]:
-    return [fault for fault in faults if fault.owner == path and fault.phase in _IN_MODEL]
-
-
-def _keys(fault: Fault) -> set[Key]:
-    return {tensor.key for tensor in fault.tensors}
