@@ -80,7 +80,7 @@ class Loaded:
         with self.active():
             seed_all(cases.seed_for(self.opening.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
-        cases.check_batch(self.name, step, batch, takes_arrays=bool(self.case.step))
+        cases.check_batch(self.name, step, batch, None if self.case.step else "paddle.to_tensor")
         return tuple(batch)
 
     def build(self) -> tuple[Job, describe.Births]:

@@ -53,8 +53,8 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
-def check_batch(name: str, step: int, batch: Any, takes_arrays: bool = True) -> None:
-    """Check what `batch` gave. Unless the step `takes_arrays`, bare NumPy inputs are refused."""
+def check_batch(name: str, step: int, batch: Any, maker: str | None = None) -> None:
+    """Check what `batch` gave. With the name of a `maker` of tensors, NumPy inputs are refused."""
     said = f"{name}: batch({step}) returned"
     if not isinstance(batch, tuple | list):
         raise UsageError(
@@ -66,10 +66,10 @@ def check_batch(name: str, step: int, batch: Any, takes_arrays: bool = True) -> 
             f"{said} {len(batch)} values, not (inputs, target). "
             "Put several inputs in a tuple or a dict: ((a, b), target)."
         )
-    if not takes_arrays and isinstance(batch[0], np.ndarray | None):
+    if maker and isinstance(batch[0], np.ndarray | None):
         raise UsageError(
             f"{said} {describe(batch[0])} as its inputs. "
-            "Return a tensor, a tuple of arguments or a dict of keywords."
+            f"Return a tensor from {maker}, a tuple of arguments or a dict of keywords."
         )
 
 

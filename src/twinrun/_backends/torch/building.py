@@ -131,7 +131,7 @@ class Loaded:
         with self.surroundings.active():
             flags.seed_all(cases.seed_for(self.seed, cases.BATCH_STREAM, step))
             batch = users_code(Phase.DATA, self.case.batch, step)
-        cases.check_batch(self.name, step, batch, takes_arrays=bool(self.case.step))
+        cases.check_batch(self.name, step, batch, None if self.case.step else "torch.from_numpy")
         self._batch = step, tuple(batch)
         return self._batch[1]
 
