@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TORCH ?= 2.6
 TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants findings tape replay compile)
+RANK_TESTS := tests/test_ranks.py tests/test_rank_failures.py
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 
@@ -10,7 +11,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla demo test test-nnabla test-parity test-gpu test-torch gpu examples lint corpus bench
+.PHONY: setup setup-nnabla demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
 
 setup: $(READY)
 
@@ -43,11 +44,14 @@ demo: $(READY)
 	$(BIN)/twinrun demo
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(RANK_TESTS))
 	$(MAKE) test-nnabla
 
 test-nnabla: $(NNABLA_READY)
 	$(NNABLA)/bin/pytest -n auto --maxprocesses 4 tests/nnabla
+
+test-ranks: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(RANK_TESTS)
 
 test-parity: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow tests/test_parity.py

@@ -153,6 +153,11 @@ def laid_out_like(like: Tensor, dtype: torch.dtype) -> Tensor:
     """An empty tensor that can be written to, with the strides of `like` unless they overlap."""
     if overlaps(like):
         return torch.empty_like(like, dtype=dtype, requires_grad=False)
+    return empty_like(like, dtype)
+
+
+def empty_like(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Make an empty tensor with the very same strides, gaps and overlaps included."""
     return empty_strided(like.shape, like.stride(), dtype, like.device)
 
 

@@ -81,7 +81,7 @@ def drawn_mask(
 ) -> Tensor:
     """The weights that a kernel keeps if it begins with this state of its generator."""
     tensors = ((name, value) for name, value in named.items() if isinstance(value, Tensor))
-    blank = {name: arrays.laid_out_like(tensor, tensor.dtype).zero_() for name, tensor in tensors}
+    blank = {name: arrays.empty_like(tensor, tensor.dtype).zero_() for name, tensor in tensors}
     blank["value"] = value = torch.zeros_like(named["value"])
     columns, (length, width), after = [], value.shape[-2:], generator.get_state()
     for start in range(0, length, width):
@@ -125,7 +125,7 @@ class Masks:
         if (change := self._find(named)[1]) is None:
             return operator(**named)
         formula, output = Formula(known, named, change), named["out"]
-        as_drawn = arrays.laid_out_like(output, output.dtype).copy_(output - formula.output())
+        as_drawn = arrays.empty_like(output, output.dtype).copy_(output - formula.output())
         results = operator(**named | {"out": as_drawn})
         for result, more in zip(results, formula.gradients(), strict=False):
             if result is not None and more is not None:

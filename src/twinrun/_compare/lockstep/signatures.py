@@ -1,5 +1,6 @@
 """What the operators of a module's two segments say about its mathematics, before any float64."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -85,4 +86,8 @@ def _is_generic(stored: Stored | None) -> bool:
     """Whether its values are indices, or so varied that no term can vanish or repeat by them."""
     if stored is None or stored.dtype.kind in "iu":
         return bool(stored)
-    return len(np.unique(stored.load().reshape(-1)[:_SAMPLE].astype(float))) > _FEW_VALUES
+    corner, shape = stored.load(), stored.shape
+    for axis, length in enumerate(shape):  # `take` leaves the rest of a tensor on its GPU
+        rows = _SAMPLE // max(math.prod(shape[axis + 1 :]), 1)
+        corner = corner.take(range(min(length, max(rows, 1))), axis)
+    return len(np.unique(corner.astype(float))) > _FEW_VALUES
