@@ -323,7 +323,6 @@ class Lockstep(TwoSides):
 
 def _is_in_float32(tensor: Tensor, trial: Trial) -> bool:
     """Whether it is of the forward pass, where no narrow type or flipped ReLU swells a floor."""
-    types = {name for side in trial.stats for name in side[tensor.owner].types}
-    is_wide = trial.precision <= limits.FLOAT32 and types <= {"float32", "float64"}
     is_excused = tensor.ruling.outcome is Outcome.ROUNDING and all(tensor.wide)
-    return is_wide and is_excused and tensor.phase in (Phase.FORWARD, Phase.LOSS)
+    is_forward = tensor.phase in (Phase.FORWARD, Phase.LOSS)
+    return trial.is_wide(tensor.owner) and is_excused and is_forward

@@ -45,7 +45,8 @@ def likeness(trial: Trial, tensors: Sequence[Tensor]) -> Likeness | None:
     is_same = reference.operators == candidate.operators and digests[0] == digests[1]
     if is_same and reference.kernels == candidate.kernels and _lacks_a_cause(trial, tensors):
         return None
-    if not _is_in_float32(trial, tensors[0]):
+    # A narrow type has tests of its own, and a float64 model is owed a finer line.
+    if trial.precision != limits.FLOAT32 or not trial.is_wide(tensors[0].owner):
         return Likeness()
     if is_same or not (reference.is_multilinear and candidate.is_multilinear):
         return Likeness(is_same)
@@ -74,12 +75,6 @@ def _lacks_a_cause(trial: Trial, tensors: Sequence[Tensor]) -> bool:
     sides = trial.stage.reference.side, trial.stage.candidate.side
     differs = not all(tensor.comparison.identical for tensor in tensors)
     return differs and not any(side.variants for side in sides)
-
-
-def _is_in_float32(trial: Trial, tensor: Tensor) -> bool:
-    """A narrow type has tests of its own, and a float64 model is owed a finer line."""
-    types = {name for side in trial.stats for name in side[tensor.owner].types}
-    return trial.precision == limits.FLOAT32 and types <= {"float32", "float64"}
 
 
 def _is_generic(stored: Stored | None) -> bool:

@@ -138,6 +138,11 @@ class Trial:
             and (slots[""] and slots[""].digest) != start[Entry(site.path)].digest
         ]
 
+    def is_wide(self, owner: str | None) -> bool:
+        """Whether no type narrower than float32 has a part in a module, on either side."""
+        types = {name for side in self.stats for name in side[owner].types}
+        return self.precision <= limits.FLOAT32 and types <= {"float32", "float64"}
+
     def has_travelled(self, tensor: Tensor) -> bool:
         """Whether it is a gradient in which code outside its own module has had a part."""
         reduced = self.follower.calls.on_ranks and tensor.key.site.role is Role.APPLIED_GRADIENT
