@@ -24,7 +24,7 @@ from torch.nn import functional as F
 
 import twinrun
 from twinrun._backends.torch.segments import TorchSegments
-from twinrun._compare.lockstep import driver, judging
+from twinrun._compare.lockstep import driver, examine, judging
 
 FAINT = 2e-8  # another formula, which drowns in the rounding of float32
 
@@ -366,6 +366,38 @@ def test_new_data_for_a_modules_input_reaches_its_caller(rounds, wrong, error, f
 
     report = twinrun.compare(of(wrong == 0), edited(of(wrong == 1), *rounds), steps=3)
     assert (report.verdict, report.findings[0].step) == ("diverged", first)
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+@pytest.mark.parametrize("effect", [lambda y: 2 * y, lambda y: scale_gradient(y, 2)])
+def test_code_that_asks_for_its_very_input_from_a_later_step_on_is_not_cleared(wrong, effect):
+    def of(asks):
+        def forward(self, x):
+            y = self.embed(x)
+            is_same = (z := self.skip(y)) is y
+            return self.head(effect(z) if x.tolist()[0][0] == 2 and is_same and asks else z)
+
+        parts = lambda: {"embed": nn.Linear(8, 8), "head": nn.Linear(8, 4)}  # noqa: E731
+        return case(model=lambda: Apply(forward, skip=nn.Identity(), **parts()), batch=marked)
+
+    report = twinrun.compare(of(wrong == 0), edited(of(wrong == 1), split_matmuls), steps=3)
+    assert report.verdict in ("diverged", "inconclusive")
+
+
+def test_a_model_that_returns_its_loss_and_its_logits_takes_the_short_way(runs):
+    def forward(self, x, labels):
+        logits = self.head(self.embed(x).tanh())
+        return F.cross_entropy(logits, labels), logits
+
+    base = case(
+        model=lambda: Apply(forward, embed=nn.Linear(8, 8), head=nn.Linear(8, 4)),
+        batch=lambda step: (marked(step), None),
+        loss=lambda output, target: output[0],
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(examine, "agrees_untouched", lambda main, untouched: False)
+        quiet(base, edited(base, split_matmuls), steps=1)
+    assert runs == {(0, False): 5}
 
 
 def test_a_mask_of_zeros_and_ones_does_not_vouch_for_a_soft_one():

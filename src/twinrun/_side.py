@@ -337,8 +337,8 @@ class Segments(Protocol):
         """Equal for two runs that called the same operators in the same order."""
 
     @property
-    def loses_a_write(self) -> bool:
-        """Whether a hook's replacement may have hidden a change that was made in place."""
+    def hooks_may_matter(self) -> bool:
+        """Whether hooks may have hidden a change in place, or that two tensors are one object."""
 
     def signature(self, keys: Collection[Key], fed: Container[Key]) -> Signature | None:
         """Describe the segment that made these tensors. None if a part of it is out of sight."""

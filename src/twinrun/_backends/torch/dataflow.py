@@ -27,7 +27,7 @@ from twinrun._backends.torch.operators import (
     map_arguments,
     tensors_in,
 )
-from twinrun._side import GRADIENT_OF, Entry, Key, Stored
+from twinrun._side import GRADIENT_OF, Call, Entry, Key, Role, Stored
 
 _LARGEST_CONSTANT = 1 << 24  # elements; a larger one is not worth a copy in every run
 _ALIAS = torch.ops.aten.alias.default
@@ -102,6 +102,7 @@ class _Memory:
     is_shown: bool = False  # at a module's boundary
     is_copied: bool = False
     is_exposed: bool = False
+    entered: set[Call] = field(default_factory=set)  # the calls that were given it
 
 
 class _Kind(NamedTuple):
@@ -142,6 +143,7 @@ class Dataflow:
         shown: The tensors that the hook was shown.
         operators: Those of the forward and backward passes, in order.
         loses_a_write: A change in place may not have reached a tensor that a hook has handed on.
+        gave_back: The calls that returned their own input, which hooks turn into another object.
     """
 
     def __init__(self) -> None:
@@ -150,6 +152,7 @@ class Dataflow:
         self.shown: dict[Key, Boundary] = {}
         self.operators: list[private.Operator] = []
         self.loses_a_write = False
+        self.gave_back: set[Call] = set()
 
     def _find(self, tensor: Tensor) -> tuple[_Memory, object]:
         if not arrays.is_plain(tensor) or tensor.is_complex():
@@ -205,6 +208,10 @@ class Dataflow:
             memory = self._find(tensor)[0]
             memory.is_cut = True
             memory.is_shown |= key.site.role in GRADIENT_OF
+            if key.site.role is Role.INPUT:
+                memory.entered.add(key.site.call)
+            elif key.site.role is Role.OUTPUT and key.site.call in memory.entered:
+                self.gave_back.add(key.site.call)
             self.bind(
                 tensor, boundary := Boundary(next(self._order), key, Layout.of(tensor), before)
             )

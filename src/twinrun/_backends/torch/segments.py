@@ -90,10 +90,10 @@ def _is_multilinear(operation: Operation) -> bool:
 
 
 class TorchSegments:
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, loses_identity: bool) -> None:
         self._flow = flow
         self.outline = hash(tuple(flow.operators))
-        self.loses_a_write = flow.loses_a_write
+        self.hooks_may_matter = flow.loses_a_write or loses_identity
 
     def signature(self, keys: Collection[Key], fed: Container[Key]) -> Signature | None:
         try:

@@ -13,6 +13,7 @@ from twinrun._backends.shared.cases import STEP_STREAM, quietly, seed_for
 from twinrun._backends.shared.context import unwrapping_escapes
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.shared.undo import Changes
+from twinrun._backends.shared.users import is_users_file
 from twinrun._backends.torch import arrays, describe, devices, flags, private, trees, versions
 from twinrun._backends.torch.boundaries import Boundaries
 from twinrun._backends.torch.building import Loaded
@@ -274,9 +275,18 @@ class TorchSide:
                 Note.LEFT_OUT(f"no fake kernel declares the shapes and types of {names}")
             )
         precision = with_beside(job, context.stats, self._precision(context, batch))
-        segments = TorchSegments(context.dataflow) if context.dataflow and not failure else None
-        observed = frozenset(job.observed)
+        segments, observed = None if failure else self._segments(context), frozenset(job.observed)
         return Run(precision, dict(context.stats), observed, failure, after, flaws, segments)
+
+    def _segments(self, context: RunContext) -> TorchSegments | None:
+        """A user's code may ask whether a layer has returned its very input."""
+        if context.dataflow is None:
+            return None
+        modules = self._job.named_modules()
+        callers = {context.callers[call] for call in context.dataflow.gave_back}
+        codes = (by and getattr(modules[by.path].forward, "__code__", None) for by in callers)
+        may_ask = any(not code or is_users_file(code.co_filename) for code in codes)
+        return TorchSegments(context.dataflow, may_ask)
 
     def _step(
         self,

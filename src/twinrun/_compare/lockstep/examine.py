@@ -136,7 +136,7 @@ class Examination:
         reference, candidate = self.recording.run.segments, main.run.segments
         if not (reference and candidate and main.by_segments and result.bits_differ):
             return False
-        if reference.loses_a_write or candidate.loses_a_write:
+        if reference.hooks_may_matter or candidate.hooks_may_matter:
             return False
         if (outlines := (reference.outline, candidate.outline)) in stage.proven:
             untouched = Trial(stage, _FORWARD, self.recording)

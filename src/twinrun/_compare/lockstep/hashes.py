@@ -98,6 +98,8 @@ def compare_hashes(stage: Stage, skipped: int) -> Result | Trial | None:
     trial = Trial(stage, _HASHES_ONLY, recording, keep, (follower, run))
     if hook.differs:
         outer = (tensor for tensor in trial.tensors if hook.is_outer(tensor.comparison.key.site))
+        # Here an output's gradient is a sum over all its uses, also those inside the model.
+        outer = (tensor for tensor in outer if tensor.key.site.role is not Role.OUTPUT_GRADIENT)
         trial.tensors = [tensor for tensor in outer if tensor.phase is not Phase.UPDATE]
         trial.run = replace(run, after=None)
         trial.recording = replace(recording, run=replace(recording.run, after=None))
