@@ -77,6 +77,7 @@ class Note(_Code):
     NARROW_TYPE = "narrow-type"
     NO_FLOAT64 = "no-float64"
     ROUNDED_START = "rounded-start"
+    LOG_PROBABILITIES = "log-probabilities"
     BITS_ONLY = "bits-only"
     # Differences that are no findings
     IGNORED = "ignored"
@@ -97,6 +98,7 @@ class Note(_Code):
     WEIGHTS_NOT_COPIED = "weights-not-copied"
     # What was run
     JUDGED_WHOLE = "judged-whole"
+    BY_TOKEN = "by-token"
     FORWARD_ONLY = "forward-only"
     LEFT_OUT = "left-out"
     RUN_CHANGED = "run-changed"

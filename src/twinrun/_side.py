@@ -153,6 +153,7 @@ class Seen:
     gradients_on: bool = True
     optimizer: Optimizer | None = None
     again: bool = False  # a recomputation of a call that was seen before
+    partial: bool = False  # some values are yet to come, and the site is then shown once more
 
 
 @dataclass(frozen=True)
@@ -256,6 +257,7 @@ class Traits:
     runs_passively: bool = False  # it can run under a passive plan
     shares_draws: bool = False  # a step has drawn numbers, so untouched runs now share theirs too
     batch_changes_state: bool = False  # the latest batch set something that a step reads
+    moves_tokens: bool = False  # it gives its model the batch's tokens in another layout
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
     variables: Variables = field(default_factory=Variables, compare=False)
     # The content of each part that it cannot show, by its name and the reason.

@@ -11,6 +11,7 @@ from twinrun._errors import UsageError
 
 _FILE_ENDINGS = (".py", ".onnx", ".nnp", ".nntxt")
 _JOIN = re.compile(r"\+(?=[A-Za-z])")
+HUB = "hf:"  # begins the name or folder of a model of transformers
 _GRAMMAR = "Write name[:argument][,key=value], and join several with +."
 
 
@@ -25,9 +26,11 @@ class Spec:
     functions: tuple[Callable[..., Any], ...] | None = None  # a list of passes from Python
 
 
-def parse(text: str) -> tuple[Path | None, tuple[Spec, ...]]:
-    """The case file that `text` starts with, if any, and its variants."""
+def parse(text: str) -> tuple[Path | Spec | None, tuple[Spec, ...]]:
+    """The case file or the model from the hub that `text` starts with, and its variants."""
     words = _JOIN.split(text.strip())
+    if words[0].startswith(HUB):
+        return _parse_one(words[0], text), _parse_all(words[1:], text)
     # A file's own name may hold a "+", so the longest run of words that names one is taken.
     for end in range(len(words), 0, -1):
         head = "+".join(words[:end])

@@ -13,7 +13,7 @@ from twinrun._backends.torch.engines import choice
 from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
 from twinrun._check.remote.python import interpreter
 from twinrun._errors import UsageError, suggest
-from twinrun._spec import Spec, parse
+from twinrun._spec import HUB, Spec, parse
 
 if TYPE_CHECKING:
     from twinrun._check.sharing import Shared
@@ -73,7 +73,7 @@ def make_request(
         isinstance(p, str) for pair in mapping.items() for p in pair
     ):
         raise UsageError(f'mapping is {mapping!r}. Give module paths, such as {{"ln1": "norm1"}}.')
-    case = case if isinstance(case, Case) else Path(case)
+    case = case if isinstance(case, Case) else _case_at(os.fspath(case))
     if isinstance(case, Path):
         check_file(case)
     specs: tuple[Spec, ...] = ()
@@ -93,6 +93,23 @@ def make_request(
         inputs=_inputs(case, inputs),
         python=None if python is None else interpreter(python),
     )
+
+
+def _case_at(name: str) -> Case | Path:
+    if not name.startswith(HUB):
+        return Path(name)
+    model, specs = parse(name)
+    if specs:
+        raise UsageError(f"{name}: the case takes no variant. Give {specs[0].text} to --reference.")
+    assert isinstance(model, Spec)
+    return _from_hub(model)
+
+
+def _from_hub(model: Spec) -> Case:
+    TORCH.require()
+    from twinrun._backends.torch.hub.case import hub_case
+
+    return hub_case(model)
 
 
 def _inputs(case: Case | Path, inputs: Any) -> Path | Mapping[str, Any] | None:
@@ -123,7 +140,8 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
             '"channels-last", a twinrun.Case, the path of a case file, or a list of passes. '
             "A function can be the candidate of a case from Case.from_function."
         )
-    path, specs = parse(candidate)
+    named, specs = parse(candidate)
+    path = _from_hub(named) if isinstance(named, Spec) else named
     source = path or reference
     framework = TORCH if source is None else backend_of(source)
     if framework == TORCH:

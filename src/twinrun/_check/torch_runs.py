@@ -14,11 +14,10 @@ from twinrun._check import parallel, resuming
 from twinrun._check.request import Request
 from twinrun._check.sharing import Shared
 from twinrun._check.way import Hooked, Way
-from twinrun._compare.blackbox.refolded import Refolded
 from twinrun._compare.lockstep.driver import Lockstep, SplitReference
 from twinrun._compare.lockstep.remembered import Outdated
 from twinrun._compare.sides import Options
-from twinrun._report import Phase, Report, Verdict, agrees
+from twinrun._report import Report, Verdict
 from twinrun._side import Learner, Side
 
 _Sides = Callable[[Kept], AbstractContextManager[tuple[Side, Side]]]
@@ -38,11 +37,6 @@ class TorchRuns:
             if found is None:
                 with sides() as both:
                     found = _lockstep(*both, options)
-            if found.may_be_refolded:
-                with sides() as fresh:
-                    whole = Refolded(*fresh, options).report("")
-                is_cleared = agrees(whole) or whole.coverage.unseen
-                found = replace(found, report=whole) if is_cleared else found
             return found
         mapping = {new: old for old, new in options.mapping.items()}
         with sides() as (first, second):
@@ -63,27 +57,14 @@ class TorchRuns:
         return open_side(way.source, way.hooked, self.request.seed)
 
 
-@dataclass(frozen=True)
-class _Hooked(Hooked):
-    converted: bool
-
-    @property
-    def may_be_refolded(self) -> bool:
-        """Other weights in other modules may compute the same, though they would train apart."""
-        coverage = self.report.coverage
-        starts_apart = any((f.step, f.phase) == (0, Phase.STATE) for f in self.report.findings)
-        infers = {Phase.FORWARD} <= {*coverage.phases} <= {Phase.DATA, Phase.STATE, Phase.FORWARD}
-        return infers and (self.converted or (starts_apart and bool(coverage.unmatched)))
-
-
-def _lockstep(reference: Side, candidate: Side, options: Options) -> _Hooked:
+def _lockstep(reference: Side, candidate: Side, options: Options) -> Hooked:
     driver = Lockstep(reference, candidate, options)
     report = driver.report("")
     compiles = reference.traits.compiles, candidate.traits.compiles
-    return _Hooked(report, driver.names, compiles, driver.converted)
+    return Hooked(report, driver.names, compiles)
 
 
-def _beside_shared(shared: Shared, sides: _Sides, options: Options) -> _Hooked | None:
+def _beside_shared(shared: Shared, sides: _Sides, options: Options) -> Hooked | None:
     """Compare with the reference that all candidates share. None if this one needs its own."""
     if (runs := shared.runs) is None:
         return None

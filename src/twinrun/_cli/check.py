@@ -39,7 +39,8 @@ def check(
     case: Annotated[
         Path,
         typer.Argument(
-            metavar="CASE", help="A Python file with model() and batch(step), or a model file."
+            metavar="CASE",
+            help="A Python file with model() and batch(step), a model file, or hf:NAME.",
         ),
     ],
     against: Annotated[
@@ -89,7 +90,8 @@ def check(
     if python and not against and backend_of(case).is_installed:
         against = [str(case)]
     candidates = [make_candidate(text, case) for text in against or every_variant(case)]
-    files = [case, *(c.case for c in candidates if isinstance(c.case, Path))]
+    cases = request.case, *(candidate.case for candidate in candidates)
+    files = [given for given in cases if isinstance(given, Path)]
     for file in files:
         check_file(file)
     outputs = Outputs(json=json, html=html, markdown=markdown, junit=junit)

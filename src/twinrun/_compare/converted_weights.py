@@ -1,4 +1,4 @@
-"""Weights that one side holds joined, split, turned or reshaped, found by their values."""
+"""Weights that one side holds joined, split, turned, reshaped or permuted, found by their values."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinrun._side import Array, Shape, Stored
-from twinrun._trace.trace import Arrange
+from twinrun._trace.store import digest_of_bytes
+from twinrun._trace.trace import Arrange, Selection
 
 _AXES = (0, 1)
 
@@ -18,6 +19,7 @@ class Link:
     names: tuple[str, ...]
     arrange: Arrange | None = None
     judged: bool = True  # not if the sides tie it differently: then its gradient must differ
+    permutes: bool = False  # so its module's tensors are in another order too
 
 
 def is_distinctive(array: Array) -> bool:
@@ -48,7 +50,37 @@ def find_by_value(array: Array, pool: Mapping[str, Stored]) -> tuple[Link, Link 
     for axis in _AXES[: array.ndim]:
         if names := _pieces(array, axis, pool):
             return joined(names, axis), joined(names, 0)
+    return find_permutation(array, pool)
+
+
+def find_permutation(array: Array, pool: Mapping[str, Stored]) -> tuple[Link, Link | None] | None:
+    """Link an array whose rows or columns are those of some in `pool`, in another order."""
+    for axis in _AXES[: array.ndim]:
+        wanted = {row: number for number, row in enumerate(_rows(array, axis))}
+        if len(wanted) < array.shape[axis]:
+            continue  # equal rows cannot be told apart
+        rest = array.shape[:axis] + array.shape[axis + 1 :]
+        names, index, start = [], np.full(len(wanted), -1), 0
+        for name, stored in pool.items():
+            shape = stored.shape
+            if len(shape) != array.ndim or shape[:axis] + shape[axis + 1 :] != rest:
+                continue
+            # Only a fused weight, which is cut up, has rows of which the array takes none.
+            if shape[axis] <= len(wanted) and next(_rows(stored.load(), axis), b"") not in wanted:
+                continue
+            places = np.array([wanted.get(row, -1) for row in _rows(stored.load(), axis)], int)
+            if (taken := np.flatnonzero(places >= 0)).size:
+                names.append(name)
+                index[places[taken]] = start + taken
+                start += shape[axis]
+        if names and index.min() >= 0:
+            bias = Link((*names,), Selection(0, index), permutes=True) if axis == 0 else None
+            return Link((*names,), Selection(axis, index), permutes=True), bias
     return None
+
+
+def _rows(array: Array, axis: int) -> Iterator[bytes]:
+    return (digest_of_bytes(row.tobytes()) for row in np.moveaxis(np.asarray(array), axis, 0))
 
 
 def _from_one(array: Array, name: str, stored: Stored) -> tuple[Link, Link | None] | None:

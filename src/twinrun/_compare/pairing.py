@@ -133,6 +133,7 @@ class _Pairer:
         for alias, link in self.links.items():
             if (
                 len(link.names) == 1
+                and not link.permutes
                 and self._shape(link) == self.reference.value(link.names[0]).shape
             ):
                 self._pair_modules(paths.parent(alias), paths.parent(link.names[0]))
@@ -314,7 +315,7 @@ class _Pairer:
         recut: dict[Model, set[str]] = {self.reference: set(), self.candidate: set()}
         for alias, link in self.links.items():
             sizes = (self.candidate.value(alias).shape, self.reference.value(link.names[0]).shape)
-            if math.prod(sizes[0]) != math.prod(sizes[1]):
+            if link.permutes or math.prod(sizes[0]) != math.prod(sizes[1]):
                 recut[self.candidate].add(paths.parent(alias))
                 recut[self.reference].update(map(paths.parent, link.names))
 

@@ -44,6 +44,8 @@ def users_code(hidden: str, phase: Phase, function: Callable[..., T], *args: Any
     """Call the user's code. A failure leaves out the frames in the framework's folder, `hidden`."""
     try:
         return function(*args)
+    except UsageError:
+        raise
     except (Exception, SystemExit) as error:
         raise Failed(Failure(phase, None, user_traceback(error, (hidden,)))) from None
 

@@ -54,6 +54,7 @@ class Job:
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     schedulers: list[Any] = field(default_factory=list)
     conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
+    call: Callable[[nn.Module, Any], Any] | None = None  # gives the model its inputs another way
     parts: Parts = field(default_factory=Parts)
     # Around each backward pass but the last, so that the ranks reduce their gradients once.
     unsynchronised: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)

@@ -124,6 +124,7 @@ class TorchSide:
             runs_passively=job.function is None,
             shares_draws=self._loaded.draws,
             batch_changes_state=bool(self._changes),
+            moves_tokens=any(variant.moves_tokens for variant in self.variants),
             variables=self._loaded.surroundings.variables,
             not_shown={_CLOSED_OVER: lone} if lone else {},
         )

@@ -70,7 +70,7 @@ def _usual_step(job: Job, batch: Any, context: RunContext) -> Tensor | None:
 
 def _forward_and_back(job: Job, batch: Any, share: float, context: RunContext) -> list[Tensor]:
     context.phase = Phase.FORWARD
-    output = call_model(job.model, batch[0])
+    output = (job.call or call_model)(job.model, batch[0])
     if not job.case.loss:
         return []
     context.phase = Phase.LOSS

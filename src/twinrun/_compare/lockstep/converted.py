@@ -1,52 +1,180 @@
-"""Weights that are meant to differ, as a conversion has fused, permuted or merged them."""
+"""Weights that are meant to differ, as a conversion has permuted, folded or merged them.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+A module that holds such weights is unpaired, and keeps them. The module around it then shows
+whether the conversion is right. A weight counts as converted only if something near it differs
+too, and if its difference shows in this step: a wrong row that no token reads is no conversion.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare import paths, state
+from twinrun._compare.converted_weights import Link, find_permutation
+from twinrun._compare.lockstep.examine import Result
+from twinrun._compare.lockstep.faults import Fault
+from twinrun._compare.lockstep.follower import Comparison, Scope
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Trial
+from twinrun._compare.pairing import Pairing
 from twinrun._compare.state import Given, distance_between
 from twinrun._judge import limits
-from twinrun._judge.distance import is_float
-from twinrun._report import Finding, Phase
-from twinrun._side import Role, Snapshot
+from twinrun._judge.distance import distance, is_float
+from twinrun._report import Phase, some
+from twinrun._side import WEIGHT_GRADIENTS, Role, Snapshot
 
-_FORWARD = Scope(depth=0, untouched=True, backward=False)
-
-
-def _is_permuted(given: Given) -> bool:
-    reference, candidate = given.reference, given.candidate
-    if not (reference and candidate and given.fits):
-        return False
-    return bool(np.array_equal(np.sort(reference.load(), None), np.sort(candidate.load(), None)))
+_FORWARD = Scope(backward=False, steered=False)
+_UNTOUCHED = Scope(depth=0, untouched=True, backward=False)
 
 
-def may_be_converted(wrong: Sequence[Given], findings: Iterable[Finding], unpaired: bool) -> bool:
-    """Whether there is more to it than weights that differ and are not used.
+@dataclass(frozen=True)
+class Conversion:
+    """A first step's stage in which the candidate keeps its converted weights."""
+
+    stage: Stage
+    weights: frozenset[str]  # the reference's names for them
+
+
+def find(
+    first: Result, own: Snapshot, wrong: Sequence[Given], lone: Collection[str]
+) -> Conversion | None:
+    """Choose the weights that may be converted.
 
     Args:
-        wrong: The tensors that differ at the start.
-        findings: Those of the first step, in which the candidate had the reference's weights.
-        unpaired: Some weight has no twin.
+        first: The first step, in which the candidate was given the reference's weights.
+        own: The state with which the candidate came.
+        wrong: The tensors that differed in it.
+        lone: The weights that only one side has, in the reference's modules.
     """
-    needs_its_own = any(
-        found.phase is Phase.FORWARD and (found.error or 1) > limits.ACCURATE_SHARE
-        for found in findings
-    )
-    return bool(wrong) and (unpaired or needs_its_own or all(map(_is_permuted, wrong)))
+    stage, by_holder = first.trial.stage, defaultdict(list)
+    for given in (given for given in wrong if given.fits):
+        by_holder[paths.parent(given.name)].append(given)
+    restructured = {*map(paths.parent, lone), *_called_on_one_side(first.trial)}
+    blamed = {f.owner for f in first.faults if f.phase is Phase.FORWARD and f.owner is not None}
+    suspects = [holder for holder in by_holder if {*by_holder, *blamed} - {holder} or restructured]
+    permuted = {holder: _permutations(stage.pairing, by_holder[holder]) for holder in suspects}
+    beside = {h for h in suspects if any(_within(r, paths.parent(h)) for r in restructured)}
+    stage = replace(stage, candidate=replace(stage.candidate, state=own))
+    if not all(h in beside or permuted[h] for h in suspects) and not _outputs_agree(stage):
+        suspects = [holder for holder in suspects if holder in beside or permuted[holder]]
+    if not suspects or (trial := Trial(stage, _FORWARD, stage.record(_FORWARD))).run.failure:
+        return None
+    gross = max(limits.REFACTOR_SHARE, limits.KERNEL_FLOORS * trial.precision)
+    holders = {h for h in suspects if h and _effect(trial, h) > (0 if h in beside else gross)}
+    if not holders:
+        return None
+    weights = frozenset(given.name for holder in holders for given in by_holder[holder])
+    links = {name: link for holder in holders for name, link in permuted[holder].items()}
+    pairing = _unpaired(stage.pairing, holders, weights, links)
+    aligned = state.align_state(stage.reference.state, own, pairing, first.trial.structure)
+    stage = replace(stage, candidate=replace(stage.candidate, state=aligned), pairing=pairing)
+    return Conversion(replace(stage, draws={}), weights)
 
 
-def outputs_agree(stage: Stage, state: Snapshot) -> bool:
-    """Whether the candidate gives the reference's outputs from `state`, the weights that it had."""
-    stage = replace(stage, candidate=replace(stage.candidate, state=state))
-    trial = Trial(stage, _FORWARD, stage.record(_FORWARD))
+def _within(path: str, outer: str) -> bool:
+    return outer in paths.outwards(path)
+
+
+def _called_on_one_side(trial: Trial) -> set[str]:
+    pairing = trial.stage.pairing
+    called = {pairing.modules.get(call.path) for call in trial.follower.trace.callers}
+    holders = {paths.parent(name) for name in trial.structure.tensors}
+    return holders.intersection(call.path for call in trial.recording.trace.callers) - called
+
+
+def _apart(pair: Comparison) -> float:
+    found = None if pair.identical else distance_between(pair.reference, pair.candidate)
+    return 0.0 if pair.identical else found.relative if found and not found.misplaced else np.inf
+
+
+def _effect(trial: Trial, holder: str) -> float:
+    """Measure how far a module's own weights move its results, on the reference's inputs."""
+    owner = trial.owners.of_module(holder)
+    made = (t for t in trial.tensors if t.owner == owner and t.phase is Phase.FORWARD)
+    return max((_apart(tensor.comparison) for tensor in made), default=0.0)
+
+
+def _outputs_agree(stage: Stage) -> bool:
+    trial = Trial(stage, _UNTOUCHED, stage.record(_UNTOUCHED))
     outputs = [t.comparison for t in trial.tensors if t.key.site.role is Role.OUTPUT]
     has_floats = any(c.reference and is_float(c.reference.dtype) for c in outputs)
     if trial.run.failure or trial.follower.misfits or not has_floats:
         return False
     allowed = max(limits.ACCURATE_SHARE, limits.KERNEL_FLOORS * trial.precision)
-    apart = (distance_between(c.reference, c.candidate) for c in outputs if not c.identical)
-    return all(found and not found.misplaced and found.relative <= allowed for found in apart)
+    return all(_apart(pair) <= allowed for pair in outputs)
+
+
+def _permutations(pairing: Pairing, wrong: Sequence[Given]) -> dict[str, Link]:
+    """Link one module's tensors anew if all that differ are permuted. A bias follows its weight."""
+    names = {link.names[0]: name for name, link in pairing.tensors.items() if not link.arrange}
+    links: dict[str, Link] = {}
+    for given in sorted(wrong, key=lambda g: -len(g.reference.shape if g.reference else ())):
+        assert given.reference and given.candidate
+        if (link := links.get(names.get(given.name, ""))) and link.arrange:
+            if np.array_equal(link.arrange([given.reference.load()]), given.candidate.load()):
+                continue
+            return {}
+        found = find_permutation(given.candidate.load(), {given.name: given.reference})
+        if not (found and given.name in names):
+            return {}
+        links[names[given.name]], bias = found[0], paths.join(paths.parent(given.name), "bias")
+        if found[1] and bias in names and bias != given.name:
+            links[names[bias]] = replace(found[1], names=(bias,))
+    return links
+
+
+def _unpaired(
+    pairing: Pairing, holders: Collection[str], weights: Collection[str], links: dict[str, Link]
+) -> Pairing:
+    tensors = {name: link for name, link in pairing.tensors.items() if link.names[0] not in weights}
+    modules, taken = {}, {*pairing.modules.values()}
+    for path, twin in pairing.modules.items():
+        # A layer that an adapter was merged into stands for the adapter's wrapper.
+        wrapper = paths.parent(twin)
+        if twin not in holders:
+            modules[path] = twin
+        elif wrapper not in taken and paths.last(wrapper) == paths.last(path):
+            modules[path] = wrapper
+    return replace(pairing, modules=modules, tensors=tensors | links)
+
+
+def with_weights_named(fault: Fault, weights: Collection[str]) -> Fault:
+    """Name the converted weights that a wrong forward pass has used."""
+    owners = fault.trial.owners
+    rearranged = (
+        n for k in fault.trial.stage.pairing.tensors.values() if k.permutes for n in k.names
+    )
+    used = [
+        name
+        for name in dict.fromkeys([*sorted(weights), *rearranged])
+        if owners.of_module(paths.parent(name)) == fault.owner
+    ]
+    if fault.phase is not Phase.FORWARD or not used:
+        return fault
+    biases = [name for name in used if paths.last(name) == "bias"]
+    if biases and _is_an_offset(fault):
+        return fault.remark(
+            f"each channel is off by a constant, so check how {some(biases)} was converted"
+        )
+    return fault.remark(f"the candidate kept its own {some(used)}: check how that was converted")
+
+
+def _is_an_offset(fault: Fault) -> bool:
+    exact, twin = fault.tensors[0].wide
+    if not (exact and twin and exact.shape == twin.shape and len(exact.shape) > 1):
+        return False
+    error = np.asarray(twin.load()) - np.asarray(exact.load())
+    rows = (np.moveaxis(error, axis, -1).reshape(-1, error.shape[axis]) for axis in (1, -1))
+    return any(len(r) > 1 and r.std(0).max() < limits.REFACTOR_SHARE * abs(r).max() for r in rows)
+
+
+def permuted_gradients(faults: Sequence[Fault]) -> Iterator[str]:
+    """Name the weights whose gradients differ only in their order, as a norm's in a permuted path."""
+    for tensor in (t for f in faults for t in f.tensors if t.key.site.role in WEIGHT_GRADIENTS):
+        pair = tensor.comparison.reference, tensor.comparison.candidate
+        if pair[0] and pair[1] and pair[0].shape == pair[1].shape:
+            a, b = (np.sort(stored.load(), None) for stored in pair if stored)
+            if distance(b, a).relative < limits.REFACTOR_SHARE * _apart(tensor.comparison):
+                yield tensor.key.site.path

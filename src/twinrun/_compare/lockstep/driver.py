@@ -5,12 +5,11 @@ from functools import cache, cached_property, partial
 
 from twinrun._compare import paths
 from twinrun._compare.beside import Beside, Compared
-from twinrun._compare.lockstep import converted, operators, repacked, scores, stretches
+from twinrun._compare.lockstep import converted, given, operators, repacked, scores, stretches
 from twinrun._compare.lockstep.accuracy import Accuracy
 from twinrun._compare.lockstep.examine import Examination, Result
 from twinrun._compare.lockstep.explain import explain
 from twinrun._compare.lockstep.faults import Fault, Place, first_misshapen, is_ignored
-from twinrun._compare.lockstep.given import with_drawn_weights
 from twinrun._compare.lockstep.hashes import (
     compare_hashes,
     may_compare_hashes,
@@ -21,13 +20,16 @@ from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.sides import Stop, TwoSides, failure_finding
+from twinrun._compare.tokens.alignment import Tokens, align, align_loop
+from twinrun._compare.tokens.stages import by_token, survey, unplaced
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import Unseen
-from twinrun._messages import Reason
+from twinrun._messages import Note, Reason
 from twinrun._report import Finding, Phase, some
-from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
+from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Key, Role, Site, Snapshot, Stored
+from twinrun._trace.trace import Trace
 
 
 class SplitReference(Exception):
@@ -37,7 +39,7 @@ class SplitReference(Exception):
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _tries_hashes = True
-    converted = False  # the weights differ, and may be meant to
+    _converted: frozenset[str] = frozenset()  # weights that the candidate keeps
     _skipped: int | None = None  # tensors with no twin, if the next step may go by hashes
 
     @cached_property
@@ -51,7 +53,10 @@ class Lockstep(TwoSides):
 
     def _compare_start(self) -> None:
         structures = self._reference.structure, self._candidate.structure
-        self._states = self._states[0], with_drawn_weights(structures, self._states, self._pairing)
+        self._states = (
+            self._states[0],
+            given.with_drawn_weights(structures, self._states, self._pairing),
+        )
         super()._compare_start()
         self._compare_beside(0, "at the start")
 
@@ -91,10 +96,47 @@ class Lockstep(TwoSides):
         )
         if not (a and b) or a.digest == b.digest or self._reference.traits.function:
             return False
-        if not repacked.is_repacked([a.load()], [b.load()]):
-            return False
-        self._note_repacked(self._reference.traits.backward)
-        return True
+        return repacked.is_repacked([a.load()], [b.load()])
+
+    def _stage(self, step: int) -> Stage:
+        stage = super()._stage(step)
+        moves = self._reference.traits.moves_tokens, self._candidate.traits.moves_tokens
+        if not (stage.repacked or any(moves)):
+            return stage
+        if (traces := survey(stage)) is None:
+            return stage.unmatched()  # the step itself will report the failure
+        if tokens := align(*traces):
+            return self._by_token(stage, traces, tokens)
+        if stage.repacked or not all(moves):
+            self._note_repacked(self._reference.traits.backward)
+            return stage.unmatched()
+        return stage
+
+    def _by_token(self, stage: Stage, traces: tuple[Trace, Trace], tokens: Tokens) -> Stage:
+        tokens = tokens.with_rows(traces, self._pairing.modules)
+        has_loss = any(site.role is Role.TOTAL_LOSS for site in traces[0].sites)
+        for unseen in () if has_loss else unplaced(traces, tokens):
+            self._miss(unseen)
+        self._notes.append(repacked.BY_TOKEN_WITH_CACHE if tokens.inherits else repacked.BY_TOKEN)
+        self._tally.bits_differ = True
+        return by_token(stage, tokens)
+
+    def _into_a_decoding_loop(self, result: Result) -> Result:
+        """Place a fault more closely, if one side's model takes its tokens in pieces by itself."""
+        trial, stage = result.trial, result.trial.stage
+        is_whole = trial.follower.skipped and trial.follower.calls.in_step
+        if not (is_whole and result.faults and result.faults[0].phase is Phase.FORWARD):
+            return result
+        if len(trial.follower.trace.callers) == len(trial.recording.trace.callers):
+            return result
+        traces = survey(stage)
+        if not (tokens := traces and align_loop(*traces, self._pairing.modules)):
+            return result
+        closer = self._look_at(by_token(stage, tokens))
+        if closer.failure or not any(fault.phase is Phase.FORWARD for fault in closer.faults):
+            return result
+        self._moved |= {fault.place for fault in result.faults if fault.phase is Phase.FORWARD}
+        return closer
 
     def _note_repacked(self, trains: bool) -> None:
         if not trains:
@@ -102,32 +144,44 @@ class Lockstep(TwoSides):
         self._notes.append(repacked.NOTE)
         self._tally.bits_differ = True
 
-    def _doubt_conversion(self, stage: Stage, state: Snapshot) -> None:
-        """Stop after the first step if the candidate's weights look rightly converted.
+    def _with_converted_weights(self, first: Result, own: Snapshot) -> Result:
+        """Look at the first step again if weights may be meant to differ.
 
-        `state` is the state with which the candidate came.
+        `own` is the state with which the candidate came.
         """
-        wrong, lone = self._starts_apart, self._unpaired.weights()
-        suspect = converted.may_be_converted(wrong, self._findings.values(), any(lone))
-        self.converted = suspect
-        if not (
-            self._findings and (suspect or all(lone)) and converted.outputs_agree(stage, state)
-        ):
-            return
-        if not wrong and any(place[0] is not Phase.STATE for place in self._findings):
-            return
-        self.converted = True
-        if not (self._reference.traits.backward or stage.taped):
-            return  # the findings stand unless a sharper look at the outputs clears them
-        self._findings.clear()
-        names = some([given.name for given in wrong] or lone[0])
-        raise Stop(
-            Reason.CONVERTED_WEIGHTS(
-                f"the weights differ ({names}), and with its own the candidate gives the same "
-                "outputs, as after a right conversion; the rest cannot be matched\nCompare the "
-                "two as cases with no loss, whose outputs are then judged."
+        wrong, (lone, others) = self._starts_apart, self._unpaired.weights()
+        if not wrong or self._candidate.traits.exact or first.trial.stage.repacked:
+            return first
+        lone += [paths.join(self._pairing.nearest(paths.parent(n)), paths.last(n)) for n in others]
+        if (found := converted.find(first, own, wrong, lone)) is None:
+            return first
+        result = self._look_again(found.stage)
+        if result.failure:
+            return first
+        for finding in given.state_findings(wrong):
+            self._findings.pop((finding.phase, finding.where), None)
+        for finding in given.state_findings([g for g in wrong if g.name not in found.weights]):
+            self._add(finding)
+        self._converted = found.weights
+        self._pair_anew(found.stage.pairing)
+        self._notes.append(
+            Note.WEIGHTS_NOT_COPIED(
+                "taken as converted, and judged by the outputs of the modules around them: "
+                + some(sorted(found.weights))
             )
         )
+        is_right = not any(fault.phase is Phase.FORWARD for fault in result.faults)
+        if is_right and (names := some(converted.permuted_gradients(result.faults))):
+            raise Stop(
+                Reason.CONVERTED_WEIGHTS(
+                    f"the gradients of {names} are the reference's in another order, which their "
+                    "values do not tell\nCompare the two from a trained checkpoint."
+                )
+            )
+        return result
+
+    def _look_again(self, stage: Stage) -> Result:
+        return self._look_at(stage)
 
     def _look_at(self, stage: Stage, untouched: Trial | None = None) -> Result:
         examination = Examination(stage, self._options.ignore, {*self._findings, *self._moved})
@@ -149,8 +203,12 @@ class Lockstep(TwoSides):
             self._tries_hashes and may_compare_hashes_after(result) and not self._findings
         )
         self._skipped = result.trial.follower.skipped if may_try_hashes else None
+        if step == 0:
+            result = self._with_converted_weights(result, self._states[1])
+            stage = result.trial.stage
         if step == 0 and result.faults and self._pairing.by_chance:
             stage, result = self._without_chance_pairs(stage, result)
+        result = self._into_a_decoding_loop(result)
         if rewritten := stretches.rewritten(result, self._findings):
             self._pairing = operators.without(self._pairing, rewritten)
             result = self._look_at(replace(stage, pairing=self._pairing))
@@ -171,7 +229,6 @@ class Lockstep(TwoSides):
         stage = result.trial.stage
         self._weigh(result)
         if stage.step == 0:
-            self._doubt_conversion(stage, self._states[1])
             self._gather_evidence(result)
         self._compare_generators(result.trial)
         self._advance(result.trial)
@@ -201,12 +258,12 @@ class Lockstep(TwoSides):
         again = self._look_at(fewer)
         if again.failure or len(again.faults) >= len(result.faults):
             return stage, result
-        self._pairing, structures = (
-            fewer.pairing,
-            (self._reference.structure, self._candidate.structure),
-        )
-        self._unpaired = Unpaired(*structures, self._pairing, self._options.ignore)
+        self._pair_anew(fewer.pairing)
         return fewer, again
+
+    def _pair_anew(self, pairing: Pairing) -> None:
+        self._pairing, structures = pairing, (self._reference.structure, self._candidate.structure)
+        self._unpaired = Unpaired(*structures, pairing, self._options.ignore, self._converted)
 
     def _weigh(self, result: Result) -> None:
         self._tally.add_step(result)
@@ -256,7 +313,8 @@ class Lockstep(TwoSides):
             return
         for site, slot in trial.follower.lone_results:
             name = paths.join(paths.join(site.path, "output"), slot)
-            if not paths.matches(name, self._options.ignore):
+            is_cache = trial.stage.tokens and Key(site, slot) in trial.follower.trace.fixed
+            if not (is_cache or paths.matches(name, self._options.ignore)):
                 self._doubts.append(
                     Reason.NOT_COMPARED(
                         f"at step {trial.stage.step}, the model's {name} was not compared: the "
@@ -278,7 +336,7 @@ class Lockstep(TwoSides):
                 self._miss(Unseen(call.path, why))
 
     def _placed(self, fault: Fault) -> list[Finding]:
-        parts = stretches.placed(fault)
+        parts = stretches.placed(converted.with_weights_named(fault, self._converted))
         self._moved |= {fault.place} - {(fault.phase, where) for _, where in parts}
         found = ((self._explain(part), where) for part, where in parts)
         return [

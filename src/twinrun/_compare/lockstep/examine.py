@@ -20,7 +20,7 @@ from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.lockstep.whole_modules import WholeModules
 from twinrun._judge import limits
-from twinrun._judge.ruling import GUILTY, Outcome
+from twinrun._judge.ruling import CLEARED, GUILTY, Outcome
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Phase
 from twinrun._side import Failure, Role
@@ -314,7 +314,10 @@ class Examination:
             return faults
         phases = {f.phase for f in faults}
         if phases & {Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD}:
-            return self._trace_to_outputs(faults)
+            faults = self._trace_to_outputs(faults)
+            if faults or not self._stage.tokens:
+                return faults
+            phases = set()
         trial = result.untouched = self._try(_UNTOUCHED)
         if trial.run.failure and not trial.recording.run.failure:
             result.failure = trial.run.failure
@@ -366,6 +369,9 @@ class Examination:
             text = text if len(new) == 1 and error else "the model's outputs differ too"
         elif trial.follower.misfits:
             return faults
+        elif self._owes_it_to_the_layout(forward, trial, judged):
+            self._result.cleared += [fault.owner for fault in forward]
+            return []
         elif not self._stage.taped and hooks_change_outputs(self._stage):
             self._result.doubts.append(
                 Reason.HOOKS_CHANGE_RESULT(
@@ -379,6 +385,17 @@ class Examination:
         else:
             text = "the error does not reach the model's outputs, or is lost in their rounding"
         return [f.remark(text) if f is new[0] else f for f in faults]
+
+    def _owes_it_to_the_layout(
+        self, faults: list[Fault], untouched: Trial, judged: list[Tensor]
+    ) -> bool:
+        """Whether float64 shows that gross differences cancel, as those of rotary positions do."""
+        tokens = self._stage.tokens
+        if tokens is None or tokens.inherits or not (self._stage.upcasts and untouched.tensors):
+            return False
+        errors = (t.ruling.formula_error or 0 for fault in faults for t in fault.tensors)
+        is_gross = all(error > limits.REFACTOR_SHARE for error in errors)
+        return is_gross and all(t.ruling.outcome in CLEARED for t in judged)
 
     def _drop_unsteady(self, faults: list[Fault]) -> list[Fault]:
         repeats: dict[Scope, Trial] = {}

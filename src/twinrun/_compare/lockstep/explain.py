@@ -7,6 +7,7 @@ import numpy as np
 from twinrun._compare import paths
 from twinrun._compare.lockstep.faults import Fault, tensor_name
 from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.tokens.words import first_token
 from twinrun._judge import patterns
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.wording import how_far, why_not_rounding
@@ -113,6 +114,8 @@ def _pattern(tensor: Tensor, trial: Trial) -> str | None:
     if (arrays := _arrays(tensor)) is None:
         return None
     candidate, reference = arrays
+    if trial.stage.tokens and tensor.key.site.role in GRADIENT_OF:
+        return first_token(trial.stage.tokens, candidate, reference)
     before = trial.before_update(tensor.comparison) if tensor.phase is Phase.UPDATE else None
     if before is None or before.shape != candidate.shape or tensor.key.slot:
         return patterns.describe(candidate, reference)

@@ -95,6 +95,7 @@ class Follower(Listener):
         self._seen = 0
         self._input_slots: dict[Site, list[str]] = {}
         self._watched: set[Call] = set()
+        self._partial: set[Site] = set()
 
     @property
     def steered(self) -> bool:
@@ -109,9 +110,11 @@ class Follower(Listener):
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
         self._seen += 1
-        if not seen.again:
+        if not (seen.again or site in self._partial):
             self.sources.update((Key(site, slot), s) for slot, s in self._bind(site, seen, digests))
             self._note_lone_results(site, seen)
+        if seen.partial:
+            self._partial.add(site)
         replacements: dict[str, Array | None] = {}
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
@@ -119,7 +122,7 @@ class Follower(Listener):
                 continue
             reference = source.read(self._reference)
             same = (reference and reference.digest) == digests.get(slot)
-            if not seen.again and self._is_judged(site):
+            if not (seen.again or seen.partial) and self._is_judged(site):
                 candidate = None
                 if array is not None and (reference or not self._is_our_zero(site, array)):
                     candidate = reference if same else self._store.keep(array, digests[slot])

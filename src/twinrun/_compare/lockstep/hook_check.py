@@ -51,7 +51,7 @@ class _ReplaceByCopies(Listener):
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
-        for slot, array in () if seen.again else seen.arrays.items():
+        for slot, array in () if seen.again or seen.partial else seen.arrays.items():
             if expected := self._unconfirmed.get(Key(site, slot)):
                 hooked = None if array is None else glance(array)
                 if _is_unchanged(hooked, *expected, self._untouched):

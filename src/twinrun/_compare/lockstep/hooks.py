@@ -96,6 +96,8 @@ class Recorder(Listener):
         if seen.again:
             return {}
         self.trace.sites.setdefault(site, {})  # also a call with no tensor for an input
+        if seen.partial:
+            return {}
         store = self._inner if self._inner and self.trace.is_inner(site) else self._store
         store = self._after if site.role in (Role.AFTER_UPDATE, Role.FINAL) else store
         for slot, array in seen.arrays.items():
@@ -129,7 +131,7 @@ class Feeder(Listener):
         replacements: dict[str, Array | None] = {}
         for slot, array in seen.arrays.items():
             key = Key(site, slot)
-            if key in self.wanted and array is not None and not seen.again:
+            if key in self.wanted and array is not None and not (seen.again or seen.partial):
                 self.trace.put(key, self._keep(key, array))
             if key not in self.sources:
                 continue

@@ -155,6 +155,9 @@ def _rule(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> Ten
     if exact and not trial.stage.taped and trial.drew_unshared(tensor):
         # With other random numbers the float64 run is another function, and gives no floor.
         sample = Sample(sample.reference, sample.candidate, sample.reference).without_float64()
+    if trial.stage.tokens and trial.stage.tokens.inherits:
+        # The cache holds the rounding of every layer of the earlier steps, also in float64.
+        sample, context = sample.without_float64(), replace(context, floors=limits.UNHOOKED_FLOORS)
     updated = tensor.phase is Phase.UPDATE and not trial.scope.untouched
     before = trial.before_update(comparison) if updated else None
     if trial.stage.taped:

@@ -12,6 +12,7 @@ from twinrun._compare.lockstep.lossy import LostUpdates
 from twinrun._compare.lockstep.trial import Tensor
 from twinrun._compare.results_table import ResultsTable
 from twinrun._compare.state import Given
+from twinrun._compare.tokens.words import LogProbabilities
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.ruling import GUILTY, Outcome
@@ -41,7 +42,7 @@ class Tally:
         self._upcasts = True
         self._rates: tuple[set[object], set[object]] = set(), set()  # each side's, by step
         self._blamed: set[str | None] = set()
-        self.lost_updates = LostUpdates()
+        self.lost_updates, self._logits = LostUpdates(), LogProbabilities()
         self._bluntest = 0.0, ""  # without float64: the largest error that could have passed
 
     def has_one_rate(self, side: int) -> bool:
@@ -81,6 +82,8 @@ class Tally:
         tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
         self.lost_updates.add(trial, tensors)
+        if result.untouched:
+            self._logits.add(result.untouched)
         self.steps += 1
         for rates, trace in zip(
             self._rates, (trial.recording.trace, trial.follower.trace), strict=True
@@ -201,7 +204,7 @@ class Tally:
 
     def notes(self) -> list[Message]:
         notes = [text.naming(some(names)) for text, names in self._lists.items() if names]
-        notes += self.lost_updates.notes()
+        notes += [*self._logits.notes(), *self.lost_updates.notes()]
         notes += [] if self._upcasts else [Note.NO_FLOAT64(self._without_float64())]
         if self._long_sums:
             worst = sorted(self._long_sums, key=lambda name: -self._long_sums[name])

@@ -1,6 +1,6 @@
 """Two batches that hold the same data in other layouts: padded otherwise, or packed.
 
-Their activations cannot be matched. The loss, the weights' gradients and the update still can.
+Where their tokens cannot be aligned, the loss, the weights' gradients and the update still can.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,12 @@ from twinrun._side import Array, Call
 OTHER_LAYOUT = "the two sides lay the same data out differently, as padding, packing and a cache do"
 NOTE = Note.JUDGED_WHOLE(
     f"{OTHER_LAYOUT}, so only the loss, the weights' gradients and the update were compared"
+)
+BY_TOKEN = Note.BY_TOKEN(
+    "the layouts differ, so tensors were compared token by token, less padding"
+)
+BY_TOKEN_WITH_CACHE = Note.BY_TOKEN(
+    "one side decodes from a cache, so only each step's new tokens were compared, without float64"
 )
 NOTHING_SHARED = Reason.OTHER_BATCH_LAYOUT(
     f"{OTHER_LAYOUT}, and with no loss nothing is left to compare\nGive both the same layout."

@@ -11,6 +11,7 @@ from twinrun._compare.lockstep.remembered import Remembered
 from twinrun._compare.lockstep.repacked import Unmatched
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.pairing import Pairing
+from twinrun._compare.tokens.alignment import Tokens
 from twinrun._judge import limits
 from twinrun._side import Draw, OperatorStats, Plan
 from twinrun._trace.store import Digests, Store
@@ -33,6 +34,7 @@ class Stage:
     calls: MakeCalls = Calls
     remembered: Remembered | None = None
     repacked: bool = False  # each side keeps its own batch
+    tokens: Tokens | None = None  # the sides are shown token by token
     proven: set[Hashable] = field(default_factory=set)  # what earlier steps need not show again
     # Of the reference's main run. An untouched run is not watched, and tells of no work.
     stats: dict[str | None, OperatorStats] = field(default_factory=dict)

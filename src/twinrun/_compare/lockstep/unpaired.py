@@ -1,5 +1,6 @@
 """Modules and tensors that only one side has. A weight without a twin matters if it is used."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from twinrun._compare import paths
@@ -31,8 +32,10 @@ class Unpaired:
         candidate: ModelStructure,
         pairing: Pairing,
         ignore: tuple[str, ...],
+        converted: Collection[str] = (),
     ) -> None:
-        self._pairing, self._ignore = pairing, ignore
+        """A wrong forward pass around a `converted` weight is the conversion's fault."""
+        self._pairing, self._ignore, self._converted = pairing, ignore, converted
         used = {name for link in pairing.tensors.values() for name in link.names} | {
             *pairing.retied
         }
@@ -79,6 +82,9 @@ class Unpaired:
             for side in self.weights()
         )
         wrong = {fault.owner for fault in result.faults if fault.phase is Phase.FORWARD}
+        converted = {trial.owners.of_module(paths.parent(name)) for name in self._converted}
+        if wrong & converted:
+            return Lone()
         learning = {
             site.path
             for site, slots in trial.recording.trace.sites.items()
@@ -97,6 +103,12 @@ class Unpaired:
                 f"{some(reference)} in the reference, {some(candidate)} in the candidate\n"
                 "Pair their modules with --map."
             )
+            if names := some(name for name in reference if name in self._converted):
+                doubt = Reason.CONVERTED_WEIGHTS(
+                    f"the outputs agree, as after a right conversion, but {names} and the "
+                    "candidate's are other quantities, whose training cannot be matched\nFreeze "
+                    "them, or compare the two as cases with no loss."
+                )
             return Lone(owners=owners, doubt=doubt)
         reference += [
             name

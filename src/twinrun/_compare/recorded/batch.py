@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from twinrun._compare.lockstep import repacked
+from twinrun._compare.lockstep.calls import Calls
 from twinrun._compare.lockstep.follower import Follower
 from twinrun._compare.lockstep.given import finding_in
 from twinrun._compare.slots import pair_slots, same_kind
@@ -12,8 +13,8 @@ from twinrun._compare.state import Given
 from twinrun._judge import limits
 from twinrun._report import Finding, Phase, count
 from twinrun._script import Program
-from twinrun._side import Key, Stored
-from twinrun._trace.trace import Arranged, Trace
+from twinrun._side import Array, Call, Key, Role, Stored
+from twinrun._trace.trace import Arranged, Source, Trace
 
 
 def inputs_of(trace: Trace) -> dict[Key, Stored]:
@@ -36,6 +37,30 @@ def differ_in_layout(reference: Trace, candidate: Trace, trains: bool) -> bool:
     a, b = ([stored.load() for stored in side] for side in (ref, cand))
     is_cached = not trains and bool(a and b) and repacked.continues(a[0], b[0])
     return is_cached or repacked.is_repacked(a, b)
+
+
+class PastTheCache(Calls):
+    """Where only one side has a cache, steers no layer, so that the cache stays the script's own.
+
+    The model's results are still replaced, so that rounding cannot make it pick another token.
+    """
+
+    _is_cached = False
+
+    def match(self, call: Call, inputs: Mapping[str, Array], digests: Mapping[str, bytes]) -> None:
+        twins = self._by_path.get(self._pairing.modules.get(call.path, "\0"), [])
+        if self._candidate.callers[call] is None and len(twins) == 1:
+            reference = self._inputs(twins[0])
+            shared = (slot for slot in inputs if slot in reference and inputs[slot].ndim > 1)
+            if any(repacked.continues(inputs[slot], reference[slot].load()) for slot in shared):
+                self._is_cached, self.matched[call] = True, twins[0]
+        if not self._is_cached:
+            super().match(call, inputs, digests)
+
+    def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:
+        if self._is_cached and key.site.role is Role.INPUT:
+            return None
+        return super().source(call, array, key, stored)
 
 
 def with_clues(

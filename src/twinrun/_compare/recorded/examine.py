@@ -59,6 +59,8 @@ class TapedExamination(Examination):
 
     def _confirm_untouched(self, faults: list[Fault]) -> list[Fault]:
         """A script's hooks share its memory, so they hide no change that is made in place."""
+        if self._stage.tokens:
+            return super()._confirm_untouched(faults)
         if any(t.phase is Phase.DATA and t.ruling.outcome in GUILTY for t in self._result.judged):
             # The targets were not replaced along with the inputs.
             steered = self._result.trial.follower.steered

@@ -23,6 +23,8 @@ from twinrun._compare.recorded.start import AT_BEGINNING, Start
 from twinrun._compare.recorded.unseeded import Unseeded
 from twinrun._compare.sides import Options, Stop, failure_finding
 from twinrun._compare.state import Given, paired_state
+from twinrun._compare.tokens.alignment import align
+from twinrun._compare.tokens.gathering import Gathering
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.verdict import Unseen
 from twinrun._messages import Message, Note, Reason
@@ -43,6 +45,7 @@ from twinrun._side import BESIDE, GENERATOR, Entry, Failure, Side, Snapshot, Sto
 from twinrun._trace.codec import Step, only_state
 from twinrun._trace.folder import Steps
 from twinrun._trace.store import Store, glance
+from twinrun._trace.trace import Trace
 
 _NO_BATCH = Snapshot({})
 
@@ -141,7 +144,8 @@ class Replayed(Lockstep):
             recorded=(recording := Recording(step.trace, step.run)),
         )
         self._require_sound(number, None, recording)
-        keeper, follower = Recorder(store), stage.follower(Scope(), recording)
+        steered = stage if script.trains else replace(stage, calls=batch.PastTheCache)
+        keeper, follower = Recorder(store), steered.follower(Scope(), recording)
         self._open = _Open(step, stage, keeper, follower)
         return Steering(Both(keeper, follower), store.keep, step.program.draws, follower)
 
@@ -211,7 +215,7 @@ class Replayed(Lockstep):
         if is_first and not number and (doubt := self._unseeded.of_weights(model)):
             self._doubts.append(doubt)
             model, beside.findings = [], []
-        if is_first and not resumed and (model or all(self._unpaired.weights())):
+        if is_first and not resumed and model:
             self._keep_start(start, model)
         findings = start.model_findings(model, resumed, origin)
         if optimizer and not any(phase is Phase.UPDATE for phase, _ in self._findings):
@@ -322,8 +326,7 @@ class Replayed(Lockstep):
         stage = replace(opened.stage, candidate=replace(runner, side=side))
         self._last = None
         if batch.differ_in_layout(opened.step.trace, candidate_trace, script.trains):
-            self._note_repacked(script.trains)
-            self._judge_repacked(stage.unmatched())
+            self._judge_repacked(self._relaid(stage, candidate_trace, script.trains))
         elif calls.reference_is_split and calls.split:
             raise Stop(
                 Reason.OTHER_BATCH_SPLIT(
@@ -336,6 +339,21 @@ class Replayed(Lockstep):
             self._judge(replace(opened, stage=stage), taken)
         self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
         self._last = opened.step.number
+
+    def _relaid(self, stage: Stage, candidate: Trace, trains: bool) -> Stage:
+        """Give the stage for a step whose two sides lay their data out differently."""
+        reference, recorded = stage.reference.side, stage.recorded
+        assert isinstance(reference, Played) and recorded
+        if not (tokens := align(recorded.trace, candidate, may_inherit=not trains)):
+            self._note_repacked(trains)
+            return stage.unmatched()
+        stage.store.adopt(s for slots in recorded.trace.sites.values() for s in slots.values() if s)
+        stage = self._by_token(stage, (recorded.trace, candidate), tokens)
+        assert stage.tokens
+        gathering = Gathering(recorder := Recorder(stage.store), stage.tokens, 0, recalls=False)
+        reference.show(gathering)
+        gathering.finish()
+        return replace(stage, recorded=Recording(recorder.trace, recorded.run))
 
     def _judge_repacked(self, stage: Stage) -> None:
         """Judge both tapes played freely, since the script was steered by what does not fit it."""
@@ -364,6 +382,11 @@ class Replayed(Lockstep):
         scope, known = Scope(bridged=taken.bridged), set(self._findings)
         trial = Trial(stage, scope, stage.recorded, made=(follower, taken.run))
         result = TapedExamination(trial, self._options.ignore, known).run()
+        if own := self._came_with:
+            self._came_with, before = None, Snapshot({**stage.candidate.state.arrays, **own.arrays})
+            result = self._with_converted_weights(result, before)
+            lost = stage.pairing.tensors.keys() - self._pairing.tensors.keys()
+            self._handed |= {e: stored for e, stored in own.arrays.items() if e.name in lost}
         wrong_loss = any(f.phase is Phase.LOSS for f in result.faults) and not follower.calls.split
         if wrong_loss and (
             targets := batch.wrong_targets(step.program, taken.program, candidate_trace)
@@ -375,9 +398,13 @@ class Replayed(Lockstep):
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
                 self._reconsider_batch(self._findings[place], opened, result, taken)
-        if own_weights := self._came_with:
-            self._came_with = None
-            self._doubt_conversion(stage, own_weights)
+
+    def _look_again(self, stage: Stage) -> Result:
+        assert stage.recorded
+        trial = Trial(stage, Scope(), stage.recorded)
+        if trial.run.failure:
+            return Result(trial, failure=trial.run.failure)
+        return TapedExamination(trial, self._options.ignore, set()).run()
 
     def _reconsider_batch(
         self, found: Finding, opened: _Open, result: Result, taken: Taken

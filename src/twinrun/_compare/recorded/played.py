@@ -23,7 +23,7 @@ from twinrun._side import (
     Snapshot,
     Traits,
 )
-from twinrun._trace.trace import Trace
+from twinrun._trace.trace import Trace, loaded
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,13 @@ class Played:
 
     def batch(self, step: int, keep: Keep, anew: bool = False) -> Snapshot:
         return Snapshot({})  # the tape holds it
+
+    def show(self, hook: Hook) -> None:
+        """Show a hook the values of the step as it was taken."""
+        assert self.tape
+        informed = _Informed(hook, self.tape.trace, None)
+        for site, slots in self.tape.trace.sites.items():
+            informed.see(site, Seen({slot: loaded(stored) for slot, stored in slots.items()}))
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run:
         assert self.tape

@@ -12,6 +12,7 @@ from twinrun._backends.torch.variants import (
     precision,
     saving,
     schedule,
+    tokens,
 )
 from twinrun._backends.torch.variants.base import Variant
 from twinrun._errors import UsageError, suggest
@@ -34,6 +35,9 @@ ALL: tuple[type[Variant], ...] = (
     backends.Attention,
     schedule.Recompute,
     schedule.Accumulate,
+    tokens.Decode,
+    tokens.LeftPadded,
+    tokens.Packed,
     schedule.Eval,
     schedule.ForwardOnly,
     differences.FiniteDifferences,

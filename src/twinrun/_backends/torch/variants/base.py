@@ -13,6 +13,7 @@ class Variant(Settings):
     """One way to run a PyTorch case. Each of its methods is optional, except `evidence`."""
 
     differs_by_design: ClassVar[bool] = False
+    moves_tokens: ClassVar[bool] = False  # it gives the model its tokens in another layout
     sweeping = False
 
     def check_machine(self) -> None:

@@ -172,7 +172,7 @@ class Eval(_WithoutGradients):
     differs_by_design = True
 
     def helpers(self) -> list[Variant]:
-        return [_WithoutNoise(Spec(self.text, self.spec.name))]
+        return [WithoutNoise(Spec(self.text, self.spec.name))]
 
     def prepare(self, job: Job) -> None:
         if not any(module.training for module in job.model.modules()):
@@ -200,7 +200,7 @@ class Inference(_WithoutGradients):
         job.pruned = job.infers = True
 
 
-class _WithoutNoise(Variant):
+class WithoutNoise(Variant):
     """Trains with dropout off and BatchNorm frozen, so that the code around them is compared."""
 
     usage = "eval"

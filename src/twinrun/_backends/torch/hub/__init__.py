@@ -1,0 +1,1 @@
+"""`hf:NAME`: a model of transformers as a case."""

@@ -1,0 +1,1 @@
+"""The same tokens in two layouts: padded, packed, or decoded from a cache."""

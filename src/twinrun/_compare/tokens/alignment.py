@@ -1,0 +1,232 @@
+"""Which of the candidate's tokens are which of the reference's."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from twinrun._compare.lockstep.repacked import continues
+from twinrun._compare.lockstep.rows import split_axis
+from twinrun._compare.tokens.placement import ABSENT, Grid, Placement
+from twinrun._side import Array, Call, Key, Role, Shape, Site, Stored
+from twinrun._trace.trace import Trace
+
+_NO_TOKENS = re.compile(r"mask|pos|label|target|type|len|seq")  # in the name of an argument
+
+Grids = Mapping[Call, Grid]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens that both sides have, numbered through the reference's sequences.
+
+    Attributes:
+        grids: For each side, the calls that begin a piece: a part of the batch, or a decoding step.
+        sequences: The number of each token's sequence.
+        positions: Its place in that sequence.
+        ids: Its id, if the model takes ids.
+        inherits: One side takes the earlier tokens from a cache that another step has filled.
+        by_row: For each side, the tensors whose shapes do not follow the layout. Some other length,
+            such as an encoder's, may equal the tokens' by chance.
+    """
+
+    grids: tuple[Grids, Grids]
+    sequences: Array
+    positions: Array
+    ids: Array | None = None
+    inherits: bool = False
+    by_row: tuple[frozenset[Key], frozenset[Key]] = frozenset(), frozenset()
+
+    def place(self, side: int, piece: Call, key: Key, shape: Shape) -> Placement | None:
+        grid = self.grids[side][piece]
+        return grid.rows(shape) if key in self.by_row[side] else grid.place(shape)
+
+    def with_rows(self, traces: tuple[Trace, Trace], paths: Mapping[str, str]) -> "Tokens":
+        """Fill in `by_row`. `paths` gives the reference's name for the candidate's modules."""
+        first, second = (next(iter(grids.values())).tokens.shape for grids in self.grids)
+        if self.inherits or first[0] != second[0] or first[1] == second[1]:
+            return self
+        twins = {}
+        for site, slots in traces[1].sites.items():
+            twin = site._replace(path=paths.get(site.path, "\0"))
+            for slot, stored in slots.items():
+                other = traces[0].get(Key(twin, slot))
+                if stored and other and other.shape == stored.shape:
+                    twins[Key(site, slot)] = Key(twin, slot)
+        return replace(self, by_row=(frozenset(twins.values()), frozenset(twins)))
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """One side's ids, laid end to end."""
+
+    ids: Array
+    unmasked: Array
+    places: Mapping[Call, Array]  # of each call's ids among them
+
+    def rows(self, stitched: bool) -> list[Array]:
+        """List the places in each row. `stitched` takes each call to go on from the last."""
+        places = [*self.places.values()]
+        if not stitched:
+            return [row for place in places for row in place]
+        return [*np.hstack(places)] if len(places) > 1 == len({*map(len, places)}) else []
+
+
+def _inputs(trace: Trace, call: Call) -> dict[str, Stored]:
+    slots = trace.sites.get(Site(Role.INPUT, *call), {})
+    return {slot: stored for slot, stored in slots.items() if stored}
+
+
+def _id_slots(trace: Trace, call: Call) -> list[str]:
+    return [
+        slot
+        for slot, stored in _inputs(trace, call).items()
+        if stored.dtype.kind in "iu" and len(stored.shape) == 2 and not _NO_TOKENS.search(slot)
+    ]
+
+
+def _streams(trace: Trace) -> Iterator[_Pieces]:
+    """Give each argument of ids that the model takes, such as an encoder's and a decoder's."""
+    calls = [call for call, by in trace.callers.items() if by is None and _id_slots(trace, call)]
+    for slot in _id_slots(trace, calls[0]) if calls else ():
+        ids, unmasked, places, start = [], [], {}, 0
+        for call in (c for c in calls if c.path == calls[0].path and slot in _id_slots(trace, c)):
+            given = _inputs(trace, call)
+            piece = np.asarray(given[slot].load())
+            mask = given.get("decoder_" * slot.startswith("decoder_") + "attention_mask")
+            fits = mask and len(mask.shape) == 2 and mask.shape[0] == len(piece)
+            shown = np.asarray(mask.load())[:, -piece.shape[1] :] if mask and fits else None
+            has_mask = shown is not None and shown.shape == piece.shape
+            unmasked.append(np.ravel(shown != 0) if has_mask else np.ones(piece.size, bool))
+            ids.append(piece.ravel())
+            places[call] = start + np.arange(piece.size).reshape(piece.shape)
+            start += piece.size
+        yield _Pieces(np.concatenate(ids), np.concatenate(unmasked), places)
+
+
+def align(reference: Trace, candidate: Trace, may_inherit: bool = False) -> Tokens | None:
+    """Align two runs by the ids that their models are given. None unless only the layout differs.
+
+    With `may_inherit`, one side may have only the last of the other's tokens.
+    """
+    for sides in product(_streams(reference), _streams(candidate)):
+        first, second = ([side.ids[place] for place in side.places.values()] for side in sides)
+        if len(first) == len(second) and all(map(np.array_equal, first, second)):
+            continue
+        if may_inherit and len(first) == len(second) == 1 and continues(first[0], second[0]):
+            width = max(first[0].shape[1], second[0].shape[1])
+            common = min(first[0].shape[1], second[0].shape[1])
+            ends = ([row[-common:] for row in side.rows(False)] for side in sides)
+            return _numbered(sides, [*zip(*ends, strict=True)], width - common)
+        for rows in _readings(sides):
+            if pairs := _matched(sides, *rows):
+                return _numbered(sides, pairs)
+    return None
+
+
+def _readings(sides: Sequence[_Pieces]) -> Iterator[list[list[Array]]]:
+    """Give the ways to read both sides' rows without their padding, the likeliest first."""
+    edges = Counter(
+        int(side.ids[place]) for side in sides for row in side.rows(False) for place in row[[0, -1]]
+    )
+    fillers = [None, *(filler for filler, _ in edges.most_common(3))]
+    for masks, filler in product((True, False), fillers):
+        real = [(side.ids != filler) & (side.unmasked | (not masks)) for side in sides]
+        for stitched in (
+            product((True, False), repeat=2) if len({r.sum() for r in real}) < 2 else ()
+        ):
+            yield [
+                [row[kept[row]] for row in side.rows(joins) if kept[row].any()]
+                for side, kept, joins in zip(sides, real, stitched, strict=True)
+            ]
+
+
+def _matched(
+    sides: Sequence[_Pieces], reference: list[Array], candidate: list[Array]
+) -> list[tuple[Array, Array]]:
+    """Cut both sides' rows into the sequences that they share. A packed row holds several."""
+    pairs = []
+    while reference:
+        row = reference.pop(0)
+        ids = sides[0].ids[row]
+        overlaps = [
+            (min(len(row), len(other)), len(other) == len(row), -number)
+            for number, other in enumerate(candidate)
+            if np.array_equal(ids[: len(other)], sides[1].ids[other[: len(row)]])
+        ]
+        if not overlaps:
+            return []
+        size, _, number = max(overlaps)
+        other = candidate.pop(-number)
+        pairs.append((row[:size], other[:size]))
+        reference[:0] = [row[size:]] * (size < len(row))
+        candidate[:0] = [other[size:]] * (size < len(other))
+    return [] if candidate else pairs
+
+
+def _numbered(
+    sides: Sequence[_Pieces], pairs: Sequence[tuple[Array, Array]], cached: int = 0
+) -> Tokens:
+    lengths = [len(row) for row, _ in pairs]
+    sequences = np.repeat(np.arange(len(pairs)), lengths)
+    places = [np.concatenate(rows) for rows in zip(*pairs, strict=True)]
+    tables = []
+    for side, place in zip(sides, places, strict=True):
+        numbers = np.full(len(side.ids), ABSENT)
+        numbers[place] = np.arange(len(place))
+        tables.append({call: numbers[piece] for call, piece in side.places.items()})
+    rows = (row[row != ABSENT] for table in tables for piece in table.values() for row in piece)
+    is_packed = any(len(np.unique(sequences[row])) > 1 for row in rows)
+
+    def grid(tokens: Array) -> Grid:
+        last = tokens.max(1)
+        return Grid(tokens, None if is_packed else np.where(last < 0, ABSENT, sequences[last]))
+
+    first, second = ({call: grid(tokens) for call, tokens in table.items()} for table in tables)
+    positions = cached + np.concatenate([np.arange(length) for length in lengths])
+    return Tokens((first, second), sequences, positions, sides[0].ids[places[0]], cached > 0)
+
+
+def align_loop(reference: Trace, candidate: Trace, paths: Mapping[str, str]) -> Tokens | None:
+    """Align a model that decodes in a loop of its own with one that takes all tokens at once.
+
+    `paths` gives the reference's name for each module of the candidate.
+    """
+    roots = [[call for call, by in t.callers.items() if by is None] for t in (reference, candidate)]
+    given = _inputs(reference, roots[0][0]) if [*map(len, roots)] == [1, 1] else {}
+    if (batch := next((s for s in given.values() if len(s.shape) > 1), None)) is None:
+        return None
+    height, width = batch.shape[:2]
+    numbers = np.arange(height * width).reshape(height, width)
+    grids = [{calls[0]: Grid(numbers, np.arange(height))} for calls in roots]
+    for path in dict.fromkeys(call.path for call in candidate.callers if call.path in paths):
+        calls = [
+            [call for call in trace.callers if call.path == name]
+            for trace, name in ((reference, paths[path]), (candidate, path))
+        ]
+        whole, cut = sorted((0, 1), key=lambda side: len(calls[side]))
+        traces = reference, candidate
+        if len(calls[whole]) != 1 or len(calls[cut]) < 2:
+            continue
+        shape = _output_shape(traces[whole], calls[whole][0])
+        pieces = [_output_shape(traces[cut], call) for call in calls[cut]]
+        axis = split_axis(pieces[0], shape)
+        if axis is None or any(split_axis(piece, shape) != axis for piece in pieces):
+            continue
+        ends = np.cumsum([piece[axis] for piece in pieces])
+        if ends[-1] == shape[axis] == width:
+            for call, piece in zip(calls[cut], np.split(numbers, ends[:-1], 1), strict=True):
+                grids[cut][call] = Grid(piece, np.arange(height))
+            sequences, positions = np.divmod(numbers.ravel(), width)
+            is_ids = batch.dtype.kind in "iu" and len(batch.shape) == 2
+            ids = np.ravel(batch.load()) if is_ids else None
+            return Tokens((grids[0], grids[1]), sequences, positions, ids)
+    return None
+
+
+def _output_shape(trace: Trace, call: Call) -> Shape:
+    outputs = trace.sites.get(Site(Role.OUTPUT, *call), {}).values()
+    return next((stored.shape for stored in outputs if stored), ())

@@ -1,0 +1,65 @@
+"""Turn a step into one that is compared token by token."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import cast
+
+from twinrun._compare import paths
+from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.tokens.alignment import Tokens
+from twinrun._compare.tokens.gathering import ByToken, Gathered
+from twinrun._judge.distance import is_float
+from twinrun._judge.verdict import Unseen
+from twinrun._side import Array, Key, Plan, Role, Side, Site, Stored
+from twinrun._trace.store import Store, Unkept
+from twinrun._trace.trace import Trace
+
+
+class _Shapes(Store):
+    """Keeps integers, and of floats only the shape."""
+
+    def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
+        is_large = is_float(array.dtype) and array.ndim > 2
+        return Unkept(b"", array.shape, array.dtype) if is_large else super().keep(array)
+
+
+def survey(stage: Stage) -> tuple[Trace, Trace] | None:
+    """Run both sides forward, to learn their calls and the ids in them. None if one fails."""
+
+    def record(runner: Runner) -> Recording:
+        hook, plan = Recorder(_Shapes()), Plan(update=False, backward=False)
+        return Recording(
+            hook.trace, runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
+        )
+
+    stage.progress("finding the tokens")
+    reference, candidate = record(stage.reference), record(stage.candidate)
+    failed = reference.run.failure or candidate.run.failure
+    return None if failed else (reference.trace, candidate.trace)
+
+
+def by_token(stage: Stage, tokens: Tokens) -> Stage:
+    reference, candidate = (
+        replace(runner, side=cast(Side, Gathered(runner.side, tokens, index)))
+        for index, runner in enumerate((stage.reference, stage.candidate))
+    )
+    stage = replace(stage, reference=reference, candidate=candidate, remembered=None, stats={})
+    return replace(stage, calls=ByToken, repacked=True, draws={}, tokens=tokens)
+
+
+def unplaced(traces: tuple[Trace, Trace], tokens: Tokens) -> Iterator[Unseen]:
+    """List the model's results whose shapes do not tell where the tokens lie."""
+    for side, trace in enumerate(traces):
+        for call in (call for call in tokens.grids[side] if trace.callers[call] is None):
+            site = Site(Role.OUTPUT, *call)
+            for slot, stored in trace.sites.get(site, {}).items():
+                is_result = stored and Key(site, slot) not in trace.fixed
+                if (
+                    stored
+                    and is_result
+                    and not tokens.place(side, call, Key(site, slot), stored.shape)
+                ):
+                    why = "the two layouts differ, and its shape does not tell where its tokens lie"
+                    yield Unseen(paths.join("output", slot), why)
