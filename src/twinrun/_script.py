@@ -32,6 +32,7 @@ OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "le
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
 # What --ignore calls a trace's steps that a script does not take, and the state after the last.
 LATER_STEPS, FINAL_STATE = "later-steps", "final-state"
+SENDS = "c10d::send"  # the sign of a rank that sends tensors to one other
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none
 # Among a step's helpers: the generators that nothing has seeded, each with when it was drawn from.
 UNSEEDED = "unseeded"
@@ -115,6 +116,9 @@ Answers = Mapping[int, Mapping[str, Array | None]]
 
 class RanksHook(Protocol):
     """The hook of several ranks' programs, which are played together."""
+
+    def named(self, site: Site, rank: int) -> Site:
+        """The name that a rank's site has for all ranks, and in the other two methods."""
 
     def party(self, site: Site, rank: int) -> Collection[int]:
         """The ranks whose tensors are seen at once with this one's. Empty if it is not seen."""

@@ -46,6 +46,8 @@ OUTSIDE = "<outside the model>"  # starts the name of a weight that only an opti
 # Starts the name of a module that no optimizer holds, or of a list of tensors like the weights.
 BESIDE = "<beside the model>"
 
+PARTIAL = "<stage>"  # starts the name of a module of which a pipeline's stage has only a part
+
 Keep = Callable[[Array], Stored]
 
 _NUMBERS_OF_A_RANK = 1 << 32

@@ -19,6 +19,7 @@ class Settings:
     hooked: ClassVar[bool] = True  # a side runs so in lockstep, hooked at every module
     opaque: ClassVar[bool] = False  # it runs a graph, which is judged at its outer tensors
     took_effect: ClassVar[str] = ""  # its evidence, if that needs no look at the run
+    mesh_axis: ClassVar[str] = "dp"  # variants with ranks can be joined if these differ
     ranks = 0  # the processes that share each batch
 
     def __init__(self, spec: Spec) -> None:

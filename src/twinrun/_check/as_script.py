@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._backends.torch.case_script import order
-from twinrun._backends.torch.variants.parallel import Parallel
+from twinrun._backends.torch.variants.parallel import OnRanks
 from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault
@@ -30,8 +30,8 @@ _COMPILING = 10  # times the timeout, since a compiler stands still while it wai
 _NOT_FOR_CASES = (Note.START_STEP, Note.ENVIRONMENT, Note.SCRIPT_STOPPED)
 
 
-def parallel_of(way: Way) -> Parallel | None:
-    return next((variant for variant in way.variants if isinstance(variant, Parallel)), None)
+def parallel_of(way: Way) -> OnRanks | None:
+    return next((variant for variant in way.variants if isinstance(variant, OnRanks)), None)
 
 
 class Scripts:

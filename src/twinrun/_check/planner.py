@@ -78,9 +78,10 @@ class Planner:
             if not variant.hooked and (self._crosses or has_other_ranks):
                 raise UsageError(f"{spec.text} cannot be the reference here. Check it by itself.")
         for way in (way for way in (reference, candidate) if way.ranked):
-            if others := [*way.ranked[1:], *way.named(*_PRUNING)]:
-                joined = f"{way.ranked[0].text} and {others[0].text}"
-                raise UsageError(f"{joined} cannot be joined. Check each.")
+            rivals = [v.spec for v in way.variants if v.ranks and v.mesh_axis == "dp"]
+            first, *others = way.ranked if way.named("zero") else rivals or way.ranked[:1]
+            if others := [*others, *way.named(*_PRUNING)]:
+                raise UsageError(f"{first.text} and {others[0].text} cannot be joined. Check each.")
         if candidate.file:
             unfit = candidate.without([*candidate.hooked, *candidate.named(*_OF_FILES)])
             if wrong := [spec.text for spec in (*unfit.specs, *reference.ranked)]:

@@ -1,5 +1,6 @@
 """How one side of a check runs, and what a backend must do for the planner."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -59,7 +60,8 @@ class Way:
 
     @property
     def ranks(self) -> int:
-        return max((variant.ranks for variant in self.variants), default=0)
+        counts = [variant.ranks for variant in self.variants if variant.ranks]
+        return math.prod(counts) if counts else 0
 
     @property
     def savings(self) -> list[Saving]:

@@ -1,4 +1,4 @@
-"""Weights that one side holds joined, split, turned, reshaped or permuted, found by their values."""
+"""Weights that one side holds joined, split, turned or permuted, found by their values."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

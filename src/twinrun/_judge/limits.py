@@ -174,6 +174,10 @@ SAME_ROWS = 2e-2
 # Rows that agree to this share are the right ones, and no nearer are looked for.
 SURE_ROWS = 1e-5
 
+# A rank's activation is taken for a block of the reference's if they agree to this share. Another
+# block is off by about 1.4 of its size.
+SAME_SHARD = 0.25
+
 # A rank has a part in a fault if its error is this share of the worst rank's.
 RANK_SHARE = 0.1
 

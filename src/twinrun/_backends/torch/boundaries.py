@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._backends.shared.patching import patched
-from twinrun._backends.torch import arrays, devices, private, trees
+from twinrun._backends.torch import arrays, devices, private, sharding, trees
 from twinrun._backends.torch.attributes import Attributes
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.engines.base import Invocation, TorchEngine
 from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.relaid import Relaid
+from twinrun._backends.torch.script.team import has_group
 from twinrun._messages import Note
 from twinrun._side import AFTERWARDS, Array, Call, Key, Role, Seen, Site
 
@@ -124,7 +125,7 @@ class Boundaries:
         try:
             if inputs:
                 args, kwargs = trees.swap((args, dict(kwargs)), inputs, undo)
-            output = run(*args, **kwargs)
+            output = self._awaited(run(*args, **kwargs))
             # A module that works in place changes its caller's tensor, hook or no hook.
             returned = None
             for leaf in leaves:
@@ -149,6 +150,18 @@ class Boundaries:
         finally:
             context.calls.pop()
             trees.unswap(undo)
+
+    def _awaited(self, output: Any) -> Any:
+        """Wait for a row-parallel layer's sum, which its next use would do, to be able to read it."""
+        if not has_group():
+            return output
+        with self._context.aside():
+            pending = (
+                leaf.value for leaf in trees.leaves(output) if sharding.is_pending(leaf.value)
+            )
+            boxes = [(tensor, [sharding.awaited(tensor).data]) for tensor in pending]
+        made = {id(tensor): _Identity.apply(tensor, None, box, _unchanged) for tensor, box in boxes}
+        return trees.swap(output, made) if made else output
 
     def _read(self, leaves: list[trees.Leaf]) -> dict[str, Array]:
         quick = ((leaf, self._relaid.read(leaf.value)) for leaf in leaves)

@@ -56,6 +56,8 @@ class Job:
     conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
     call: Callable[[nn.Module, Any], Any] | None = None  # gives the model its inputs another way
     parts: Parts = field(default_factory=Parts)
+    stage: list[nn.Module] = field(default_factory=list)  # this rank's blocks of a pipeline
+    schedule: Callable[[Any], list[Tensor]] | None = None  # its passes over a batch, and the losses
     # Around each backward pass but the last, so that the ranks reduce their gradients once.
     unsynchronised: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     upcasted: bool = False  # every run upcasts the model's requests for float32

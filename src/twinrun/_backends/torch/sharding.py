@@ -5,12 +5,15 @@ tests/test_torch_private.py pins each name.
 """
 
 import sys
+import traceback
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinrun._side import Shard
+
+_SHAPE_INFERENCE = ("_prepare_forward_infra", "_prepare_backward_infra")
 
 
 def _is_a(thing: object, module: str, name: str) -> bool:
@@ -22,9 +25,27 @@ def is_sharded(tensor: object) -> bool:
     return _is_a(tensor, "tensor", "DTensor")
 
 
+def is_pending(tensor: object) -> bool:
+    """Whether it stands for the result of a collective that may not have ended."""
+    return _is_a(tensor, "_functional_collectives", "AsyncCollectiveTensor")
+
+
+def awaited(pending: Any) -> Tensor:
+    values: Tensor = pending.trigger_wait()
+    return values
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline is calling its stage on made-up inputs, before its first microbatch."""
+    if "torch.distributed.pipelining" not in sys.modules:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name in _SHAPE_INFERENCE for frame in frames)
+
+
 def unwraps(tensor: Tensor) -> bool:
     """Whether its operators come down to plain ones and collectives."""
-    return is_sharded(tensor) or _is_a(tensor, "_functional_collectives", "AsyncCollectiveTensor")
+    return is_sharded(tensor) or is_pending(tensor)
 
 
 def local(tensor: Any) -> Any:

@@ -51,8 +51,8 @@ def _usual_step(job: Job, batch: Any, context: RunContext) -> Tensor | None:
         job.model.zero_grad()
         for optimizer in job.optimizers.values():
             optimizer.zero_grad()
-        found = []
-        for number, (part, share) in enumerate(split(batch, job.parts), 1):
+        found = job.schedule(batch) if job.schedule else []
+        for number, (part, share) in enumerate(() if job.schedule else split(batch, job.parts), 1):
             with ExitStack() as stack:
                 for no_sync in job.unsynchronised if number < job.parts.number else ():
                     stack.enter_context(no_sync())

@@ -67,6 +67,8 @@ def find(
         return None
     weights = frozenset(given.name for holder in holders for given in by_holder[holder])
     links = {name: link for holder in holders for name, link in permuted[holder].items()}
+    around = {*map(paths.parent, holders)}
+    holders |= {path for path in map(paths.parent, lone) if path and paths.parent(path) in around}
     pairing = _unpaired(stage.pairing, holders, weights, links)
     aligned = state.align_state(stage.reference.state, own, pairing, first.trial.structure)
     stage = replace(stage, candidate=replace(stage.candidate, state=aligned), pairing=pairing)
@@ -171,7 +173,7 @@ def _is_an_offset(fault: Fault) -> bool:
 
 
 def permuted_gradients(faults: Sequence[Fault]) -> Iterator[str]:
-    """Name the weights whose gradients differ only in their order, as a norm's in a permuted path."""
+    """Name the weights whose gradients differ only in order, as a norm's in a permuted path."""
     for tensor in (t for f in faults for t in f.tensors if t.key.site.role in WEIGHT_GRADIENTS):
         pair = tensor.comparison.reference, tensor.comparison.candidate
         if pair[0] and pair[1] and pair[0].shape == pair[1].shape:

@@ -9,7 +9,7 @@ from twinrun._compare.pairing import Pairing
 from twinrun._judge.distance import is_float
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase, count, some
-from twinrun._side import BESIDE, Entry, ModelStructure, Role
+from twinrun._side import BESIDE, PARTIAL, Entry, ModelStructure, Role
 
 _SIDES = ("reference", "candidate")
 
@@ -22,7 +22,7 @@ class Lone:
 
 
 def _trained(structure: ModelStructure) -> list[str]:
-    return [path for path in structure.modules if not path.startswith(BESIDE)]
+    return [path for path in structure.modules if not path.startswith((BESIDE, PARTIAL))]
 
 
 class Unpaired:

@@ -5,9 +5,9 @@ number has the very same part, the two are in step. Otherwise its rows are found
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from twinrun._compare.ranks.pool import other_axes
 from twinrun._compare.ranks.sampler_shards import Part, SamplerShards
 from twinrun._compare.slots import pair_slots, same_kind
 from twinrun._judge import limits
-from twinrun._judge.distance import is_near
+from twinrun._judge.distance import distance, is_float, is_near
 from twinrun._side import Array, Call, Key, Role, Shape, Site, Stored, rank_of, within_rank
-from twinrun._trace.trace import Source, Trace
+from twinrun._trace.trace import Selection, Source, Trace, peek
 
 
 class RankCalls(Calls):
@@ -40,6 +40,12 @@ class RankCalls(Calls):
         self.parts: list[Part] = []
         self.part_of: dict[Call, Part] = {}
         self._siblings: dict[Call, Sequence[Call]] = {}  # its twin in each of the part's twins
+        self._blocks: dict[tuple[int, int], int] = {}  # a rank's shard, by the count of shards
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether some activation is split among the ranks, as in tensor parallelism."""
+        return bool(self._blocks)
 
     @property
     def in_step(self) -> bool:
@@ -53,7 +59,8 @@ class RankCalls(Calls):
         return site if alike else site._replace(number=within_rank(site.number))
 
     def fits(self, candidate: Shape, reference: Shape) -> bool:
-        return other_axes(candidate, [reference]) is not None
+        shapes = (wide for _, wide in _widened(candidate, reference))
+        return any(other_axes(shape, [reference]) is not None for shape in (candidate, *shapes))
 
     @cached_property
     def _inside(self) -> Mapping[tuple[Call, str], list[Call]]:
@@ -152,6 +159,8 @@ class RankCalls(Calls):
 
     def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:
         part = self.part_of[call]
+        if array.shape != stored.shape and (shard := self._shard(call, array, key, stored)):
+            return shard
         if part.pool is None:
             # A loss that the model returns may be scaled for another count of parts.
             alike = array.shape == stored.shape and (part.in_step or array.size > 1)
@@ -172,6 +181,42 @@ class RankCalls(Calls):
         )
         rows = None if counts and call != part.call else part.pool.locate(array, parts, search)
         return Source(tuple(keys), rows) if rows else None
+
+    def _shard(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:
+        """Find a rank's block of features or heads: the nearest, or else the one it had before."""
+        part, pool = self.part_of[call], self.part_of[call].pool
+        keys = tuple(Key(Site(key.site.role, *twin), key.slot) for twin in self._siblings[call])
+        parts = [each for each in map(self._reference.get, keys) if each]
+        shapes = [each.shape for each in parts]
+        if len(parts) < len(keys) or not is_float(array.dtype):
+            return None
+        if pool and pool.guesses(array.shape, shapes):
+            return None
+        for axis, wide in _widened(array.shape, stored.shape):
+            rows = next(iter(pool.guesses(wide, shapes)), None) if pool else None
+            if not (rows if pool else wide == stored.shape):
+                continue
+            count = wide[axis] // array.shape[axis]
+            blocks = np.split(_block(rows, axis, 0, 1, [peek(each) for each in parts]), count, axis)
+            apart = [distance(array, np.ascontiguousarray(block)).relative for block in blocks]
+            if min(apart) <= limits.SAME_SHARD:
+                self._blocks[part.rank, count] = apart.index(min(apart))
+            if (number := self._blocks.get((part.rank, count))) is not None:
+                return Source(keys, partial(_block, rows, axis, number, count))
+        return None
+
+
+def _widened(shard: Shape, whole: Shape) -> Iterator[tuple[int, Shape]]:
+    """Give each axis but the batch's along which a tensor may be a shard, and its whole shape."""
+    for axis in reversed(range(1, len(shard))) if len(shard) == len(whole) else ():
+        if 0 < shard[axis] < whole[axis] and whole[axis] % shard[axis] == 0:
+            yield axis, (*shard[:axis], whole[axis], *shard[axis + 1 :])
+
+
+def _block(
+    rows: Selection | None, axis: int, number: int, count: int, parts: Sequence[Array]
+) -> Array:
+    return np.split(np.asarray(rows(parts) if rows else parts[0]), count, axis)[number]
 
 
 class NoCalls(Unmatched, RankCalls):

@@ -33,7 +33,8 @@ def unequal(joined: Joined, name: str, given: ByRank, exactly: bool = False) -> 
 def _copies(joined: Joined) -> Iterator[tuple[Phase, str, ByRank]]:
     for name in (site.path for site in joined.parties if site.role is Role.FINAL):
         states = (step.state.arrays.get(Entry(name)) for step in joined.steps)
-        yield Phase.STATE, name, dict(enumerate(states))
+        given = {rank: stored for rank, stored in enumerate(states) if stored or not joined.names}
+        yield Phase.STATE, name, given
     for site in (site for site in joined.parties if site.role in _PHASES):
         yield _PHASES[site.role], site.path, joined.by_rank(Key(site))
 

@@ -5,6 +5,7 @@ from functools import partial
 from twinrun._compare import paths
 from twinrun._compare.beside import Compared
 from twinrun._compare.lockstep.follower import Follower, Scope
+from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.ranks.draws import SharedDraws
 from twinrun._compare.ranks.view import View
 from twinrun._compare.recorded.lineup import state_after
@@ -29,12 +30,15 @@ class Following(Replayed):
     def __init__(
         self, view: View, script: Script, first: int, options: Options, writing: Writing
     ) -> None:
-        super().__init__(view, script, first, options)
         self._view, self._writing = view, writing
+        super().__init__(view, script, first, options)
         self._rank, self._ranks = script.team.rank, script.team.size
         self._steering: tuple[Step, Follower] | None = None
         self._left = Snapshot({})
         self._awaited: tuple[Script, Step] | None = None
+
+    def _pair(self, reference: Model, candidate: Model) -> Pairing:
+        return self._view.pairing if self._view.is_stage else super()._pair(reference, candidate)
 
     def begin(self, script: Script, number: int) -> Steering:
         self.check_arrivals()

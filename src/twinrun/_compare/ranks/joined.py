@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
+from twinrun._compare.ranks.stages import Names, united
 from twinrun._judge.distance import distance
 from twinrun._side import (
     OUTSIDE,
@@ -46,12 +47,6 @@ def _call_on(call: Call | None, rank: int) -> Call | None:
     return call and Call(call.path, on_rank(call.number, rank))
 
 
-def whole_structure(structure: ModelStructure) -> ModelStructure:
-    return replace(
-        structure, tensors={n: replace(t, shard=None) for n, t in structure.tensors.items()}
-    )
-
-
 class Joined:
     """Of copies that differ, the one that is farthest from `expected` stands for them all."""
 
@@ -60,17 +55,31 @@ class Joined:
         steps: Sequence[Step],
         structures: Sequence[ModelStructure],
         expected: Callable[[Key], Stored | None] | None = None,
+        names: Sequence[Names] | None = None,
     ) -> None:
+        """With `names`, the ranks are the stages of a pipeline."""
+        self.as_recorded, self.names = steps, names
+        if names:
+            steps = [new.step(step) for new, step in zip(names, steps, strict=True)]
+            structures = [new.structure(own) for new, own in zip(names, structures, strict=True)]
         self.steps, self._layouts, self._expected = steps, structures, expected
-        self.loss_share = 1 / len(steps)  # of each rank's loss in the whole batch's
+        self.structure = united(structures)
+        self.loss_share = self.loss_shares[0]  # of each rank's loss in the whole batch's
         self._errors: dict[Key, dict[int, float]] = {}
+
+    @property
+    def loss_shares(self) -> list[float]:
+        """The ranks' losses may average or add up. A pipeline averages its microbatches too."""
+        traces = [s.trace for s in self.steps if Site(Role.TOTAL_LOSS) in s.trace.sites]
+        passes = sum(site.role is Role.LOSS for trace in traces for site in trace.sites)
+        return [1 / max(count, 1) for count in [passes] * bool(self.names) + [len(traces), 1]]
 
     def shard(self, name: str, rank: int) -> Shard | None:
         info = self._layouts[rank].tensors.get(name)
         return info.shard if info else None
 
     def is_weight(self, name: str) -> bool:
-        info = self._layouts[0].tensors.get(name)
+        info = self.structure.tensors.get(name)
         return info.is_weight if info else name.startswith(OUTSIDE)
 
     @cached_property
@@ -117,7 +126,7 @@ class Joined:
         """`given` are the recorded tensors, or those of a run of the tapes."""
         if key.site.role is Role.TOTAL_LOSS:
             losses, share = [loss for loss in given.values() if loss], self.loss_share
-            if len(losses) < len(given) or len(given) == 1:
+            if len(losses) < len(given) or (len(given), share) == (1, 1):
                 return losses[0] if len(losses) == len(given) else None
             return Arranged(losses, lambda p: (np.sum(p, 0, np.float64) * share).astype(p[0].dtype))
         recorded = self.by_rank(key)

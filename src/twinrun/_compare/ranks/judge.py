@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NoReturn
 
+from twinrun._compare.converted_weights import Link
 from twinrun._compare.lockstep.driver import Lockstep
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.explain import explain
@@ -14,13 +16,15 @@ from twinrun._compare.lockstep.follower import Scope
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Trial
+from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.ranks.batch import Batch, batch_of, wrong_batch
 from twinrun._compare.ranks.calls import NoCalls, RankCalls
 from twinrun._compare.ranks.causes import Causes
 from twinrun._compare.ranks.copies import ReplicaMismatch, drifting, replica_mismatch
-from twinrun._compare.ranks.joined import Joined, whole_structure
+from twinrun._compare.ranks.joined import Joined
 from twinrun._compare.ranks.players import MultiRankPlayer, RecordedValues
-from twinrun._compare.ranks.view import in_outline, joined_step
+from twinrun._compare.ranks.stages import Held, names_in
+from twinrun._compare.ranks.view import held_by_ranks, in_outline, joined_step, stages_of
 from twinrun._compare.recorded.examine import TapedExamination
 from twinrun._compare.recorded.played import Played, Tape
 from twinrun._compare.recorded.unseeded import Unseeded
@@ -40,7 +44,7 @@ from twinrun._report import (
     with_detail,
 )
 from twinrun._script import FINAL_STATE, LATER_STEPS, PlayTogether
-from twinrun._side import GENERATOR, Key, Plan, Role, Side, Site, Snapshot, Stored
+from twinrun._side import GENERATOR, PARTIAL, Key, Plan, Role, Side, Site, Snapshot, Stored
 from twinrun._trace.folder import Reader
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Source
@@ -57,24 +61,36 @@ class Together(Lockstep):
         self, trace: Reader, candidate: Reader, play: PlayTogether, options: Options
     ) -> None:
         self._traces, self._play = (trace, candidate), play
-        reference, mine = (joined_step(each, candidate.numbers[0]) for each in (trace, candidate))
+        first = candidate.numbers[0]
+        reference = joined_step(trace, first, names=stages_of(trace))
+        whole, parts = Held(reference.structure, reference.state), held_by_ranks(candidate, first)
+        found = [names for part in parts if len(parts) > 1 and (names := names_in(whole, part))]
+        mine = joined_step(candidate, first, names=found if len(found) == len(parts) else None)
+        self._stages = reference.names, mine.names
+        # A rank has paired its shards without their values, and the two must pair alike.
+        start = mine.state if mine.names else in_outline(mine.state, candidate.header.structure)
         self._sides = (
             Played(
-                whole_structure(trace.header.structure),
+                reference.structure,
                 reference.state,
                 MultiRankPlayer(reference, play),
                 elsewhere=True,
             ),
-            Played(
-                whole_structure(candidate.header.structure),
-                in_outline(mine.state, candidate.header.structure),
-                MultiRankPlayer(mine, play),
-                exact=options.exact,
-            ),
+            Played(mine.structure, start, MultiRankPlayer(mine, play), exact=options.exact),
         )
         super().__init__(*self._sides, options)
         self._ranks = len(candidate.parts)
         self._causes: Causes | None = None
+
+    def _pair(self, reference: Model, candidate: Model) -> Pairing:
+        if not self._stages[1]:
+            return super()._pair(reference, candidate)
+        stages, whole = candidate.structure, reference.structure
+        modules = (path for path in stages.modules if not path.startswith(PARTIAL))
+        return Pairing(
+            {path: path for path in modules if path in whole.modules},
+            {name: Link((name,)) for name in stages.tensors if name in whole.tensors},
+        )
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
         return []  # the ranks paired their modules before any call
@@ -107,8 +123,9 @@ class Together(Lockstep):
                 self._findings.setdefault((finding.phase, finding.where), finding)
 
     def _step(self, step: int) -> None:
-        reference = joined_step(self._traces[0], step)
-        candidate = joined_step(self._traces[1], step, expected=partial(self._expected, reference))
+        reference = joined_step(self._traces[0], step, names=self._stages[0])
+        expected = partial(self._expected, reference)
+        candidate = joined_step(self._traces[1], step, expected=expected, names=self._stages[1])
         _match_losses(reference, candidate)
         stage = self._stage_of(step, reference, candidate)
         assert stage.recorded
@@ -202,7 +219,7 @@ class Together(Lockstep):
                     "is padded to its own length, so not every part was compared layer by layer"
                 )
             )
-        elif batch.times > 1:
+        elif batch.times > 1 and not (self._stages[1] or calls.has_shards):
             self._notes.append(
                 Note.ROWS_REPEATED(f"each row of the batch is computed {batch.times:g} times")
             )
@@ -281,7 +298,7 @@ def _match_losses(reference: Joined, candidate: Joined) -> None:
         sum(float(s.load()) for s in j.by_rank(_TOTAL).values() if s)
         for j in (reference, candidate)
     )
-    for shares in ((s, t) for s in (reference.loss_share, 1) for t in (candidate.loss_share, 1)):
+    for shares in product(reference.loss_shares, candidate.loss_shares):
         if math.isclose(a * shares[0], b * shares[1], rel_tol=limits.SAME_ROWS):
             reference.loss_share, candidate.loss_share = shares
             return

@@ -1,11 +1,12 @@
 """Ways to run a joined step again: by its ranks' tapes, or by reading out what they recorded."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twinrun._compare.ranks.joined import UNSEEN, Joined, numbered
 from twinrun._script import Answers, PlayTogether, Program
-from twinrun._side import Array, Hook, Key, Plan, Run, Seen, Shard, Site, Snapshot
+from twinrun._side import Array, Hook, Key, OperatorStats, Plan, Run, Seen, Shard, Site, Snapshot
 from twinrun._trace import pieces
 from twinrun._trace.store import Store, glance
 
@@ -25,23 +26,31 @@ class MultiRankPlayer:
             for entry, stored in state.arrays.items()
             if joined.is_weight(entry.name) and not entry.slot
         }
-        states = [
-            Snapshot(
-                {
-                    **step.state.arrays,
-                    **{e: pieces.cut(s, joined.shard(e.name, rank)) for e, s in moved.items()},
-                }
-            )
-            for rank, step in enumerate(joined.steps)
-        ]
+        states = []
+        for rank, step in enumerate(joined.as_recorded):
+            arrays = dict(step.state.arrays)
+            for entry in arrays:
+                if whole := moved.get(
+                    name := joined.names[rank].entry(entry) if joined.names else entry
+                ):
+                    arrays[entry] = pieces.cut(whole, joined.shard(name.name, rank))
+            states.append(Snapshot(arrays))
         programs = [step.program for step in joined.steps]
-        return self.play_together(programs, states, plan, _RanksHook(joined, hook), ideal)
+        run = self.play_together(programs, states, plan, _RanksHook(joined, hook), ideal)
+        stats: dict[str | None, OperatorStats] = defaultdict(OperatorStats)
+        for path, found in run.stats.items():
+            for name in {names.module(path) for names in joined.names or ()} or [path]:
+                stats[name].add(found)
+        return replace(run, stats=stats)
 
 
 @dataclass(frozen=True)
 class _RanksHook:
     joined: Joined
     hook: Hook
+
+    def named(self, site: Site, rank: int) -> Site:
+        return self.joined.names[rank].site(site) if self.joined.names else site
 
     def party(self, site: Site, rank: int) -> Collection[int]:
         return () if site.role in UNSEEN else self.joined.parties.get(site, [rank])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from twinrun._compare.ranks.following import Following
-from twinrun._compare.ranks.partition import require_whole_models
 from twinrun._compare.ranks.view import View
 from twinrun._compare.recorded import lineup
 from twinrun._compare.recorded.lockstep import Replayed
@@ -105,7 +104,6 @@ class Replaying:
     def _line_up(self, script: Script) -> None:
         last = self._trace.numbers[-1]
         mapping = self._options.mapping
-        require_whole_models(self._trace, script)
         self._view = View(self._trace, script, mapping) if self.own_steps else None
         if self._first is None:
             trace, first = self._view or self._trace, 0

@@ -14,8 +14,11 @@ from twinrun._backends.torch import private
 from twinrun._backends.torch.engines.choice import CompileSettings
 from twinrun._backends.torch.variants.backends import Device
 from twinrun._backends.torch.variants.base import Variant
+from twinrun._backends.torch.variants.parallel import WHOLE_AXIS, OnRanks
 from twinrun._errors import CannotRun
 from twinrun._spec import Spec
+
+AXES = ("pp", "tp", "dp")  # in the order in which they change the model
 
 
 def join(folder: Path, variants: Sequence[Variant]) -> None:
@@ -37,6 +40,18 @@ def join(folder: Path, variants: Sequence[Variant]) -> None:
         rank=rank,
         world_size=ranks,
     )
+    axes = [variant for variant in variants if isinstance(variant, OnRanks)]
+    if len(axes) > 1:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        sizes = {axis.mesh_axis: axis.ranks for axis in axes}
+        names = tuple(
+            name for name in ("pp", "dp", WHOLE_AXIS, "tp") if name in {*sizes, WHOLE_AXIS}
+        )
+        shape = tuple(sizes.get(name, 1) for name in names)
+        mesh = init_device_mesh("cuda" if on_cuda else "cpu", shape, mesh_dim_names=names)
+        for axis in axes:
+            axis.mesh = mesh
 
 
 @contextmanager

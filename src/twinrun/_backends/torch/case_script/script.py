@@ -20,7 +20,7 @@ from twinrun._backends.torch.case_script.order import LOADS, SAVES
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.script.session import Session
 from twinrun._backends.torch.script.team import Team, has_group
-from twinrun._backends.torch.variants.parallel import Parallel
+from twinrun._backends.torch.variants.parallel import OnRanks
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._errors import CannotRun, Unavailable, UsageError, user_traceback
 from twinrun._messages import Reason
@@ -38,8 +38,9 @@ class _Run:
         self._session, self._rank = Session.current.paced(), Team().rank
         self._reloads = bool(todo.saving and todo.saving.reloads)
         made = [variants.make(spec) for spec in todo.specs]
-        self._parallel = next((v for v in made if isinstance(v, Parallel)), None)
-        self._variants = sorted(made, key=lambda variant: variant is self._parallel)
+        ranked = (variant for variant in made if isinstance(variant, OnRanks))
+        self._parallel = sorted(ranked, key=lambda variant: group.AXES.index(variant.mesh_axis))
+        self._variants = [*(v for v in made if v not in self._parallel), *self._parallel]
         self._folder = todo.folder / "checkpoint"
 
     def build(self, folder: Path) -> None:
@@ -48,7 +49,7 @@ class _Run:
             variant.check_machine()
         if self._parallel:
             group.join(folder, self._variants)
-            torch.set_num_threads(max(torch.get_num_threads() // self._parallel.ranks, 1))
+            torch.set_num_threads(max(torch.get_num_threads() // Team().size, 1))
         as_written = todo.saving and not self._parallel  # compiling renames a model's weights
         note_call = partial(self.messages.update, compiles=True)
         with nullcontext() if as_written else group.without_own_compile(note_call):
@@ -59,7 +60,7 @@ class _Run:
             self._job, _ = loaded.build(self._variants)
             loaded.seed = todo.seed
         if self._parallel and todo.compiler:
-            group.compile_parts(self._parallel.compiled_parts(self._job), todo.compiler)
+            group.compile_parts(self._parallel[-1].compiled_parts(self._job), todo.compiler)
 
     def _choose_format(self, saving: order.Saving) -> None:
         loaded = self._loaded
@@ -100,11 +101,13 @@ class _Run:
 
     def check_failure(self, error: Exception) -> None:
         """Raise `Unavailable` if a failure is nobody's bug."""
+        if isinstance(error.__cause__, Unavailable):  # a pipeline wraps what its stage raises
+            raise error.__cause__
         if any(variant.explains(error) for variant in self._variants):
             text = user_traceback(error, (private.TORCH_FOLDER,))
             raise CannotRun(f"{text}") from None
-        if self._parallel:
-            self._parallel.check_failure(error)
+        for variant in self._parallel:
+            variant.check_failure(error)
 
     @contextmanager
     def _blamed(self, doing: str) -> Iterator[None]:
@@ -167,9 +170,9 @@ class _Run:
 
     def _step(self, batch: Any) -> None:
         job, context = self._job, RunContext(Listener(), Plan())
-        if self._parallel:
-            batch = self._parallel.own_rows(job, batch)
-            self._parallel.between_steps(job)
+        for axis in self._parallel:
+            batch = axis.own_rows(job, batch)
+            axis.between_steps(job)
         with ExitStack() as stack:
             for variant in self._variants:
                 stack.enter_context(variant.running(job, wide=False))
@@ -179,8 +182,8 @@ class _Run:
                         stepping.call_model(job.model, batch[0])
                 else:
                     stepping.take_step(job, batch, context)
-        if self._parallel:
-            self._parallel.check_step()
+        for axis in self._parallel:
+            axis.check_step()
 
 
 def _main(path: Path, role: str, messages: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""torch.distributed's operators, on a tape as one of five ways to join the ranks' tensors."""
+"""torch.distributed's operators, on a tape as one of a few ways to join the ranks' tensors."""
 
 import functools
 import threading
@@ -18,12 +18,13 @@ NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 # Tapes store these values.
 REDUCE, BROADCAST, GATHER, SCATTER = "reduce", "broadcast", "gather", "scatter"
 ALL_TO_ALL = "trade"
+SEND, RECEIVE = "send", "receive"
 UNKNOWN = "unknown"
 
 # By a part of the operator's name; the first that fits counts.
 _KINDS = {"reduce_scatter": SCATTER, "reduce": REDUCE, "broadcast": BROADCAST, "gather": GATHER}
 _KINDS |= dict.fromkeys(("scatter", "alltoall", "all_to_all"), ALL_TO_ALL)
-_IDLE = ("wait_tensor", "_wrap_tensor_autograd", "barrier", "check_for_nan", "send")
+_IDLE = ("wait_tensor", "_wrap_tensor_autograd", "barrier", "check_for_nan")
 _hook = threading.local()
 
 
@@ -65,6 +66,8 @@ class Collectives:
         name, named, tape = known.name.partition("::")[2], known.named(args, kwargs), self._tape
         if any(word in name for word in _IDLE):
             return operator(*args, **kwargs)
+        if name in ("send", "recv_"):
+            return self._between_two(operator, known, args, kwargs)
         kind = next((kind for word, kind in _KINDS.items() if word in name), UNKNOWN)
         read, into = (
             [v for key, v in named.items() if key.startswith(starts) and [*tensors_in(v)]]
@@ -88,6 +91,23 @@ class Collectives:
                 tape.join(kind, *_how(named), views, [*map(self._target, tensors)])
                 self._awaited.update(map(arrays.place, tensors) if kind == SCATTER else ())
         return result
+
+    def _between_two(
+        self, operator: private.Operator, known: Facts, args: Arguments, kwargs: Keywords
+    ) -> Any:
+        """Write down a send or a receive, whose group is the sender and then the receiver."""
+        named, tape, rank = known.named(args, kwargs), self._tape, distributed.get_rank()
+        group, tensors = _how(named)[0], [*tensors_in(named["tensors"])]
+        self._observed.add(known.name)
+        with self._context.aside():
+            if "dst" in named:
+                tape.join(
+                    SEND, [rank, group[named["dst"]]], "", None, [*map(tape.view, tensors)], []
+                )
+            else:
+                views = [*map(self._target, tensors)]
+                tape.join(RECEIVE, [group[named["src"]], rank], "", None, [], views)
+        return operator(*args, **kwargs)
 
     def _for_each_rank(self, given: Any, named: Keywords) -> Any:
         if not isinstance(given, Tensor):

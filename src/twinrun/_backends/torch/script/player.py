@@ -110,6 +110,10 @@ class Player:
         self._batch = {self._views[view][0] for view in views}
         return self
 
+    def joins(self, kind: str) -> list[tuple[int, ...]]:
+        """List the groups of its collectives of one kind."""
+        return [tuple(entry[2]) for entry in self._entries if entry[:2] == ["join", kind]]
+
     def run(self) -> Playing:
         last = {
             self._views[view][0]: index

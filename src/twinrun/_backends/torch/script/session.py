@@ -152,7 +152,7 @@ class Session:
         self.calls += 1
         self._stop_if_captured()
         outermost = not (self._over or self._paced or self._depth or private.in_backward())
-        if outermost and not self._began and is_lazy(module):
+        if outermost and ((not self._began and is_lazy(module)) or sharding.is_inferring_shapes()):
             with self._inside():
                 return run(*given[0], **given[1])
         if outermost:

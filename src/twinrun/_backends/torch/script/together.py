@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class _Alone:
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
+
+    def named(self, site: Site, rank: int) -> Site:
+        return site
 
     def party(self, site: Site, rank: int) -> Collection[int]:
         return [0]
@@ -96,6 +100,10 @@ class _Turns:
         self._ready: list[tuple[int, Any]] = [(r, None) for r in reversed(range(len(players)))]
         self._waiting: dict[object, dict[int, Any]] = defaultdict(dict)
         self._joins: Counter[object] = Counter()
+        self._sent: dict[object, Tensor | None] = {}
+        # A stage receives its first input before its step begins, so the two are counted from the end.
+        for player, kind in product(players, (collectives.SEND, collectives.RECEIVE)):
+            self._joins.subtract((kind, pair) for pair in player.joins(kind))
 
     def run(self) -> None:
         while self._ready or self._waiting:
@@ -110,7 +118,11 @@ class _Turns:
             self._arrive(rank, request)
 
     def _arrive(self, rank: int, request: Look | Join) -> None:
+        if isinstance(request, Join) and request.kind in (collectives.SEND, collectives.RECEIVE):
+            self._hand_over(rank, request)
+            return
         if isinstance(request, Look):
+            request = request._replace(site=self._ranks_hook.named(request.site, rank))
             party = tuple(self._ranks_hook.party(request.site, rank))
             place: object = request.site, party
         else:
@@ -123,6 +135,19 @@ class _Turns:
         self._waiting[place][rank] = request
         if len(self._waiting[place]) == len(party):
             self._serve(place)
+
+    def _hand_over(self, rank: int, request: Join) -> None:
+        """Pass a tensor from one rank to another. The sender does not wait."""
+        self._joins[request.kind, request.group] += 1
+        place = request.group, self._joins[request.kind, request.group]
+        if request.kind == collectives.SEND:
+            self._sent[place] = request.values
+            self._ready.append((rank, None))
+        else:
+            self._waiting[place][rank] = request
+        if place in self._sent and place in self._waiting:
+            del self._waiting[place]
+            self._ready.append((request.group[1], self._sent.pop(place)))
 
     def _serve(self, place: object) -> None:
         requests = dict(sorted(self._waiting.pop(place).items()))

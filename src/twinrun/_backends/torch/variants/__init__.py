@@ -9,9 +9,11 @@ from twinrun._backends.torch.variants import (
     differences,
     optimizers,
     parallel,
+    pipeline,
     precision,
     saving,
     schedule,
+    tensor_parallel,
     tokens,
 )
 from twinrun._backends.torch.variants.base import Variant
@@ -46,6 +48,8 @@ ALL: tuple[type[Variant], ...] = (
     parallel.DDP,
     parallel.Zero,
     parallel.FSDP,
+    tensor_parallel.TensorParallel,
+    pipeline.Pipeline,
 )
 
 

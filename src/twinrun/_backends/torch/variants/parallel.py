@@ -25,22 +25,70 @@ from twinrun._report import count, some
 from twinrun._spec import Spec
 
 MOST_RANKS = 64
+WHOLE_AXIS = "whole"  # of a mesh; it has one rank
 _LONGEST_TIMEOUT = 86_400
 _MISFIT = re.compile(r"shape|size of|batch_size|for all \d+ classes|broadcast")
 _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
-class Parallel(Variant):
+class OnRanks(Variant):
+    """One axis of a mesh of ranks. `mesh` is set before it prepares, if it has other axes too."""
+
     hooked = False
-    options = ("reduction", "axis", "timeout")
+    options: ClassVar[tuple[str, ...]] = ("timeout",)
     engine: ClassVar[str]
-    format: ClassVar[str] = "torch"  # of its checkpoints, unless the case has its own
+    format: ClassVar[str] = "dcp"  # of its checkpoints, unless the case has its own
+    mesh: Any = None
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.ranks = self.number(spec.argument, 1, MOST_RANKS)
         named = spec.options.get("timeout")
         self.timeout = named and self.number(named, 1, _LONGEST_TIMEOUT)
+
+    def check_machine(self) -> None:
+        if not (distributed.is_available() and distributed.is_gloo_available()):
+            raise CannotRun("this PyTorch has no torch.distributed")
+
+    def own_mesh(self, job: Job) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if self.mesh is None:
+            return init_device_mesh(job.device.type, (self.ranks,))
+        return self.mesh[self.mesh_axis]
+
+    def compiled_parts(self, job: Job) -> list[nn.Module]:
+        return job.stage or [*_units(job.model)]
+
+    def own_rows(self, job: Job, batch: Any) -> Any:
+        return batch
+
+    def between_steps(self, job: Job) -> None:
+        """What the wrapper would do as its next call begins."""
+
+    def check_step(self) -> None:
+        """Raise `CannotRun` if the step has bypassed the variant."""
+
+    def check_failure(self, error: BaseException) -> None:
+        """Raise `Unavailable` if a failure comes of how the batch was split."""
+
+    def explains(self, error: BaseException) -> bool:
+        return "DTensor" in str(error) or "sharding strategy" in str(error)
+
+    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
+        text = f"it ran on {count(self.ranks, 'rank')} under {self.engine}"
+        names = sorted({sign.partition("::")[2].strip("_") for sign in observed if "c10d" in sign})
+        return f"{text}, with {', '.join(names)}" if names else text
+
+
+class Parallel(OnRanks):
+    """Data parallelism: each rank takes its own rows of the batch."""
+
+    options = ("reduction", "axis", "timeout")
+    format = "torch"
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
         self._parts = Parts(
             number=self.ranks,
             axis=self.number(spec.options.get("axis", "0"), 0, 8),
@@ -50,9 +98,9 @@ class Parallel(Variant):
         self._cut: list[str] = []
         self._called, self._turns = False, itertools.count()
 
-    def check_machine(self) -> None:
-        if not (distributed.is_available() and distributed.is_gloo_available()):
-            raise CannotRun("this PyTorch has no torch.distributed")
+    @property
+    def _group(self) -> Any:
+        return None if self.mesh is None else self.mesh.get_group(self.mesh_axis)
 
     def prepare(self, job: Job) -> None:
         # What is said of the batch or the loss to this or to `accumulate` holds for both.
@@ -60,7 +108,7 @@ class Parallel(Variant):
         self._parts, job.parts = (Parts(p.number, axis, summed) for p in (self._parts, job.parts))
         if self._parts.summed and (loss := job.case.loss) and not job.case.step:
             job.case = replace(job.case, loss=lambda *given: loss(*given) * self.ranks)
-        self._units = [*_units(job.model)]
+        self._units = [unit for part in job.stage or [job.model] for unit in _units(part)]
         try:
             for unit in self._units:
                 self._wrap(unit, job)
@@ -84,7 +132,7 @@ class Parallel(Variant):
 
     def _average(self, weight: Tensor) -> None:
         assert weight.grad is not None
-        distributed.all_reduce(weight.grad.div_(self.ranks))
+        distributed.all_reduce(sharding.local(weight.grad).div_(self.ranks), group=self._group)
 
     def compiled_parts(self, job: Job) -> list[nn.Module]:
         return self._units
@@ -101,10 +149,7 @@ class Parallel(Variant):
             )
         self._cut = splitting.cut_slots(batch, axis)
         parts = [part for part, _ in splitting.split(batch, self._parts)]
-        return parts[distributed.get_rank()]
-
-    def between_steps(self, job: Job) -> None:
-        """What the wrapper would do as its next call begins."""
+        return parts[distributed.get_rank(self._group)]
 
     def check_step(self) -> None:
         if self._units and not self._called:
@@ -122,14 +167,6 @@ class Parallel(Variant):
                     f"{error!r}\nIf one of those has no rows, give the batch another length."
                 )
             ) from None
-
-    def explains(self, error: BaseException) -> bool:
-        return "DTensor" in str(error) or "sharding strategy" in str(error)
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        text = f"it ran on {count(self.ranks, 'rank')} under {self.engine}"
-        names = sorted({sign.partition("::")[2].strip("_") for sign in observed if "c10d" in sign})
-        return f"{text}, with {', '.join(names)}" if names else text
 
 
 def _units(model: nn.Module) -> Iterator[nn.Module]:
@@ -150,6 +187,13 @@ class DDP(Parallel):
     def _wrap(self, unit: nn.Module, job: Job) -> None:
         if not any(weight.requires_grad for weight in unit.parameters()):
             return
+        if self.mesh is not None:
+            # DistributedDataParallel takes no DTensors, so this is FSDP2 with shards of one rank.
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(unit, mesh=self.mesh[self.mesh_axis, WHOLE_AXIS])
+            job.unsynchronised.append(partial(_without_sync, unit))
+            return
         wrapper = nn.parallel.DistributedDataParallel(
             unit, broadcast_buffers=False, find_unused_parameters=has_backward(job.case)
         )
@@ -159,7 +203,8 @@ class DDP(Parallel):
     def between_steps(self, job: Job) -> None:
         with torch.no_grad():
             for buffer in job.model.buffers():
-                distributed.broadcast(contiguous := buffer.contiguous(), 0)
+                first = 0 if self.mesh is None else distributed.get_global_rank(self._group, 0)
+                distributed.broadcast(contiguous := buffer.contiguous(), first, self._group)
                 buffer.copy_(contiguous)
 
 
@@ -227,12 +272,11 @@ class FSDP(Parallel):
     format = "dcp"
 
     def _wrap(self, unit: nn.Module, job: Job) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         if job.device.type == "cpu" and not versions.shards_on_cpu():
             raise CannotRun("FSDP2 needs a GPU before torch 2.7")
-        mesh = init_device_mesh(job.device.type, (self.ranks,))
+        mesh = self.own_mesh(job)
         names = {id(module): path for path, module in job.model.named_modules()}
         for block in (*_blocks(unit), unit):
             fully_shard(block, mesh=mesh)
@@ -242,7 +286,8 @@ class FSDP(Parallel):
 
     def _in_turn(self, name: str, *_: Any) -> None:
         """Ranks that call other blocks would silently gather each other's weights."""
-        first = Team().first_offer(f"block {next(self._turns)}", name or "the model")
+        group = 0 if self.mesh is None else distributed.get_global_rank(self._group, 0)
+        first = Team().first_offer(f"block {group} {next(self._turns)}", name or "the model")
         if first != (name or "the model"):
             raise CannotRun(
                 f"one rank calls {first} where another calls {name}, and FSDP2 "
