@@ -97,6 +97,7 @@ class Steering:
     draws: Mapping[int, Drawn] = field(default_factory=dict)  # that the hook may hand out
     guide: "Guide | None" = None
     first: bool = False  # no step has been watched before
+    also_full: bool = False  # a light observer wants this step's `Taken` too
 
 
 class Guide(Protocol):

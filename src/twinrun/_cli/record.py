@@ -30,6 +30,13 @@ def record(
     light: Annotated[
         bool, typer.Option("--light", help="Keep only hashes and norms, for `twinrun diff`.")
     ] = False,
+    keep_spike: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TRACE",
+            help="With --light, keep here in full the first step whose loss spikes or is NaN.",
+        ),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a trace that is there.")] = False,
 ) -> None:
     """Record an unchanged training or inference script.
@@ -41,7 +48,9 @@ def record(
     from twinrun._compare.recorded.recording import Wanted
 
     first, end = (0, None if light else _DEFAULT_STEPS) if steps is None else _span(steps)
-    done = recording.record(command or [], Wanted(output, first, end, light), force)
+    if keep_spike and (not light or keep_spike.resolve().is_relative_to(output.resolve())):
+        raise UsageError("--keep-spike goes with --light, and names a folder outside the trace.")
+    done = recording.record(command or [], Wanted(output, first, end, light, keep_spike), force)
     terminal = Terminal(sys.stderr)
     if done.fault:
         terminal.say(f"{done.fault}twinrun: this is a fault in twinrun. Please report it.")

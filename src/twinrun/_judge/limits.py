@@ -197,6 +197,16 @@ NEARER = 2
 # typical tensor. Beyond that, agreeing steps say too little about the run.
 DRIFT = 1e-2
 
+# Two runs that train freely part sharply where their norms are this share apart, and this many
+# times as far as in any earlier step. Rounding grows by a few times a step.
+SHARP_SHARE = 1e-3
+SHARP_GROWTH = 100
+
+# A loss spikes if it lies this many standard deviations, and this share, above its recent mean.
+SPIKE_DEVIATIONS = 8
+SPIKE_SHARE = 0.05
+SPIKE_STEPS = range(10, 50)  # the fewest and the most that count as recent
+
 # Finite differences take steps of these shares of each element, in this order, until one decides.
 # The fine ones need float64. In a large network only the finest cross no ReLU.
 FINE_STEPS = (2.0**-20, 2.0**-27, 2.0**-34, 2.0**-14)

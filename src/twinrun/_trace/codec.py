@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 from twinrun._judge import limits
-from twinrun._script import Drawn, Program, Settings
+from twinrun._script import Drawn, Program, Settings, Taken
 from twinrun._side import (
     Call,
     Draw,
@@ -38,6 +38,15 @@ class Step:
     run: Run
     program: Program
     device: str
+
+
+def taken_step(
+    number: int, state: Snapshot, helpers: Mapping[str, Settings], trace: Trace, taken: Taken
+) -> Step:
+    """A step that a script has just taken, with the trace that its hook has kept."""
+    trace.given.update(taken.given)
+    trace.tracked -= taken.muted
+    return Step(number, state, helpers, trace, taken.run, taken.program, taken.device)
 
 
 def only_state(number: int, state: Snapshot, helpers: Mapping[str, Settings]) -> Step:

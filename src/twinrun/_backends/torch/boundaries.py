@@ -152,7 +152,7 @@ class Boundaries:
             trees.unswap(undo)
 
     def _awaited(self, output: Any) -> Any:
-        """Wait for a row-parallel layer's sum, which its next use would do, to be able to read it."""
+        """Wait for a row-parallel layer's sum, as its next use would, so that it can be read."""
         if not has_group():
             return output
         with self._context.aside():

@@ -90,7 +90,8 @@ class _Observer:
         self._recorded_with: Mapping[str, str] = {}
         self._inner: Recording | Replaying
         if self.records:
-            wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light)
+            spike = order["spike"] and Path(order["spike"])
+            wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light, spike)
             self._inner = Recording(wanted, _say, self._tell_progress)
             return
         trace = Reader(Path(order["trace"]))

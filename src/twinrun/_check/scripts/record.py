@@ -54,12 +54,15 @@ def record(
 ) -> Recorded:
     """A user's own ranks are left alone. On `workers`, a rank that fails or hangs ends them all."""
     launch.check_command(command)
+    if wanted.spike and wanted.spike.exists():
+        raise UsageError(f"{wanted.spike} exists. Name a new folder for --keep-spike.")
     made, path = _prepare(wanted.folder, force), wanted.folder
     order: dict[str, Any] = {
         "command": "record",
         "trace": str(path.resolve()),
         "light": wanted.light,
         "force": force,
+        "spike": wanted.spike and str(wanted.spike.resolve()),
     }
     order |= {"on workers": bool(workers), "timeout": timeout}
     progress, ending = Progress(), None
@@ -110,4 +113,7 @@ def _summary(wanted: Wanted, progress: Progress, ranks: list[int]) -> str:
     of = "" if progress.trains else " of the model"
     span += f" on {rank_names(ranks)}" if progress.ranks > 1 else ""
     size = bytes_text(progress.size)
-    return f"recorded {count(progress.kept, kind)}{of}{span} in {wanted.folder}, {size}"
+    text = f"recorded {count(progress.kept, kind)}{of}{span} in {wanted.folder}, {size}"
+    if progress.spike is not None:
+        return f"{text}; the loss spiked at step {progress.spike}, which {wanted.spike} has in full"
+    return text + "; the loss did not spike" * bool(wanted.spike)

@@ -39,8 +39,8 @@ class MultiRankPlayer:
         run = self.play_together(programs, states, plan, _RanksHook(joined, hook), ideal)
         stats: dict[str | None, OperatorStats] = defaultdict(OperatorStats)
         for path, found in run.stats.items():
-            for name in {names.module(path) for names in joined.names or ()} or [path]:
-                stats[name].add(found)
+            for new in {names.module(path) for names in joined.names or ()} or [path]:
+                stats[new].add(found)
         return replace(run, stats=stats)
 
 

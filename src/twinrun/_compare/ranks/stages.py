@@ -103,7 +103,7 @@ class Held:
 
 
 def names_in(whole: Held, stage: Held) -> Names | None:
-    """Find a stage in the whole model, by its values or else by its names. None if it is no part."""
+    """Find a stage in the whole model, by its values or else its names. None if it is no part."""
     if stage.size >= whole.size:
         return None
     aliases = {

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from twinrun._compare import paths
+from twinrun._compare.recorded import parting
 from twinrun._compare.recorded.lineup import ending_of
 from twinrun._compare.recorded.replaying import changed_environment
 from twinrun._compare.results_table import Entry, Name, ResultsTable
@@ -125,14 +126,18 @@ def _offset(reference: Reader, candidate: Reader) -> int:
     return 0
 
 
-def _finding(
-    step: int, text: str, reference: Fingerprint | None, candidate: Fingerprint | None
-) -> Finding:
+def _subject(text: str) -> str:
     name = _parsed(text)
     subject = f"the {name.what} of {module_name(name.name)}"
     if not (name.is_boundary or name.what.startswith("gradient")):
         subject = "the loss" if name.phase is Phase.LOSS else f"{name.name} {name.what}"
-    subject += f" (number {name.number + 1} in the step)" if name.number else ""
+    return subject + (f" (number {name.number + 1} in the step)" if name.number else "")
+
+
+def _finding(
+    step: int, text: str, reference: Fingerprint | None, candidate: Fingerprint | None
+) -> Finding:
+    subject = _subject(text)
     if not (reference and candidate):
         details = [f"only the {'reference' if reference else 'candidate'} has {subject}"]
     else:
@@ -229,10 +234,14 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         table.add(number, equal, [Entry(_placed(t), _OTHER_BITS, UNDECIDED) for t in wrong])
         if wrong:
             first = next(filter(set(wrong).__contains__, names))
-            findings = (_finding(number, first, ref.get(first), cand.get(first)),)
+            findings: tuple[Finding, ...] = (
+                _finding(number, first, ref.get(first), cand.get(first)),
+            )
             others = "the comparison ends at the first difference"
-            evidence = Evidence(findings=findings, others=others)
-            notes.append(Note.BITS_ONLY(_NO_VERDICT.format(number, number + 1)))
+            if sharp := _sharp_finding(reference, candidate, offset, ignore, number):
+                findings, others = (sharp, *findings), "after the first difference only norms count"
+            evidence, step = Evidence(findings=findings, others=others), findings[0].step
+            notes.append(Note.BITS_ONLY(_NO_VERDICT.format(step, step + 1)))
             break
     unmatched = tuple(dict.fromkeys(_parsed(text).name for text in lone))
     notes += (
@@ -269,6 +278,28 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
         table.detail(modules, evidence.findings), lockstep=False, recorded_with=recorded_with
     )
     return conclude(str(candidate.folder), evidence, coverage, notes, detail)
+
+
+def _sharp_finding(
+    reference: Reader, candidate: Reader, offset: int, ignore: tuple[str, ...], after: int
+) -> Finding | None:
+    """Look for a later cause behind the first bits that differ, which may be only rounding."""
+    if not reference.header.light:
+        return None
+    own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
+    steps = (
+        (number, {text: p for text, p in ref.items() if not _is_ignored(text, ignore)}, cand)
+        for number, ref, cand in _in_step(_steps(reference), own_steps, Counter())
+    )
+    if (found := parting.sharpest(steps, after)) is None:
+        return None
+    how = "is not finite on one side" if math.isinf(found.gap) else f"differs by {found.gap:.1e}"
+    text = (
+        f"the runs part sharply here: the norm of {_subject(found.name)} {how}, and until now no "
+        f"norm differed by more than {found.before:.1e}"
+    )
+    phase, where, tensor = _placed(found.name)
+    return Finding(step=found.step, phase=phase, where=where, tensor=tensor, details=(text,))
 
 
 def _lacks_gradient(text: str, reference: Prints, candidate: Prints) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from twinrun._compare.lockstep.hooks import Listener, Recorder
 from twinrun._compare.recorded.lineup import weights_digest
+from twinrun._compare.recorded.spike import Spike
 from twinrun._errors import UsageError
 from twinrun._report import bytes_text, count
 from twinrun._script import (
@@ -24,7 +25,7 @@ from twinrun._script import (
     Taken,
 )
 from twinrun._side import Keep, Snapshot
-from twinrun._trace.codec import Step, only_state
+from twinrun._trace.codec import only_state, taken_step
 from twinrun._trace.folder import Header, Writer
 from twinrun._trace.store import glance
 
@@ -38,6 +39,7 @@ class Wanted:
     first: int
     end: int | None  # None is every step
     light: bool
+    spike: Path | None = None  # for the full step at which a light recording's loss spikes
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Progress:
     size: int = 0
     trains: bool = False
     ranks: int = 1
+    spike: int | None = None  # the step that was kept in full
 
 
 class Writing:
@@ -86,10 +89,7 @@ class Writing:
         """End a step, and give the bytes that it took."""
         assert self._open
         (hook, state, helpers), self._open = self._open, None
-        hook.trace.given.update(taken.given)
-        hook.trace.tracked -= taken.muted
-        step = Step(number, state, helpers, hook.trace, taken.run, taken.program, taken.device)
-        self._room = self.writer.add(step)
+        self._room = self.writer.add(taken_step(number, state, helpers, hook.trace, taken))
         return self._room
 
     def finish(self, script: Script, number: int, moment: str, whole: bool) -> int:
@@ -112,6 +112,7 @@ class Recording:
         self._progress = Progress()
         self._writing: Writing | None = None
         self._origin = ""
+        self._spike: Spike | None = None
         self._latest: Script | None = None  # until the state after its step has been kept
 
     def wants(self, trains: bool) -> bool:
@@ -132,6 +133,9 @@ class Recording:
             return None
         first, wanted = self._writing is None, self._wanted
         self._writing = self._writing or Writing(wanted.folder, script, wanted.light, self._origin)
+        if wanted.spike and script.trains and self._progress.spike is None:
+            self._spike = self._spike or Spike(wanted.spike, self._origin)
+            return self._spike.begin(script, first)
         if wanted.light:
             return Steering(Listener(), glance, first=first)
         return self._writing.begin(script, self._progress.seen)
@@ -141,9 +145,13 @@ class Recording:
         self._progress = replace(before, seen=before.seen + 1)
         if writing and before.seen >= self._wanted.first:
             number = before.seen
-            size = (
-                writing.end(number, taken) if taken else writing.writer.add_prints(number, prints)
-            )
+            if taken and not self._wanted.light:
+                size = writing.end(number, taken)
+            else:
+                size = writing.writer.add_prints(number, prints)
+            if self._spike:
+                self._spike.end(script, number, taken, prints)
+                self._progress = replace(self._progress, spike=self._spike.step)
             self._progress = replace(self._progress, kept=before.kept + 1, size=before.size + size)
             if not before.kept and script.trains and not script.team.rank:
                 self._estimate(size * script.team.size)

@@ -27,8 +27,8 @@ def picture(generator: np.random.Generator) -> Array:
     image = top + y[..., None] * (bottom - top)
     for across, down, size in generator.random((8, 3)):
         image[np.hypot(x - across, y - down) < size / 4] = generator.random(3)
-    grainy: Array = image + generator.normal(0, 0.02, image.shape)
-    return (255 * grainy.clip(0, 1)).astype(np.uint8)
+    grainy = image + generator.normal(0, 0.02, image.shape)
+    return np.asarray(255 * grainy.clip(0, 1), np.uint8)
 
 
 def voice(generator: np.random.Generator, rate: int) -> Array:

@@ -14,9 +14,9 @@ from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, private, sharding, trees
 from twinrun._backends.torch.job import held_by
 from twinrun._backends.torch.script.model import Found
-from twinrun._backends.torch.script.step import Arguments, Unwatched
+from twinrun._backends.torch.script.step import Arguments, Unwatched, Watched
 from twinrun._report import Phase
-from twinrun._script import Fingerprint, Taken
+from twinrun._script import Fingerprint, Steering, Taken
 from twinrun._trace.store import digest
 
 _WIDE = (torch.float32, torch.float64)
@@ -41,11 +41,14 @@ def _fingerprint(tensor: Tensor) -> Fingerprint | None:
     return Fingerprint(digest(array), norm)
 
 
+_Take = Callable[[Tensor], Fingerprint | None]
+
+
 class Light(Unwatched):
-    def __init__(self, found: Found, first: bool) -> None:
+    def __init__(self, found: Found, first: bool, take: _Take = _fingerprint) -> None:
         self._found, self._depth = found, 0
         self._weights = found.job.weights()
-        self._prints = watching.Prints(_fingerprint, found.tensors() if first else {})
+        self._prints = watching.Prints(take, found.tensors() if first else {})
         plain = torch.autograd.backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -90,3 +93,31 @@ class Light(Unwatched):
 
     def leave(self) -> None:
         self._stack.close()
+
+
+def _off_the_tape(tensor: Tensor) -> Fingerprint | None:
+    with private.unobserved():
+        return _fingerprint(tensor)
+
+
+class LightAndWatched(Watched):
+    """A step that goes into a light trace, and may turn out to be wanted in full."""
+
+    def __init__(self, found: Found, steering: Steering, seeds: set[int]) -> None:
+        super().__init__(found, steering, seeds, every_draw=False)
+        self._light = Light(found, steering.first, _off_the_tape)
+
+    def call(self, run: Callable[..., Any], module: nn.Module, given: Arguments) -> Any:
+        watched = super().call
+        return self._light.call(lambda *a, **k: watched(run, module, (a, k)), module, given)
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._light.before_update(optimizer)
+        super().before_update(optimizer)
+
+    def finish(self) -> tuple[Taken | None, Mapping[str, Fingerprint]]:
+        return super().finish()[0], self._light.finish()[1]
+
+    def leave(self) -> None:
+        self._light.leave()
+        super().leave()

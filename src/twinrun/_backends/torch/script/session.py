@@ -26,7 +26,7 @@ from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import devices, private, sharding, versions
 from twinrun._backends.torch.job import held_by
 from twinrun._backends.torch.script import collectives
-from twinrun._backends.torch.script.light import Light
+from twinrun._backends.torch.script.light import Light, LightAndWatched
 from twinrun._backends.torch.script.model import Found, find, is_lazy
 from twinrun._backends.torch.script.object_registry import ObjectRegistry
 from twinrun._backends.torch.script.step import Arguments, Unwatched, Watched
@@ -305,6 +305,8 @@ class Session:
         self._owner = os.getpid(), threading.get_ident()
         if steering is None:
             self._step = Unwatched()
+        elif steering.also_full:
+            self._step = LightAndWatched(found, steering, self._seeds)
         elif self._observer.light:
             self._step = Light(found, steering.first)
         else:

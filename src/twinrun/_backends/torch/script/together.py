@@ -101,7 +101,7 @@ class _Turns:
         self._waiting: dict[object, dict[int, Any]] = defaultdict(dict)
         self._joins: Counter[object] = Counter()
         self._sent: dict[object, Tensor | None] = {}
-        # A stage receives its first input before its step begins, so the two are counted from the end.
+        # A stage receives its first input before its step begins, so both count from the end.
         for player, kind in product(players, (collectives.SEND, collectives.RECEIVE)):
             self._joins.subtract((kind, pair) for pair in player.joins(kind))
 

@@ -157,15 +157,16 @@ class Pipeline(OnRanks):
                     ) from None
                 return result.contiguous()
             assert job.case.loss
-            result = job.case.loss(output, target).float().reshape(1)
-            return result
+            loss: Tensor = job.case.loss(output, target)
+            return loss.float().reshape(1)
 
         stage = pipelining.PipelineStage(
             _Stage(job.model, forward),
             index,
             self.ranks,
             job.device,
-            *between[index : index + 2],
+            between[index],
+            between[index + 1],
             group=self._group,
         )
         schedule = getattr(pipelining, self._schedule)(

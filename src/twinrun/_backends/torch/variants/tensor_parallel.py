@@ -69,7 +69,7 @@ class TensorParallel(OnRanks):
         return {path: made[s]() if isinstance(s, str) else s for path, s in plan.items()}
 
     def _layer_by_layer(self, model: nn.Module) -> dict[str, Any]:
-        """Split each linear layer so that its inputs and outputs stay whole, which suits any model."""
+        """Split each linear layer with its inputs and outputs whole, which suits any model."""
         from torch.distributed.tensor import Replicate, parallel
 
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
