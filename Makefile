@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TORCH ?= 2.6
 TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants findings tape replay compile)
-RANK_TESTS := tests/test_ranks.py tests/test_rank_failures.py
+RANK_TESTS := tests/test_ranks.py tests/test_rank_failures.py tests/test_model_parallel.py
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 

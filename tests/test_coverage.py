@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Apply, case, edited, finds, fn, inference, quiet, seq, undecided
+from helpers import Apply, case, finds, inference, quiet, seq, undecided
 from test_replay import SPLIT_MATMUL
 from torch import nn
 from torch.nn import functional as F
@@ -180,8 +180,8 @@ TOKENS = """
 )
 def test_the_same_tokens_in_another_layout(scripts, layout):
     other = f"parts = lambda rows: {layout}"
-    scripts.against(TOKENS, other).agrees("only the loss")
-    scripts.replay(TOKENS, other, "model[1].eps = 1e-4").finds((0, "loss", None))
+    scripts.against(TOKENS, other).agrees("token by token")
+    scripts.replay(TOKENS, other, "model[1].eps = 1e-4").finds((0, "forward", "1"))
     scripts.record(TOKENS, other, trace="other")
     scripts.replay(TOKENS, trace="other").agrees()
 
@@ -198,7 +198,7 @@ def test_a_cache_against_whole_passes(scripts):
         train = torch.no_grad()(lambda step, x, y: model(ids[:, step and FIRST : 5 + step]))
     """
     scripts.record("FIRST = 0", decodes)
-    scripts.replay(decodes.replace("FIRST", "4 + step")).is_("inconclusive", "a cache")
+    scripts.replay(decodes.replace("FIRST", "4 + step")).agrees("a cache")
 
 
 def test_two_cases_that_pad_differently():
@@ -215,73 +215,6 @@ def test_two_cases_that_pad_differently():
 
     quiet(padded(7), padded(12))
     finds(padded(7), padded(12, ignored=-100), ("loss", None))
-
-
-def permuted(model, both=True):
-    order = torch.arange(32).flip(0)
-    model.a.up.weight.data, model.a.up.bias.data = (w[order] for w in model.a.up.parameters())
-    if both:
-        model.a.down.weight.data = model.a.down.weight[:, order]
-
-
-def test_converted_weights():
-    quiet(inference(), edited(inference(), permuted))
-    undecided(case(), edited(case(), permuted), "as after a right conversion")
-    for base in (case(), inference()):
-        wrong = edited(base, lambda model: permuted(model, both=False))
-        finds(base, wrong, ("state", "a.up"))
-
-
-def test_a_weight_that_differs_and_is_not_used_is_no_conversion():
-    def with_spare(shift):
-        def model():
-            built = Apply(lambda self, x: self.used(x), used=fn(torch.tanh), spare=nn.Linear(2, 2))
-            built.spare.bias.data += shift
-            return built
-
-        return inference(model=model)
-
-    finds(with_spare(0), with_spare(1), ("state", "spare"))
-
-
-def test_converted_weights_in_a_script(scripts):
-    flip = "model[4].weight.data = model[4].weight.flip(1)"
-    flips = "model[3].forward = lambda x: x.tanh().flip(1)"
-    scripts.against("model[2].p = 0", flip, flips).is_("inconclusive", "a right conversion")
-    scripts.replay("model[2].p = 0", flip).finds((0, "state", "4"))
-
-
-def test_a_pipeline_is_not_called_wrong(ranks):
-    stages = """
-        model, wrap = model[3 * rank : 3 + 3 * rank], lambda model: model
-        def backward(x, y):
-            hidden = torch.empty(12, 15)
-            if rank:
-                dist.recv(hidden, 0)
-                loss_of(model(hidden.requires_grad_()), y).backward()
-                dist.send(hidden.grad, 0)
-            else:
-                dist.send((made := model(x)).detach(), 1), dist.recv(hidden, 1)
-                made.backward(hidden)
-        share = lambda whole: whole
-    """
-    ranks.against("", stages).is_("inconclusive", "pipeline")
-    ranks.record(stages, trace="stages")
-    ranks.replay(stages, trace="stages").is_("inconclusive", "pipeline")
-    ranks.on(1).replay(trace="stages").is_("inconclusive", "pipeline")
-
-
-def test_tensor_parallelism(ranks):
-    split = """
-        from torch.distributed.tensor import parallel
-        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4), nn.LayerNorm(4))
-        optimizer_of = lambda weights: torch.optim.AdamW(weights, lr=1e-2, foreach=False)
-        share = wrap = lambda whole: whole
-        if ranks > 1:
-            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-            parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
-    """
-    ranks.against(split).agrees()
 
 
 def test_a_full_folder_for_temporary_files(monkeypatch):

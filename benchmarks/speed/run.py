@@ -1,6 +1,7 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [light] [sharing] [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [decode] [light] [sharing]
+    [scaling] [help]
 """
 
 import statistics
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import arrays
 from models import BILLION_BYTES
@@ -37,6 +39,10 @@ def forward():
         (checked,) = in_turns(Job("billion", 1, way, 1))
         times = checked.peak / BILLION_BYTES
         print(f"1.1 billion bfloat16 weights, {way}: the peak is {times:.2f} times their size")
+
+
+def decode():
+    subprocess.run([sys.executable, Path(__file__).with_name("decoding.py")], check=True)
 
 
 def light():
@@ -81,6 +87,7 @@ PARTS = {
     "diff": arrays.diff,
     "check": check,
     "forward": forward,
+    "decode": decode,
     "light": light,
     "sharing": sharing,
     "scaling": scaling,

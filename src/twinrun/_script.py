@@ -32,7 +32,6 @@ OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "le
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
 # What --ignore calls a trace's steps that a script does not take, and the state after the last.
 LATER_STEPS, FINAL_STATE = "later-steps", "final-state"
-SENDS = "c10d::send"  # the sign of a rank that sends tensors to one other
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none
 # Among a step's helpers: the generators that nothing has seeded, each with when it was drawn from.
 UNSEEDED = "unseeded"

@@ -164,7 +164,8 @@ def _relaid(
     values = {name: tensor[old] for name, tensor in inputs.per_token().items()}
     if (name := inputs.prefix + POSITIONS) in inputs.takes and name not in values:
         values[name] = positions + inputs.first_position
-    if LABELS in values and CACHES[0] in inputs.takes:  # no earlier token predicts the first
+    if LABELS in values and not inputs.has_decoder and any(name in inputs.takes for name in CACHES):
+        # A causal model shifts its labels, and no earlier token predicts the first.
         values[LABELS] = values[LABELS].masked_fill(positions == 0, _IGNORED_LABEL)
     return inputs.given | {
         name: flat.new_full(shape, _IGNORED_LABEL * (name == LABELS)).index_put_(new, flat)

@@ -44,6 +44,10 @@ class Calls:
         """Find the site at which the reference has a weight or buffer."""
         return site
 
+    def on_every_rank(self, key: Key) -> list[Key]:
+        """List the reference's tensors that must be fed along with this one."""
+        return [key]
+
     def source(self, call: Call, array: Array, key: Key, stored: Stored) -> Source | None:
         """What stands for one of a call's tensors, given its twin's."""
         if self.split is None:

@@ -28,7 +28,7 @@ from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import Unseen
 from twinrun._messages import Note, Reason
 from twinrun._report import Finding, Phase, some
-from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Key, Role, Site, Snapshot, Stored
+from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
 from twinrun._trace.trace import Trace
 
 
@@ -313,8 +313,7 @@ class Lockstep(TwoSides):
             return
         for site, slot in trial.follower.lone_results:
             name = paths.join(paths.join(site.path, "output"), slot)
-            is_cache = trial.stage.tokens and Key(site, slot) in trial.follower.trace.fixed
-            if not (is_cache or paths.matches(name, self._options.ignore)):
+            if not paths.matches(name, self._options.ignore):
                 self._doubts.append(
                     Reason.NOT_COMPARED(
                         f"at step {trial.stage.step}, the model's {name} was not compared: the "

@@ -281,7 +281,9 @@ class Examination:
     def _look_at_whole_modules(self, faults: list[Fault]) -> list[Fault]:
         result, floors = self._result, self._loose_floors(limits.OPAQUE_FLOORS)
         whole = WholeModules(result.trial, lambda scope: self._retry(scope, floors), result.cleared)
-        return whole.review(faults, {owner for _, owner in self._known})
+        # A module whose backward pass is known to be wrong may still be right forward, as a whole.
+        fresh = {f.owner for f in faults if f.phase is Phase.FORWARD and f.place not in self._known}
+        return whole.review(faults, {owner for _, owner in self._known} - fresh)
 
     def _look_at_whole_step(self, faults: list[Fault]) -> list[Fault]:
         """A user's step may reach the same gradients by another road."""

@@ -114,7 +114,10 @@ class Trial:
     @cached_property
     def fed(self) -> dict[Key, Source]:
         """The reference's tensors that the candidate was given, each as its own source."""
-        return {key: Source((key,)) for fed in self.follower.forced.values() for key in fed.keys}
+        keys = (key for fed in self.follower.forced.values() for key in fed.keys)
+        return {
+            each: Source((each,)) for key in keys for each in self.follower.calls.on_every_rank(key)
+        }
 
     @cached_property
     def types_to_upcast(self) -> frozenset[str]:

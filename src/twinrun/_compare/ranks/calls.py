@@ -19,7 +19,19 @@ from twinrun._compare.ranks.sampler_shards import Part, SamplerShards
 from twinrun._compare.slots import pair_slots, same_kind
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float, is_near
-from twinrun._side import Array, Call, Key, Role, Shape, Site, Stored, rank_of, within_rank
+from twinrun._side import (
+    GRADIENT_OF,
+    Array,
+    Call,
+    Key,
+    Role,
+    Shape,
+    Site,
+    Stored,
+    on_rank,
+    rank_of,
+    within_rank,
+)
 from twinrun._trace.trace import Selection, Source, Trace, peek
 
 
@@ -57,6 +69,21 @@ class RankCalls(Calls):
     def home(self, site: Site) -> Site:
         alike = self._sizes[0] == self._sizes[1]
         return site if alike else site._replace(number=within_rank(site.number))
+
+    def on_every_rank(self, key: Key) -> list[Key]:
+        """A row-parallel layer adds up what all ranks have made of their copies of one input."""
+        ranks = range(self._sizes[0]) if key.site.role in GRADIENT_OF else ()
+        numbers = (on_rank(within_rank(key.site.number), rank) for rank in ranks)
+        copies = (key._replace(site=key.site._replace(number=number)) for number in numbers)
+        own = self._reference.get(key)
+        return [
+            key,
+            *(
+                c
+                for c in copies
+                if own and (s := self._reference.get(c)) and s.digest == own.digest
+            ),
+        ]
 
     def fits(self, candidate: Shape, reference: Shape) -> bool:
         shapes = (wide for _, wide in _widened(candidate, reference))

@@ -8,6 +8,7 @@ from itertools import product
 from typing import NoReturn
 
 from twinrun._compare.converted_weights import Link
+from twinrun._compare.lockstep import operators
 from twinrun._compare.lockstep.driver import Lockstep
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.explain import explain
@@ -142,6 +143,7 @@ class Together(Lockstep):
         result = self._examine(trial)
         if batch and (batch.shapeless or batch.ambiguous):
             result = self._without_rows(result, candidate)
+        result = self._without_unread_inputs(result) if any(self._stages) else result
         if found:  # no one copy can stand for the reference's
             result.faults = [fault for fault in result.faults if fault.phase not in _LATE]
             result.undecided = []
@@ -162,6 +164,22 @@ class Together(Lockstep):
         candidate.run.stats[None].drew_unshared |= drew
         stage = replace(result.trial.stage, calls=partial(NoCalls, sizes=(0, 0)))
         return self._examine(_recorded_trial(stage, candidate))
+
+    def _without_unread_inputs(self, result: Result) -> Result:
+        """A stage may hand a layer another tensor, of which that reads only the type or shape."""
+        outside = (f for f in result.faults if f.place == (Phase.FORWARD, None))
+        if not (given := {tensor.key.site.path for fault in outside for tensor in fault.tensors}):
+            return result
+        stage = replace(result.trial.stage, pairing=operators.without(self._pairing, given))
+        trial = Trial(stage, Scope(), result.trial.recording)
+        again = None if trial.run.failure else self._examine(trial)
+        if (
+            not again
+            or again.undecided
+            or any(f.place == (Phase.FORWARD, None) for f in again.faults)
+        ):
+            return result
+        return again
 
     def _stop_at(self, found: ReplicaMismatch, step: int, candidate: Joined) -> NoReturn:
         if found.is_shared_by(candidate):

@@ -121,14 +121,14 @@ def names_in(whole: Held, stage: Held) -> Names | None:
     return names if fits and len({*names.tensors.values()}) == len(names.tensors) else None
 
 
-def names_of_stages(stages: Sequence[Held], talk: bool) -> list[Names] | None:
+def names_of_stages(stages: Sequence[Held], some_lack_a_loss: bool) -> list[Names] | None:
     """Name the stages of a trace by themselves. None if every rank holds the whole model.
 
-    Ranks whose weights have the same names are stages only if they `talk`, by send and recv.
+    Ranks whose weights have the same names are stages only if `some_lack_a_loss`.
     """
     kinds = [{(name, digest) for digest, name in stage.by_digest().items()} for stage in stages]
     values = {pair for kind in kinds for pair in kind}
-    clash = talk and len({name for name, _ in values}) < len(values)
+    clash = some_lack_a_loss and len({name for name, _ in values}) < len(values)
     if not clash and all(stage.shapes == stages[0].shapes for stage in stages):
         return None
     roots = [f"stage{kinds.index(kind)}" * clash for kind in kinds]

@@ -13,7 +13,7 @@ from twinrun._compare.ranks.stages import Held, Names, names_in, names_of_stages
 from twinrun._compare.recorded.lineup import weights_digest
 from twinrun._errors import Unavailable
 from twinrun._judge.verdict import nothing_compared
-from twinrun._script import SENDS, Script
+from twinrun._script import Script
 from twinrun._side import Array, Entry, ModelStructure, Role, Shape, Shard, Site, Snapshot, Stored
 from twinrun._trace import pieces
 from twinrun._trace.codec import Step
@@ -39,8 +39,8 @@ def held_by_ranks(trace: Reader, number: int) -> list[Held]:
 def stages_of(trace: Reader) -> list[Names] | None:
     """Name the stages of a trace, if it is of a pipeline."""
     first = trace.numbers[0]
-    talk = any(SENDS in part.step(first).run.observed for part in trace.parts)
-    return names_of_stages(held_by_ranks(trace, first), talk)
+    losses = {Site(Role.TOTAL_LOSS) in part.step(first).trace.sites for part in trace.parts}
+    return names_of_stages(held_by_ranks(trace, first), some_lack_a_loss=len(losses) > 1)
 
 
 @dataclass(frozen=True)

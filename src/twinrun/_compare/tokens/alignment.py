@@ -150,21 +150,30 @@ def _matched(
     """Cut both sides' rows into the sequences that they share. A packed row holds several."""
     pairs = []
     while reference:
-        row = reference.pop(0)
-        ids = sides[0].ids[row]
-        overlaps = [
-            (min(len(row), len(other)), len(other) == len(row), -number)
-            for number, other in enumerate(candidate)
-            if np.array_equal(ids[: len(other)], sides[1].ids[other[: len(row)]])
-        ]
-        if not overlaps:
+        found = (
+            (number, other)
+            for number, row in enumerate(reference)
+            if (other := _begins_alike(sides, row, candidate)) is not None
+        )
+        if (numbers := next(found, None)) is None:
             return []
-        size, _, number = max(overlaps)
-        other = candidate.pop(-number)
-        pairs.append((row[:size], other[:size]))
+        row, other_row = reference.pop(numbers[0]), candidate.pop(numbers[1])
+        size = min(len(row), len(other_row))
+        pairs.append((row[:size], other_row[:size]))
         reference[:0] = [row[size:]] * (size < len(row))
-        candidate[:0] = [other[size:]] * (size < len(other))
-    return [] if candidate else pairs
+        candidate[:0] = [other_row[size:]] * (size < len(other_row))
+    return [] if candidate else sorted(pairs, key=lambda pair: pair[0][0])
+
+
+def _begins_alike(sides: Sequence[_Pieces], row: Array, candidate: list[Array]) -> int | None:
+    """Choose the candidate's row that has the most of this one, or begins with all of it."""
+    ids = sides[0].ids[row]
+    overlaps = [
+        (min(len(row), len(other)), len(other) == len(row), -number)
+        for number, other in enumerate(candidate)
+        if np.array_equal(ids[: len(other)], sides[1].ids[other[: len(row)]])
+    ]
+    return -max(overlaps)[2] if overlaps else None
 
 
 def _numbered(

@@ -4,6 +4,7 @@ A module's calls on the pieces of a step become one call, and each of its tensor
 row for each token. Both sides are shown so, and lockstep then compares them as it does any others.
 """
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,8 @@ from twinrun._side import (
     Site,
     Snapshot,
 )
+
+_CACHE = re.compile(r"cache|past|layers\.\d")  # in the name of a tensor inside an object
 
 
 class ByToken(Calls):
@@ -64,7 +67,7 @@ class _Gathered:
             self.missing[slot] = np.ones(total, bool)
         if self.arrays[slot].shape[1:] != values.shape[1:]:
             self.drop(slot)
-        elif self.missing[slot][numbers].any():
+        else:
             self.arrays[slot][numbers] = values
             self.missing[slot][numbers] = False
 
@@ -79,6 +82,7 @@ class Gathering(Listener):
     def __init__(self, hook: Hook, tokens: Tokens, side: int, recalls: bool) -> None:
         super().__init__(recalls=recalls)
         self._hook, self._grids = hook, tokens.grids[side]
+        self._last = [call for call in self._grids if call.path == next(iter(self._grids)).path][-1]
         self._place = partial(tokens.place, side)
         self._totals = {True: len(tokens.sequences), False: int(tokens.sequences[-1]) + 1}
         self._pieces: dict[Call | None, Call] = {}  # the latest to begin inside each call
@@ -112,7 +116,7 @@ class Gathering(Listener):
         name, piece = self._names[site.call], self._piece_of[site.call]
         assert name
         joined = Site(site.role, *name)
-        gathered = self._sites.get(joined)
+        gathered, is_result = self._sites.get(joined), _is_result(site, seen)
         placed = self._placed(site, seen, piece, gathered) if piece else {}
         if gathered is None:
             shown = Seen({}, self._names[seen.caller], gradients_on=seen.gradients_on)
@@ -120,12 +124,14 @@ class Gathering(Listener):
             shown = replace(shown, fixed=seen.fixed.intersection(placed))
             gathered = self._sites[joined] = _Gathered(shown, by_token)
         if not (seen.again or gathered.is_shown):
-            self._gather(joined, gathered, placed)
+            # A result for each row, such as a recurrent state, is the last piece's.
+            goes_on = is_result and site.call in self._grids and site.call != self._last
+            self._gather(joined, gathered, placed, goes_on)
         return {
             slot: placement.put(array, whole[placement.numbers])
             for slot, (array, placement) in placed.items()
             if (whole := (gathered.answer or {}).get(slot)) is not None
-            if placement.by_token or site.call == name
+            if placement.by_token or (site.call == name and not is_result)
             if whole.shape[1:] == placement.take(array).shape[1:]
         }
 
@@ -133,10 +139,12 @@ class Gathering(Listener):
         self, site: Site, seen: Seen, piece: Call, earlier: _Gathered | None
     ) -> dict[str, tuple[Array, Placement]]:
         """Place a site's tensors. Masks, positions and labels are meant to differ by layout."""
-        found, is_result = {}, site.role is Role.OUTPUT and seen.caller is None
+        found, is_result = {}, _is_result(site, seen)
         for slot, array in seen.arrays.items():
             if array is None or not (is_float(array.dtype) or is_result):
                 continue
+            if slot in seen.fixed and _CACHE.search(slot):
+                continue  # what it holds follows the layout, and shows in the next piece
             if earlier is None:
                 placement = self._place(piece, Key(site, slot), array.shape)
             elif slot not in earlier.by_token:
@@ -150,7 +158,11 @@ class Gathering(Listener):
         return found
 
     def _gather(
-        self, site: Site, gathered: _Gathered, placed: Mapping[str, tuple[Array, Placement]]
+        self,
+        site: Site,
+        gathered: _Gathered,
+        placed: Mapping[str, tuple[Array, Placement]],
+        goes_on: bool = False,
     ) -> None:
         for slot, (array, placement) in placed.items():
             total = self._totals[placement.by_token]
@@ -158,7 +170,7 @@ class Gathering(Listener):
         for slot in [slot for slot, left in gathered.missing.items() if left.any()]:
             if slot not in placed:
                 gathered.drop(slot)
-        is_whole = not any(left.any() for left in gathered.missing.values())
+        is_whole = not (goes_on or any(left.any() for left in gathered.missing.values()))
         if is_whole or gathered.answer is None:
             self._show(site, gathered, is_whole)
 
@@ -175,6 +187,10 @@ class Gathering(Listener):
         for site, gathered in self._sites.items():
             if not gathered.is_shown:
                 self._gather(site, gathered, {})
+
+
+def _is_result(site: Site, seen: Seen) -> bool:
+    return site.role is Role.OUTPUT and seen.caller is None
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class Grid:
                 return Placement((0, 1), (shared, columns - first), numbers)
         if len(shape) > 2 and shape[:2] == (width, height):
             return Placement((0, 1), (columns, rows), numbers)
-        if not (by_token or width in shape[1:]) and (whole := self.rows(shape)):
+        is_shifted = not {width, width - 1}.isdisjoint(shape[1:])  # as the next tokens' scores are
+        if not (by_token or is_shifted) and (whole := self.rows(shape)):
             return whole
         if len(shape) > 1 and shape[0] == height * width:
             return Placement((0,), (rows * width + columns,), numbers)

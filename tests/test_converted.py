@@ -1,0 +1,148 @@
+"""Weights that are fused, permuted, folded or merged."""
+
+import pytest
+import torch
+from helpers import Apply, case, edited, finds, fn, images, inference, quiet, seq, undecided
+from llamas import llama, llama_case
+from torch import nn
+
+ORDER = torch.arange(32).flip(0)
+
+
+def permuted(model, order=ORDER):
+    model.a.up.weight.data, model.a.up.bias.data = (w[ORDER] for w in model.a.up.parameters())
+    model.a.down.weight.data = model.a.down.weight[:, order]
+
+
+@pytest.mark.parametrize("base", [case(), inference()], ids=["training", "inference"])
+def test_permuted_weights(base):
+    assert "weights-not-copied" in quiet(base, edited(base, permuted), steps=3).note_codes
+    wrong = edited(base, lambda model: permuted(model, ORDER.roll(1)))
+    assert "a.down.weight" in str(finds(base, wrong, ("forward", "a")))
+    finds(base, edited(base, lambda model: permuted(model, ORDER.flip(0))), ("state", "a.up"))
+
+
+def test_the_training_of_permuted_weights_is_compared():
+    def damped(model):
+        model.a.up.weight.register_hook(lambda gradient: gradient * 0.99)
+
+    finds(case(), edited(case(), permuted, damped), ("backward", "a"))
+
+
+def attention(fused, order=slice(None)):
+    def apart(self, x):
+        return (self.q(x) * self.k(x)).sum(-1, keepdim=True) * self.v(x)
+
+    def together(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return (q * k).sum(-1, keepdim=True) * v
+
+    layers = {name: nn.Linear(8, 4) for name in "qkv"}
+    if fused:
+        orders = torch.arange(4).flip(0), order, slice(None)
+        qkv = nn.Linear(8, 12)
+        for name, weight in qkv.named_parameters():
+            parts = zip(layers.values(), orders, strict=True)
+            weight.data = torch.cat([getattr(layer, name)[rows] for layer, rows in parts])
+    return seq(mix=Apply(together, qkv=qkv) if fused else Apply(apart, **layers))
+
+
+def test_weights_that_are_fused_and_permuted_in_training():
+    apart = case(model=lambda: attention(False))
+    quiet(apart, case(model=lambda: attention(True, torch.arange(4).flip(0))), steps=3)
+    finds(apart, case(model=lambda: attention(True)), ("forward", "mix"))
+
+
+def normed():
+    def unit(inputs):
+        return seq(conv=nn.Conv2d(inputs, 4, 3), norm=nn.BatchNorm2d(4), act=nn.Tanh())
+
+    model = seq(a=unit(3), b=unit(4))
+    model(torch.randn(4, 3, 12, 12) + 1)
+    return model
+
+
+def folded(forgets=None):
+    @torch.no_grad()
+    def change(model):
+        for name, unit in model.named_children():
+            gain = (unit.norm.running_var + unit.norm.eps).rsqrt()
+            unit.conv.weight *= gain.view(-1, 1, 1, 1)
+            unit.conv.bias.sub_(unit.norm.running_mean * (name != forgets)).mul_(gain)
+            unit.norm = nn.Identity()
+
+    return change
+
+
+def test_a_folded_batch_norm():
+    base = inference(model=normed, batch=images)
+    quiet(base, edited(base, folded()))
+    report = finds(base, edited(base, folded(forgets="b")), ("forward", "b"))
+    assert "check how b.conv.bias was converted" in str(report)
+
+
+def scaled(model):
+    model.a.norm.weight.data *= 2
+    model.a.up.weight.data /= 2
+
+
+def test_a_factor_that_moves_between_weights_trains_otherwise():
+    quiet(inference(), edited(inference(), scaled))
+    assert undecided(case(), edited(case(), scaled), "").reason_code == "converted-weights"
+
+
+def test_a_conversion_excuses_no_other_weight():
+    def faint(model):
+        model.b.up.weight.data *= 1 + 1e-6
+
+    finds(inference(), edited(inference(), scaled, faint), ("state", "b.up"))
+
+
+def test_rows_that_no_token_reads_are_no_conversion():
+    def model():
+        return seq(embed=nn.Embedding(9, 4), a=nn.Linear(4, 4), b=nn.Linear(4, 4, bias=False))
+
+    def converted(model):
+        model.embed.weight.data[7:] = model.embed.weight.data[7:].flip(0)
+        model.a.weight.data, model.a.bias.data = (w.flip(0) for w in model.a.parameters())
+        model.b.weight.data = model.b.weight.flip(1)
+
+    base = inference(model=model, batch=lambda step: (torch.arange(6), None))
+    finds(base, edited(base, converted), ("state", "embed"))
+
+
+def test_a_weight_that_differs_and_is_not_used_is_no_conversion():
+    def with_spare(shift):
+        def model():
+            built = Apply(lambda self, x: self.used(x), used=fn(torch.tanh), spare=nn.Linear(2, 2))
+            built.spare.bias.data += shift
+            return built
+
+        return inference(model=model)
+
+    finds(with_spare(0), with_spare(1), ("state", "spare"))
+
+
+def test_a_merged_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    def of(merge=None, scale=2.0):
+        def model():
+            config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+            adapted = get_peft_model(llama(), config)
+            adapted.base_model.model.model.layers[1].self_attn.v_proj.scaling["default"] = scale
+            return (merge and getattr(adapted, merge)()) or adapted
+
+        return llama_case(model, loss=None, optimizer=None)
+
+    quiet(of(), of("merge_adapter"), steps=1)
+    quiet(of(), of("merge_and_unload"), steps=1)
+    place = "forward", "base_model.model.model.layers.1.self_attn.v_proj"
+    finds(of(), of("merge_and_unload", scale=1.0), place, steps=1)
+
+
+def test_converted_weights_in_a_script(scripts):
+    flip = "model[4].weight.data = model[4].weight.flip(1)"
+    flips = "model[3].forward = lambda x: x.tanh().flip(1)"
+    scripts.against("model[2].p = 0", flip, flips).agrees("taken as converted")
+    scripts.replay("model[2].p = 0", flip).finds((0, "state", "4"))

@@ -1,0 +1,193 @@
+"""The same tokens, decoded from a cache, padded or packed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import Apply, case, edited, finds, inference, places, quiet, undecided
+from llamas import GPT, gpt_case, llama_case
+from torch import nn
+from torch.nn import functional as F
+
+import twinrun
+from twinrun._compare.tokens.placement import ABSENT, Grid
+
+LAYOUTS = ["decode", "left-padded", "packed"]
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, "decode:3,cache=static"])
+def test_a_llama_is_quiet(layout):
+    report = quiet(llama_case(), layout, steps=1)
+    assert {"by-token", "log-probabilities"} <= {*report.note_codes}
+    assert ("backward" in report.coverage.phases) == (not layout.startswith("decode"))
+    assert report.coverage.modules > 25
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_a_model_of_ones_own_is_quiet(layout, precision):
+    quiet(gpt_case(), "+".join(filter(None, [precision, layout])), reference=precision)
+
+
+@pytest.mark.parametrize(
+    "layout, fault, where, position",
+    [
+        ("decode", "positions start again", "places", 6),
+        ("decode", "positions off by one", "places", 6),
+        ("decode", "causal flag", "layers.1", 6),
+        ("decode", "window", "layers.1", 6),
+        ("decode", "stale cache", "layers.1", 7),
+        ("decode", "keys for values", "layers.1", 6),
+        ("decode", "narrow cache", "layers.1", 6),
+        ("left-padded", "positions start again", "places", 0),
+        ("left-padded", "padding seen", "layers.1", 0),
+        ("packed", "positions start again", "places", 0),
+        ("packed", "boundaries", "layers.1", 0),
+    ],
+)
+def test_a_fault_is_placed_at_its_layer_and_first_token(layout, fault, where, position):
+    report = twinrun.compare(gpt_case(fault), layout, steps=1)
+    assert places(report)[0] == ("forward", where), str(report)
+    assert f"at position {position} of" in report.findings[0].pattern
+
+
+def test_log_probabilities_are_those_of_the_free_runs():
+    torch.manual_seed(0)
+    model, ids = GPT("window").eval(), torch.randint(1, 30, (1, 12))
+    (first, cache), logits = model(ids[:, :6]), []
+    for start in range(6, 12):
+        last, cache = model(ids[:, start : start + 1], cache=cache, start_pos=start)
+        logits.append(last)
+    whole, decoded = model(ids)[0], torch.cat([first, *logits], 1)
+    chosen = torch.cat([ids[:, 1:], whole[:, -1:].argmax(-1)], 1)[..., None]
+    gaps = (whole.log_softmax(-1) - decoded.log_softmax(-1)).gather(-1, chosen).abs()
+    report = twinrun.compare(
+        twinrun.Case(model=lambda: model, batch=lambda step: (ids, None)), "decode", steps=1
+    )
+    assert f"by {gaps.mean():.1e} on average and {gaps.max():.1e} at most" in str(report)
+
+
+def test_a_fault_in_backward_alone_is_found_under_another_layout():
+    def leaking(model):
+        def forward(ids, plain=model.places.forward):
+            made = plain(ids)
+            return made + (made - made.detach()) * 0.01 * (ids.shape[1] > 12)
+
+        model.places.forward = forward
+
+    loss = lambda output, target: F.cross_entropy(output[0].flatten(0, 1), target.flatten())  # noqa: E731
+    quiet(gpt_case(loss=loss), "packed")
+    finds(edited(gpt_case(loss=loss), leaking), "packed", ("backward", "places"))
+
+
+def test_rotary_positions_that_are_only_shifted_are_no_fault():
+    def left(step):
+        inputs = {name: rows.flip(1) for name, rows in llama_case().batch(step)[0].items()}
+        return {name: inputs[name] for name in ("input_ids", "attention_mask")}, None
+
+    report = quiet(llama_case(batch=left, loss=None, optimizer=None), "left-padded", steps=1)
+    assert "refactored" in report.note_codes
+
+
+class Looping(GPT):
+    def forward(self, ids):
+        logits, cache = super().forward(ids[:, :8])
+        for start in range(8, 12):
+            last, cache = super().forward(ids[:, start : start + 1], cache=cache, start_pos=start)
+            logits = torch.cat([logits, last], 1)
+        return logits, cache
+
+
+def test_a_model_that_decodes_in_a_loop_of_its_own():
+    quiet(gpt_case(), replace(gpt_case(), model=Looping))
+    wrong = replace(gpt_case(), model=lambda: Looping("window"))
+    report = twinrun.compare(gpt_case(), wrong, steps=2)
+    assert places(report) == [("forward", "layers.1")]
+    assert "position 8" in report.findings[0].pattern
+
+
+def test_a_recurrent_state_is_the_last_pieces():
+    class Summing(nn.Embedding):
+        def forward(self, ids, cache=None):
+            sums = super().forward(ids).cumsum(1) + (0 if cache is None else cache[:, None] * kept)
+            return sums, sums[:, -1]
+
+    summing, kept = replace(gpt_case(), model=lambda: Summing(30, 5)), 1
+    quiet(summing, "decode")
+    kept = 0.999
+    finds(summing, "decode", ("forward", ""))
+
+
+def test_an_encoder_whose_length_is_the_decoders():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=40, d_model=16, d_kv=4, d_ff=24, num_layers=1, num_heads=2)
+    names = "input_ids", "decoder_input_ids"
+    t5 = twinrun.Case(
+        model=lambda: T5ForConditionalGeneration(config),
+        batch=lambda step: ({name: torch.randint(2, 40, (3, 8)) for name in names}, None),
+    )
+    quiet(t5, "decode", steps=1)
+    quiet(t5, "left-padded", steps=1)
+    undecided(t5, "packed", "only a decoder")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_case_that_cannot_take_a_layout_says_why(layout):
+    undecided(case(), layout, "no input holds token ids")
+    ids = lambda step: (torch.randint(9, (2, 6)), None)  # noqa: E731
+    report = twinrun.compare(inference(model=lambda: nn.Embedding(9, 4), batch=ids), layout)
+    assert report.reason_code == "cannot-run"
+
+
+def test_a_prompt_that_leaves_nothing_to_decode():
+    undecided(gpt_case(), "decode:12", "no effect")
+
+
+def test_a_result_whose_tokens_cannot_be_found_does_not_agree():
+    def forward(self, ids, attention_mask=None):
+        return self.embed(ids), self.embed(ids).sum((0, 1))
+
+    summing = inference(
+        model=lambda: type("Net", (Apply,), {"forward": forward})(None, embed=nn.Embedding(9, 4)),
+        batch=lambda step: (torch.randint(9, (2, 6)), None),
+    )
+    assert twinrun.compare(summing, "left-padded").coverage.unseen == ("output.1",)
+
+
+@pytest.mark.parametrize(
+    "shape, axes",
+    [((2, 5, 7), (0, 1)), ((2, 3, 5, 7), (0, 2)), ((5, 2, 7), (0, 1)), ((10, 7), (0,))],
+)
+def test_a_placement_leaves_padding_alone(shape, axes):
+    grid = Grid(np.array([[0, 1, 2, 3, 4], [ABSENT, ABSENT, 5, 6, 7]]), np.arange(2))
+    placement, array = grid.place(shape), np.ones(shape)
+    assert placement.axes == axes
+    assert placement.put(array, 0 * placement.take(array)).mean() == pytest.approx(0.2)
+    assert grid.place((2, 3, 5, 5)) is None
+
+
+GENERATES = """
+    from llamas import llama
+    model, optimizer_of, steps = llama().eval(), lambda: None, range(1)
+    prompt = torch.randint(3, 64, (2, 6))
+    def train(step, x, y):
+        model.generate(prompt, max_new_tokens=3, min_new_tokens=3, use_cache=CACHE)
+"""
+FORGETS = """
+    from transformers import DynamicCache
+    def update(self, keys, values, layer, *more, plain=DynamicCache.update, **named):
+        keys, values = plain(self, keys, values, layer, *more, **named)
+        return keys, values * (1.01 if layer and keys.shape[2] > 7 else 1)
+    DynamicCache.update = update
+"""
+
+
+def test_generate_with_a_cache_against_none(scripts):
+    scripts.record("CACHE = False", GENERATES)
+    scripts.replay("CACHE = True", GENERATES).agrees("log-probability")
+    wrong = scripts.replay("CACHE = True", GENERATES, FORGETS)
+    wrong.finds((2, "forward", "model.layers.1.self_attn"), words="position 7")
+    scripts.record("CACHE = True", GENERATES, trace="cached")
+    scripts.replay("CACHE = False", GENERATES, trace="cached").agrees()
