@@ -1,10 +1,26 @@
 """Weights that are fused, permuted, folded or merged."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from helpers import Apply, case, edited, finds, fn, images, inference, quiet, seq, undecided
+from helpers import (
+    Apply,
+    case,
+    edited,
+    finds,
+    fn,
+    images,
+    inference,
+    quiet,
+    seq,
+    undecided,
+    vectors_in,
+)
 from llamas import llama, llama_case
 from torch import nn
+
+import twinrun
 
 ORDER = torch.arange(32).flip(0)
 
@@ -82,8 +98,8 @@ def test_a_folded_batch_norm():
 
 
 def scaled(model):
-    model.a.norm.weight.data *= 2
-    model.a.up.weight.data /= 2
+    model.a.norm.weight.data *= 3
+    model.a.up.weight.data /= 3
 
 
 def test_a_factor_that_moves_between_weights_trains_otherwise():
@@ -139,6 +155,23 @@ def test_a_merged_adapter():
     quiet(of(), of("merge_and_unload"), steps=1)
     place = "forward", "base_model.model.model.layers.1.self_attn.v_proj"
     finds(of(), of("merge_and_unload", scale=1.0), place, steps=1)
+
+
+def test_an_adapter_that_was_left_out_is_found_in_16_bits():
+    def adapted(model):
+        model.head = Apply(
+            lambda self, x: self.base(x) + 1e-3 * self.low(x), base=model.head, low=nn.Linear(16, 4)
+        )
+
+    report = twinrun.compare(narrow(edited(inference(), adapted)), narrow(inference()))
+    assert report.verdict == "diverged"
+    assert "may hide an error" in str(
+        quiet(narrow(inference()), narrow(edited(inference(), scaled)))
+    )
+
+
+def narrow(base):
+    return replace(edited(base, nn.Module.bfloat16), batch=vectors_in(torch.bfloat16))
 
 
 def test_converted_weights_in_a_script(scripts):

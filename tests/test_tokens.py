@@ -1,12 +1,13 @@
 """The same tokens, decoded from a cache, padded or packed."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from helpers import Apply, case, edited, finds, inference, places, quiet, undecided
-from llamas import GPT, gpt_case, llama_case
+from llamas import GPT, gpt_case, llama, llama_case
 from torch import nn
 from torch.nn import functional as F
 
@@ -119,6 +120,59 @@ def test_a_recurrent_state_is_the_last_pieces():
     finds(summing, "decode", ("forward", ""))
 
 
+@pytest.mark.parametrize("kind", ["Mistral", "Mamba"])
+def test_a_returned_cache_that_follows_the_layout(kind):
+    quiet(llama_case(lambda: llama(kind, sliding_window=4)), "decode", steps=1)
+
+
+def test_a_cache_that_a_layer_computes_and_returns_is_not_rounded():
+    def turning(model):
+        for layer in model.layers:
+            layer.qkv = type("Turned", (Apply,), {"__call__": lambda self, x: self.plain(x).sin()})(
+                None, plain=layer.qkv
+            )
+
+    quiet(edited(gpt_case(), turning), "decode")
+
+
+@pytest.mark.parametrize("fault", [None, "window"])
+def test_a_model_that_gives_only_its_last_logits(fault):
+    def last_only(model):
+        model.head.register_forward_hook(lambda module, x, logits: logits[:, -1:])
+
+    report = twinrun.compare(edited(gpt_case(fault), last_only), "decode", steps=1)
+    assert places(report) == [("forward", "layers.1")] * bool(fault)
+    assert fault or report.verdict == "rounding"
+
+
+@pytest.mark.parametrize("change", ["drops", "adds", "masks"])
+def test_a_last_token_that_only_one_layout_has_is_no_padding(change):
+    def of(change=None):
+        def batch(step):
+            rows = [[*range(3, length), 2] for length in (9, 6, 7)]
+            if change in ("drops", "adds"):
+                rows = [row[:-1] if change == "drops" else [*row, 2] for row in rows]
+            side = "left" if change else "right"
+            pad = partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+            ids = pad([torch.tensor(row) for row in rows], padding_value=2)
+            mask = pad([torch.ones(len(row), dtype=torch.long) for row in rows])
+            mask = mask * (ids != 2) if change == "masks" else mask
+            return {"input_ids": ids, "attention_mask": mask}, None
+
+        return llama_case(batch=batch, loss=None, optimizer=None)
+
+    assert twinrun.compare(of(), of(change), steps=1).verdict in ("diverged", "inconclusive")
+    quiet(of(), of("only the layout"), steps=1)
+
+
+def test_a_number_among_the_results_is_compared():
+    def counting(model):
+        model.register_forward_hook(lambda module, x, out: (out[0], float(out[0].abs().sum())))
+
+    finds(edited(gpt_case(), counting), "left-padded", ("forward", ""))
+    quiet(llama_case(loss=None, optimizer=None), "packed", steps=1)
+
+
 def test_an_encoder_whose_length_is_the_decoders():
     from transformers import T5Config, T5ForConditionalGeneration
 
@@ -173,8 +227,10 @@ GENERATES = """
     model, optimizer_of, steps = llama().eval(), lambda: None, range(1)
     prompt = torch.randint(3, 64, (2, 6))
     def train(step, x, y):
-        model.generate(prompt, max_new_tokens=3, min_new_tokens=3, use_cache=CACHE)
+        model.generate(prompt, max_new_tokens=3, min_new_tokens=3, **CACHE)
 """
+NONE, DYNAMIC = "CACHE = {'use_cache': False}", "CACHE = {}"
+STATIC = "CACHE = {'cache_implementation': 'static'}"
 FORGETS = """
     from transformers import DynamicCache
     def update(self, keys, values, layer, *more, plain=DynamicCache.update, **named):
@@ -185,9 +241,26 @@ FORGETS = """
 
 
 def test_generate_with_a_cache_against_none(scripts):
-    scripts.record("CACHE = False", GENERATES)
-    scripts.replay("CACHE = True", GENERATES).agrees("log-probability")
-    wrong = scripts.replay("CACHE = True", GENERATES, FORGETS)
+    scripts.record(NONE, GENERATES)
+    scripts.replay(DYNAMIC, GENERATES).agrees("log-probability")
+    wrong = scripts.replay(DYNAMIC, GENERATES, FORGETS)
     wrong.finds((2, "forward", "model.layers.1.self_attn"), words="position 7")
-    scripts.record("CACHE = True", GENERATES, trace="cached")
-    scripts.replay("CACHE = False", GENERATES, trace="cached").agrees()
+    scripts.record(DYNAMIC, GENERATES, trace="cached")
+    scripts.replay(NONE, GENERATES, trace="cached").agrees()
+    scripts.replay(STATIC, GENERATES).agrees()
+    scripts.replay(STATIC, GENERATES, trace="cached").agrees()
+
+
+def test_a_script_whose_layers_return_their_caches(scripts):
+    decodes = """
+        from llamas import GPT
+        model, optimizer_of, ids, cache = GPT(), lambda: None, torch.randint(30, (2, 9)), None
+
+        @torch.no_grad()
+        def train(step, x, y):
+            global cache
+            start = (5 + step) * bool(step and CACHED)
+            cache = model(ids[:, start : 6 + step], cache=start and cache, start_pos=start)[1]
+    """
+    scripts.record("CACHED = False", decodes)
+    scripts.replay("CACHED = True", decodes).agrees()

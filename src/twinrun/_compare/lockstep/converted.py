@@ -22,6 +22,7 @@ from twinrun._compare.pairing import Pairing
 from twinrun._compare.state import Given, distance_between
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
+from twinrun._messages import Message, Note
 from twinrun._report import Phase, some
 from twinrun._side import WEIGHT_GRADIENTS, Role, Snapshot
 
@@ -140,6 +141,17 @@ def _unpaired(
         elif wrapper not in taken and paths.last(wrapper) == paths.last(path):
             modules[path] = wrapper
     return replace(pairing, modules=modules, tensors=tensors | links)
+
+
+def note(result: Result, weights: Collection[str]) -> Message:
+    """Name the converted weights. Their own rounding may hide an error, most of all in 16 bits."""
+    owners = {result.trial.owners.of_module(paths.parent(name)) for name in weights}
+    judged = (t for t in (*result.judged, *result.rejudged) if t.phase is Phase.FORWARD)
+    lines = (t.ruling.formula_line or 0 for t in judged if t.owner in owners)
+    text = f"taken as converted, and judged by the modules around them: {some(sorted(weights))}"
+    if (line := max(lines, default=0)) > limits.REFACTOR_SHARE:
+        text += f"; rounding them may hide an error of up to {line:.0e} of those modules' outputs"
+    return Note.WEIGHTS_NOT_COPIED(text)
 
 
 def with_weights_named(fault: Fault, weights: Collection[str]) -> Fault:

@@ -21,12 +21,13 @@ from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.sides import Stop, TwoSides, failure_finding
 from twinrun._compare.tokens.alignment import Tokens, align, align_loop
+from twinrun._compare.tokens.kinds import Layout, layouts
 from twinrun._compare.tokens.stages import by_token, survey, unplaced
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import Unseen
-from twinrun._messages import Note, Reason
+from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
 from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
 from twinrun._trace.trace import Trace
@@ -106,20 +107,26 @@ class Lockstep(TwoSides):
         if (traces := survey(stage)) is None:
             return stage.unmatched()  # the step itself will report the failure
         if tokens := align(*traces):
-            return self._by_token(stage, traces, tokens)
+            return by_token(stage, self._layouts(traces, tokens))
         if stage.repacked or not all(moves):
             self._note_repacked(self._reference.traits.backward)
             return stage.unmatched()
         return stage
 
-    def _by_token(self, stage: Stage, traces: tuple[Trace, Trace], tokens: Tokens) -> Stage:
-        tokens = tokens.with_rows(traces, self._pairing.modules)
+    def _layouts(self, traces: tuple[Trace, Trace], tokens: Tokens) -> tuple[Layout, Layout]:
+        """Lay out both sides' tokens, and note what that leaves out."""
         has_loss = any(site.role is Role.TOTAL_LOSS for site in traces[0].sites)
-        for unseen in () if has_loss else unplaced(traces, tokens):
-            self._miss(unseen)
+        found = layouts(tokens, traces, self._pairing.modules, has_loss)
+        for name in unplaced(traces, found):
+            if not has_loss:
+                self._miss(Unseen(name, repacked.UNPLACED))
+            elif name != "output.loss":
+                self._tally.mention(repacked.LEFT_TO_THE_LOSS, [name])
+        if tokens.filler is not None:
+            self._tally.mention(repacked.FILLER, [str(tokens.filler)])
         self._notes.append(repacked.BY_TOKEN_WITH_CACHE if tokens.inherits else repacked.BY_TOKEN)
         self._tally.bits_differ = True
-        return by_token(stage, tokens)
+        return found
 
     def _into_a_decoding_loop(self, result: Result) -> Result:
         """Place a fault more closely, if one side's model takes its tokens in pieces by itself."""
@@ -129,10 +136,10 @@ class Lockstep(TwoSides):
             return result
         if len(trial.follower.trace.callers) == len(trial.recording.trace.callers):
             return result
-        traces = survey(stage)
-        if not (tokens := traces and align_loop(*traces, self._pairing.modules)):
+        traces, names = survey(stage), self._pairing.modules
+        if not (traces and (tokens := align_loop(*traces, names))):
             return result
-        closer = self._look_at(by_token(stage, tokens))
+        closer = self._look_at(by_token(stage, layouts(tokens, traces, names, has_loss=True)))
         if closer.failure or not any(fault.phase is Phase.FORWARD for fault in closer.faults):
             return result
         self._moved |= {fault.place for fault in result.faults if fault.phase is Phase.FORWARD}
@@ -164,12 +171,7 @@ class Lockstep(TwoSides):
             self._add(finding)
         self._converted = found.weights
         self._pair_anew(found.stage.pairing)
-        self._notes.append(
-            Note.WEIGHTS_NOT_COPIED(
-                "taken as converted, and judged by the outputs of the modules around them: "
-                + some(sorted(found.weights))
-            )
-        )
+        self._notes.append(converted.note(result, found.weights))
         is_right = not any(fault.phase is Phase.FORWARD for fault in result.faults)
         if is_right and (names := some(converted.permuted_gradients(result.faults))):
             raise Stop(

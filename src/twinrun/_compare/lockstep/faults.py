@@ -8,6 +8,7 @@ from twinrun._compare import paths
 from twinrun._compare.lockstep.follower import Comparison
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.slots import same_kind
+from twinrun._compare.tokens.kinds import CACHE
 from twinrun._judge import limits
 from twinrun._judge.ruling import Outcome, Ruling
 from twinrun._report import Phase
@@ -87,6 +88,10 @@ def _wrong_outputs(trial: Trial) -> list[Tensor]:
         for misfit in trial.follower.misfits
         if trace.callers[misfit.source.key.site.call] is None
         and (misfit.candidate or not (has_loss or misfit.source.key in trace.fixed))
+        # A script's cache may be of another kind, and shows in what the next step makes of it.
+        and not (
+            trial.stage.taped and misfit.source.key in trace.fixed and CACHE.search(misfit.key.slot)
+        )
     ]
 
 

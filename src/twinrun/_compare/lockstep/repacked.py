@@ -22,8 +22,14 @@ BY_TOKEN = Note.BY_TOKEN(
 BY_TOKEN_WITH_CACHE = Note.BY_TOKEN(
     "one side decodes from a cache, so only each step's new tokens were compared, without float64"
 )
+FILLER = Note.BY_TOKEN("no mask told the padding, so id {} at the ends of rows was taken for it")
+UNPLACED = "the two layouts differ, and its shape does not tell where its tokens lie"
+LEFT_TO_THE_LOSS = Note.JUDGED_WHOLE(
+    "compared only through the loss, since their shapes do not tell where the tokens lie: {}"
+)
 NOTHING_SHARED = Reason.OTHER_BATCH_LAYOUT(
-    f"{OTHER_LAYOUT}, and with no loss nothing is left to compare\nGive both the same layout."
+    "the two batches have other layouts, and do not hold the same sequences of ids; with no loss "
+    "nothing is left to compare\nLook for a token that one side lacks or masks, such as the last."
 )
 
 

@@ -235,7 +235,7 @@ class Trial:
         """The modules that use a weight with no twin. It may be made of others, and so rounded."""
         pairing, candidate = self.stage.pairing, self.stage.candidate.side.structure
         linked = {name for link in pairing.tensors.values() for name in link.names}
-        found: set[str | None] = set()
+        found: list[set[str | None]] = []
         for structure, known, trace, twin in (
             (self.structure, linked, self.recording.trace, str),
             (candidate, pairing.tensors, self.follower.trace, pairing.nearest),
@@ -246,8 +246,9 @@ class Trial:
             holders = {*map(paths.parent, weights)}
             if self.scope.depth is None:
                 holders &= {call.path for call in trace.callers}
-            found.update(map(self.owners.of_module, map(twin, holders)))
-        return found
+            found.append({*map(self.owners.of_module, map(twin, holders))})
+        # In 16 bits that allowance would hide an adapter that only one side applies.
+        return found[0] & found[1] if self.precision > limits.FLOAT32 else found[0] | found[1]
 
     def plain_context(self, tensor: Tensor, floors: float) -> Context:
         """What is known without a run in float64."""

@@ -97,7 +97,11 @@ def misshapen(step: int, reference: Trace, cand: Trace, follower: Follower) -> F
     slots, ref_slots = cand.sites[first[0].site], reference.sites[first[1].site]
     for slot, twin in pair_slots(slots, ref_slots, lambda a, b: len(a) == len(b)).items():
         given = Given(f"input {twin}", ref_slots[twin], slots[slot])
-        if not given.fits:
+        # A static cache takes its mask whole, with a row for each query.
+        is_expanded = (
+            "mask" in twin and len({len(s.shape) for s in (ref_slots[twin], slots[slot]) if s}) > 1
+        )
+        if not (given.fits or is_expanded):
             return finding_in(given, step, Phase.DATA, None, "")
     return None
 

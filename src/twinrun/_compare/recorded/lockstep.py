@@ -25,6 +25,7 @@ from twinrun._compare.sides import Options, Stop, failure_finding
 from twinrun._compare.state import Given, paired_state
 from twinrun._compare.tokens.alignment import align
 from twinrun._compare.tokens.gathering import Gathering
+from twinrun._compare.tokens.stages import by_token
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.verdict import Unseen
 from twinrun._messages import Message, Note, Reason
@@ -348,12 +349,11 @@ class Replayed(Lockstep):
             self._note_repacked(trains)
             return stage.unmatched()
         stage.store.adopt(s for slots in recorded.trace.sites.values() for s in slots.values() if s)
-        stage = self._by_token(stage, (recorded.trace, candidate), tokens)
-        assert stage.tokens
-        gathering = Gathering(recorder := Recorder(stage.store), stage.tokens, 0, recalls=False)
+        found = self._layouts((recorded.trace, candidate), tokens)
+        gathering = Gathering(recorder := Recorder(stage.store), found[0], recalls=False)
         reference.show(gathering)
         gathering.finish()
-        return replace(stage, recorded=Recording(recorder.trace, recorded.run))
+        return replace(by_token(stage, found), recorded=Recording(recorder.trace, recorded.run))
 
     def _judge_repacked(self, stage: Stage) -> None:
         """Judge both tapes played freely, since the script was steered by what does not fit it."""

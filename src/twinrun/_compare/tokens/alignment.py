@@ -10,8 +10,8 @@ import numpy as np
 
 from twinrun._compare.lockstep.repacked import continues
 from twinrun._compare.lockstep.rows import split_axis
-from twinrun._compare.tokens.placement import ABSENT, Grid, Placement
-from twinrun._side import Array, Call, Key, Role, Shape, Site, Stored
+from twinrun._compare.tokens.placement import ABSENT, Grid
+from twinrun._side import Array, Call, Role, Shape, Site, Stored
 from twinrun._trace.trace import Trace
 
 _NO_TOKENS = re.compile(r"mask|pos|label|target|type|len|seq")  # in the name of an argument
@@ -29,8 +29,7 @@ class Tokens:
         positions: Its place in that sequence.
         ids: Its id, if the model takes ids.
         inherits: One side takes the earlier tokens from a cache that another step has filled.
-        by_row: For each side, the tensors whose shapes do not follow the layout. Some other length,
-            such as an encoder's, may equal the tokens' by chance.
+        filler: The id that was taken for padding, where no mask told.
     """
 
     grids: tuple[Grids, Grids]
@@ -38,25 +37,7 @@ class Tokens:
     positions: Array
     ids: Array | None = None
     inherits: bool = False
-    by_row: tuple[frozenset[Key], frozenset[Key]] = frozenset(), frozenset()
-
-    def place(self, side: int, piece: Call, key: Key, shape: Shape) -> Placement | None:
-        grid = self.grids[side][piece]
-        return grid.rows(shape) if key in self.by_row[side] else grid.place(shape)
-
-    def with_rows(self, traces: tuple[Trace, Trace], paths: Mapping[str, str]) -> "Tokens":
-        """Fill in `by_row`. `paths` gives the reference's name for the candidate's modules."""
-        first, second = (next(iter(grids.values())).tokens.shape for grids in self.grids)
-        if self.inherits or first[0] != second[0] or first[1] == second[1]:
-            return self
-        twins = {}
-        for site, slots in traces[1].sites.items():
-            twin = site._replace(path=paths.get(site.path, "\0"))
-            for slot, stored in slots.items():
-                other = traces[0].get(Key(twin, slot))
-                if stored and other and other.shape == stored.shape:
-                    twins[Key(site, slot)] = Key(twin, slot)
-        return replace(self, by_row=(frozenset(twins.values()), frozenset(twins)))
+    filler: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +45,7 @@ class _Pieces:
     """One side's ids, laid end to end."""
 
     ids: Array
-    unmasked: Array
+    unmasked: Array | None  # None if the model is given no mask
     places: Mapping[Call, Array]  # of each call's ids among them
 
     def rows(self, stitched: bool) -> list[Array]:
@@ -73,6 +54,20 @@ class _Pieces:
         if not stitched:
             return [row for place in places for row in place]
         return [*np.hstack(places)] if len(places) > 1 == len({*map(len, places)}) else []
+
+    def real(self, filler: int | None) -> Array:
+        """Tell tokens from padding: by the mask, or else as runs of `filler` at the rows' ends."""
+        if self.unmasked is not None:
+            return self.unmasked
+        real = np.ones(len(self.ids), bool)
+        for place in self.places.values():
+            pads = self.ids[place] == filler
+            edges = (
+                np.minimum.accumulate(pads, 1) | np.minimum.accumulate(pads[:, ::-1], 1)[:, ::-1]
+            )
+            # One token at the end of every row is more likely to end a sequence.
+            real[place] = ~edges | (edges.sum(1) == 1).all()
+        return real
 
 
 def _inputs(trace: Trace, call: Call) -> dict[str, Stored]:
@@ -100,11 +95,12 @@ def _streams(trace: Trace) -> Iterator[_Pieces]:
             fits = mask and len(mask.shape) == 2 and mask.shape[0] == len(piece)
             shown = np.asarray(mask.load())[:, -piece.shape[1] :] if mask and fits else None
             has_mask = shown is not None and shown.shape == piece.shape
-            unmasked.append(np.ravel(shown != 0) if has_mask else np.ones(piece.size, bool))
+            unmasked += [np.ravel(shown != 0)] if has_mask else []
             ids.append(piece.ravel())
             places[call] = start + np.arange(piece.size).reshape(piece.shape)
             start += piece.size
-        yield _Pieces(np.concatenate(ids), np.concatenate(unmasked), places)
+        masks = np.concatenate(unmasked) if len(unmasked) == len(ids) else None
+        yield _Pieces(np.concatenate(ids), masks, places)
 
 
 def align(reference: Trace, candidate: Trace, may_inherit: bool = False) -> Tokens | None:
@@ -121,27 +117,28 @@ def align(reference: Trace, candidate: Trace, may_inherit: bool = False) -> Toke
             common = min(first[0].shape[1], second[0].shape[1])
             ends = ([row[-common:] for row in side.rows(False)] for side in sides)
             return _numbered(sides, [*zip(*ends, strict=True)], width - common)
-        for rows in _readings(sides):
+        for filler, rows in _readings(sides):
             if pairs := _matched(sides, *rows):
-                return _numbered(sides, pairs)
+                return replace(_numbered(sides, pairs), filler=filler)
     return None
 
 
-def _readings(sides: Sequence[_Pieces]) -> Iterator[list[list[Array]]]:
+def _readings(sides: Sequence[_Pieces]) -> Iterator[tuple[int | None, list[list[Array]]]]:
     """Give the ways to read both sides' rows without their padding, the likeliest first."""
     edges = Counter(
         int(side.ids[place]) for side in sides for row in side.rows(False) for place in row[[0, -1]]
     )
     fillers = [None, *(filler for filler, _ in edges.most_common(3))]
-    for masks, filler in product((True, False), fillers):
-        real = [(side.ids != filler) & (side.unmasked | (not masks)) for side in sides]
-        for stitched in (
-            product((True, False), repeat=2) if len({r.sum() for r in real}) < 2 else ()
-        ):
-            yield [
-                [row[kept[row]] for row in side.rows(joins) if kept[row].any()]
-                for side, kept, joins in zip(sides, real, stitched, strict=True)
-            ]
+    for filler in fillers:
+        real = [side.real(filler) for side in sides]
+        for stitched in product((True, False), repeat=2) if real[0].sum() == real[1].sum() else ():
+            yield (
+                filler,
+                [
+                    [row[kept[row]] for row in side.rows(joins) if kept[row].any()]
+                    for side, kept, joins in zip(sides, real, stitched, strict=True)
+                ],
+            )
 
 
 def _matched(

@@ -4,18 +4,16 @@ A module's calls on the pieces of a step become one call, and each of its tensor
 row for each token. Both sides are shown so, and lockstep then compares them as it does any others.
 """
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from twinrun._compare.lockstep.calls import Calls
 from twinrun._compare.lockstep.hooks import Listener
-from twinrun._compare.tokens.alignment import Tokens
+from twinrun._compare.tokens.kinds import Kind, Layout
 from twinrun._compare.tokens.placement import Placement
 from twinrun._judge.distance import is_float
 from twinrun._side import (
@@ -33,8 +31,6 @@ from twinrun._side import (
     Site,
     Snapshot,
 )
-
-_CACHE = re.compile(r"cache|past|layers\.\d")  # in the name of a tensor inside an object
 
 
 class ByToken(Calls):
@@ -56,6 +52,7 @@ class _Gathered:
 
     seen: Seen
     by_token: dict[str, bool]
+    waits: bool  # for the last piece
     arrays: dict[str, Array] = field(default_factory=dict)
     missing: dict[str, Array] = field(default_factory=dict)
     answer: Mapping[str, Array | None] | None = None
@@ -79,11 +76,10 @@ class _Gathered:
 class Gathering(Listener):
     """A hook that gathers one side's tensors for `hook`, and scatters its replacements."""
 
-    def __init__(self, hook: Hook, tokens: Tokens, side: int, recalls: bool) -> None:
+    def __init__(self, hook: Hook, layout: Layout, recalls: bool) -> None:
         super().__init__(recalls=recalls)
-        self._hook, self._grids = hook, tokens.grids[side]
-        self._last = [call for call in self._grids if call.path == next(iter(self._grids)).path][-1]
-        self._place = partial(tokens.place, side)
+        self._hook, self._layout, self._grids, tokens = hook, layout, layout.grids, layout.tokens
+        self._last = [*self._grids][-1]
         self._totals = {True: len(tokens.sequences), False: int(tokens.sequences[-1]) + 1}
         self._pieces: dict[Call | None, Call] = {}  # the latest to begin inside each call
         self._piece_of: dict[Call, Call | None] = {}
@@ -116,37 +112,34 @@ class Gathering(Listener):
         name, piece = self._names[site.call], self._piece_of[site.call]
         assert name
         joined = Site(site.role, *name)
-        gathered, is_result = self._sites.get(joined), _is_result(site, seen)
+        gathered = self._sites.get(joined)
         placed = self._placed(site, seen, piece, gathered) if piece else {}
         if gathered is None:
-            shown = Seen({}, self._names[seen.caller], gradients_on=seen.gradients_on)
+            kinds = self._layout.kinds
+            late = frozenset(slot for slot in placed if kinds.get(Key(site, slot)) is Kind.LAST)
+            fixed = late | seen.fixed.intersection(placed)
+            shown = Seen({}, self._names[seen.caller], fixed=fixed, gradients_on=seen.gradients_on)
             by_token = {slot: placement.by_token for slot, (_, placement) in placed.items()}
-            shown = replace(shown, fixed=seen.fixed.intersection(placed))
-            gathered = self._sites[joined] = _Gathered(shown, by_token)
+            gathered = self._sites[joined] = _Gathered(shown, by_token, waits=bool(late))
         if not (seen.again or gathered.is_shown):
-            # A result for each row, such as a recurrent state, is the last piece's.
-            goes_on = is_result and site.call in self._grids and site.call != self._last
-            self._gather(joined, gathered, placed, goes_on)
+            self._gather(joined, gathered, placed, gathered.waits and piece != self._last)
         return {
             slot: placement.put(array, whole[placement.numbers])
             for slot, (array, placement) in placed.items()
             if (whole := (gathered.answer or {}).get(slot)) is not None
-            if placement.by_token or (site.call == name and not is_result)
-            if whole.shape[1:] == placement.take(array).shape[1:]
+            if whole.shape[1:] == placement.trailing(array.shape)
         }
 
     def _placed(
         self, site: Site, seen: Seen, piece: Call, earlier: _Gathered | None
     ) -> dict[str, tuple[Array, Placement]]:
         """Place a site's tensors. Masks, positions and labels are meant to differ by layout."""
-        found, is_result = {}, _is_result(site, seen)
+        found, is_result = {}, site.role is Role.OUTPUT and seen.caller is None
         for slot, array in seen.arrays.items():
             if array is None or not (is_float(array.dtype) or is_result):
                 continue
-            if slot in seen.fixed and _CACHE.search(slot):
-                continue  # what it holds follows the layout, and shows in the next piece
             if earlier is None:
-                placement = self._place(piece, Key(site, slot), array.shape)
+                placement = self._layout.place(piece, Key(site, slot), array.shape)
             elif slot not in earlier.by_token:
                 continue
             elif earlier.by_token[slot]:
@@ -189,23 +182,18 @@ class Gathering(Listener):
                 self._gather(site, gathered, {})
 
 
-def _is_result(site: Site, seen: Seen) -> bool:
-    return site.role is Role.OUTPUT and seen.caller is None
-
-
 @dataclass(frozen=True)
 class Gathered:
-    """A side whose runs are shown token by token. `index` is 0 for the reference."""
+    """A side whose runs are shown token by token."""
 
     side: Side
-    tokens: Tokens
-    index: int
+    layout: Layout
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.side, name)
 
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run:
-        gathering = Gathering(hook, self.tokens, self.index, self.side.traits.backward)
+        gathering = Gathering(hook, self.layout, self.side.traits.backward)
         run = self.side.run(step, state, batch, plan, gathering)
         gathering.finish()
         return replace(run, segments=None)

@@ -20,14 +20,19 @@ class Placement:
     by_token: bool = True
 
     def _leading(self, array: Array) -> Array:
-        return np.moveaxis(array, self.axes, range(len(self.axes)))
+        rest = (axis for axis in range(array.ndim) if axis not in self.axes)
+        return array.transpose(*self.axes, *rest) if self.axes else array[None]
+
+    def trailing(self, shape: Shape) -> Shape:
+        """Give the shape of what one token or sequence has."""
+        return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
 
     def take(self, array: Array) -> Array:
         return self._leading(np.asarray(array))[self.index]
 
     def put(self, array: Array, values: Array) -> Array:
         """Give a copy of `array` that has `values`, and keeps its own padding."""
-        result = np.array(array, values.dtype)
+        result = np.array(array, max(array.dtype, values.dtype, key=lambda dtype: dtype.itemsize))
         self._leading(result)[self.index] = values
         return result
 

@@ -8,10 +8,9 @@ from twinrun._compare import paths
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import Stage
-from twinrun._compare.tokens.alignment import Tokens
 from twinrun._compare.tokens.gathering import ByToken, Gathered
+from twinrun._compare.tokens.kinds import Kind, Layout
 from twinrun._judge.distance import is_float
-from twinrun._judge.verdict import Unseen
 from twinrun._side import Array, Key, Plan, Role, Side, Site, Stored
 from twinrun._trace.store import Store, Unkept
 from twinrun._trace.trace import Trace
@@ -40,26 +39,21 @@ def survey(stage: Stage) -> tuple[Trace, Trace] | None:
     return None if failed else (reference.trace, candidate.trace)
 
 
-def by_token(stage: Stage, tokens: Tokens) -> Stage:
+def by_token(stage: Stage, layouts: tuple[Layout, Layout]) -> Stage:
     reference, candidate = (
-        replace(runner, side=cast(Side, Gathered(runner.side, tokens, index)))
-        for index, runner in enumerate((stage.reference, stage.candidate))
+        replace(runner, side=cast(Side, Gathered(runner.side, layout)))
+        for runner, layout in zip((stage.reference, stage.candidate), layouts, strict=True)
     )
     stage = replace(stage, reference=reference, candidate=candidate, remembered=None, stats={})
-    return replace(stage, calls=ByToken, repacked=True, draws={}, tokens=tokens)
+    return replace(stage, calls=ByToken, repacked=True, draws={}, tokens=layouts[0].tokens)
 
 
-def unplaced(traces: tuple[Trace, Trace], tokens: Tokens) -> Iterator[Unseen]:
-    """List the model's results whose shapes do not tell where the tokens lie."""
-    for side, trace in enumerate(traces):
-        for call in (call for call in tokens.grids[side] if trace.callers[call] is None):
-            site = Site(Role.OUTPUT, *call)
-            for slot, stored in trace.sites.get(site, {}).items():
-                is_result = stored and Key(site, slot) not in trace.fixed
-                if (
-                    stored
-                    and is_result
-                    and not tokens.place(side, call, Key(site, slot), stored.shape)
-                ):
-                    why = "the two layouts differ, and its shape does not tell where its tokens lie"
-                    yield Unseen(paths.join("output", slot), why)
+def unplaced(traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]) -> Iterator[str]:
+    """Name the model's results whose shapes do not tell where the tokens lie."""
+    for trace, layout in zip(traces, layouts, strict=True):
+        call = next(iter(layout.grids))
+        site = Site(Role.OUTPUT, *call)
+        for slot, stored in trace.sites.get(site, {}).items():
+            is_cache = layout.kinds.get(key := Key(site, slot)) is Kind.CACHE
+            if stored and not (is_cache or layout.place(call, key, stored.shape)):
+                yield paths.join("output", slot)
