@@ -157,6 +157,21 @@ def test_a_merged_adapter():
     finds(of(), of("merge_and_unload", scale=1.0), place, steps=1)
 
 
+def test_a_small_adapter_that_is_merged_in_16_bits():
+    def adapted(model):
+        def forward(self, x):
+            return self.base(x) + self.low(x)
+
+        low = nn.Linear(16, 4, bias=False)
+        low.weight.data = model.head.weight.detach() * 0.02
+        model.head = Apply(forward, base=model.head, low=low)
+
+    def merged(model):
+        model.head.weight.data *= 1.02
+
+    quiet(narrow(edited(inference(), adapted)), narrow(edited(inference(), merged)))
+
+
 def test_an_adapter_that_was_left_out_is_found_in_16_bits():
     def adapted(model):
         model.head = Apply(

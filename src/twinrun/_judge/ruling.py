@@ -63,6 +63,7 @@ class Context:
     terms: int = 1
     floors: float = limits.KERNEL_FLOORS
     rounded_constants: bool = False
+    weights_floor: Norms | None = None  # how far rounding the module's weights alone moves it
     partly_upcasted: bool = False
     update_units: float = 0  # what one side's rounded settings cost, in units of the change
     swept: bool = False  # the elements may be separate trials of one function
@@ -198,9 +199,8 @@ def _judge_formula(
         drawn = line(size.at_least(context.scale()))
     if context.rounded_constants:
         plausible = floor.at_most(size * (limits.PLAUSIBLE_UNITS * limits.FLOAT32))
-        drawn = drawn.at_least(
-            plausible.at_least(size * context.precision) * limits.CONSTANT_FLOORS
-        )
+        plausible = plausible.at_least(context.weights_floor or size * context.precision)
+        drawn = drawn.at_least(plausible * limits.CONSTANT_FLOORS)
     ruling = replace(ruling, formula_error=gap.relative, formula_line=ratio(drawn.rms, size.rms))
     if not gap.misplaced and gap.error.times(drawn) <= 1:
         return ruling

@@ -50,13 +50,20 @@ def find(
         lone: The weights that only one side has, in the reference's modules.
     """
     stage, by_holder = first.trial.stage, defaultdict(list)
-    for given in (given for given in wrong if given.fits):
-        by_holder[paths.parent(given.name)].append(given)
     restructured = {*map(paths.parent, lone), *_called_on_one_side(first.trial)}
+    around, names = (
+        {o for path in restructured for o in paths.outwards(path)},
+        {g.name for g in wrong},
+    )
+    for given in state.paired_state(stage.reference.state, own, stage.pairing):
+        # Merging a small adapter moves a 16-bit weight by hardly more than its rounding.
+        is_merged = paths.parent(paths.parent(given.name)) in around and _differs_in_one_type(given)
+        if given.fits and (given.name in names or is_merged):
+            by_holder[paths.parent(given.name)].append(given)
     blamed = {f.owner for f in first.faults if f.phase is Phase.FORWARD and f.owner is not None}
     suspects = [holder for holder in by_holder if {*by_holder, *blamed} - {holder} or restructured]
     permuted = {holder: _permutations(stage.pairing, by_holder[holder]) for holder in suspects}
-    beside = {h for h in suspects if any(_within(r, paths.parent(h)) for r in restructured)}
+    beside = {h for h in suspects if paths.parent(h) in around}
     stage = replace(stage, candidate=replace(stage.candidate, state=own))
     if not all(h in beside or permuted[h] for h in suspects) and not _outputs_agree(stage):
         suspects = [holder for holder in suspects if holder in beside or permuted[holder]]
@@ -68,16 +75,17 @@ def find(
         return None
     weights = frozenset(given.name for holder in holders for given in by_holder[holder])
     links = {name: link for holder in holders for name, link in permuted[holder].items()}
-    around = {*map(paths.parent, holders)}
-    holders |= {path for path in map(paths.parent, lone) if path and paths.parent(path) in around}
+    units = {*map(paths.parent, holders)}
+    holders |= {path for path in map(paths.parent, lone) if path and paths.parent(path) in units}
     pairing = _unpaired(stage.pairing, holders, weights, links)
     aligned = state.align_state(stage.reference.state, own, pairing, first.trial.structure)
     stage = replace(stage, candidate=replace(stage.candidate, state=aligned), pairing=pairing)
     return Conversion(replace(stage, draws={}), weights)
 
 
-def _within(path: str, outer: str) -> bool:
-    return outer in paths.outwards(path)
+def _differs_in_one_type(given: Given) -> bool:
+    types = {stored.dtype for stored in (given.reference, given.candidate) if stored}
+    return not given.identical and len(types) == 1
 
 
 def _called_on_one_side(trial: Trial) -> set[str]:

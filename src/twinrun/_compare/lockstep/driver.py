@@ -157,7 +157,11 @@ class Lockstep(TwoSides):
         `own` is the state with which the candidate came.
         """
         wrong, (lone, others) = self._starts_apart, self._unpaired.weights()
-        if not wrong or self._candidate.traits.exact or first.trial.stage.repacked:
+        if (
+            not (wrong or first.faults)
+            or self._candidate.traits.exact
+            or first.trial.stage.repacked
+        ):
             return first
         lone += [paths.join(self._pairing.nearest(paths.parent(n)), paths.last(n)) for n in others]
         if (found := converted.find(first, own, wrong, lone)) is None:

@@ -13,8 +13,9 @@ from twinrun._compare.lockstep.hooks import Feeder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import plan_for
 from twinrun._compare.lockstep.trial import Tensor, Trial
+from twinrun._compare.state import distance_between
 from twinrun._judge import limits
-from twinrun._judge.distance import Distance, distance, is_float
+from twinrun._judge.distance import Distance, Norms, distance, is_float
 from twinrun._report import Phase
 from twinrun._side import (
     BESIDE,
@@ -181,6 +182,26 @@ class Float64Runs:
         return owners.reference_stats(self._exact.run.stats), owners.candidate_stats(
             self._twin.run.stats
         )
+
+    @cached_property
+    def _with_rounded_weights(self) -> Recording:
+        trial = self._trial
+
+        def move(number: int, values: Array) -> Array:
+            if number < len(trial.fed):
+                return values
+            noise = np.random.default_rng(number).uniform(-1, 1, values.shape)
+            moved: Array = values * (1 + trial.precision * noise)
+            return moved
+
+        wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
+        return run_in_float64(trial, wanted, move)
+
+    def weights_floor(self, comparison: Comparison) -> Norms | None:
+        """Measure what rounding converted weights may cost. A residual stream has no part in it."""
+        moved = self._read(comparison, self._with_rounded_weights)
+        found = distance_between(self.reference(comparison), moved)
+        return found.error if found else None
 
     def _read(self, comparison: Comparison, recording: Recording) -> Stored | None:
         # Routing that depends on the values can come out in another shape.

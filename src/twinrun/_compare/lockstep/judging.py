@@ -193,7 +193,11 @@ def _context(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> 
         constants = any(
             a.constants != b.constants for a, b in zip(reference, candidate, strict=True)
         )
-        constants |= not trial.with_converted_weights.isdisjoint(owners)
+        if not trial.with_converted_weights.isdisjoint(owners):
+            is_coarse = trial.precision > limits.FLOAT32 and tensor.phase is Phase.FORWARD
+            if is_coarse and not isinstance(wide, Float64Segments):
+                context = replace(context, weights_floor=wide.weights_floor(tensor.comparison))
+            constants = True
     partly = any(stats.not_upcasted for stats in (*reference, *candidate))
     return replace(context, rounded_constants=constants, partly_upcasted=partly)
 

@@ -216,7 +216,7 @@ class Replayed(Lockstep):
         if is_first and not number and (doubt := self._unseeded.of_weights(model)):
             self._doubts.append(doubt)
             model, beside.findings = [], []
-        if is_first and not resumed and model:
+        if is_first and not resumed and (model or any(self._unpaired.weights())):
             self._keep_start(start, model)
         findings = start.model_findings(model, resumed, origin)
         if optimizer and not any(phase is Phase.UPDATE for phase, _ in self._findings):
