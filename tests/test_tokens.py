@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import Apply, case, edited, finds, inference, places, quiet, undecided
+from helpers import Apply, case, edited, finds, fn, inference, places, quiet, seq, undecided
 from llamas import GPT, gpt_case, llama, llama_case
 from torch import nn
 from torch.nn import functional as F
@@ -171,6 +171,36 @@ def test_a_number_among_the_results_is_compared():
 
     finds(edited(gpt_case(), counting), "left-padded", ("forward", ""))
     quiet(llama_case(loss=None, optimizer=None), "packed", steps=1)
+
+
+def test_what_a_layer_leaves_in_a_cache_object_is_its_output():
+    def spoiling(model):
+        def spoil(module, args, kwargs, output):
+            cache = next(value for value in kwargs.values() if hasattr(value, "layers"))
+            cache.layers[1].keys = cache.layers[1].keys * 1.001
+
+        model.model.layers[1].self_attn.register_forward_hook(spoil, with_kwargs=True)
+
+    base = llama_case(loss=None, optimizer=None)
+    report = twinrun.compare(base, edited(base, spoiling), steps=1)
+    assert places(report)[0] == ("forward", "model.layers.1.self_attn")
+    assert "what it leaves in cache.layers.1.keys" in str(report)
+
+
+def test_tensors_in_a_registered_pytree_are_boundaries():
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    torch.utils._pytree.register_pytree_node(
+        Box, lambda box: ([box.content], None), lambda items, _: Box(*items)
+    )
+
+    def of(factor):
+        ends = {"pack": fn(lambda x: Box(x * factor)), "unpack": fn(lambda box: box.content)}
+        return case(model=lambda: seq(a=nn.Linear(8, 4), **ends))
+
+    finds(of(1), of(1.001), ("forward", "pack"))
 
 
 def test_an_encoder_whose_length_is_the_decoders():

@@ -1,10 +1,10 @@
-"""Tensors inside tuples, lists, dicts, dataclasses and model outputs."""
+"""Tensors inside tuples, lists, dicts, dataclasses, model outputs and registered pytrees."""
 
 import copy
 import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Trees:
     module: type
     is_plain: Callable[[Any], bool]
     to_array: Callable[[Any], Array | None]
+    registered: Container[type] = ()  # the framework's pytree nodes
 
     def _children(self, value: Any) -> list[tuple[Any, Any]]:
         if isinstance(value, (_ATOMS, self.tensor)):
@@ -47,6 +48,8 @@ class Trees:
             return list(value.items())
         if dataclasses.is_dataclass(value) and not isinstance(value, (_OPAQUE, self.module)):
             return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+        if type(value) in self.registered and not is_cache(value):
+            return self._attributes(value)
         return []
 
     def leaves(self, value: Any, slot: str = "", everything: bool = False) -> list[Leaf]:
@@ -158,6 +161,11 @@ def _positional_names(forward: Any) -> tuple[str, ...]:
     except (TypeError, ValueError):
         return ()
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is an object that every layer is handed, and keeps its keys and values in."""
+    return "Cache" in type(value).__name__
 
 
 def _is_data(value: Any) -> bool:

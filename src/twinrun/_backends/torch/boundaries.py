@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._backends.shared.patching import patched
+from twinrun._backends.shared.trees import is_cache
 from twinrun._backends.torch import arrays, devices, private, sharding, trees
-from twinrun._backends.torch.attributes import Attributes
+from twinrun._backends.torch.attributes import LeftBehind, in_attributes, in_cache
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.engines.base import Invocation, TorchEngine
 from twinrun._backends.torch.job import Job
@@ -60,6 +61,7 @@ class Boundaries:
         self._latest: tuple[Tensor, int, Array] | None = None
         self._relaid = Relaid()
         self._hooks = ExitStack()
+        self._cache_writes = 0
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -119,7 +121,11 @@ class Boundaries:
         inputs = self._hook(Site(Role.INPUT, *call), leaves, values, again)
         versions = {key: private.version(tensor) for key, tensor in inputs.items()}
         before = [private.version(leaf.value) for leaf in leaves if context.plan.inputs_after]
-        kept = Attributes(module) if self._job.shows_attributes and not path else None
+        shows_attributes = self._job.shows_attributes and not path
+        kept = LeftBehind(partial(in_attributes, module)) if shows_attributes else None
+        cache = next(filter(is_cache, (*args, *kwargs.values())), None) if path else None
+        cached = None if cache is None else LeftBehind(partial(in_cache, cache))
+        writes = self._cache_writes
         undo: trees.Undo = []
         context.calls.append(call)
         try:
@@ -143,6 +149,9 @@ class Boundaries:
                 if self._job.function and not (path or self._job.infers):
                     after = self._inputs_not_returned(leaves, inputs, results)
                 leaves = [*results, *after, *(kept.changed() if kept else ())]
+                if cached and writes == self._cache_writes:  # the innermost writer answers for it
+                    leaves += (written := cached.changed())
+                    self._cache_writes += bool(written)
                 values = self._read(leaves)
             outputs = self._hook(Site(Role.OUTPUT, *call), leaves, values, again)
             output = trees.swap(output, outputs) if outputs else output

@@ -13,6 +13,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.fx.graph_module import _format_import_block
 from torch.package.importer import sys_importer
+from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -26,6 +27,7 @@ __all__ = ["TorchDispatchMode"]
 
 Operator = torch._ops.OpOverload
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+PYTREE_NODES = _pytree.SUPPORTED_NODES  # by type; it gains those that are registered later
 _COMPILER_CONFIGS = [
     f"torch.{n}.config" for n in ("compiler", "_dynamo", "_functorch", "_inductor")
 ]

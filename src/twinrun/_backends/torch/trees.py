@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from twinrun._backends.shared.trees import MAX_NESTING, Leaf, Trees, Undo, copied
-from twinrun._backends.torch import arrays
+from twinrun._backends.torch import arrays, private
 from twinrun._side import Array
 
 __all__ = ["MAX_NESTING", "Leaf", "Undo", "copied"]
@@ -18,7 +18,7 @@ def _to_array(tensor: Tensor) -> Array | None:
     return None if plain is None else arrays.to_array(plain)
 
 
-_TREES = Trees(Tensor, nn.Module, arrays.is_plain, _to_array)
+_TREES = Trees(Tensor, nn.Module, arrays.is_plain, _to_array, private.PYTREE_NODES)
 leaves, lists, of_batch, of_call = _TREES.leaves, _TREES.lists, _TREES.of_batch, _TREES.of_call
 read, read_all, swap, unswap = _TREES.read, _TREES.read_all, _TREES.swap, _TREES.unswap
 tensors: Callable[[Any], Iterator[Tensor]] = _TREES.tensors

@@ -64,6 +64,8 @@ def subject(tensor: Tensor) -> str:
             return f"{paths.last(path)} after the step"
         return f"the optimizer's {slot} for {path}" if slot else f"the change to {path}"
     side = "input" if VALUE_OF.get(role, role) is Role.INPUT else "output"
+    if slot.endswith(AFTERWARDS) and path:
+        return f"what it leaves in {slot.removesuffix(AFTERWARDS)}"
     if slot.endswith(AFTERWARDS):
         return f"the model's {slot if slot.startswith(ATTRIBUTE) else f'input {slot}'}"
     named = side if slot in ("", "input", "x") else _with_slot(side, slot)
