@@ -226,7 +226,9 @@ def test_a_folded_refactor_is_judged_by_its_outputs():
         del model.norm
         return model
 
-    assert "only outputs" in str(quiet(base, inference(model=lambda: folded(1e-5), batch=images)))
+    assert "taken as converted" in str(
+        quiet(base, inference(model=lambda: folded(1e-5), batch=images))
+    )
     assert twinrun.compare(base, inference(model=lambda: folded(1e-4), batch=images)).findings
 
 

@@ -33,6 +33,13 @@ def test_diff_finds_where_light_traces_part_sharply(scripts, fault, phase):
     assert findings[-1]["step"] == 0
 
 
+def test_a_slow_parting_gets_a_note(scripts):
+    creeps = LATE % "optimizer.param_groups[0]['lr'] = 1e-2 * (1 + 1e-7 * 1.5**step)"
+    scripts.record(LONG, trace="a", options=["--light"])
+    scripts.record(LONG, SPLIT_MATMUL, creeps, trace="b", options=["--light"])
+    scripts.answer("diff", "a", "b").finds((0, "forward", ""), words="with no sharp jump")
+
+
 KEEP = "--light", "--keep-spike", "spike"
 
 

@@ -184,3 +184,39 @@ def test_a_trace_of_tensor_parallelism_is_a_reference(ranks):
     ranks.on(1).replay(LLAMA).agrees()
     wrong = ranks.replay(LLAMA, "model.model.norm.variance_epsilon = 1e-4")
     assert first(wrong) == ("forward", "model.norm")
+
+
+GRADIENTS_ELSEWHERE = """
+    model = nn.Sequential(nn.Embedding(20, 8), nn.LayerNorm(8), nn.Linear(8, 20))
+    optimizer_of = lambda weights: torch.optim.SGD(weights, 0.1, 0.9, foreach=False)
+    share = wrap = lambda whole: whole
+    loss_of = lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten())
+    batch = lambda step: torch.randint(20, (2, 3, 6), generator=torch.Generator().manual_seed(step))
+    if ranks > 1:
+        from torch.distributed.tensor import Replicate, Shard, parallel
+        plan = {
+            "0": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+            "1": parallel.SequenceParallel(use_local_output=True),
+            "2": parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+        }
+        parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+"""
+
+
+def test_gradients_that_lie_otherwise_than_their_weights(ranks):
+    ranks.against(GRADIENTS_ELSEWHERE).agrees()
+    assert first(ranks.replay(GRADIENTS_ELSEWHERE, "model[1].eps = 1e-4")) == ("forward", "1")
+    assert "Record one process" in ranks.record(GRADIENTS_ELSEWHERE, trace="t", status=3).stderr
+
+
+def test_a_stage_whose_whole_model_is_still_in_memory(ranks):
+    staged = """
+        model = whole = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in "ab"))
+        share = wrap = lambda whole: whole
+        if ranks > 1:
+            from torch.distributed import pipelining
+            stage = pipelining.PipelineStage(model := whole[rank], rank, 2, torch.device("cpu"))
+            schedule = pipelining.Schedule1F1B(stage, 3, loss_of)
+            backward = lambda x, y: schedule.step(target=y) if rank else schedule.step(x)
+    """
+    ranks.against(staged).agrees()

@@ -279,3 +279,11 @@ def test_nnpack_and_the_global_hooks_can_be_read():
         assert not private.nnpack_enabled()
     with nn.modules.module.register_module_forward_hook(print):
         assert any(print in hooks.values() for hooks in private.global_hooks().values())
+
+
+def test_what_a_pipeline_and_a_pytree_are_known_by():
+    pipelining = pytest.importorskip("torch.distributed.pipelining")
+    for name in ("_prepare_forward_infra", "_prepare_backward_infra", "forward_one_chunk"):
+        assert hasattr(pipelining.PipelineStage, name)
+    assert torch.distributed._functional_collectives.AsyncCollectiveTensor.trigger_wait
+    assert tuple in private.PYTREE_NODES

@@ -97,8 +97,8 @@ class Note(_Code):
     WEIGHTS_COPIED = "weights-copied"
     WEIGHTS_NOT_COPIED = "weights-not-copied"
     # What was run
-    JUDGED_WHOLE = "judged-whole"
     BY_TOKEN = "by-token"
+    JUDGED_WHOLE = "judged-whole"
     FORWARD_ONLY = "forward-only"
     LEFT_OUT = "left-out"
     RUN_CHANGED = "run-changed"

@@ -6,14 +6,13 @@ tests/test_torch_private.py pins each name.
 
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinrun._side import Shard
-
-_SHAPE_INFERENCE = ("_prepare_forward_infra", "_prepare_backward_infra")
 
 
 def _is_a(thing: object, module: str, name: str) -> bool:
@@ -35,12 +34,25 @@ def awaited(pending: Any) -> Tensor:
     return values
 
 
-def is_inferring_shapes() -> bool:
-    """Whether a pipeline is calling its stage on made-up inputs, before its first microbatch."""
+def _is_inside(*functions: str) -> bool:
     if "torch.distributed.pipelining" not in sys.modules:
         return False
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_name in _SHAPE_INFERENCE for frame in frames)
+    return any(frame.f_code.co_name in functions for frame, _ in traceback.walk_stack(None))
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline is calling its stage on made-up inputs, before its first microbatch."""
+    return _is_inside("_prepare_forward_infra", "_prepare_backward_infra")
+
+
+def is_calling_a_stage() -> bool:
+    return _is_inside("forward_one_chunk")
+
+
+def with_unplaced_gradients(weights: Iterable[Any]) -> list[Any]:
+    """List the weights whose gradients lie otherwise, as the partial sums of a norm's may."""
+    sharded = (weight for weight in weights if is_sharded(weight) and is_sharded(weight.grad))
+    return [weight for weight in sharded if weight.grad.placements != weight.placements]
 
 
 def unwraps(tensor: Tensor) -> bool:

@@ -12,14 +12,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twinrun._compare import paths, state
+from twinrun._compare.blackbox.outer import OUTER, Means, Outer, settle
+from twinrun._compare.blackbox.scores import scores_behind
 from twinrun._compare.converted_weights import Link, find_permutation
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.follower import Comparison, Scope
 from twinrun._compare.lockstep.stage import Stage
-from twinrun._compare.lockstep.trial import Trial
+from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.pairing import Pairing
 from twinrun._compare.state import Given, distance_between
+from twinrun._graph import Float64
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
 from twinrun._messages import Message, Note
@@ -149,6 +152,15 @@ def _unpaired(
         elif wrapper not in taken and paths.last(wrapper) == paths.last(path):
             modules[path] = wrapper
     return replace(pairing, modules=modules, tensors=tensors | links)
+
+
+def judge_scores(stage: Stage) -> list[Tensor] | None:
+    """Judge the floats behind the model's integers, where a converted layer makes them."""
+    scores = scores_behind(Outer(stage, stage.record(OUTER)).trial)
+    if scores.unseen or not scores.stage:
+        return None
+    outer = Outer(scores.stage, scores.stage.record(OUTER))
+    return settle(outer, Means(Float64.ROUNDED, has_own_weights=True), ())
 
 
 def note(result: Result, weights: Collection[str]) -> Message:

@@ -25,7 +25,7 @@ from twinrun._compare.tokens.kinds import Layout, layouts
 from twinrun._compare.tokens.stages import by_token, survey, unplaced
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
-from twinrun._judge.ruling import Outcome
+from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._judge.verdict import Unseen
 from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
@@ -335,10 +335,19 @@ class Lockstep(TwoSides):
             return
         trace, seen = trial.recording.trace, {tensor.key.site for tensor in trial.tensors}
         outermost = (call for call, caller in trace.callers.items() if caller is None)
-        for call in (inner for outer in outermost for inner in scores.behind(trace, outer)):
-            if Site(Role.OUTPUT, *call) not in seen:
-                why = "its output has no twin, and the integers made of it can hide an error"
-                self._miss(Unseen(call.path, why))
+        hidden = (inner for outer in outermost for inner in scores.behind(trace, outer))
+        lone = [call for call in hidden if Site(Role.OUTPUT, *call) not in seen]
+        judged = converted.judge_scores(trial.stage) if lone and self._converted else None
+        if any(tensor.ruling.outcome in GUILTY for tensor in judged or ()):
+            text = f"the scores behind its integers differ: check {some(sorted(self._converted))}"
+            self._add(
+                Finding(step=trial.stage.step, phase=Phase.FORWARD, where="", details=(text,))
+            )
+        if judged is not None and all(t.ruling.outcome is not Outcome.UNDECIDED for t in judged):
+            return
+        for call in lone:
+            why = "its output has no twin, and the integers made of it can hide an error"
+            self._miss(Unseen(call.path, why))
 
     def _placed(self, fault: Fault) -> list[Finding]:
         parts = stretches.placed(converted.with_weights_named(fault, self._converted))

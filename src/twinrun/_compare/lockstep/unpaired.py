@@ -39,7 +39,10 @@ class Unpaired:
         used = {name for link in pairing.tensors.values() for name in link.names} | {
             *pairing.retied
         }
-        taken = set(pairing.modules.values())
+        staged = (
+            path for path in reference.modules if paths.join(PARTIAL, path) in candidate.modules
+        )
+        taken = {*pairing.modules.values(), *staged}
         self._modules = (
             [path for path in _trained(reference) if path not in taken],
             [path for path in _trained(candidate) if path not in pairing.modules],

@@ -71,7 +71,8 @@ class Joined:
     def loss_shares(self) -> list[float]:
         """The ranks' losses may average or add up. A pipeline averages its microbatches too."""
         traces = [s.trace for s in self.steps if Site(Role.TOTAL_LOSS) in s.trace.sites]
-        passes = sum(site.role is Role.LOSS for trace in traces for site in trace.sites)
+        roots = (t.get(Key(site)) for t in traces for site in t.sites if site.role is Role.LOSS)
+        passes = sum(bool(root and not root.shape) for root in roots)
         return [1 / max(count, 1) for count in [passes] * bool(self.names) + [len(traces), 1]]
 
     def shard(self, name: str, rank: int) -> Shard | None:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from twinrun._compare import paths
@@ -55,6 +55,10 @@ _OTHER_BITS = Ruling(Outcome.UNDECIDED)
 _NO_VERDICT = (
     "bits alone cannot tell rounding from a bug: record step {0} in full (--steps {0}:{1}), and "
     "replay the other script against it"
+)
+_DRIFTS = (
+    "the norms first lie a thousandth apart at step {}, with no sharp jump: that is drift, or a "
+    "fault in the steps just before"
 )
 
 
@@ -159,11 +163,10 @@ def _placed(text: str) -> Name:
     return Name(name.phase, where, tensor)
 
 
-def _write_losses(table: ResultsTable, reference: Reader, candidate: Reader, offset: int) -> None:
-    """Light traces go on after their first difference. They keep a loss's size, not its sign."""
+def _write_losses(table: ResultsTable, steps: Iterator[tuple[int, Prints, Prints]]) -> None:
+    """A light trace keeps a loss's size, not its sign."""
     name = print_name(Phase.LOSS, "loss", "", 0)
-    own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
-    for number, ref, cand in _in_step(_steps(reference), own_steps, Counter()):
+    for number, ref, cand in steps:
         if name in ref and name in cand:
             table.add_loss(number, ref[name].norm, cand[name].norm)
 
@@ -238,8 +241,12 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
                 _finding(number, first, ref.get(first), cand.get(first)),
             )
             others = "the comparison ends at the first difference"
-            if sharp := _sharp_finding(reference, candidate, offset, ignore, number):
-                findings, others = (sharp, *findings), "after the first difference only norms count"
+            steps = partial(_light_steps, reference, candidate, offset, ignore)
+            if sharp := parting.sharpest(steps(), number):
+                findings = _sharp_finding(sharp), *findings
+                others = "after the first difference only norms count"
+            elif (apart := parting.first_apart(steps()) or 0) > number:
+                notes.append(Note.BITS_ONLY(_DRIFTS.format(apart)))
             evidence, step = Evidence(findings=findings, others=others), findings[0].step
             notes.append(Note.BITS_ONLY(_NO_VERDICT.format(step, step + 1)))
             break
@@ -268,8 +275,7 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
             [Unseen(LATER_STEPS, "the candidate ends before the reference")] if is_short else []
         )
         evidence = _agreement(coverage, [_parsed(text) for text in lone], unseen)
-    if reference.header.light:
-        _write_losses(table, reference, candidate, offset)
+    _write_losses(table, _light_steps(reference, candidate, offset, ()))
     modules = (
         Module(p, info.kind, info.source) for p, info in reference.header.structure.modules.items()
     )
@@ -280,19 +286,17 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     return conclude(str(candidate.folder), evidence, coverage, notes, detail)
 
 
-def _sharp_finding(
-    reference: Reader, candidate: Reader, offset: int, ignore: tuple[str, ...], after: int
-) -> Finding | None:
-    """Look for a later cause behind the first bits that differ, which may be only rounding."""
-    if not reference.header.light:
-        return None
+def _light_steps(
+    reference: Reader, candidate: Reader, offset: int, ignore: tuple[str, ...]
+) -> Iterator[tuple[int, Prints, Prints]]:
+    """Give the steps of two light traces, which go on after their first difference."""
     own_steps = ((number + offset, prints) for number, prints in _steps(candidate))
-    steps = (
-        (number, {text: p for text, p in ref.items() if not _is_ignored(text, ignore)}, cand)
-        for number, ref, cand in _in_step(_steps(reference), own_steps, Counter())
-    )
-    if (found := parting.sharpest(steps, after)) is None:
-        return None
+    both = _in_step(_steps(reference), own_steps, Counter()) if reference.header.light else ()
+    for number, ref, cand in both:
+        yield number, {text: p for text, p in ref.items() if not _is_ignored(text, ignore)}, cand
+
+
+def _sharp_finding(found: parting.Parting) -> Finding:
     how = "is not finite on one side" if math.isinf(found.gap) else f"differs by {found.gap:.1e}"
     text = (
         f"the runs part sharply here: the norm of {_subject(found.name)} {how}, and until now no "

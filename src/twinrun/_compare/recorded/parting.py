@@ -56,3 +56,9 @@ def sharpest(steps: Iterable[tuple[int, Prints, Prints]], after: int) -> Parting
             found, sharpness = Parting(number, name, gaps[name], before), min(largest, 1) / before
         before = max(before, min(largest, 1.0))
     return found
+
+
+def first_apart(steps: Iterable[tuple[int, Prints, Prints]]) -> int | None:
+    """Find the step from which the norms lie visibly apart, however slowly they got there."""
+    gaps = ((number, _gaps(reference, candidate)) for number, reference, candidate in steps)
+    return next((n for n, gap in gaps if max(gap.values(), default=0) > limits.SHARP_SHARE), None)

@@ -28,9 +28,14 @@ _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "MKL_CBWR", "ON
 _OWN_STEP = Case(model=lambda: None, batch=lambda step: None, step=lambda *given: None)
 
 
-def find(objects: ObjectRegistry, trains: bool, hooks_beside: bool) -> "Found | None":
+def find(
+    objects: ObjectRegistry, trains: bool, hooks_beside: bool, called: nn.Module
+) -> "Found | None":
     """Find the model: in training what an optimizer works on, else all modules with weights."""
     roots, held = objects.roots(), objects.held()
+    is_stage = trains and sharding.is_calling_a_stage() and not hasattr(called, "no_sync")
+    if is_stage and held <= {*map(id, called.parameters())}:
+        return Found(objects, [called], [], trains)  # the whole model may still be in memory
     chosen = [r for r in roots if not trains or any(id(w) in held for w in r.parameters())]
     others = [root for root in roots if not any(root is c for c in chosen)]
     return Found(objects, chosen, others, trains, hooks_beside) if chosen else None

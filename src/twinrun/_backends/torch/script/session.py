@@ -30,10 +30,11 @@ from twinrun._backends.torch.script.light import Light, LightAndWatched
 from twinrun._backends.torch.script.model import Found, find, is_lazy
 from twinrun._backends.torch.script.object_registry import ObjectRegistry
 from twinrun._backends.torch.script.step import Arguments, Unwatched, Watched
+from twinrun._backends.torch.script.team import has_group
 from twinrun._backends.torch.script.unseeded import Unseeded
 from twinrun._backends.torch.script.waiting import Waiting
 from twinrun._backends.torch.training import overflowed
-from twinrun._errors import Unavailable
+from twinrun._errors import Unavailable, UsageError
 from twinrun._messages import Reason
 from twinrun._script import Enough, Observer
 
@@ -250,7 +251,7 @@ class Session:
             self._strangers.clear()
         if id(module) in self._strangers:
             return
-        found = find(self._objects, trains, self._observer.hooks_beside)
+        found = find(self._objects, trains, self._observer.hooks_beside, module)
         if found is None or id(module) not in found.paths:
             self._strangers[id(module)] = module
         elif not is_lazy(found.job.model) and (
@@ -362,7 +363,20 @@ class Session:
             if self._step and self._is_ours(optimizer):
                 self._stepped.add(id(optimizer))
                 self._waiting.stepped(optimizer)
+                self._place_gradients(optimizer)
                 self._step.before_update(optimizer)
+
+    def _place_gradients(self, optimizer: Any) -> None:
+        """Do what the optimizer would do itself, so that gradients lie as their weights do."""
+        if not (has_group() and isinstance(self._step, Watched)):
+            return
+        for weight in sharding.with_unplaced_gradients(held_by([optimizer]).values()):
+            if self._observer.records:  # which must not change a bit
+                raise UsageError(
+                    "a gradient lies on the ranks otherwise than its weight, as under "
+                    "SequenceParallel. Record one process, and replay this script against it"
+                )
+            weight.grad = weight.grad.redistribute(placements=weight.placements)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._stepping -= 1
