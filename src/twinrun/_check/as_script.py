@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._backends.torch.case_script import order
-from twinrun._backends.torch.variants.parallel import OnRanks
+from twinrun._backends.torch.variants.on_ranks import OnRanks
 from twinrun._check import systems
 from twinrun._check.ranks import TIMEOUT, workers
 from twinrun._check.scripts.launch import InnerFault

@@ -20,9 +20,9 @@ from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.sides import Stop, TwoSides, failure_finding
-from twinrun._compare.tokens.alignment import Tokens, align, align_loop
+from twinrun._compare.tokens.alignment import Tokens, align
 from twinrun._compare.tokens.kinds import Layout, layouts
-from twinrun._compare.tokens.stages import by_token, survey, unplaced
+from twinrun._compare.tokens.stages import by_token, into_a_decoding_loop, survey, unplaced
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
@@ -128,23 +128,6 @@ class Lockstep(TwoSides):
         self._tally.bits_differ = True
         return found
 
-    def _into_a_decoding_loop(self, result: Result) -> Result:
-        """Place a fault more closely, if one side's model takes its tokens in pieces by itself."""
-        trial, stage = result.trial, result.trial.stage
-        is_whole = trial.follower.skipped and trial.follower.calls.in_step
-        if not (is_whole and result.faults and result.faults[0].phase is Phase.FORWARD):
-            return result
-        if len(trial.follower.trace.callers) == len(trial.recording.trace.callers):
-            return result
-        traces, names = survey(stage), self._pairing.modules
-        if not (traces and (tokens := align_loop(*traces, names))):
-            return result
-        closer = self._look_at(by_token(stage, layouts(tokens, traces, names, has_loss=True)))
-        if closer.failure or not any(fault.phase is Phase.FORWARD for fault in closer.faults):
-            return result
-        self._moved |= {fault.place for fault in result.faults if fault.phase is Phase.FORWARD}
-        return closer
-
     def _note_repacked(self, trains: bool) -> None:
         if not trains:
             raise Stop(repacked.NOTHING_SHARED)
@@ -214,7 +197,9 @@ class Lockstep(TwoSides):
             stage = result.trial.stage
         if step == 0 and result.faults and self._pairing.by_chance:
             stage, result = self._without_chance_pairs(stage, result)
-        result = self._into_a_decoding_loop(result)
+        if closer := into_a_decoding_loop(result, self._look_at):
+            self._moved |= {fault.place for fault in result.faults if fault.phase is Phase.FORWARD}
+            result = closer
         if rewritten := stretches.rewritten(result, self._findings):
             self._pairing = operators.without(self._pairing, rewritten)
             result = self._look_at(replace(stage, pairing=self._pairing))

@@ -1,16 +1,19 @@
 """Turn a step into one that is compared token by token."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
 from twinrun._compare import paths
+from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.tokens.alignment import align_loop
 from twinrun._compare.tokens.gathering import ByToken, Gathered
-from twinrun._compare.tokens.kinds import Kind, Layout
+from twinrun._compare.tokens.kinds import Kind, Layout, layouts
 from twinrun._judge.distance import is_float
+from twinrun._report import Phase
 from twinrun._side import Array, Key, Plan, Role, Side, Site, Stored
 from twinrun._trace.store import Store, Unkept
 from twinrun._trace.trace import Trace
@@ -46,6 +49,22 @@ def by_token(stage: Stage, layouts: tuple[Layout, Layout]) -> Stage:
     )
     stage = replace(stage, reference=reference, candidate=candidate, remembered=None, stats={})
     return replace(stage, calls=ByToken, repacked=True, draws={}, tokens=layouts[0].tokens)
+
+
+def into_a_decoding_loop(result: Result, examine: Callable[[Stage], Result]) -> Result | None:
+    """Place a fault more closely, if one side's model takes its tokens in pieces by itself."""
+    trial, stage = result.trial, result.trial.stage
+    is_whole = trial.follower.skipped and trial.follower.calls.in_step
+    if not (is_whole and result.faults and result.faults[0].phase is Phase.FORWARD):
+        return None
+    if len(trial.follower.trace.callers) == len(trial.recording.trace.callers):
+        return None
+    traces, names = survey(stage), stage.pairing.modules
+    if not (traces and (tokens := align_loop(*traces, names))):
+        return None
+    closer = examine(by_token(stage, layouts(tokens, traces, names, has_loss=True)))
+    is_placed = any(fault.phase is Phase.FORWARD for fault in closer.faults)
+    return closer if is_placed and not closer.failure else None
 
 
 def unplaced(traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from twinrun._backends.torch import private
 from twinrun._backends.torch.engines.choice import CompileSettings
 from twinrun._backends.torch.variants.backends import Device
 from twinrun._backends.torch.variants.base import Variant
-from twinrun._backends.torch.variants.parallel import WHOLE_AXIS, OnRanks
+from twinrun._backends.torch.variants.on_ranks import WHOLE_AXIS, OnRanks
 from twinrun._errors import CannotRun
 from twinrun._spec import Spec
 

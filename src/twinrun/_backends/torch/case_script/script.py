@@ -20,7 +20,7 @@ from twinrun._backends.torch.case_script.order import LOADS, SAVES
 from twinrun._backends.torch.context import RunContext
 from twinrun._backends.torch.script.session import Session
 from twinrun._backends.torch.script.team import Team, has_group
-from twinrun._backends.torch.variants.parallel import OnRanks
+from twinrun._backends.torch.variants.on_ranks import OnRanks
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._errors import CannotRun, Unavailable, UsageError, user_traceback
 from twinrun._messages import Reason

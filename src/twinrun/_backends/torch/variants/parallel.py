@@ -1,4 +1,4 @@
-"""Variants that run on several ranks. Each rank's process has made its group before it prepares."""
+"""Data parallelism: DDP, ZeRO and FSDP2."""
 
 import copy
 import itertools
@@ -8,81 +8,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from twinrun._backends.settings import Observed
 from twinrun._backends.torch import sharding, splitting, versions
 from twinrun._backends.torch.job import Job, Parts
 from twinrun._backends.torch.script.team import Team
-from twinrun._backends.torch.variants.base import Variant
+from twinrun._backends.torch.variants.on_ranks import WHOLE_AXIS, OnRanks, callable_parts
 from twinrun._case import has_backward
 from twinrun._errors import CannotRun, NoEffect, Unavailable
 from twinrun._messages import Reason
 from twinrun._report import count, some
 from twinrun._spec import Spec
 
-MOST_RANKS = 64
-WHOLE_AXIS = "whole"  # of a mesh; it has one rank
-_LONGEST_TIMEOUT = 86_400
 _MISFIT = re.compile(r"shape|size of|batch_size|for all \d+ classes|broadcast")
 _LISTS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
-class OnRanks(Variant):
-    """One axis of a mesh of ranks. `mesh` is set before it prepares, if it has other axes too."""
-
-    hooked = False
-    options: ClassVar[tuple[str, ...]] = ("timeout",)
-    engine: ClassVar[str]
-    format: ClassVar[str] = "dcp"  # of its checkpoints, unless the case has its own
-    mesh: Any = None
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        self.ranks = self.number(spec.argument, 1, MOST_RANKS)
-        named = spec.options.get("timeout")
-        self.timeout = named and self.number(named, 1, _LONGEST_TIMEOUT)
-
-    def check_machine(self) -> None:
-        if not (distributed.is_available() and distributed.is_gloo_available()):
-            raise CannotRun("this PyTorch has no torch.distributed")
-
-    def own_mesh(self, job: Job) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
-
-        if self.mesh is None:
-            return init_device_mesh(job.device.type, (self.ranks,))
-        return self.mesh[self.mesh_axis]
-
-    def compiled_parts(self, job: Job) -> list[nn.Module]:
-        return job.stage or [*_units(job.model)]
-
-    def own_rows(self, job: Job, batch: Any) -> Any:
-        return batch
-
-    def between_steps(self, job: Job) -> None:
-        """What the wrapper would do as its next call begins."""
-
-    def check_step(self) -> None:
-        """Raise `CannotRun` if the step has bypassed the variant."""
-
-    def check_failure(self, error: BaseException) -> None:
-        """Raise `Unavailable` if a failure comes of how the batch was split."""
-
-    def explains(self, error: BaseException) -> bool:
-        return "DTensor" in str(error) or "sharding strategy" in str(error)
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        text = f"it ran on {count(self.ranks, 'rank')} under {self.engine}"
-        names = sorted({sign.partition("::")[2].strip("_") for sign in observed if "c10d" in sign})
-        return f"{text}, with {', '.join(names)}" if names else text
-
-
 class Parallel(OnRanks):
-    """Data parallelism: each rank takes its own rows of the batch."""
+    """Each rank takes its own rows of the batch."""
 
     options = ("reduction", "axis", "timeout")
     format = "torch"
@@ -108,7 +54,7 @@ class Parallel(OnRanks):
         self._parts, job.parts = (Parts(p.number, axis, summed) for p in (self._parts, job.parts))
         if self._parts.summed and (loss := job.case.loss) and not job.case.step:
             job.case = replace(job.case, loss=lambda *given: loss(*given) * self.ranks)
-        self._units = [unit for part in job.stage or [job.model] for unit in _units(part)]
+        self._units = [unit for part in job.stage or [job.model] for unit in callable_parts(part)]
         try:
             for unit in self._units:
                 self._wrap(unit, job)
@@ -167,15 +113,6 @@ class Parallel(OnRanks):
                     f"{error!r}\nIf one of those has no rows, give the batch another length."
                 )
             ) from None
-
-
-def _units(model: nn.Module) -> Iterator[nn.Module]:
-    """The model, or if it only holds others, those."""
-    if type(model).forward is nn.Module.forward and "forward" not in vars(model):
-        for child in model.children():
-            yield from _units(child)
-    elif any(True for _ in model.parameters()):
-        yield model
 
 
 class DDP(Parallel):
@@ -314,7 +251,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     def items(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             is_item = isinstance(module, _LISTS) and not isinstance(child, _LISTS[1:])
-            yield from _units(child) if is_item else items(child)
+            yield from callable_parts(child) if is_item else items(child)
 
     def uses(module: nn.Module) -> list[int]:
         return [id(weight) for _, weight in module.named_parameters(remove_duplicate=False)]

@@ -18,7 +18,7 @@ from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import flags, sharding, splitting, trees
 from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.stepping import call_model
-from twinrun._backends.torch.variants.parallel import OnRanks
+from twinrun._backends.torch.variants.on_ranks import OnRanks
 from twinrun._errors import CannotRun
 from twinrun._spec import Spec
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from twinrun._backends.torch.job import Job
-from twinrun._backends.torch.variants.parallel import OnRanks
+from twinrun._backends.torch.variants.on_ranks import OnRanks
 from twinrun._errors import CannotRun, NoEffect, UsageError
 from twinrun._messages import Note
 
