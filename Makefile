@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TORCH ?= 2.6
 TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants findings tape replay compile)
-RANK_TESTS := tests/test_ranks.py tests/test_rank_failures.py tests/test_model_parallel.py
+RANK_TESTS := $(patsubst %,tests/test_%.py,ranks rank_failures parallel model_parallel hosts)
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 
@@ -11,7 +11,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
+.PHONY: setup setup-nnabla setup-torch demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
 
 setup: $(READY)
 
@@ -77,7 +77,9 @@ gpu:
 		hypothesis pytest pytest-xdist
 	touch $@
 
-test-torch: .torch-$(TORCH)/.ready
+setup-torch: .torch-$(TORCH)/.ready
+
+test-torch: setup-torch
 	CONDA_PREFIX="$(CURDIR)/.torch-$(TORCH)" .torch-$(TORCH)/bin/python -m pytest \
 		-n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS)
 

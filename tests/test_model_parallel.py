@@ -178,6 +178,7 @@ def test_a_pipeline_by_hand_whose_stages_have_the_same_names(ranks):
     ranks.replay(STAGES, "model[1][0].eps = 1e-4", trace="stages").is_("diverged")
 
 
+@pytest.mark.slow
 def test_a_trace_of_tensor_parallelism_is_a_reference(ranks):
     ranks.on(2).record(LLAMA, TENSOR)
     ranks.replay(LLAMA, PIPELINE).agrees()
@@ -220,3 +221,13 @@ def test_a_stage_whose_whole_model_is_still_in_memory(ranks):
             backward = lambda x, y: schedule.step(target=y) if rank else schedule.step(x)
     """
     ranks.against(staged).agrees()
+
+
+def test_ranks_that_all_lack_the_last_layer_are_no_pipeline(ranks):
+    infers = """
+        optimizer_of, share, wrap = lambda weights: None, lambda whole: whole, lambda model: model
+        train = torch.no_grad()(lambda step, x, y: model(x))
+        model.eval().append(nn.LayerNorm(4))
+    """
+    ranks.against(infers).agrees()
+    assert ranks.replay(infers, "del model[-1]").status in (1, 3)

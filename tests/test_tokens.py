@@ -203,6 +203,15 @@ def test_tensors_in_a_registered_pytree_are_boundaries():
     finds(of(1), of(1.001), ("forward", "pack"))
 
 
+def test_equal_tokens_do_not_clear_a_layer():
+    def picking(model):
+        model.head.bias.data[3] = 100
+        model.register_forward_hook(lambda module, x, out: (out[0].argmax(-1), out[1]))
+
+    quiet(edited(gpt_case(), picking), "decode")
+    finds(edited(gpt_case("window"), picking), "decode", ("forward", "layers.1"))
+
+
 def test_an_encoder_whose_length_is_the_decoders():
     from transformers import T5Config, T5ForConditionalGeneration
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from twinrun._compare.lockstep import overflow, tf32
+from twinrun._compare.lockstep import overflow, scores, tf32
 from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored
 from twinrun._compare.lockstep.flips import everyday_flips
 from twinrun._compare.lockstep.follower import Scope
@@ -395,6 +395,9 @@ class Examination:
         tokens = self._stage.tokens
         if tokens is None or tokens.inherits or not (self._stage.upcasts and untouched.tensors):
             return False
+        trace = self.recording.trace
+        if any(scores.behind(trace, call) for call, by in trace.callers.items() if by is None):
+            return False  # equal integers clear nothing
         errors = (t.ruling.formula_error or 0 for fault in faults for t in fault.tensors)
         is_gross = all(error > limits.REFACTOR_SHARE for error in errors)
         return is_gross and all(t.ruling.outcome in CLEARED for t in judged)

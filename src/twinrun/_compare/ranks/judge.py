@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from typing import NoReturn
 
+from twinrun._compare import paths
 from twinrun._compare.converted_weights import Link
 from twinrun._compare.lockstep import operators
 from twinrun._compare.lockstep.driver import Lockstep
@@ -31,6 +32,7 @@ from twinrun._compare.recorded.played import Played, Tape
 from twinrun._compare.recorded.unseeded import Unseeded
 from twinrun._compare.sides import Options, Stop
 from twinrun._judge import limits
+from twinrun._judge.verdict import Unseen
 from twinrun._messages import Note, Reason
 from twinrun._report import (
     Finding,
@@ -66,7 +68,8 @@ class Together(Lockstep):
         reference = joined_step(trace, first, names=stages_of(trace))
         whole, parts = Held(reference.structure, reference.state), held_by_ranks(candidate, first)
         found = [names for part in parts if len(parts) > 1 and (names := names_in(whole, part))]
-        mine = joined_step(candidate, first, names=found if len(found) == len(parts) else None)
+        are_stages = len(found) == len(parts) and len({(*n.tensors.values(),) for n in found}) > 1
+        mine = joined_step(candidate, first, names=found if are_stages else None)
         self._stages = reference.names, mine.names
         # A rank has paired its shards without their values, and the two must pair alike.
         start = mine.state if mine.names else in_outline(mine.state, candidate.header.structure)
@@ -128,6 +131,10 @@ class Together(Lockstep):
         expected = partial(self._expected, reference)
         candidate = joined_step(self._traces[1], step, expected=expected, names=self._stages[1])
         _match_losses(reference, candidate)
+        if any(self._stages) and _TOTAL.site not in reference.parties:
+            self._miss(
+                Unseen("output", "no stage has the whole model, and no loss shows its result")
+            )
         stage = self._stage_of(step, reference, candidate)
         assert stage.recorded
         self._require_sound(step, None, stage.recorded)
@@ -168,7 +175,10 @@ class Together(Lockstep):
     def _without_unread_inputs(self, result: Result) -> Result:
         """A stage may hand a layer another tensor, of which that reads only the type or shape."""
         outside = (f for f in result.faults if f.place == (Phase.FORWARD, None))
-        if not (given := {tensor.key.site.path for fault in outside for tensor in fault.tensors}):
+        given = {tensor.key.site.path for fault in outside for tensor in fault.tensors}
+        weights = (name for name, info in result.trial.structure.tensors.items() if info.is_weight)
+        given -= {path for name in weights for path in paths.outwards(name)}
+        if not given:
             return result
         stage = replace(result.trial.stage, pairing=operators.without(self._pairing, given))
         trial = Trial(stage, Scope(), result.trial.recording)
