@@ -15,6 +15,7 @@ from twinrun._side import (
     Draw,
     Key,
     Optimizer,
+    Role,
     Shape,
     Site,
     Stored,
@@ -47,6 +48,10 @@ class Trace:
 
     def put(self, key: Key, stored: Stored | None) -> None:
         self.sites.setdefault(key.site, {})[key.slot] = stored
+
+    def inputs(self, call: Call) -> dict[str, Stored]:
+        slots = self.sites.get(Site(Role.INPUT, *call), {})
+        return {slot: stored for slot, stored in slots.items() if stored}
 
     def is_inner(self, site: Site) -> bool:
         """Whether it is at the boundary of a module that another has called."""

@@ -88,17 +88,13 @@ class Calls:
             same = (
                 o
                 for o in free
-                if {s.digest for s in self._inputs(o).values()} == {*digests.values()}
+                if {s.digest for s in self._reference.inputs(o).values()} == {*digests.values()}
             )
             best = next(same, None) or min(free, key=lambda other: self._apart(inputs, other))
-        reference = self._inputs(best)
+        reference = self._reference.inputs(best)
         # A call that shares no input is no boundary: its caller answers for what it does.
         shares = outermost or not (inputs and reference) or self._shared(inputs, reference)
         return best if shares else None
-
-    def _inputs(self, call: Call) -> dict[str, Stored]:
-        seen = self._reference.sites.get(Site(Role.INPUT, *call), {})
-        return {slot: stored for slot, stored in seen.items() if stored}
 
     def _shared(
         self, inputs: Mapping[str, Array], reference: Mapping[str, Stored]
@@ -109,7 +105,7 @@ class Calls:
         return [(a, b) for a, b in pairs if same_kind(a, b) and self.fits(a.shape, b.shape)]
 
     def _apart(self, inputs: Mapping[str, Array], call: Call) -> float:
-        total, shared = 0.0, self._shared(inputs, self._inputs(call))
+        total, shared = 0.0, self._shared(inputs, self._reference.inputs(call))
         for candidate, stored in shared:
             reference = stored.load()
             if self.split and candidate.shape != reference.shape:
@@ -124,7 +120,7 @@ class Calls:
 
     def _look_for_split(self, inputs: Mapping[str, Array], calls: list[Call]) -> None:
         twin = next((call for call in calls if call not in self._claimed), calls[0])
-        reference = self._inputs(twin)
+        reference = self._reference.inputs(twin)
         for slot, other in pair_slots(inputs, reference, lambda a, b: len(a) == len(b)).items():
             candidate, whole = inputs[slot], reference[other]
             if (axis := split_axis(candidate.shape, whole.shape)) is not None:

@@ -162,13 +162,15 @@ class RankCalls(Calls):
         if same := [other for other in turned if self._is_same(inputs, other)]:
             return replace(part, twins=same[:1], ambiguous=len(same) > 1)
         pairs = {
-            other: (inputs[slot], [self._inputs(each).get(other) for each in calls])
-            for slot, other in pair_slots(inputs, self._inputs(calls[0]), self.fits).items()
+            other: (inputs[slot], [self._reference.inputs(each).get(other) for each in calls])
+            for slot, other in pair_slots(
+                inputs, self._reference.inputs(calls[0]), self.fits
+            ).items()
         }
         return SamplerShards(part, earlier, self._sizes[1], calls).find(pairs)
 
     def _have_same_shapes(self, inputs: Mapping[str, Array], call: Call) -> bool:
-        reference = self._inputs(call)
+        reference = self._reference.inputs(call)
         slots = pair_slots(inputs, reference, self.fits).items()
         alike = [
             inputs[a].shape == reference[b].shape
@@ -180,7 +182,7 @@ class RankCalls(Calls):
     def _is_same(self, inputs: Mapping[str, Array], call: Call) -> bool:
         return self._have_same_shapes(inputs, call) and all(
             is_near(candidate, reference.load(), limits.SAME_TENSOR_UNITS)
-            for candidate, reference in self._shared(inputs, self._inputs(call))
+            for candidate, reference in self._shared(inputs, self._reference.inputs(call))
             if candidate.ndim
         )
 

@@ -50,7 +50,7 @@ class PastTheCache(Calls):
     def match(self, call: Call, inputs: Mapping[str, Array], digests: Mapping[str, bytes]) -> None:
         twins = self._by_path.get(self._pairing.modules.get(call.path, "\0"), [])
         if self._candidate.callers[call] is None and len(twins) == 1:
-            reference = self._inputs(twins[0])
+            reference = self._reference.inputs(twins[0])
             shared = (slot for slot in inputs if slot in reference and inputs[slot].ndim > 1)
             if any(repacked.continues(inputs[slot], reference[slot].load()) for slot in shared):
                 self._is_cached, self.matched[call] = True, twins[0]

@@ -11,7 +11,7 @@ import numpy as np
 from twinrun._compare.lockstep.repacked import continues
 from twinrun._compare.lockstep.rows import split_axis
 from twinrun._compare.tokens.placement import ABSENT, Grid
-from twinrun._side import Array, Call, Role, Shape, Site, Stored
+from twinrun._side import Array, Call, Role, Shape, Site
 from twinrun._trace.trace import Trace
 
 _NO_TOKENS = re.compile(r"mask|pos|label|target|type|len|seq")  # in the name of an argument
@@ -70,15 +70,10 @@ class _Pieces:
         return real
 
 
-def _inputs(trace: Trace, call: Call) -> dict[str, Stored]:
-    slots = trace.sites.get(Site(Role.INPUT, *call), {})
-    return {slot: stored for slot, stored in slots.items() if stored}
-
-
 def _id_slots(trace: Trace, call: Call) -> list[str]:
     return [
         slot
-        for slot, stored in _inputs(trace, call).items()
+        for slot, stored in trace.inputs(call).items()
         if stored.dtype.kind in "iu" and len(stored.shape) == 2 and not _NO_TOKENS.search(slot)
     ]
 
@@ -89,7 +84,7 @@ def _streams(trace: Trace) -> Iterator[_Pieces]:
     for slot in _id_slots(trace, calls[0]) if calls else ():
         ids, unmasked, places, start = [], [], {}, 0
         for call in (c for c in calls if c.path == calls[0].path and slot in _id_slots(trace, c)):
-            given = _inputs(trace, call)
+            given = trace.inputs(call)
             piece = np.asarray(given[slot].load())
             mask = given.get("decoder_" * slot.startswith("decoder_") + "attention_mask")
             fits = mask and len(mask.shape) == 2 and mask.shape[0] == len(piece)
@@ -202,7 +197,7 @@ def align_loop(reference: Trace, candidate: Trace, paths: Mapping[str, str]) -> 
     `paths` gives the reference's name for each module of the candidate.
     """
     roots = [[call for call, by in t.callers.items() if by is None] for t in (reference, candidate)]
-    given = _inputs(reference, roots[0][0]) if [*map(len, roots)] == [1, 1] else {}
+    given = reference.inputs(roots[0][0]) if [*map(len, roots)] == [1, 1] else {}
     if (batch := next((s for s in given.values() if len(s.shape) > 1), None)) is None:
         return None
     height, width = batch.shape[:2]
