@@ -16,6 +16,7 @@ from helpers import (
     seq,
     undecided,
     vectors_in,
+    wrap,
 )
 from llamas import llama, llama_case
 from torch import nn
@@ -180,9 +181,68 @@ def test_an_adapter_that_was_left_out_is_found_in_16_bits():
 
     report = twinrun.compare(narrow(edited(inference(), adapted)), narrow(inference()))
     assert report.verdict == "diverged"
-    assert "may hide an error" in str(
+    assert "may hide a scattered error" in str(
         quiet(narrow(inference()), narrow(edited(inference(), scaled)))
     )
+
+
+def wide_layer():
+    return seq(norm=nn.LayerNorm(8), up=nn.Linear(8, 64), act=nn.Tanh(), head=nn.Linear(64, 64))
+
+
+def folded_gain(factor):
+    def change(model):
+        model.norm.weight.data *= 1.37
+        model.up.weight.data *= factor / 1.37
+
+    return change
+
+
+@pytest.mark.parametrize("factor", [1.02, 0.98])
+def test_a_wrong_factor_is_told_from_rounding_to_16_bits(factor):
+    base = inference(model=wide_layer)
+    quiet(narrow(base), narrow(edited(base, folded_gain(1))))
+    report = twinrun.compare(narrow(base), narrow(edited(base, folded_gain(factor))), steps=1)
+    assert report.verdict == "diverged" and report.findings[0].phase == "forward", str(report)
+
+
+def test_an_adapter_that_is_merged_at_half_strength_in_16_bits():
+    def of(strength=None):
+        def change(model):
+            low = nn.Linear(64, 64, bias=False)
+            low.weight.data *= 0.02
+            if strength is None:
+                model.head = Apply(
+                    lambda self, x: self.base(x) + self.low(x), base=model.head, low=low
+                )
+            else:
+                model.head.weight.data += strength * low.weight
+
+        return narrow(edited(inference(model=wide_layer), change))
+
+    quiet(of(), of(1))
+    finds(of(), of(0.5), ("forward", "head"))
+
+
+def test_a_factor_on_one_weight_shows_below_the_rounding_of_the_others():
+    def leaning(model):
+        model.up.bias.data *= 1.0125
+
+    base = inference(model=wide_layer)
+    report = finds(narrow(base), narrow(edited(base, folded_gain(1), leaning)), ("forward", ""))
+    assert "as if the reference's up.bias were 1.01" in str(report)
+
+
+def test_autocast_gives_converted_weights_no_room_of_their_own():
+    base = inference(model=wide_layer)
+    for factor, verdict in ((1, "rounding"), (1.001, "diverged")):
+        converted = edited(base, folded_gain(factor))
+        report = twinrun.compare(under_autocast(base), under_autocast(converted), steps=1)
+        assert report.verdict == verdict, str(report)
+
+
+def under_autocast(base):
+    return edited(base, wrap("", lambda forward, x: torch.autocast("cpu")(forward)(x)))
 
 
 def narrow(base):

@@ -173,6 +173,42 @@ def test_a_number_among_the_results_is_compared():
     quiet(llama_case(loss=None, optimizer=None), "packed", steps=1)
 
 
+def with_result(result):
+    """Train a GPT that also returns `result(logits, ids, real tokens)`, which no loss reads."""
+
+    class Net(GPT):
+        def forward(self, ids, attention_mask=None, position_ids=None):
+            logits = super().forward(ids, attention_mask, position_ids)[0]
+            real = torch.ones_like(ids) if attention_mask is None else attention_mask
+            return logits, result(logits.detach(), ids, real)
+
+    loss = lambda output, target: F.cross_entropy(output[0].flatten(0, 1), target.flatten())  # noqa: E731
+    return replace(gpt_case(loss=loss), model=Net)
+
+
+@pytest.mark.parametrize("layout", ["left-padded", "packed"])
+def test_the_next_tokens_scores_are_compared_beside_a_loss(layout):
+    def scores(off):
+        def result(logits, ids, real):
+            logits = logits * (1 + off * (ids.shape[1] > 12))
+            return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+        return with_result(result)
+
+    quiet(scores(0), layout)
+    finds(scores(1e-3), layout, ("forward", ""))
+
+
+def test_no_result_is_left_to_a_loss_that_does_not_read_it():
+    def of(mean):
+        return with_result(lambda logits, ids, real: mean(logits.square().sum(-1), real))
+
+    quiet(of(lambda sums, real: (sums * real).sum() / real.sum()), "left-padded")
+    finds(of(lambda sums, real: sums.mean()), "left-padded", ("forward", ""))
+    report = twinrun.compare(with_result(lambda logits, *_: logits.sum((0, 1))), "left-padded")
+    assert (report.verdict, report.coverage.unseen) == ("inconclusive", ("output.1",))
+
+
 def test_what_a_layer_leaves_in_a_cache_object_is_its_output():
     def spoiling(model):
         def spoil(module, args, kwargs, output):

@@ -32,6 +32,12 @@ WIDE_RANGE = 1e3
 # A table or a literal known only to float32's accuracy carries its rounding into float64.
 CONSTANT_FLOORS = 4
 
+# A conversion may round a factor that all of a weight shares, and may do so twice. A larger factor
+# is wrong if it stands so many standard deviations above what so many draws of rounding give.
+FACTOR_UNITS = 2
+FACTOR_DEVIATIONS = 8
+FACTOR_DRAWS = 8
+
 # A literal with this many significant digits is an irrational number cut short. With fewer it is
 # a setting such as 1e-5, and with more it is as good as exact.
 CONSTANT_DIGITS = range(7, 12)

@@ -1,6 +1,6 @@
 """What a narrow type must lose, and what only an unsound use of it loses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,36 @@ def times_the_least_loss(
     return min(
         times, ratio(_bulk(*sides), max([rounding, *(_bulk(array, exact) for array in moved)]))
     )
+
+
+def wrong_factor(
+    error: Array, effects: Sequence[Array], noises: Iterable[Array]
+) -> tuple[int, float] | None:
+    """Find a weight on which a factor explains more of an error than rounding can.
+
+    Args:
+        error: The candidate's tensor less the reference's, both in float64.
+        effects: What each weight adds to the tensor when it grows by one rounding unit.
+        noises: What rounding the weights adds, in several draws. They are costly, and seldom read.
+
+    Returns:
+        The weight's number, and the units by which it would have to grow.
+    """
+    sizes = [float(np.linalg.norm(effect)) for effect in effects]
+
+    def along(change: Array, number: int) -> float:
+        return float(np.vdot(change, effects[number])) / sizes[number]
+
+    parts = {number: along(error, number) for number, size in enumerate(sizes) if size}
+    # Rounding does lean where it drops an adapter that is smaller than the weight's last place.
+    least = limits.MEAN_ROUNDING * max(sizes, default=0)
+    suspects = [n for n in parts if abs(parts[n]) > max(limits.FACTOR_UNITS * sizes[n], least)]
+    if not suspects:
+        return None
+    best = max(suspects, key=lambda number: abs(parts[number]))
+    chance = np.sqrt(np.mean([along(noise, best) ** 2 for noise in noises]))
+    is_sure = abs(parts[best]) > limits.FACTOR_DEVIATIONS * chance
+    return (best, parts[best] / sizes[best]) if is_sure else None
 
 
 @dataclass

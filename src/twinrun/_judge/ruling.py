@@ -82,6 +82,7 @@ class Ruling:
     misplaced: bool = False  # by NaN or infinity, which are kept out of the error
     shaken: bool = False  # there was no float64 run, and the floor comes from shaking
     by_operators: bool = False  # there was no float64 run: the operators show the mathematics
+    factor: tuple[str, float] | None = None  # on one of the reference's weights, which explains it
 
 
 def judge(sample: Sample, context: Context) -> Ruling:

@@ -37,6 +37,11 @@ def how_far(what: str, candidate: Array, reference: Array, ruling: Ruling) -> st
 
 def why_not_rounding(ruling: Ruling) -> list[str]:
     """What the runs in float64 showed, or that there were none."""
+    if ruling.factor:
+        return [
+            "it leans one way, as rounding does not: as if the reference's {} were {:.4g} times as "
+            "large".format(*ruling.factor)
+        ]
     if ruling.outcome is Outcome.KERNEL and ruling.formula_error is None:
         return ["without float64, another formula cannot be told from an inaccurate kernel"]
     if ruling.outcome is Outcome.FORMULA and ruling.error != 0 and not ruling.shaken:

@@ -17,7 +17,7 @@ from twinrun._compare.blackbox.scores import scores_behind
 from twinrun._compare.converted_weights import Link, find_permutation
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
-from twinrun._compare.lockstep.follower import Comparison, Scope
+from twinrun._compare.lockstep.follower import UNTOUCHED_FORWARD, Comparison, Scope
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.pairing import Pairing
@@ -30,7 +30,6 @@ from twinrun._report import Phase, some
 from twinrun._side import WEIGHT_GRADIENTS, Role, Snapshot
 
 _FORWARD = Scope(backward=False, steered=False)
-_UNTOUCHED = Scope(depth=0, untouched=True, backward=False)
 
 
 @dataclass(frozen=True)
@@ -52,17 +51,9 @@ def find(
         wrong: The tensors that differed in it.
         lone: The weights that only one side has, in the reference's modules.
     """
-    stage, by_holder = first.trial.stage, defaultdict(list)
     restructured = {*map(paths.parent, lone), *_called_on_one_side(first.trial)}
-    around, names = (
-        {o for path in restructured for o in paths.outwards(path)},
-        {g.name for g in wrong},
-    )
-    for given in state.paired_state(stage.reference.state, own, stage.pairing):
-        # Merging a small adapter moves a 16-bit weight by hardly more than its rounding.
-        is_merged = paths.parent(paths.parent(given.name)) in around and _differs_in_one_type(given)
-        if given.fits and (given.name in names or is_merged):
-            by_holder[paths.parent(given.name)].append(given)
+    around = {outer for path in restructured for outer in paths.outwards(path)}
+    stage, by_holder = first.trial.stage, _differing(first.trial.stage, own, wrong, around)
     blamed = {f.owner for f in first.faults if f.phase is Phase.FORWARD and f.owner is not None}
     suspects = [holder for holder in by_holder if {*by_holder, *blamed} - {holder} or restructured]
     permuted = {holder: _permutations(stage.pairing, by_holder[holder]) for holder in suspects}
@@ -84,6 +75,19 @@ def find(
     aligned = state.align_state(stage.reference.state, own, pairing, first.trial.structure)
     stage = replace(stage, candidate=replace(stage.candidate, state=aligned), pairing=pairing)
     return Conversion(replace(stage, draws={}), weights)
+
+
+def _differing(
+    stage: Stage, own: Snapshot, wrong: Sequence[Given], around: Collection[str]
+) -> dict[str, list[Given]]:
+    """Group the differing weights by module. The modules in `around` have another structure."""
+    names, by_holder = {given.name for given in wrong}, defaultdict(list)
+    for given in state.paired_state(stage.reference.state, own, stage.pairing):
+        # Merging a small adapter moves a 16-bit weight by hardly more than its rounding.
+        is_merged = paths.parent(paths.parent(given.name)) in around and _differs_in_one_type(given)
+        if given.fits and (given.name in names or is_merged):
+            by_holder[paths.parent(given.name)].append(given)
+    return by_holder
 
 
 def _differs_in_one_type(given: Given) -> bool:
@@ -111,7 +115,7 @@ def _effect(trial: Trial, holder: str) -> float:
 
 
 def _outputs_agree(stage: Stage) -> bool:
-    trial = Trial(stage, _UNTOUCHED, stage.record(_UNTOUCHED))
+    trial = Trial(stage, UNTOUCHED_FORWARD, stage.record(UNTOUCHED_FORWARD))
     outputs = [t.comparison for t in trial.tensors if t.key.site.role is Role.OUTPUT]
     has_floats = any(c.reference and is_float(c.reference.dtype) for c in outputs)
     if trial.run.failure or trial.follower.misfits or not has_floats:
@@ -170,7 +174,7 @@ def note(result: Result, weights: Collection[str]) -> Message:
     lines = (t.ruling.formula_line or 0 for t in judged if t.owner in owners)
     text = f"taken as converted, and judged by the modules around them: {some(sorted(weights))}"
     if (line := max(lines, default=0)) > limits.REFACTOR_SHARE:
-        text += f"; rounding them may hide an error of up to {line:.0e} of those modules' outputs"
+        text += f"; rounding them may hide a scattered error of up to {line:.0e} of those outputs"
     return Note.WEIGHTS_NOT_COPIED(text)
 
 

@@ -21,7 +21,7 @@ from twinrun._compare.lockstep.unpaired import Unpaired
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.sides import Stop, TwoSides, failure_finding
 from twinrun._compare.tokens.alignment import Tokens, align
-from twinrun._compare.tokens.kinds import Layout, layouts
+from twinrun._compare.tokens.kinds import LOSS, Layout, layouts
 from twinrun._compare.tokens.stages import by_token, into_a_decoding_loop, survey, unplaced
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
@@ -117,11 +117,11 @@ class Lockstep(TwoSides):
         """Lay out both sides' tokens, and note what that leaves out."""
         has_loss = any(site.role is Role.TOTAL_LOSS for site in traces[0].sites)
         found = layouts(tokens, traces, self._pairing.modules, has_loss)
-        for name in unplaced(traces, found):
-            if not has_loss:
-                self._miss(Unseen(name, repacked.UNPLACED))
-            elif name != "output.loss":
-                self._tally.mention(repacked.LEFT_TO_THE_LOSS, [name])
+        for slot, shape in unplaced(traces, found):
+            if shape or not has_loss:
+                self._miss(Unseen(paths.join("output", slot), repacked.UNPLACED))
+            elif slot != LOSS:
+                self._tally.mention(repacked.OF_EACH_PART, [paths.join("output", slot)])
         if tokens.filler is not None:
             self._tally.mention(repacked.FILLER, [str(tokens.filler)])
         self._notes.append(repacked.BY_TOKEN_WITH_CACHE if tokens.inherits else repacked.BY_TOKEN)

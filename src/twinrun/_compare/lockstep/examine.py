@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from twinrun._compare.lockstep import overflow, scores, tf32
 from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored
 from twinrun._compare.lockstep.flips import everyday_flips
-from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare.lockstep.follower import UNTOUCHED, UNTOUCHED_FORWARD, Scope
 from twinrun._compare.lockstep.hook_check import (
     agrees_untouched,
     floors_are_rounding,
@@ -26,8 +26,6 @@ from twinrun._report import Phase
 from twinrun._side import Failure, Role
 from twinrun._trace.store import Store
 
-_UNTOUCHED = Scope(depth=0, untouched=True)
-_FORWARD = replace(_UNTOUCHED, backward=False)
 _AFTER_THE_LOSS = (Phase.BACKWARD, Phase.UPDATE, Phase.STATE)
 
 
@@ -86,7 +84,7 @@ class Examination:
             return result
         result.judged = judge_trial(trial, known=self._known)
         first = None if self._stage.taped else overflow.first_overflow(result.judged)
-        if first and (skipped := overflow.doubt(first, self._try(_UNTOUCHED))):
+        if first and (skipped := overflow.doubt(first, self._try(UNTOUCHED))):
             result.doubts.append(skipped)
             result.judged = [t for t in result.judged if t.phase not in _AFTER_THE_LOSS]
             faults = self._look_at_whole_modules(self._settle(trial, result.judged))
@@ -127,21 +125,22 @@ class Examination:
         return [f for f in precision_faults(result.trial, tensors) if f.place not in places]
 
     def _hooks_hide_nothing(self, untouched: Trial | None) -> bool:
-        """Try the short way through rule 7, which is open where segments have cleared the step.
+        """Try the short way through rule 7, for a step cleared by segments or token by token.
 
         Once a step has passed, a later one with the same operators needs only a forward pass.
         """
         result, stage = self._result, self._stage
         main = result.trial
         reference, candidate = self.recording.run.segments, main.run.segments
-        if not (reference and candidate and main.by_segments and result.bits_differ):
+        is_open = main.by_segments or (stage.tokens and main.scope == Scope())
+        if not (reference and candidate and is_open and result.bits_differ):
             return False
         if reference.hooks_may_matter or candidate.hooks_may_matter:
             return False
         if (outlines := (reference.outline, candidate.outline)) in stage.proven:
-            untouched = Trial(stage, _FORWARD, self.recording)
+            untouched = Trial(stage, UNTOUCHED_FORWARD, self.recording)
             untouched.tensors = [t for t in untouched.tensors if t.phase is not Phase.BACKWARD]
-        result.untouched = untouched = untouched or self._try(_UNTOUCHED)
+        result.untouched = untouched = untouched or self._try(UNTOUCHED)
         if untouched.run.failure or untouched.recording.run.failure:
             return False
         if not (agrees_untouched(main, untouched) or hooks_change_nothing(main, untouched)):
@@ -190,7 +189,7 @@ class Examination:
     def _retreat(self, trial: Trial) -> Trial:
         """A candidate that runs when left alone was broken by what it was fed. Feed it less."""
         failure = trial.run.failure
-        if not failure or failure.unsupported or self._try(_UNTOUCHED).run.failure:
+        if not failure or failure.unsupported or self._try(UNTOUCHED).run.failure:
             return trial
         path = self._stage.pairing.modules.get(failure.path or "", "")
         scopes = [
@@ -312,7 +311,7 @@ class Examination:
     def _confirm_untouched(self, faults: list[Fault]) -> list[Fault]:
         result = self._result
         if result.by_design or any(t.phase is not Phase.UPDATE for t in result.ignored):
-            result.untouched = self._try(_FORWARD)
+            result.untouched = self._try(UNTOUCHED_FORWARD)
             return faults
         phases = {f.phase for f in faults}
         if phases & {Phase.DATA, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD}:
@@ -320,7 +319,7 @@ class Examination:
             if faults or not self._stage.tokens:
                 return faults
             phases = set()
-        trial = result.untouched = self._try(_UNTOUCHED)
+        trial = result.untouched = self._try(UNTOUCHED)
         if trial.run.failure and not trial.recording.run.failure:
             result.failure = trial.run.failure
             return faults
@@ -358,7 +357,7 @@ class Examination:
         forward = [fault for fault in faults if fault.phase is Phase.FORWARD]
         if not forward:
             return faults
-        trial = self._result.untouched = self._try(_FORWARD)
+        trial = self._result.untouched = self._try(UNTOUCHED_FORWARD)
         new = [fault for fault in forward if fault.owner and fault.place not in self._known]
         if not new or trial.run.failure or trial.recording.run.failure:
             return faults

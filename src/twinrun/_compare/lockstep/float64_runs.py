@@ -13,9 +13,8 @@ from twinrun._compare.lockstep.hooks import Feeder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import plan_for
 from twinrun._compare.lockstep.trial import Tensor, Trial
-from twinrun._compare.state import distance_between
 from twinrun._judge import limits
-from twinrun._judge.distance import Distance, Norms, distance, is_float
+from twinrun._judge.distance import Distance, distance, is_float
 from twinrun._report import Phase
 from twinrun._side import (
     BESIDE,
@@ -37,11 +36,19 @@ from twinrun._trace.trace import Arranged, Source, Trace
 _WORTH_DROPPING = 1 << 18
 
 
+def as_if_rounded(share: float, attempt: int, number: int, values: Array) -> Array:
+    """Move values as rounding does. Attempt 0 moves all one way, as rounding a sum does."""
+    noise = np.random.default_rng([attempt, number]).standard_normal(values.shape) if attempt else 1
+    is_exact = (values == np.round(values)) & (np.abs(values) * share < limits.MEAN_ROUNDING)
+    return np.where(is_exact, values, values * (1 + share * noise))
+
+
 def run_in_float64(
     trial: Trial,
     wanted: Collection[Key],
     move: Callable[[int, Array], Array] | None = None,
     round_to: str | None = None,
+    only: Collection[str] | None = None,
 ) -> Recording:
     """Run a trial's reference up to its update, fed the tensors of its real run.
 
@@ -50,6 +57,7 @@ def run_in_float64(
         wanted: The tensors to keep.
         move: Changes each weight and each float tensor that is fed. It gets a number for each.
         round_to: A type to which each operator's result is rounded.
+        only: Limits `move` to these weights and buffers.
     """
     runner = trial.stage.reference
 
@@ -57,12 +65,15 @@ def run_in_float64(
         assert move
         return move(number, parts[0].astype(np.float64)) if is_float(parts[0].dtype) else parts[0]
 
-    fed = {key: Source((key,), move and partial(moved, n)) for n, key in enumerate(trial.fed)}
+    moves_fed = move and only is None
+    fed = {
+        k: Source((k,), partial(moved, n) if moves_fed else None) for n, k in enumerate(trial.fed)
+    }
     arrays: dict[Entry, Stored] = {}
     for number, (name, info) in enumerate(
         trial.structure.tensors.items() if move else (), len(fed)
     ):
-        if info.is_weight:
+        if info.is_weight if only is None else name in only:
             arrays[Entry(name)] = Arranged(
                 [runner.state.arrays[Entry(name)]], partial(moved, number)
             )
@@ -182,26 +193,6 @@ class Float64Runs:
         return owners.reference_stats(self._exact.run.stats), owners.candidate_stats(
             self._twin.run.stats
         )
-
-    @cached_property
-    def _with_rounded_weights(self) -> Recording:
-        trial = self._trial
-
-        def move(number: int, values: Array) -> Array:
-            if number < len(trial.fed):
-                return values
-            noise = np.random.default_rng(number).uniform(-1, 1, values.shape)
-            moved: Array = values * (1 + trial.precision * noise)
-            return moved
-
-        wanted = {key for comparison in self._comparisons for key in comparison.source.keys}
-        return run_in_float64(trial, wanted, move)
-
-    def weights_floor(self, comparison: Comparison) -> Norms | None:
-        """Measure what rounding converted weights may cost. A residual stream has no part in it."""
-        moved = self._read(comparison, self._with_rounded_weights)
-        found = distance_between(self.reference(comparison), moved)
-        return found.error if found else None
 
     def _read(self, comparison: Comparison, recording: Recording) -> Stored | None:
         # Routing that depends on the values can come out in another shape.

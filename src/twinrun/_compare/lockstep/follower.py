@@ -47,6 +47,10 @@ class Scope:
     passive: bool = False  # nothing is replaced, and no hook enters the graph
 
 
+UNTOUCHED = Scope(depth=0, untouched=True)
+UNTOUCHED_FORWARD = Scope(depth=0, untouched=True, backward=False)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """One of the candidate's tensors beside the reference's. None is one that is absent."""

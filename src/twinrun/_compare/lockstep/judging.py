@@ -7,6 +7,7 @@ from dataclasses import replace
 from twinrun._compare.lockstep.faults import Place
 from twinrun._compare.lockstep.float64_runs import Alike, Float64Runs, Float64Segments
 from twinrun._compare.lockstep.follower import Comparison
+from twinrun._compare.lockstep.rounded_weights import RoundedWeights, has_rounded_weights
 from twinrun._compare.lockstep.shaking import Shaking
 from twinrun._compare.lockstep.signatures import has_segments, likeness
 from twinrun._compare.lockstep.trial import Tensor, Trial
@@ -44,8 +45,8 @@ def judge_trial(
         ]
     judged = _judge_by_segments(trial, tensors, floors, known) if has_segments(trial) else {}
     if rest := [tensor for tensor in tensors if tensor not in judged]:
-        wide = Float64Runs(trial, rest)
-        judged |= {tensor: _rule(trial, tensor, wide, floors) for tensor in rest}
+        wide, weights = Float64Runs(trial, rest), RoundedWeights(trial, rest)
+        judged |= {tensor: _rule(trial, tensor, wide, floors, weights) for tensor in rest}
         trial.wide_failure = wide.failure
     trial.by_segments = not rest
     return [judged[tensor] for tensor in tensors]
@@ -81,7 +82,9 @@ def _judge_module(
     """
     made = [t for t in tensors if t.comparison.reference and t.comparison.candidate]
     found = {t: replace(t, ruling=rule_on_absence(t.comparison)) for t in tensors if t not in made}
-    if not made or trial.drew_unshared(made[0]) or not (alike := likeness(trial, made)):
+    if not made or trial.drew_unshared(made[0]) or has_rounded_weights(trial, made[0]):
+        return {}
+    if not (alike := likeness(trial, made)):
         return {}
     if made[0].phase is not Phase.UPDATE and (alike.is_same or alike.form in trial.stage.proven):
         found |= {t: judged for t in made if (judged := _rule_by_units(trial, t, floors))}
@@ -123,7 +126,13 @@ def _is_faithful(trial: Trial, tensor: Tensor) -> bool:
     return bool(found and scale and not found.misplaced and found.error.rms <= share * scale.rms)
 
 
-def _rule(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> Tensor:
+def _rule(
+    trial: Trial,
+    tensor: Tensor,
+    wide: Float64Runs,
+    floors: float,
+    weights: RoundedWeights | None = None,
+) -> Tensor:
     comparison = tensor.comparison
     reference, candidate = comparison.reference, comparison.candidate
     if reference is None or candidate is None:
@@ -152,6 +161,8 @@ def _rule(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> Ten
         gap=twin.gap if isinstance(twin, Alike) else None,
     )
     context = _context(trial, tensor, wide, floors)
+    if weights := weights if has_rounded_weights(trial, tensor) else None:
+        context = replace(context, weights_floor=weights.floor(tensor))
     if exact and not trial.stage.taped and trial.drew_unshared(tensor):
         # With other random numbers the float64 run is another function, and gives no floor.
         sample = Sample(sample.reference, sample.candidate, sample.reference).without_float64()
@@ -165,6 +176,7 @@ def _rule(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> Ten
     if trial.follower.calls.on_ranks and tensor.phase is not Phase.FORWARD:
         sample = without_stale_twin(sample, before, tensor.phase, context)
     ruling = judge_update(sample, before, context) if updated else judge(sample, context)
+    ruling = weights.rule(tensor, ruling) if weights else ruling
     if trial.stage.taped and any(trial.stats[1][o].compiled for o in _makers(trial, tensor, wide)):
         ruling = judge_compiled(sample, tensor.phase, context, ruling)
     if narrowed and wide.failure and not modelled and ruling.outcome is Outcome.KERNEL:
@@ -193,11 +205,7 @@ def _context(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> 
         constants = any(
             a.constants != b.constants for a, b in zip(reference, candidate, strict=True)
         )
-        if not trial.with_converted_weights.isdisjoint(owners):
-            is_coarse = trial.precision > limits.FLOAT32 and tensor.phase is Phase.FORWARD
-            if is_coarse and not isinstance(wide, Float64Segments):
-                context = replace(context, weights_floor=wide.weights_floor(tensor.comparison))
-            constants = True
+        constants |= not trial.with_converted_weights.isdisjoint(owners)
     partly = any(stats.not_upcasted for stats in (*reference, *candidate))
     return replace(context, rounded_constants=constants, partly_upcasted=partly)
 

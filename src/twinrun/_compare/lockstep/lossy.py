@@ -8,10 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from twinrun._compare.lockstep.faults import Fault, gather
-from twinrun._compare.lockstep.float64_runs import run_in_float64
+from twinrun._compare.lockstep.float64_runs import as_if_rounded, run_in_float64
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.state import distance_between
 from twinrun._judge import limits
@@ -81,13 +79,6 @@ def _in_the_reference(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
                 yield _convicted(tensor, found.floors, found.allowed), text
 
 
-def _move(share: float, attempt: int, number: int, values: Array) -> Array:
-    """Move values as rounding does. The first attempt moves all one way, as rounding a sum does."""
-    noise = np.random.default_rng([attempt, number]).standard_normal(values.shape) if attempt else 1
-    is_exact = (values == np.round(values)) & (np.abs(values) * share < limits.MEAN_ROUNDING)
-    return np.where(is_exact, values, values * (1 + share * noise))
-
-
 def _allowed(trial: Trial, tensor: Tensor) -> float:
     if max(side[tensor.owner].running_sum for side in trial.stats) >= limits.RUNNING_SUM:
         return limits.RUNNING_SUM_FLOORS
@@ -104,7 +95,7 @@ def _in_narrow_runs(trial: Trial, tensors: Sequence[Tensor]) -> _Found:
         if not times:
             break
         keys = {key for tensor in times for key in tensor.comparison.source.keys}
-        move = partial(_move, limits.MEAN_ROUNDING * trial.precision, attempt)
+        move = partial(as_if_rounded, limits.MEAN_ROUNDING * trial.precision, attempt)
         trace = run_in_float64(trial, keys, move).trace
         found = ((t, t.comparison.source.read(trace), t.comparison.reference) for t in times)
         moved = {t: [*moved[t], a.load()] for t, a, b in found if a and b and a.shape == b.shape}

@@ -24,8 +24,8 @@ BY_TOKEN_WITH_CACHE = Note.BY_TOKEN(
 )
 FILLER = Note.BY_TOKEN("no mask told the padding, so id {} at the ends of rows was taken for it")
 UNPLACED = "the two layouts differ, and its shape does not tell where its tokens lie"
-LEFT_TO_THE_LOSS = Note.JUDGED_WHOLE(
-    "compared only through the loss, since their shapes do not tell where the tokens lie: {}"
+OF_EACH_PART = Note.JUDGED_WHOLE(
+    "these numbers are for a part of the batch that the other side does not have: {}"
 )
 NOTHING_SHARED = Reason.OTHER_BATCH_LAYOUT(
     "the two batches have other layouts, and do not hold the same sequences of ids; with no loss "

@@ -26,7 +26,7 @@ class Likeness:
 
 def has_segments(trial: Trial) -> bool:
     """Whether both runs come in pieces that are short, and tell all that there is to know."""
-    is_local = trial.scope == Scope() and trial.follower.steered
+    is_local = trial.scope == Scope() and trial.follower.steered and not trial.stage.tokens
     has_both = bool(trial.recording.run.segments and trial.run.segments)
     return is_local and has_both and not trial.stage.candidate.side.traits.exact
 

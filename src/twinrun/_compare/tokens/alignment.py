@@ -182,9 +182,12 @@ def _numbered(
     rows = (row[row != ABSENT] for table in tables for piece in table.values() for row in piece)
     is_packed = any(len(np.unique(sequences[row])) > 1 for row in rows)
 
+    ends = np.diff(sequences, append=len(pairs)) > 0
+
     def grid(tokens: Array) -> Grid:
         last = tokens.max(1)
-        return Grid(tokens, None if is_packed else np.where(last < 0, ABSENT, sequences[last]))
+        rows = None if is_packed else np.where(last < 0, ABSENT, sequences[last])
+        return Grid(tokens, rows, ends)
 
     first, second = ({call: grid(tokens) for call, tokens in table.items()} for table in tables)
     positions = cached + np.concatenate([np.arange(length) for length in lengths])

@@ -196,4 +196,4 @@ class Gathered:
         gathering = Gathering(hook, self.layout, self.side.traits.backward)
         run = self.side.run(step, state, batch, plan, gathering)
         gathering.finish()
-        return replace(run, segments=None)
+        return run

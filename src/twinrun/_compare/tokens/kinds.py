@@ -16,6 +16,7 @@ from twinrun._side import GRADIENT_OF, Call, Key, Role, Shape
 from twinrun._trace.trace import Trace
 
 CACHE = re.compile(r"cache|past|layers\.\d")  # in the name of a tensor inside an object
+LOSS = "loss"  # among a model's results
 
 
 class Kind(Enum):
@@ -52,7 +53,7 @@ def layouts(
     if is_continued := any(map(_is_continued, tokens.grids)):
         grids = [[*side.values()][-1].tokens.shape for side in tokens.grids]
     are_comparable = grids[0][0] == grids[1][0] and grids[0][1] != grids[1][1]
-    are_whole = not has_loss and all(len(side) == 1 for side in tokens.grids)
+    are_whole = all(len(side) == 1 for side in tokens.grids)
     latest = [_latest(trace) for trace in traces]
     for site, slots in traces[1].sites.items():
         twin = site._replace(path=paths.get(site.path, "\0"))
@@ -69,7 +70,9 @@ def layouts(
             if other.shape != stored.shape:
                 kind = Kind.CACHE if is_repeated and last[0][1] == last[1][1] else None
             elif not stored.shape:
-                kind = Kind.NUMBER if is_result and are_whole else None
+                # A step may rescale the loss that its model returns. It is judged when it is final.
+                is_judged_later = has_loss and slot == LOSS
+                kind = Kind.NUMBER if is_result and are_whole and not is_judged_later else None
             elif tokens.inherits:
                 kind = Kind.CACHE if max(grids[0][1], grids[1][1]) in stored.shape[1:] else None
             else:

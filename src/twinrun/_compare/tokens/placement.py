@@ -43,6 +43,7 @@ class Grid:
 
     tokens: Array  # the number of each
     sequences: Array | None  # the number of each row's, unless some row holds several
+    ends: Array | None = None  # by a token's number: whether it is the last of its sequence
 
     @cached_property
     def _present(self) -> tuple[Array, Array, Array]:
@@ -55,6 +56,22 @@ class Grid:
             return None
         (filled,) = np.nonzero(self.sequences != ABSENT)
         return Placement((0,), (filled,), self.sequences[filled], by_token=False)
+
+    def _shifted(self) -> Placement | None:
+        """Place what lies between each token and the next, as the next token's score does.
+
+        A sequence's last token has no such value, and repeats that of the token before it.
+        """
+        rows, columns, numbers = self._present
+        if self.ends is None or not numbers.size:
+            return None
+        is_last = self.ends[numbers]
+        columns, first = columns - is_last, numbers - is_last
+        if columns.min() < 0 or columns.max() + 1 >= self.tokens.shape[1] or self.ends[first].any():
+            return None
+        pairs = self.tokens[rows, columns], self.tokens[rows, columns + 1]
+        are_adjacent = np.array_equal(pairs, (first, first + 1))
+        return Placement((0, 1), (rows, columns), numbers) if are_adjacent else None
 
     def place(self, shape: Shape, by_token: bool = False) -> Placement | None:
         """Place a tensor. None if it has no tokens, or has them along two axes as a mask does."""
@@ -71,8 +88,10 @@ class Grid:
                 return Placement((0, 1), (shared, columns - first), numbers)
         if len(shape) > 2 and shape[:2] == (width, height):
             return Placement((0, 1), (columns, rows), numbers)
-        is_shifted = not {width, width - 1}.isdisjoint(shape[1:])  # as the next tokens' scores are
-        if not (by_token or is_shifted) and (whole := self.rows(shape)):
+        if len(shape) < 4 and shape[:2] == (height, width - 1) and width > 2:
+            return self._shifted()
+        has_tokens = not {width, width - 1}.isdisjoint(shape[1:])
+        if not (by_token or has_tokens) and (whole := self.rows(shape)):
             return whole
         if len(shape) > 1 and shape[0] == height * width:
             return Placement((0,), (rows * width + columns,), numbers)

@@ -1,37 +1,45 @@
 """Turn a step into one that is compared token by token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import cast
 
-from twinrun._compare import paths
 from twinrun._compare.lockstep.examine import Result
-from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.tokens.alignment import align_loop
 from twinrun._compare.tokens.gathering import ByToken, Gathered
 from twinrun._compare.tokens.kinds import Kind, Layout, layouts
-from twinrun._judge.distance import is_float
 from twinrun._report import Phase
-from twinrun._side import Array, Key, Plan, Role, Side, Site, Stored
+from twinrun._side import Array, Key, Plan, Role, Seen, Shape, Side, Site
 from twinrun._trace.store import Store, Unkept
 from twinrun._trace.trace import Trace
 
 
-class _Shapes(Store):
-    """Keeps integers, and of floats only the shape."""
+class _Shapes(Listener):
+    """Keeps what the model is given, and of all other tensors only the shape."""
 
-    def keep(self, array: Array, known_digest: bytes | None = None) -> Stored:
-        is_large = is_float(array.dtype) and array.ndim > 2
-        return Unkept(b"", array.shape, array.dtype) if is_large else super().keep(array)
+    def __init__(self) -> None:
+        super().__init__(recalls=False)
+        self._store = Store()
+
+    def _answer(
+        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
+    ) -> Mapping[str, Array | None]:
+        if not seen.again:
+            is_given = site.role is Role.INPUT and seen.caller is None
+            keep = self._store.keep if is_given else lambda a: Unkept(b"", a.shape, a.dtype)
+            slots = {s: None if a is None else keep(a) for s, a in seen.arrays.items()}
+            self.trace.sites[site] = slots
+        return {}
 
 
 def survey(stage: Stage) -> tuple[Trace, Trace] | None:
     """Run both sides forward, to learn their calls and the ids in them. None if one fails."""
 
     def record(runner: Runner) -> Recording:
-        hook, plan = Recorder(_Shapes()), Plan(update=False, backward=False)
+        hook, plan = _Shapes(), Plan(update=False, backward=False)
         return Recording(
             hook.trace, runner.side.run(stage.step, runner.state, runner.batch, plan, hook)
         )
@@ -67,12 +75,14 @@ def into_a_decoding_loop(result: Result, examine: Callable[[Stage], Result]) -> 
     return closer if is_placed and not closer.failure else None
 
 
-def unplaced(traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]) -> Iterator[str]:
-    """Name the model's results whose shapes do not tell where the tokens lie."""
+def unplaced(
+    traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]
+) -> Iterator[tuple[str, Shape]]:
+    """Give the model's results whose shapes do not tell where the tokens lie."""
     for trace, layout in zip(traces, layouts, strict=True):
         call = next(iter(layout.grids))
         site = Site(Role.OUTPUT, *call)
         for slot, stored in trace.sites.get(site, {}).items():
             is_cache = layout.kinds.get(key := Key(site, slot)) is Kind.CACHE
             if stored and not (is_cache or layout.place(call, key, stored.shape)):
-                yield paths.join("output", slot)
+                yield slot, stored.shape
