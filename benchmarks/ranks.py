@@ -11,7 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 import twinrun
 
@@ -20,16 +23,6 @@ from zoo import ZOO
 
 WIDTH, DEPTH, ROWS, STEPS = 1024, 8, 48, 2
 WEIGHTS = DEPTH * 2 * WIDTH * 4 * WIDTH
-PEAK = """
-import atexit, os
-
-@atexit.register
-def note_peak():
-    kilobytes = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
-    if "RANK" in os.environ:
-        with open(os.environ["PEAKS"], "a") as peaks:
-            print(kilobytes, file=peaks)
-"""
 CASE = f"""
 import torch
 from torch import nn
@@ -104,35 +97,37 @@ def torchrun(ranks):
     return ["env", f"MALLOC_MMAP_THRESHOLD_={1 << 20}", *launcher, *local, "127.0.0.1", "script.py"]
 
 
+def note_peaks(parent, peaks):
+    with suppress(psutil.Error, OSError, IndexError):  # a process may end at any moment
+        for process in (parent, *parent.children(recursive=True)):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peaks[process.pid] = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def measured(name, command, folder):
-    """Gives the largest peak of a rank, in bytes."""
-    peaks, answer = folder / "peaks", folder / "answer.json"
-    for path in (peaks, answer):
-        path.unlink(missing_ok=True)
-    # A replay would undo the file, unless it is reached as one that is open already.
-    with peaks.open("a") as file:
-        more = {"PEAKS": f"/proc/{os.getpid()}/fd/{file.fileno()}", "GLOO_SOCKET_IFNAME": "lo"}
-        start = time.monotonic()
-        process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | more, stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    """Give the peak of the largest process that a command starts, in bytes."""
+    answer, peaks, start = folder / "answer.json", {}, time.monotonic()
+    answer.unlink(missing_ok=True)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        note_peaks(process, peaks)
+        time.sleep(0.05)
+    if process.returncode:
         sys.exit(f"{name} failed")
     verdict = json.loads(answer.read_text())["reports"][0]["verdict"] if answer.exists() else ""
-    peak = 1024 * max(map(int, peaks.read_text().split()))
     print(
-        f"{name:28} a rank {peak / 1e9:.2f} GB, the largest process "
-        f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB, {time.monotonic() - start:4.0f} s {verdict}",
+        f"{name:34} the largest process {max(peaks.values()) / 1e9:.2f} GB, the first "
+        f"{peaks[process.pid] / 1e9:.2f} GB, {time.monotonic() - start:4.0f} s {verdict}",
         flush=True,
     )
-    return peak
+    return max(peaks.values())
 
 
 def memory(args):
     with tempfile.TemporaryDirectory() as scratch:
         folder, answer = Path(scratch), ["--json", "answer.json"]
-        (folder / "case.py").write_text(PEAK + CASE)
+        (folder / "case.py").write_text(CASE)
         (folder / "script.py").write_text(SCRIPT)
         print(f"{WEIGHTS / 1e6:.0f} million weights, {STEPS} steps of AdamW")
         measured("the script on 2 ranks", torchrun(2), folder)
@@ -141,24 +136,22 @@ def memory(args):
         )
         size = sum(path.stat().st_size for path in (folder / "trace").rglob("*.*"))
         print(f"the trace has {size / WEIGHTS / STEPS:.1f} bytes for each weight and step")
-        check = [*TWINRUN, "check", "case.py", "--steps", str(STEPS), *answer, "--against"]
+        check = [*TWINRUN, "check", "case.py", "--steps", str(STEPS), *answer]
+        replay = [*TWINRUN, "replay", "trace", *answer, "--"]
         commands = {
-            "check --against fsdp:{}": lambda n: [*check, f"fsdp:{n}"],
-            "replay on {} ranks": lambda n: [
-                *TWINRUN,
-                "replay",
-                "trace",
-                *answer,
-                "--",
-                *torchrun(n),
-            ],
+            "check of accumulate:2": (
+                [*check, "--against", "accumulate:2"],
+                [*check, "--reference", "fsdp:4", "--against", "fsdp:4+accumulate:2"],
+            ),
+            "replay": ([*replay, *torchrun(1)], [*replay, *torchrun(4)]),
         }
-        falls = True
-        for name, command in commands.items():
-            peaks = [measured(name.format(n), command(n), folder) for n in (1, 2, 3, 4)]
-            print("as shares of one rank's:", *(f"{peak / peaks[0]:.2f}" for peak in peaks))
-            falls &= peaks == sorted(peaks, reverse=True)
-    return not falls
+        shares = []
+        for name, (alone, on_ranks) in commands.items():
+            whole = measured(f"{name}, one process", alone, folder)
+            shares.append(measured(f"{name}, 4 ranks", on_ranks, folder) / whole)
+            print(f"as a share of one process's: {shares[-1]:.2f}")
+        measured("check of fsdp:4 against one process", [*check, "--against", "fsdp:4"], folder)
+    return max(shares) > 0.6
 
 
 def main():

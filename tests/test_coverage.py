@@ -31,6 +31,50 @@ def test_light_traces_that_differ_only_after_the_last_step(scripts):
     scripts.answer("diff", "a", "b").finds((2, "state", "0"), words="after the last step")
 
 
+def test_light_traces_of_an_average_that_a_function_holds(scripts):
+    local = """
+        def before():
+            {}
+            average = [weight.detach().clone() for weight in model.parameters()]
+            for step in range(3):
+                train(step, *batch(step))
+                for mean, weight in zip(average, model.parameters()):
+                    mean.lerp_(weight.detach(), {})
+        steps = ()
+    """
+    more = "first = [weight.detach() + 1 for weight in model.parameters()]"
+    for name, *fields in (("a", "", 0.1), ("b", "", 0.2), ("c", more, 0.1)):
+        scripts.record(local.format(*fields), trace=name, options=["--light"])
+    scripts.answer("diff", "a", "b").finds((1, "state", None), words="as the step begins")
+    scripts.answer("diff", "a", "c").is_("identical")
+
+
+def test_grad_scalers_that_part_after_the_last_step(scripts):
+    scaled = """
+        scaler = torch.amp.GradScaler("cpu", growth_interval=INTERVAL)
+        def train(step, x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    scripts.record("INTERVAL = 2000", scaled)
+    scripts.replay("INTERVAL = 20", scaled).is_("inconclusive", "growth_interval 2000 -> 20")
+    scripts.replay("INTERVAL = 20", scaled, options=["--ignore", "GradScaler"]).is_("identical")
+
+    def of(interval):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=interval)
+
+        def step(model, batch, optimizers):
+            scaler.scale(model(batch[0]).square().mean()).backward()
+            scaler.step(*optimizers.values())
+            scaler.update()
+
+        return case(step=step, loss=None)
+
+    undecided(of(2000), of(20), "growth_interval 2000 -> 20")
+
+
 def test_what_a_script_does_once_it_has_trained_is_not_held_against_one_that_trains_on(scripts):
     scripts.record("steps = range(5)", options=("--steps", "3"))
     scripts.replay("after = model.half").is_("identical")

@@ -90,8 +90,12 @@ def test_a_namesake_that_the_caller_has_imported_is_not_used(write, monkeypatch,
         del sys.modules["layers"]
 
 
-def test_nor_is_an_installed_one(write, monkeypatch):
-    model = "from layers import EPS\ndef model(): return nn.Sequential(nn.LayerNorm(8, EPS))"
+@pytest.mark.parametrize(
+    "importing",
+    ["from layers import EPS", "import importlib; EPS = importlib.import_module('layers').EPS"],
+)
+def test_nor_is_an_installed_one(write, monkeypatch, importing):
+    model = importing + "\ndef model(): return nn.Sequential(nn.LayerNorm(8, EPS))"
     write("site-packages/layers.py", "EPS = 1e-5", start="")
     write("new/layers.py", "EPS = 1e-6", start="")
     monkeypatch.syspath_prepend("site-packages")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from twinrun._backends.torch.script import buffers, together
+
 FSDP = "wrap = fsdp"
 CLIP = "before_update = lambda step: nn.utils.clip_grad_norm_(model.parameters(), 0.1)"
 BY_HAND = """
@@ -242,6 +244,16 @@ def test_a_planted_fault_has_its_phase_and_rank(ranks, name):
     both, change, expected = FAULTS[name]
     answer = ranks.against(both, change).blames(*expected)
     assert len(answer.report["findings"]) == 1, answer.text
+
+
+def test_tapes_whose_tensors_go_to_disk_give_the_same_answers(ranks, monkeypatch):
+    moved = []
+    monkeypatch.setattr(buffers, "_WORTH_MOVING", 1)
+    monkeypatch.setattr(together, "Room", lambda size: moved.append(size) or buffers.Room(1))
+    ranks.against(CLIP, FSDP).is_("rounding", "the same mathematics")
+    assert moved
+    wrong = ranks.replay(CLIP, FSDP, "model[1].eps = 1e-6")
+    wrong.blames(0, "forward", "1", ALL, "stays in float64")
 
 
 def test_with_the_same_split_a_fault_in_backward_is_placed(ranks):

@@ -34,10 +34,13 @@ from twinrun._judge.verdict import (
 )
 from twinrun._messages import Message, Note, Reason
 from twinrun._report import Finding, Phase, Report, module_name
+from twinrun._script import SCALER
 from twinrun._side import CONSTANT, WRITTEN, Failed, Failure, Plan, Run, Side, Snapshot
 from twinrun._trace import heap
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
+
+_GROWTH = ("growth_factor", "backoff_factor", "growth_interval")  # a GradScaler's settings
 
 Progress = Callable[[int, str], None]
 
@@ -190,6 +193,9 @@ class TwoSides:
             for part in reference
             if candidate.get(part, reference[part]) != reference[part]
         )
+        scalers = ({n: v for n, v in side.items() if n in _GROWTH} for side in self._scalers())
+        if (changed := ", ".join(changed_settings(*scalers))) and not self._findings:
+            yield Unseen(SCALER, f"its settings differ, which more steps may show: {changed}")
         schedules = self._schedules()
         for side, who in enumerate(("reference", "candidate")):
             # A side whose rate has moved with no scheduler sets it by hand.
@@ -207,6 +213,9 @@ class TwoSides:
 
     def _schedules(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
         return self._reference.structure.schedule, self._candidate.structure.schedule
+
+    def _scalers(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
+        return self._reference.traits.scaler, self._candidate.traits.scaler
 
     def _evidence_for(self, findings: tuple[Finding, ...]) -> Evidence:
         tally = self._tally

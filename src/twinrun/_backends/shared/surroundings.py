@@ -5,6 +5,7 @@ both use. If such a change reached both sides they would agree, and nothing woul
 """
 
 import builtins
+import importlib
 import os
 import sys
 import types
@@ -62,21 +63,30 @@ class Surroundings:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Be active, and keep for later what the code inside changes."""
-        plain = builtins.__import__
+        plain, plain_import_module = builtins.__import__, importlib.import_module
+
+        def before(name: str, importer: object) -> None:
+            self._hide_namesakes()  # the case may have added to sys.path
+            if name and isinstance(importer, str) and self._is_own(importer):
+                self._hide_installed(name.partition(".")[0], importer)
 
         def importing(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            self._hide_namesakes()  # the case may have added to sys.path
             importer = globals.get("__file__") if isinstance(globals, dict) else None
-            if not level and isinstance(importer, str) and self._is_own(importer):
-                self._hide_installed(name.partition(".")[0], importer)
+            before(name, None if level else importer)
             return plain(name, globals, locals, fromlist, level)
+
+        def import_module(name: str, package: str | None = None) -> types.ModuleType:
+            if self._is_active:  # a library may have bound this function for good
+                before(name.partition(".")[0], sys._getframe(1).f_code.co_filename)
+            return plain_import_module(name, package)
 
         with (
             patched(self._environment, "learning", True),
             self.active(),
             patched(builtins, "__import__", importing),
+            patched(importlib, "import_module", import_module),
             self._patches.learning(),
         ):
             yield

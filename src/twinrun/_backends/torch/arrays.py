@@ -116,8 +116,13 @@ def sharing(array: Array) -> list[Tensor]:
     return [torch.from_numpy(array)] if fits else []
 
 
+def as_tensor(array: Array) -> Tensor:
+    """Give a tensor in the array's own memory."""
+    return _from_array(array, torch.empty(0))
+
+
 def new_tensor(array: Array) -> Tensor:
-    return _from_array(np.array(array), torch.empty(0))
+    return as_tensor(np.array(array))
 
 
 def write(array: Array, into: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Job:
     own_type: torch.dtype  # the float type of the case as it was written
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     schedulers: list[Any] = field(default_factory=list)
+    scaler: dict[str, object] = field(default_factory=dict)  # the state of the step's GradScaler
     conversions: list[Callable[[Tensor], Tensor]] = field(default_factory=list)  # of the batch
     call: Callable[[nn.Module, Any], Any] | None = None  # gives the model its inputs another way
     parts: Parts = field(default_factory=Parts)

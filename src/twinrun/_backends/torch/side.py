@@ -126,6 +126,7 @@ class TorchSide:
             batch_changes_state=bool(self._changes),
             moves_tokens=any(variant.moves_tokens for variant in self.variants),
             variables=self._loaded.surroundings.variables,
+            scaler=job.scaler,
             not_shown={_CLOSED_OVER: lone} if lone else {},
         )
 

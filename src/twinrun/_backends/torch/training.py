@@ -39,6 +39,7 @@ class Training:
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             self._next_scale = scaler.get_scale()
+            self._job.scaler.update(scaler.state_dict())
             return plain_scale(scaler, outputs)
 
         with (

@@ -97,7 +97,7 @@ class RoundedWeights:
                 return np.zeros(exact.shape)
             with np.errstate(all="ignore"):
                 found = np.asarray(moved.load(), np.float64) - np.asarray(exact.load())
-            return np.nan_to_num(found, posinf=0, neginf=0)
+            return np.where(np.isfinite(found), found, 0)
 
         read = tensor.comparison.source.read
         effects = (change(read(self._scaled(turn))) for turn in range(min(len(names), _MOST_RUNS)))

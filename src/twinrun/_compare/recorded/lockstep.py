@@ -35,6 +35,7 @@ from twinrun._script import (
     FINAL_STATE,
     LATER_STEPS,
     NEXT_STEP,
+    SCALER,
     SCHEDULER,
     TAKEN,
     Script,
@@ -79,6 +80,7 @@ class Replayed(Lockstep):
         self._last: int | None = None  # the latest step, unless it ended the comparison
         self._if_it_trains_on: list[Unseen] | None = None  # set once the model runs freely
         self._scheduled: tuple[Settings, Settings] = {}, {}
+        self._scaled: tuple[Settings, Settings] = {}, {}
         self._same_draws = first == step.number  # so far, the two have drawn the same numbers
 
     def _call_order(self, side: Side, start: Snapshot) -> list[str]:
@@ -120,6 +122,9 @@ class Replayed(Lockstep):
 
     def _schedules(self) -> tuple[Settings, Settings]:
         return self._scheduled
+
+    def _scalers(self) -> tuple[Settings, Settings]:
+        return self._scaled
 
     def crashed(self, step: int, failure: Failure) -> None:
         where = None if failure.path is None else self._pairing.nearest(failure.path)
@@ -188,6 +193,7 @@ class Replayed(Lockstep):
         reference, candidate = (
             helpers.get(SCHEDULER, {}) for helpers in (start.step.helpers, start.helpers)
         )
+        self._scaled = start.step.helpers.get(SCALER, {}), start.helpers.get(SCALER, {})
         # One that is advanced for each rank or each part of a batch counts in other units.
         keeps_pace = reference.get("last_epoch") == candidate.get("last_epoch")
         self._scheduled = (

@@ -6,7 +6,7 @@ unknown, and so is all that is computed from it until a hook supplies a value.
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from twinrun._backends.torch import arrays, devices, private, versions
 from twinrun._backends.torch.narrow import Narrow
 from twinrun._backends.torch.operators import facts
 from twinrun._backends.torch.script import stand_ins
+from twinrun._backends.torch.script.buffers import Buffers, Room
 from twinrun._backends.torch.script.tape import ENUMS, OVERWRITES, View
 from twinrun._backends.torch.upcast import Upcast
 from twinrun._script import Program
@@ -73,7 +74,7 @@ class Join(NamedTuple):
     group: tuple[int, ...]
     reduction: str
     root: int | None
-    values: Tensor | None
+    read: Callable[[], Tensor | None]  # a copy of its inputs, made only when the others are there
     sizes: list[int]  # of its inputs
     wanted: int  # elements
 
@@ -89,6 +90,7 @@ class Player:
         plan: Plan,
         ideal: bool,
         stats: dict[str | None, OperatorStats],
+        room: Room,
     ) -> None:
         self._constants, self._state, self._plan = program.constants, state, plan
         self._buffers, self._views = program.code["buffers"], program.code["views"]
@@ -96,7 +98,7 @@ class Player:
         types = _ALL_TYPES if ideal else plan.upcast
         self._upcast = Upcast(types, torch.float32) if types else None
         self._narrow = Narrow(plan.round_to) if plan.round_to else None
-        self._memory: dict[int, Tensor | None] = {}  # None once it is spoilt
+        self._memory = Buffers(room)
         self._mended: dict[int, set[int]] = {}  # of a spoilt buffer, the views that are known again
         self._spoilt: dict[int, set[int]] = defaultdict(set)  # and those that spoilt it
         self._stats = stats
@@ -128,7 +130,8 @@ class Player:
         for index, (kind, *rest) in enumerate(self._entries):
             yield from steps[kind](*rest) or ()  # type: ignore[operator]
             for buffer in ending.get(index, ()):
-                self._memory.pop(buffer, None)
+                self._memory.drop(buffer)
+            self._memory.room.clear()
 
     def _used_by(self, entry: list[Any]) -> list[int]:
         if entry[0] == "run":
@@ -170,6 +173,7 @@ class Player:
             arrays.fill(stored.load(), tensor)
             if self._upcast and kind != "learnt" and number not in self._batch:
                 self._upcast.add_table(tensor)
+                self._memory.pin(number)
 
     def _read(self, view: View) -> Tensor:
         if view is None or (memory := self._memory_of(self._views[view][0])) is None:
@@ -287,16 +291,18 @@ class Player:
         inputs: list[View],
         outputs: list[View],
     ) -> Playing:
-        try:
-            values = (
-                torch.cat([self._read(view).reshape(-1) for view in inputs]) if inputs else None
-            )
-        except Unknown:
-            values = None
+        def read() -> Tensor | None:
+            self._memory.room.clear()
+            try:
+                parts = [self._read(view).reshape(-1) for view in inputs]
+            except Unknown:
+                return None
+            return torch.cat(parts) if parts else None
+
         given, sizes = (
             [self._length(v) for v in views if v is not None] for views in (inputs, outputs)
         )
-        result = yield Join(kind, tuple(group), reduction, root, values, given, sum(sizes))
+        result = yield Join(kind, tuple(group), reduction, root, read, given, sum(sizes))
         if result is None or len(sizes) < len(outputs) or len(result) != sum(sizes):
             for view in outputs:
                 self._spoil(view)

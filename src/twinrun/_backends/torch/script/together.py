@@ -1,10 +1,10 @@
 """Play the tapes of one step, of one process or of all its ranks, in this process."""
 
+import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -13,13 +13,15 @@ from torch import Tensor
 
 from twinrun._backends.torch import flags
 from twinrun._backends.torch.script import collectives
+from twinrun._backends.torch.script.buffers import Room
 from twinrun._backends.torch.script.player import Join, Look, Player, Unknown, device_for
 from twinrun._errors import UsageError
 from twinrun._report import Phase
 from twinrun._script import Answers, Program, RanksHook
 from twinrun._side import Failure, Hook, OperatorStats, Plan, Run, Seen, Site, Snapshot
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_LEAST_ROOM = 1 << 26
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
@@ -44,7 +46,10 @@ class _Alone:
 
 def play(program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool) -> Run:
     return _play(
-        lambda stats: [Player(program, state, plan, ideal, stats)], plan, _Alone(hook), ideal
+        lambda stats: [Player(program, state, plan, ideal, stats, Room())],
+        plan,
+        _Alone(hook),
+        ideal,
     )
 
 
@@ -57,9 +62,15 @@ def play_together(
 ) -> Run:
     def players(stats: dict[str | None, OperatorStats]) -> list[Player]:
         pairs = zip(programs, states, strict=True)
-        return [Player(*pair, plan, ideal, stats).takes_part_of_batch() for pair in pairs]
+        room = Room(max(_LEAST_ROOM, *map(_bytes_of_weights, states)))
+        return [Player(*pair, plan, ideal, stats, room).takes_part_of_batch() for pair in pairs]
 
     return _play(players, plan, ranks_hook, ideal)
+
+
+def _bytes_of_weights(state: Snapshot) -> int:
+    weights = (stored for entry, stored in state.arrays.items() if not entry.slot)
+    return sum(math.prod(stored.shape) * stored.dtype.itemsize for stored in weights)
 
 
 def _play(
@@ -141,7 +152,7 @@ class _Turns:
         self._joins[request.kind, request.group] += 1
         place = request.group, self._joins[request.kind, request.group]
         if request.kind == collectives.SEND:
-            self._sent[place] = request.values
+            self._sent[place] = request.read()
             self._ready.append((rank, None))
         else:
             self._waiting[place][rank] = request
@@ -168,29 +179,38 @@ def _joined(first: Join, requests: Mapping[int, Join]) -> Mapping[int, Tensor]:
     if len(requests) < len(group) or any(join[:4] != first[:4] for join in requests.values()):
         return {}
     if kind == collectives.BROADCAST and root is not None:
-        sent = requests[group[root]].values
+        sent = requests[group[root]].read()
         return {} if sent is None else dict.fromkeys(group, sent)
     if kind == collectives.ALL_TO_ALL:
         return _all_to_all([requests[rank] for rank in (group if root is None else [group[root]])])
-    given = [values for rank in group if (values := requests[rank].values) is not None]
-    if len(given) < len(group):
-        return {}
-    given = [values.to(given[0].device) for values in given]
     if kind == collectives.GATHER:
-        return dict.fromkeys(group, torch.cat(given))
-    if first.reduction not in _REDUCTIONS or len({values.shape for values in given}) > 1:
+        given = [values for rank in group if (values := requests[rank].read()) is not None]
+        if len(given) < len(group):
+            return {}
+        return dict.fromkeys(group, torch.cat([values.to(given[0].device) for values in given]))
+    if (total := _reduced([requests[rank] for rank in group])) is None:
         return {}
-    total = reduce(_REDUCTIONS[first.reduction], given)
     total = total / len(group) if first.reduction == "avg" else total
     if kind == collectives.SCATTER:
         return dict(zip(group, total.split([requests[r].wanted for r in group]), strict=True))
     return dict.fromkeys(group if root is None else [group[root]], total)
 
 
+def _reduced(requests: Sequence[Join]) -> Tensor | None:
+    """Reduce the ranks' inputs, of which only one is in memory at a time."""
+    combine, total = _REDUCTIONS.get(requests[0].reduction), requests[0].read()
+    for request in requests[1:]:
+        if total is None or (values := request.read()) is None or values.shape != total.shape:
+            return None
+        total = combine and combine(total, values.to(total.device), out=total)
+        del values
+    return total if combine else None
+
+
 def _all_to_all(senders: Sequence[Join]) -> Mapping[int, Tensor]:
     """Exchange the inputs, of which each sender has one for each rank."""
     group = senders[0].group
-    pieces = [join.values.split(join.sizes) for join in senders if join.values is not None]
+    pieces = [values.split(join.sizes) for join in senders if (values := join.read()) is not None]
     if len(pieces) < len(senders) or any(len(each) != len(group) for each in pieces):
         return {}
     return {r: torch.cat([each[n].cpu() for each in pieces]) for n, r in enumerate(group)}
