@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 @cache
@@ -33,3 +34,12 @@ def finfo(dtype: np.dtype[Any]) -> Any:
     import ml_dtypes
 
     return ml_dtypes.finfo(dtype)
+
+
+def rounded(array: NDArray[Any], narrow: np.dtype[Any]) -> NDArray[Any]:
+    """Give a float array in a narrower type. A mask stays finite, as converters keep it."""
+    if "float" not in name_of(array.dtype):
+        return array
+    largest = float(finfo(narrow).max)
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(array), array.clip(-largest, largest), array).astype(narrow)

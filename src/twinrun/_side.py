@@ -262,9 +262,7 @@ class Traits:
     moves_tokens: bool = False  # it gives its model the batch's tokens in another layout
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
     variables: Variables = field(default_factory=Variables, compare=False)
-    scaler: Mapping[str, object] = field(
-        default_factory=dict, compare=False
-    )  # a GradScaler's state
+    scaler: Mapping[str, object] = field(default_factory=dict, compare=False)  # GradScaler's state
     # The content of each part that it cannot show, by its name and the reason.
     not_shown: Mapping[tuple[str, str], bytes] = field(default_factory=dict, compare=False)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from twinrun._backends.detection import backend_of
+from twinrun._backends.dumps import DumpSettings
 from twinrun._backends.registry import TORCH, Backend
 from twinrun._backends.settings import Settings
 from twinrun._backends.torch.engines import choice
@@ -152,6 +153,8 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
 
 
 def settings_of(framework: Backend, spec: Spec) -> Settings:
+    if spec.name == DumpSettings.name():
+        return DumpSettings(spec)
     if framework != TORCH:
         return framework.variant(spec)
     if spec.name in choice.NAMES:
@@ -179,12 +182,12 @@ def _with_passes(items: Sequence[Any]) -> Candidate:
 
 def variants_of(backend: Backend) -> list[type[Settings]]:
     """List a backend's variants. PyTorch's engines are apart, since ONNX files take some too."""
-    return [*backend.variants, *(choice.ALL if backend == TORCH else ())]
+    return [*backend.variants, *((*choice.ALL, DumpSettings) if backend == TORCH else ())]
 
 
 def swept_variants(backend: Backend) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
     if backend == TORCH:
         TORCH.require()  # its variants import it
-    kinds = (kind for kind in variants_of(backend) if kind.name() != "passes")
+    kinds = (kind for kind in variants_of(backend) if kind.name() not in ("passes", "dump"))
     return {kind.sweep or kind.name(): kind.summary for kind in kinds}

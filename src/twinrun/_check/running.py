@@ -6,7 +6,7 @@ from functools import partial
 
 from twinrun._backends.detection import backend_of
 from twinrun._case import Case, is_model_file
-from twinrun._check import model_files
+from twinrun._check import dumps, model_files
 from twinrun._check.planner import Planner
 from twinrun._check.request import Candidate, Request
 from twinrun._compare.sides import Options, Progress
@@ -29,6 +29,8 @@ def try_candidate(
 ) -> Report:
     """Check one candidate. Raises `Unavailable` if it does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
+    if any(spec.name == "dump" for spec in candidate.specs):
+        return dumps.check(request, candidate, options)
     if request.python and not backend_of(request.case).is_installed:
         return _over_there(request, candidate, progress, sweeping)
     if is_model_file(request.case) and not request.python:

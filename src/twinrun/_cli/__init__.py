@@ -15,6 +15,7 @@ from twinrun._backends.shared.patching import whole_process
 from twinrun._cli.check import check
 from twinrun._cli.demo import demo
 from twinrun._cli.diff import diff
+from twinrun._cli.inputs import inputs
 from twinrun._cli.passes import passes
 from twinrun._cli.record import record
 from twinrun._cli.replay import replay
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (check, record, replay, diff, report, variants, passes, demo):
+for command in (check, record, replay, diff, report, variants, passes, inputs, demo):
     app.command()(command)
 
 

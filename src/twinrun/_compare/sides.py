@@ -89,6 +89,19 @@ def reference_fails(step: int, failure: Failure) -> Message:
     return Reason.REFERENCE_FAILS(f"the reference fails at step {step}{place}\n{failure.text}")
 
 
+def require_sound(step: int, failure: Failure | None, recording: Recording | None) -> None:
+    """Stop if the reference has failed, or is not finite."""
+    if failure:
+        raise Stop(reference_fails(step, failure))
+    if place := recording and first_not_finite(recording.trace):
+        raise Stop(
+            Reason.REFERENCE_NOT_FINITE(
+                "the reference is not finite: NaN or infinity first appears at "
+                f"step {step}, in {place}"
+            )
+        )
+
+
 class TwoSides:
     """Takes two sides through the same steps, and gathers the evidence.
 
@@ -310,15 +323,7 @@ class TwoSides:
     def _require_sound(self, step: int, failure: Failure | None, recording: Recording) -> None:
         if failure and failure.unsupported and self._reference.variants:
             raise Unavailable(Reason.CANNOT_RUN(f"the reference cannot run here: {failure.text}"))
-        if failure:
-            raise Stop(reference_fails(step, failure))
-        if place := first_not_finite(recording.trace):
-            raise Stop(
-                Reason.REFERENCE_NOT_FINITE(
-                    "the reference is not finite: NaN or infinity first appears at "
-                    f"step {step}, in {place}"
-                )
-            )
+        require_sound(step, failure, recording)
 
     def _advance(self, trial: Trial) -> None:
         for finding in flaw_findings(trial.stage.step, trial.recording.run, trial.run):

@@ -82,7 +82,19 @@ MEAN_ROUNDING = 0.42
 # does. Healthy modules of 14 architectures reach 2.7, and rotary angles in bfloat16 begin at 10.
 NARROW_FLOORS = 8
 
-# That error must also show in all but the worst elements, of which a flipped top-k moves a few.
+# A 16-bit engine's tensor may be so many times as far off as rounding the reference's weights and
+# its modules' inputs and outputs takes it, as a root mean square.
+ENGINE_FLOORS = 3
+
+# A dump's tensor may be one of the reference's if their elements lie this far apart, as a share of
+# their two sizes. Unrelated tensors give 0.7, and the second share is still well under that.
+RELATED = 0.4
+FAINTLY_RELATED = 0.6
+
+# Its axes are taken in another order only if that leaves under this share of the distance.
+TURNED_SHARE = 0.75
+
+# A narrow type's error must show in all but the worst elements: a flipped top-k moves a few.
 BULK = 0.9
 
 # So many 16-bit additions in a chain are a running sum, and get a lower line. No healthy module

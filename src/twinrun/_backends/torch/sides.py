@@ -19,6 +19,8 @@ from twinrun._opening import Opening, Unbuilt
 from twinrun._side import Failed, Learner, Side
 from twinrun._spec import Spec
 
+_INFERENCE = Spec("inference", "inference")
+
 
 @dataclass
 class Kept:
@@ -100,12 +102,14 @@ def _function_beside(loaded: Loaded, other: Case | Path) -> Loaded:
 
 
 @contextmanager
-def open_side(case: Case | Path, specs: Sequence[Spec], seed: int) -> Iterator[Learner]:
+def open_side(
+    case: Case | Path, specs: Sequence[Spec], seed: int, infers: bool = False
+) -> Iterator[Learner]:
     with ExitStack() as stack:
         stack.enter_context(flags.generators_kept())
         loaded, made = Loaded(case, "the case", seed), [variants.make(spec) for spec in specs]
         loaded.check_machine(made)
-        yield _opened(stack, True, loaded, made)
+        yield _opened(stack, True, loaded, made, [Inference(_INFERENCE)] if infers else [])
 
 
 @contextmanager
@@ -137,7 +141,7 @@ def open_engine(
         for through in (None, engine):
             made = [variants.make(spec) for spec in specs]
             loaded.check_machine(made)
-            helpers = [Inference(Spec("inference", "inference"))] if engine.for_inference else []
+            helpers = [Inference(_INFERENCE)] if engine.for_inference else []
             shown = engine.sets_attributes
             sides.append(
                 _opened(stack, True, loaded, made, helpers, engine=through, shows_attributes=shown)

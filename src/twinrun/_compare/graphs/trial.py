@@ -10,7 +10,7 @@ import numpy as np
 from twinrun._compare.constants import changed_constants
 from twinrun._compare.graphs.matching import Ran, changed_meaning, match
 from twinrun._compare.slots import same_kind
-from twinrun._dtypes import finfo
+from twinrun._dtypes import rounded
 from twinrun._graph import Arrays, Node, Wide
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, is_float, is_near, size, unit
@@ -138,7 +138,7 @@ class GraphTrial:
         found: list[str] = []
         for reference, candidate in zip(nodes, own_nodes, strict=True):
             absent = dict.fromkeys([*reference.settings, *candidate.settings])
-            rounded = {
+            same = {
                 name: old
                 for name, old in reference.settings.items()
                 if isinstance(old, float)
@@ -146,7 +146,7 @@ class GraphTrial:
                 and is_same_number(old, new, self._types)
             }
             found += changed_settings(
-                {**absent, **reference.settings}, {**absent, **candidate.settings, **rounded}
+                {**absent, **reference.settings}, {**absent, **candidate.settings, **same}
             )
             for names in zip(reference.inputs, candidate.inputs, strict=False):
                 a = self.reference.graph.constants.get(names[0])
@@ -198,8 +198,8 @@ class GraphTrial:
             nodes = [node for twin in chosen for node in twin.nodes]
             read = {name: given[name] for node in nodes for name in node.inputs if name in given}
             read |= _named_constants(self.reference, nodes)
-            rounded = {name: _rounded(array, narrow) for name, array in read.items()}
-            made = self.reference.graph.run_wide(rounded, nodes, self.reference.tensors).tensors
+            given_so = {name: rounded(array, narrow) for name, array in read.items()}
+            made = self.reference.graph.run_wide(given_so, nodes, self.reference.tensors).tensors
             for twin in (twin for twin in chosen if is_float(twin.sample.reference.dtype)):
                 if twin.name in made and made[twin.name].shape == twin.sample.reference.shape:
                     found[twin.name] = made[twin.name]
@@ -216,9 +216,9 @@ class GraphTrial:
             if (
                 stored is not None
                 and is_float(candidate.dtype)
-                and np.array_equal(candidate, _rounded(candidate, stored))
+                and np.array_equal(candidate, rounded(candidate, stored))
             ):
-                candidate = _rounded(candidate, stored)
+                candidate = rounded(candidate, stored)
             others = (
                 a for a in reference if a.dtype != candidate.dtype and is_rounded(a, candidate)
             )
@@ -298,15 +298,6 @@ def _round_trip(ran: Ran, nodes: list[Node]) -> str | None:
         ends = (ran.tensors[n] for n in (*ran.graph.inputs, *ran.graph.outputs) if n in ran.tensors)
         types -= {a.dtype for a in (*others, *ends, *ran.graph.constants.values())}
     return next((dtype.name for dtype in types), None)
-
-
-def _rounded(array: Array, narrow: np.dtype[Any]) -> Array:
-    """A float array in a narrower type. A mask stays finite, as converters keep it."""
-    if not is_float(array.dtype):
-        return array
-    largest = float(finfo(narrow).max)
-    with np.errstate(all="ignore"):
-        return np.where(np.isfinite(array), array.clip(-largest, largest), array).astype(narrow)
 
 
 def _named_constants(ran: Ran, nodes: list[Node]) -> Arrays:

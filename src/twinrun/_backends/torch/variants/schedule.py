@@ -185,7 +185,7 @@ class Eval(_WithoutGradients):
 
 
 class Inference(_WithoutGradients):
-    """What both sides do when the candidate is an export that cannot be trained."""
+    """What both sides do when the candidate is an export or an engine, and cannot be trained."""
 
     usage = "inference"
 
@@ -193,7 +193,7 @@ class Inference(_WithoutGradients):
         if has_backward(job.case) or any(module.training for module in job.model.modules()):
             job.notes.append(
                 Note.FORWARD_ONLY(
-                    "an ONNX model only infers, so both sides ran forward, in eval mode"
+                    "the candidate only infers, so the case ran forward, in eval mode"
                 )
             )
         job.model.eval()

@@ -1,0 +1,1 @@
+"""Tensors that any engine wrote, judged by a reference that follows them."""

@@ -1,0 +1,151 @@
+"""Rule on each matched tensor of a dump, and drop the matches that turn out to be wrong."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from twinrun._compare.dumps.following import Following, Reference
+from twinrun._compare.dumps.matching import Match
+from twinrun._compare.lockstep.runner import Recording
+from twinrun._judge import followed, limits
+from twinrun._judge.distance import unit
+from twinrun._judge.ruling import GUILTY, Outcome, Ruling
+from twinrun._side import Array, Key, OperatorStats, Stored
+
+_ROUTES = frozenset({"topk", "argmax", "sort"})
+_OPEN = Ruling(Outcome.UNDECIDED)
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A match with its ruling. It answers for all that has run since `earlier`."""
+
+    match: Match
+    earlier: Key | None
+    reference: Stored | None
+    candidate: Stored
+    ruling: Ruling = _OPEN
+    drew: bool = False  # random numbers, which no engine shares
+
+    @property
+    def is_guilty(self) -> bool:
+        return self.ruling.outcome in GUILTY
+
+    @property
+    def identical(self) -> bool:
+        return bool(self.reference and self.reference.digest == self.candidate.digest)
+
+
+@dataclass(frozen=True)
+class Judge:
+    reference: Reference
+    tensors: Mapping[str, Stored]
+    precision: np.dtype[Any]  # of the coarser side
+
+    def rule(self, following: Following, matches: Sequence[Match]) -> list[Judged]:
+        """Rule on matches, which are in the order of the run."""
+        plain, items, terms = following.plain, [], {}
+        for earlier, match in zip([None, *(m.key for m in matches)], matches, strict=False):
+            stats = OperatorStats()
+            for call in self.reference.boundaries.calls_between(earlier, match.key):
+                stats.add(plain.run.stats.get(call.path, OperatorStats()))
+            own, candidate = plain.trace.get(match.key), following.candidate(match)
+            own = own if own and own.shape == candidate.shape else None
+            items.append(Judged(match, earlier, own, candidate, drew=stats.drew))
+            terms[match] = stats.forward_terms
+        differing = [item for item in items if item.reference and not item.identical]
+        if unit(self.precision) > limits.FLOAT32:
+            rulings = self._narrow(following, differing)
+        else:
+            rulings = self._wide(following, differing, terms)
+        return [self._settled(item, rulings.get(item.match), plain) for item in items]
+
+    def _values(self, stored: Stored | None) -> Array:
+        assert stored
+        return self.reference.boundaries.less_padding(np.asarray(stored.load()))
+
+    def _read(self, run: Recording, item: Judged) -> Array | None:
+        stored = run.trace.get(item.match.key)
+        return self._values(stored) if stored and stored.shape == item.candidate.shape else None
+
+    def _wide(
+        self, following: Following, items: list[Judged], terms: Mapping[Match, int]
+    ) -> dict[Match, Ruling | None]:
+        def rule(item: Judged, exact: Array | None = None) -> Ruling | None:
+            own, candidate = self._values(item.reference), self._values(item.candidate)
+            return followed.judge_wide(own, candidate, exact, terms[item.match])
+
+        rulings = {item.match: rule(item) for item in items}
+        if rest := [item for item in items if rulings[item.match] is None]:
+            run = following.exact(_keys(rest))
+            rulings |= {item.match: rule(item, self._read(run, item)) for item in rest}
+        return rulings
+
+    def _narrow(self, following: Following, items: list[Judged]) -> dict[Match, Ruling | None]:
+        if not items:
+            return {}
+        plain, rulings = following.plain, dict[Match, Ruling | None]()
+        is_wide = limits.UNITS[plain.run.precision] <= limits.FLOAT32
+        wide = plain if is_wide else following.exact(_keys(items))
+        least = following.modelled(_keys(items), self.precision)
+        for item in items:
+            exact, modelled = self._read(wide, item), self._read(least, item)
+            if exact is not None and modelled is not None:
+                arrays = exact, self._values(item.candidate), modelled
+                rulings[item.match] = followed.judge_narrow(*arrays, unit(self.precision))
+        return rulings
+
+    def _settled(self, item: Judged, ruling: Ruling | None, plain: Recording) -> Judged:
+        if item.identical:
+            return replace(item, ruling=Ruling(Outcome.ROUNDING, 0.0))
+        if ruling is None:
+            return item
+        may_flip = unit(self.precision) > limits.FLOAT32 and _ROUTES & plain.run.observed
+        if ruling.outcome in GUILTY and (item.drew or may_flip):
+            arrays = self._values(item.reference), self._values(item.candidate)
+            if item.drew or followed.is_in_few_tokens(*arrays, ruling):
+                ruling = replace(ruling, outcome=Outcome.UNDECIDED)
+        return replace(item, ruling=ruling)
+
+    def without_impostors(self, judged: list[Judged]) -> list[Judged]:
+        """Drop what only resembles one of the reference's tensors, as rotated keys do the keys.
+
+        Following a tensor that is really wrong mends what comes after it. Following an impostor
+        spoils that.
+        """
+        matches, results = [item.match for item in judged], self.reference.boundaries.results()
+        last = {self.reference.boundaries.first[key] for key in results}
+        guessed = (item.match for item in judged if item.is_guilty and not item.match.is_named)
+        if not (suspects := {match for match in guessed if match.key not in last}):
+            return judged
+        unfed = self._again([match for match in matches if match not in suspects], matches)
+        changes = [_change(*both) for both in zip(judged, unfed, strict=True)]
+        impostors = {
+            item.match
+            for number, item in enumerate(unfed)
+            if item.match in suspects and item.is_guilty
+            if next(filter(None, changes[number + 1 :]), 0) < 0
+        }
+        kept = [match for match in matches if match not in impostors]
+        return self._again(kept, kept) if impostors else judged
+
+    def _again(self, fed: Sequence[Match], matches: Sequence[Match]) -> list[Judged]:
+        wanted = {match.key for match in matches}
+        return self.rule(Following(self.reference, self.tensors, fed, wanted), matches)
+
+
+def _keys(items: Sequence[Judged]) -> list[Key]:
+    return [item.match.key for item in items]
+
+
+def _change(before: Judged, after: Judged) -> int:
+    """Give -1 if a fault has shrunk, 1 if one has grown, and otherwise 0."""
+    old, new = before.ruling.error or 0, after.ruling.error or 0
+    if not (before.is_guilty or after.is_guilty) or math.isclose(
+        old, new, rel_tol=limits.REFACTOR_SHARE
+    ):
+        return 0
+    return 1 if new > old else -1

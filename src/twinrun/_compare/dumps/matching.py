@@ -1,0 +1,190 @@
+"""Which of the reference's tensors each one of a dump is: by its name, or else by its values."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate, permutations, takewhile
+from operator import mul
+
+import numpy as np
+
+from twinrun._compare.dumps.boundaries import Boundaries
+from twinrun._judge import limits
+from twinrun._side import Array, Key, Shape, Stored
+from twinrun._trace.trace import Trace
+
+_MOST_AXES = 5  # that are tried in every order
+_GUESSES = 6
+
+
+@dataclass(frozen=True)
+class Match:
+    """A dump's tensor, and the reference's that it stands for."""
+
+    name: str
+    key: Key
+    axes: tuple[int, ...]  # the order of its axes, less those of length 1
+    is_named: bool = False
+    apart: float = field(default=math.inf, compare=False)
+
+    def arrange(self, array: Array, shape: Shape) -> Array:
+        return array.squeeze().transpose(self.axes).reshape(shape)
+
+
+@cache
+def _orders(given: Shape, wanted: Shape) -> list[tuple[int, ...]]:
+    """List the orders of axes that give a shape, once some axes are split or some are joined."""
+    lengths = [length for length in given if length != 1]
+    if math.prod(given) != math.prod(wanted):
+        return []
+    ends, plain = {1, *accumulate(wanted, mul)}, tuple(range(len(lengths)))
+    return [
+        axes
+        for axes in (permutations(plain) if len(plain) <= _MOST_AXES else [plain])
+        if (own := {1, *accumulate((lengths[axis] for axis in axes), mul)}) <= ends or own >= ends
+    ]
+
+
+def _apart(values: Array, others: Array) -> Array:
+    """Measure each row of `others`, from 0 for equal values to about 0.7 for unrelated ones.
+
+    Each element counts alike, since a few huge ones are much the same in every layer.
+    """
+    with np.errstate(all="ignore"):
+        sizes = np.abs(values) + np.abs(others)
+        gaps = np.where(values == others, 0, np.nan_to_num(np.abs(values - others) / sizes, nan=1))
+        found: Array = np.nan_to_num(gaps.sum(-1) / np.count_nonzero(sizes, -1), nan=0)
+    return found
+
+
+class Matcher:
+    """Matches a dump's floats with a run's.
+
+    Args:
+        boundaries: The reference's tensors.
+        tensors: The dump's, in the order in which they were written.
+        names: The reference's name for each, where the user has given one.
+        unit: The rounding unit of the coarser side.
+    """
+
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        tensors: Mapping[str, Stored],
+        names: Mapping[str, str],
+        unit: float,
+    ) -> None:
+        self._boundaries, self._tensors = boundaries, tensors
+        self._near = max(limits.SAME_TENSOR_UNITS * unit / 2, limits.ACCURATE_SHARE)
+        by_name = defaultdict(list)
+        for key in boundaries.stored:
+            for name in boundaries.names(key):
+                by_name[name].append(key)
+        self.named = {n: by_name[names.get(n, n)] for n in tensors if names.get(n, n) in by_name}
+        self._distinct = [*dict.fromkeys(boundaries.first.values())]
+        self._sampled = cache(self._sample)
+
+    @property
+    def keys(self) -> set[Key]:
+        """The tensors of a run that matching reads."""
+        return {*self._distinct, *(key for keys in self.named.values() for key in keys)}
+
+    def _sample(self, name: str, axes: tuple[int, ...], shape: Shape) -> Array:
+        turned = self._tensors[name].load().squeeze().transpose(axes)
+        return np.asarray(turned.flat[self._boundaries.sample(shape)], np.float64)
+
+    def _samples_of(self, trace: Trace) -> dict[Key, Array]:
+        found = ((key, trace.get(key), self._boundaries.stored[key].shape) for key in self.keys)
+        return {
+            key: np.asarray(stored.load().flat[self._boundaries.sample(shape)], np.float64)
+            for key, stored, shape in found
+            if stored and stored.shape == shape
+        }
+
+    def _ranked(self, name: str, keys: Iterable[Key], samples: Mapping[Key, Array]) -> list[Match]:
+        """Try a tensor against each of these that it fits, and give the nearest first."""
+        by_shape, found = defaultdict(list), []
+        for key in filter(samples.__contains__, keys):
+            by_shape[self._boundaries.stored[key].shape].append(key)
+        for shape, alike in by_shape.items():
+            if orders := _orders(self._tensors[name].shape, shape):
+                others = np.stack([samples[key] for key in alike])
+                gaps = np.stack([_apart(self._sampled(name, o, shape), others) for o in orders], 1)
+                for key, row in zip(alike, gaps, strict=True):
+                    best = int(row.argmin()) if row.min() < limits.TURNED_SHARE * row[0] else 0
+                    found.append(Match(name, key, orders[best], name in self.named, row[best]))
+        return sorted(found, key=lambda match: match.apart)
+
+    def match(
+        self, trace: Trace, fed: Collection[Match] = (), guesses: Collection[Match] = ()
+    ) -> list[Match]:
+        """Match the dump with one run's tensors, and give the matches in that run's order.
+
+        Args:
+            trace: The run.
+            fed: The matches that it followed. What it made of a tensor is no match for that one.
+            guesses: Matches that stand whatever their values.
+        """
+        order, ends = self._boundaries.order, {m.name: self._boundaries.order(m.key) for m in fed}
+        samples, first = self._samples_of(trace), self._boundaries.first
+        named = (self._by_name(name, samples) for name in self.named)
+        found = [*filter(None, named), *guesses]
+        taken = {first[match.key] for match in found}
+        free = [key for key in self._distinct if key not in taken]
+        nearest = (
+            self._ranked(name, (k for k in free if order(k) <= ends.get(name, math.inf)), samples)[
+                :1
+            ]
+            for name in self.left_over(found)
+        )
+        for match in sorted((m for best in nearest for m in best), key=lambda m: m.apart):
+            # Zeros and masks are alike in many places, and show nothing.
+            is_varied = len(np.unique(samples[match.key])) > 2 or samples[match.key].size == 1
+            is_varied |= match.key in map(first.get, self._boundaries.results())
+            if match.apart < limits.RELATED and match.key not in taken and is_varied:
+                found.append(match)
+                taken.add(match.key)
+        return sorted(found, key=lambda match: order(match.key))
+
+    def _by_name(self, name: str, samples: Mapping[Key, Array]) -> Match | None:
+        """Take a later tensor if the values are that one's, as after an activation in place."""
+        best = next(iter(self._ranked(name, self.named[name], samples)), None)
+        if best is None or best.apart < limits.RELATED:
+            return best
+        order = self._boundaries.order
+        later = (key for key in self._distinct if order(key) > order(best.key))
+        other = next(iter(self._ranked(name, later, samples)), best)
+        return other if self.is_sure(other) else best
+
+    def left_over(self, matches: Iterable[Match]) -> list[str]:
+        """List the tensors that have no module's name, no match, and no copy that has one."""
+        seen = {self._tensors[match.name].digest for match in matches}
+        return [n for n, t in self._tensors.items() if n not in self.named and t.digest not in seen]
+
+    def guesses(self, trace: Trace, matches: Sequence[Match]) -> Iterator[Match]:
+        """Offer places for the first tensor after those that agree. It may be grossly wrong."""
+        sure = [*takewhile(self.is_sure, matches)]
+        names, order = [*self._tensors], self._boundaries.order
+        start = names.index(sure[-1].name) if sure else -1
+        after = order(sure[-1].key) if sure else 0
+        before = order(matches[len(sure)].key) if matches[len(sure) :] else math.inf
+        taken = {self._boundaries.first[match.key] for match in matches}
+        keys = [key for key in self._distinct if after < order(key) < before and key not in taken]
+        samples, left = self._samples_of(trace), self.left_over(matches)
+        ranked = (self._ranked(name, keys, samples) for name in left if names.index(name) > start)
+        found = next(filter(None, ranked), [])
+        related = [match for match in found if match.apart < limits.FAINTLY_RELATED]
+        by_order = sorted(found, key=lambda match: order(match.key))
+        yield from [*dict.fromkeys([*related[: _GUESSES // 2], *by_order])][:_GUESSES]
+
+    def is_sure(self, match: Match) -> bool:
+        return match.apart <= self._near
+
+    def last_as_result(self, trace: Trace, matches: Collection[Match], key: Key) -> Match | None:
+        """Take the dump's last tensor for a result of the model, if it has that shape."""
+        last = [*self._tensors][-1]
+        is_free = last in self.left_over(matches)
+        found = self._ranked(last, [self._boundaries.first[key]], self._samples_of(trace))
+        return found[0] if found and is_free else None
