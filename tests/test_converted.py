@@ -14,6 +14,7 @@ from helpers import (
     inference,
     quiet,
     seq,
+    setting,
     undecided,
     vectors_in,
     wrap,
@@ -239,6 +240,40 @@ def test_autocast_gives_converted_weights_no_room_of_their_own():
         converted = edited(base, folded_gain(factor))
         report = twinrun.compare(under_autocast(base), under_autocast(converted), steps=1)
         assert report.verdict == verdict, str(report)
+
+
+def with_folded_norms(forgets=None):
+    """Each layer's first gain moves into the projections that follow it."""
+
+    @torch.no_grad()
+    def change(model):
+        for number, layer in enumerate(model.model.layers):
+            for name in {"q_proj", "k_proj", "v_proj"} - {forgets if number else None}:
+                layer.self_attn.get_submodule(name).weight *= layer.input_layernorm.weight
+            layer.input_layernorm.weight.fill_(1)
+
+    return change
+
+
+def gained_llama(*changes):
+    def model():
+        built = llama(initializer_range=0.02, use_cache=False)
+        for layer in built.model.layers:
+            nn.init.normal_(layer.input_layernorm.weight, 1, 0.2)
+        return built
+
+    return edited(llama_case(model, loss=None, optimizer=None), *changes)
+
+
+def test_a_projection_that_a_fold_has_forgotten():
+    right, wrong, cast = with_folded_norms(), with_folded_norms("k_proj"), nn.Module.bfloat16
+    report = twinrun.compare(gained_llama(), gained_llama(wrong), steps=1)
+    assert report.findings[0].phase == "forward", str(report)
+    assert report.findings[0].where.startswith("model.layers.1")
+    quiet(gained_llama(cast), gained_llama(right, cast), steps=1)
+    undecided(gained_llama(cast), gained_llama(wrong, cast), "k_proj was not compared", steps=1)
+    other_eps = setting("model.layers.0.input_layernorm", variance_epsilon=2e-6)
+    undecided(gained_llama(cast), gained_llama(right, other_eps, cast), "1e-06 -> 2e-06", steps=1)
 
 
 def under_autocast(base):

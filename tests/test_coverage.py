@@ -39,13 +39,13 @@ def test_light_traces_of_an_average_that_a_function_holds(scripts):
             for step in range(3):
                 train(step, *batch(step))
                 for mean, weight in zip(average, model.parameters()):
-                    mean.lerp_(weight.detach(), {})
+                    mean.lerp_(weight.detach(), {} if step == 2 else 0.1)
         steps = ()
     """
     more = "first = [weight.detach() + 1 for weight in model.parameters()]"
     for name, *fields in (("a", "", 0.1), ("b", "", 0.2), ("c", more, 0.1)):
         scripts.record(local.format(*fields), trace=name, options=["--light"])
-    scripts.answer("diff", "a", "b").finds((1, "state", None), words="as the step begins")
+    scripts.answer("diff", "a", "b").finds((2, "state", None), words="after the last step")
     scripts.answer("diff", "a", "c").is_("identical")
 
 

@@ -199,6 +199,28 @@ def test_the_next_tokens_scores_are_compared_beside_a_loss(layout):
     finds(scores(1e-3), layout, ("forward", ""))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_loss_of_the_next_tokens_scores(layout):
+    class Scoring(GPT):
+        def forward(self, ids, attention_mask=None, position_ids=None, cache=None, start_pos=0):
+            logits, cache = super().forward(ids, attention_mask, position_ids, cache, start_pos)
+            return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0], cache
+
+    scoring = replace(gpt_case(loss=lambda output, target: -output[0].mean()), model=Scoring)
+    expected = "inconclusive" if layout == "decode" else "rounding"
+    assert twinrun.compare(scoring, layout, steps=1).verdict == expected
+
+
+def test_a_result_that_only_the_cached_calls_give():
+    def adding(model):
+        def add(module, args, given, output):
+            return (output[0], *[output[0].sum()] * bool(given.get("cache")), output[1])
+
+        model.register_forward_hook(add, with_kwargs=True)
+
+    undecided(edited(gpt_case(), adding), "decode", "output.1 was not compared")
+
+
 def test_no_result_is_left_to_a_loss_that_does_not_read_it():
     def of(mean):
         return with_result(lambda logits, ids, real: mean(logits.square().sum(-1), real))

@@ -30,7 +30,6 @@ Settings = Mapping[str, object]
 
 OPTIMIZER, SCHEDULER, SCALER, RATE = "optimizer", "scheduler", "GradScaler", "learning rate"
 AT_START, AFTER_STEP = "at the start", "after the step"  # a light trace's names for its state
-HELD = "as the step begins"  # and for what the script holds beside the model
 # What --ignore calls a trace's steps that a script does not take, and the state after the last.
 LATER_STEPS, FINAL_STATE = "later-steps", "final-state"
 PERMUTATION = "permutation"  # a kind of draw, of which a part is none

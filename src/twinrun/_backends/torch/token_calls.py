@@ -178,12 +178,20 @@ def _call(
 ) -> Any:
     """Give the model's results in the batch's own layout, which the case's loss expects."""
     output = model(**given)
-    restored = {
-        id(tensor): tensor.new_zeros(*inputs.ids.shape, *tensor.shape[2:]).index_put(
-            old, tensor[new]
-        )
+    height, width = given[inputs.slot].shape
+
+    def restored(tensor: Tensor) -> Tensor:
+        """A result that is one column short has a value between each token and the next."""
+        short = width - tensor.shape[1]
+        has_next = (old[0].roll(-1) == old[0]) & (old[1].roll(-1) > old[1])
+        before, after = ([axis[has_next] if short else axis for axis in at] for at in (old, new))
+        shape = len(inputs.ids), inputs.ids.shape[1] - short, *tensor.shape[2:]
+        return tensor.new_zeros(shape).index_put(tuple(before), tensor[tuple(after)])
+
+    relaid = (
+        tensor
         for _, tensor, _ in trees.leaves(output)
-        if tensor.shape[:2] == given[inputs.slot].shape
+        if tensor.shape[:2] in ((height, width), (height, width - 1))
         if inputs.prefix or not inputs.has_decoder
-    }
-    return trees.swap(output, restored)
+    )
+    return trees.swap(output, {id(tensor): restored(tensor) for tensor in relaid})

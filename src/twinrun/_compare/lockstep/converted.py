@@ -5,7 +5,8 @@ whether the conversion is right. A weight counts as converted only if something 
 too, and if its difference shows in this step: a wrong row that no token reads is no conversion.
 """
 
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,18 +19,23 @@ from twinrun._compare.converted_weights import Link, find_permutation
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.follower import UNTOUCHED_FORWARD, Comparison, Scope
-from twinrun._compare.lockstep.stage import Stage
+from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.stage import Stage, plan_for
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.pairing import Pairing
 from twinrun._compare.state import Given, distance_between
 from twinrun._graph import Float64
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_float
+from twinrun._judge.update import changed_settings
+from twinrun._judge.verdict import Unseen
 from twinrun._messages import Message, Note
 from twinrun._report import Phase, some
 from twinrun._side import WEIGHT_GRADIENTS, Role, Snapshot
+from twinrun._trace.store import Store
 
 _FORWARD = Scope(backward=False, steered=False)
+_DEEPEST_BLOCK = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,8 @@ def find(
     permuted = {holder: _permutations(stage.pairing, by_holder[holder]) for holder in suspects}
     beside = {h for h in suspects if paths.parent(h) in around}
     stage = replace(stage, candidate=replace(stage.candidate, state=own))
-    if not all(h in beside or permuted[h] for h in suspects) and not _outputs_agree(stage):
+    is_plain = all(holder in beside or permuted[holder] for holder in suspects)
+    if not (is_plain or _outputs_agree(stage) or _some_block_agrees(stage, suspects)):
         suspects = [holder for holder in suspects if holder in beside or permuted[holder]]
     if not suspects or (trial := Trial(stage, _FORWARD, stage.record(_FORWARD))).run.failure:
         return None
@@ -116,12 +123,31 @@ def _effect(trial: Trial, holder: str) -> float:
 
 def _outputs_agree(stage: Stage) -> bool:
     trial = Trial(stage, UNTOUCHED_FORWARD, stage.record(UNTOUCHED_FORWARD))
-    outputs = [t.comparison for t in trial.tensors if t.key.site.role is Role.OUTPUT]
+    return not trial.follower.misfits and _agrees(trial, None)
+
+
+def _agrees(trial: Trial, path: str | None) -> bool:
+    """Whether one module, or with None each that was hooked, gives the reference's floats."""
+    made = (t for t in trial.tensors if t.key.site.role is Role.OUTPUT)
+    outputs = [t.comparison for t in made if path in (None, t.key.site.path)]
     has_floats = any(c.reference and is_float(c.reference.dtype) for c in outputs)
-    if trial.run.failure or trial.follower.misfits or not has_floats:
-        return False
     allowed = max(limits.ACCURATE_SHARE, limits.KERNEL_FLOORS * trial.precision)
-    return all(_apart(pair) <= allowed for pair in outputs)
+    return has_floats and not trial.run.failure and all(_apart(c) <= allowed for c in outputs)
+
+
+def _some_block_agrees(stage: Stage, holders: Collection[str]) -> bool:
+    """Whether other weights cancel in some module. Then a wrong one elsewhere is a conversion's."""
+    counts = Counter(outer for holder in holders for outer in paths.outwards(holder)[1:-1])
+    blocks = {path for path, number in counts.items() if number > 1}
+    for depth in range(1, _DEEPEST_BLOCK + 1) if blocks else ():
+        trial = Trial(stage, scope := replace(_FORWARD, depth=depth), stage.record(scope))
+        if trial.precision > limits.FLOAT32:
+            return False  # a residual stream would hide other weights altogether
+        callers = trial.recording.trace.callers
+        whole = {call.path for call in callers} - {by.path for by in callers.values() if by}
+        if any(_agrees(trial, path) for path in blocks & whole):
+            return True
+    return False
 
 
 def _permutations(pairing: Pairing, wrong: Sequence[Given]) -> dict[str, Link]:
@@ -176,6 +202,46 @@ def note(result: Result, weights: Collection[str]) -> Message:
     if (line := max(lines, default=0)) > limits.REFACTOR_SHARE:
         text += f"; rounding them may hide a scattered error of up to {line:.0e} of those outputs"
     return Note.WEIGHTS_NOT_COPIED(text)
+
+
+def hidden_by_rounding(result: Result) -> Iterator[Unseen]:
+    """Name what is known to differ, and may act too faintly to show beside 16-bit weights."""
+    trial, advice = result.trial, "which rounding may hide; convert and check in float32"
+    if trial.precision <= limits.FLOAT32:
+        return
+    others = trial.stage.candidate.side.structure.modules
+    for path, info in trial.structure.modules.items():
+        numbers = {name: value for name, value in info.settings.items() if isinstance(value, float)}
+        if path in others and (changed := changed_settings(numbers, others[path].settings)):
+            yield Unseen(path, f"its settings differ ({', '.join(changed)}), {advice}")
+    errors = _free_input_errors(trial.stage)
+    usual = statistics.median([0.0, *(error for _, error in errors)])
+    for path, error in errors:
+        if error > max(limits.NARROW_FLOORS * trial.precision, limits.INHERITED_GROWTH * usual):
+            why = f"its weights are the reference's, and its input is off by {error:.1e}"
+            yield Unseen(path, f"{why}, {advice}")
+        else:
+            usual = max(usual, error)
+
+
+def _free_input_errors(stage: Stage) -> list[tuple[str, float]]:
+    """Compare the inputs of the layers whose weights are not converted, with nothing replaced."""
+    runner, hook, reference = stage.candidate, Recorder(Store()), stage.record(_FORWARD).trace
+    runner.side.run(stage.step, runner.state, runner.batch, plan_for(_FORWARD), hook)
+    tensors, twins = runner.side.structure.tensors, stage.pairing.modules
+    holders = {paths.parent(name) for name, info in tensors.items() if info.is_weight}
+    found = []
+    for site in (site for site in hook.trace.sites if site.role is Role.INPUT):
+        if site.path in holders and site.path in twins:
+            twin = site._replace(path=twins[site.path])
+            pairs = zip(
+                reference.inputs(twin.call).values(),
+                hook.trace.inputs(site.call).values(),
+                strict=False,
+            )
+            gaps = filter(None, (distance_between(*pair) for pair in pairs))
+            found += [(twin.path, gap.relative) for gap in gaps]
+    return found
 
 
 def with_weights_named(fault: Fault, weights: Collection[str]) -> Fault:

@@ -117,7 +117,7 @@ class Lockstep(TwoSides):
         """Lay out both sides' tokens, and note what that leaves out."""
         has_loss = any(site.role is Role.TOTAL_LOSS for site in traces[0].sites)
         found = layouts(tokens, traces, self._pairing.modules, has_loss)
-        for slot, shape in unplaced(traces, found):
+        for slot, shape in unplaced(traces, found).items():
             if shape or not has_loss:
                 self._miss(Unseen(paths.join("output", slot), repacked.UNPLACED))
             elif slot != LOSS:
@@ -159,6 +159,8 @@ class Lockstep(TwoSides):
         self._converted = found.weights
         self._pair_anew(found.stage.pairing)
         self._notes.append(converted.note(result, found.weights))
+        for unseen in () if result.faults else converted.hidden_by_rounding(result):
+            self._miss(unseen)
         is_right = not any(fault.phase is Phase.FORWARD for fault in result.faults)
         if is_right and (names := some(converted.permuted_gradients(result.faults))):
             raise Stop(

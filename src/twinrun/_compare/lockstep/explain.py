@@ -68,7 +68,9 @@ def subject(tensor: Tensor) -> str:
         return f"what it leaves in {slot.removesuffix(AFTERWARDS)}"
     if slot.endswith(AFTERWARDS):
         return f"the model's {slot if slot.startswith(ATTRIBUTE) else f'input {slot}'}"
-    named = side if slot in ("", "input", "x") else _with_slot(side, slot)
+    named = (
+        side if not slot or (side == "input" and slot in ("input", "x")) else _with_slot(side, slot)
+    )
     text = f"its {named}" if path == tensor.owner else f"the {named} of {module_name(path)}"
     text += f" (call {within_rank(number) + 1})" if within_rank(number) else ""
     return f"the gradient of {text}" if role in VALUE_OF else text

@@ -34,7 +34,6 @@ from twinrun._script import (
     AFTER_STEP,
     AT_START,
     FINAL_STATE,
-    HELD,
     LATER_STEPS,
     TAKEN,
     Fingerprint,
@@ -159,7 +158,7 @@ def _finding(
 def _placed(text: str) -> Name:
     name = _parsed(text)
     tensor = paths.join(name.name, name.what.replace(" ", ".")) if name.is_boundary else name.name
-    placed = name.phase not in (Phase.DATA, Phase.LOSS) and name.what != HELD
+    placed = name.phase not in (Phase.DATA, Phase.LOSS)
     where = (name.name if name.is_boundary else paths.parent(name.name)) if placed else None
     return Name(name.phase, where, tensor)
 
@@ -170,18 +169,6 @@ def _write_losses(table: ResultsTable, steps: Iterator[tuple[int, Prints, Prints
     for number, ref, cand in steps:
         if name in ref and name in cand:
             table.add_loss(number, ref[name].norm, cand[name].norm)
-
-
-def _is_occasional(text: str) -> bool:
-    return AT_START in text or HELD in text
-
-
-def _differing(reference: dict[str, bytes], candidate: dict[str, bytes]) -> list[str]:
-    """Compare digests by name. Lists are numbered as they are found, and one side may have more."""
-    listed = [{d for n, d in side.items() if n.endswith("]")} for side in (reference, candidate)]
-    same_lists = listed[0] <= listed[1] or listed[1] <= listed[0]
-    names = (name for name, digest in reference.items() if candidate.get(name, digest) != digest)
-    return [name for name in names if not (same_lists and name.endswith("]"))]
 
 
 def _is_ignored(text: str, ignore: tuple[str, ...]) -> bool:
@@ -235,11 +222,8 @@ def _compare_parts(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     for number, ref, cand in _in_step(_steps(reference), own_steps, left):
         names = [text for text in {**ref, **cand} if not _is_ignored(text, ignore)]
         shared = [text for text in names if text in ref and text in cand]
-        lone |= {t: None for t in names if (t in ref) != (t in cand) and not _is_occasional(t)}
+        lone |= {t: None for t in names if (t in ref) != (t in cand) and AT_START not in t}
         wrong = [text for text in shared if ref[text].digest != cand[text].digest]
-        if wrong:
-            held = _differing(_digests(ref, HELD), _digests(cand, HELD))
-            wrong = [t for t in wrong if HELD not in t or _parsed(t).name in held]
         # Other names inside the model, or other parts of a batch, are no difference in themselves.
         wrong += [t for t in lone if t in names and _lacks_gradient(t, ref, cand)]
         phases |= {Phase(text.partition("|")[0]) for text in shared}
@@ -339,8 +323,11 @@ def _final_finding(reference: Reader, candidate: Reader, ignore: tuple[str, ...]
     ref, cand = (
         {e.name: s.digest for e, s in step.state.arrays.items() if not e.slot} for step in steps
     )
-    for name in _differing(ref, cand):
-        if not paths.matches(name, ignore):
+    # Lists are numbered as they are found, and a resumed script may keep more of them.
+    listed = [{d for n, d in side.items() if n.endswith("]")} for side in (ref, cand)]
+    same_lists = listed[0] <= listed[1] or listed[1] <= listed[0]
+    for name in (name for name in ref if cand.get(name, ref[name]) != ref[name]):
+        if not (paths.matches(name, ignore) or (same_lists and name.endswith("]"))):
             where = None if name.startswith(BESIDE) else paths.parent(name)
             tensor = name.removeprefix(BESIDE)
             details = (f"the first bits that differ are in {tensor}, after the last step",)

@@ -1,20 +1,21 @@
 """The observer that writes a script's steps to a trace."""
 
+import inspect
 import math
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FrameType
 
 from twinrun._compare.lockstep.hooks import Listener, Recorder
 from twinrun._compare.recorded.lineup import weights_digest
 from twinrun._compare.recorded.spike import Spike
 from twinrun._errors import UsageError
-from twinrun._report import Phase, bytes_text, count
+from twinrun._report import bytes_text, count
 from twinrun._script import (
     EXIT,
-    HELD,
     NEXT_STEP,
     TAKEN,
     WHOLE,
@@ -24,9 +25,8 @@ from twinrun._script import (
     Settings,
     Steering,
     Taken,
-    print_name,
 )
-from twinrun._side import BESIDE, Keep, Snapshot
+from twinrun._side import Keep, Snapshot
 from twinrun._trace.codec import only_state, taken_step
 from twinrun._trace.folder import Header, Writer
 from twinrun._trace.store import glance
@@ -104,15 +104,6 @@ class Writing:
         return self.writer.add(step, final=True)
 
 
-def _prints_beside(script: Script) -> dict[str, Fingerprint]:
-    """Hash what lies beside the model. An average that a function holds is gone at the exit."""
-    return {
-        print_name(Phase.STATE, entry.name, HELD, 0): Fingerprint(stored.digest, math.nan)
-        for entry, stored in script.state(glance).arrays.items()
-        if entry.name.startswith(BESIDE)
-    }
-
-
 class Recording:
     """Calls with no training around them are recorded until training begins, and then dropped."""
 
@@ -124,7 +115,7 @@ class Recording:
         self._writing: Writing | None = None
         self._origin = ""
         self._spike: Spike | None = None
-        self._beside: dict[str, Fingerprint] = {}
+        self._callers: FrameType | None = None
         self._latest: Script | None = None  # until the state after its step has been kept
 
     def wants(self, trains: bool) -> bool:
@@ -145,9 +136,8 @@ class Recording:
             return None
         first, wanted = self._writing is None, self._wanted
         self._writing = self._writing or Writing(wanted.folder, script, wanted.light, self._origin)
-        # A search of the whole process is slow, so it is made ever more seldom.
-        is_due = wanted.light and script.trains and self._progress.seen.bit_count() == 1
-        self._beside = _prints_beside(script) if is_due else {}
+        # A frame keeps its callers' variables, so an average in a function is there at the exit.
+        self._callers = inspect.currentframe() if wanted.light and script.trains else None
         if wanted.spike and script.trains and self._progress.spike is None:
             self._spike = self._spike or Spike(wanted.spike, self._origin)
             return self._spike.begin(script, first)
@@ -163,7 +153,7 @@ class Recording:
             if taken and not self._wanted.light:
                 size = writing.end(number, taken)
             else:
-                size = writing.writer.add_prints(number, {**self._beside, **prints})
+                size = writing.writer.add_prints(number, prints)
             if self._spike:
                 self._spike.end(script, number, taken, prints)
                 self._progress = replace(self._progress, spike=self._spike.step)

@@ -182,7 +182,9 @@ def _numbered(
     rows = (row[row != ABSENT] for table in tables for piece in table.values() for row in piece)
     is_packed = any(len(np.unique(sequences[row])) > 1 for row in rows)
 
-    ends = np.diff(sequences, append=len(pairs)) > 0
+    # In a narrower piece, a result that is one column short looks like one for the whole row.
+    are_wide = all(piece.shape[1] > 2 for table in tables for piece in table.values())
+    ends = np.diff(sequences, append=len(pairs)) > 0 if are_wide else None
 
     def grid(tokens: Array) -> Grid:
         last = tokens.max(1)

@@ -88,7 +88,7 @@ class Grid:
                 return Placement((0, 1), (shared, columns - first), numbers)
         if len(shape) > 2 and shape[:2] == (width, height):
             return Placement((0, 1), (columns, rows), numbers)
-        if len(shape) < 4 and shape[:2] == (height, width - 1) and width > 2:
+        if len(shape) < 4 and shape[:2] == (height, width - 1) and self.ends is not None:
             return self._shifted()
         has_tokens = not {width, width - 1}.isdisjoint(shape[1:])
         if not (by_token or has_tokens) and (whole := self.rows(shape)):

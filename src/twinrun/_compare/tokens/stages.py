@@ -1,6 +1,6 @@
 """Turn a step into one that is compared token by token."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -75,14 +75,19 @@ def into_a_decoding_loop(result: Result, examine: Callable[[Stage], Result]) -> 
     return closer if is_placed and not closer.failure else None
 
 
-def unplaced(
-    traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]
-) -> Iterator[tuple[str, Shape]]:
-    """Give the model's results whose shapes do not tell where the tokens lie."""
+def unplaced(traces: tuple[Trace, Trace], layouts: tuple[Layout, Layout]) -> dict[str, Shape]:
+    """Give the model's results whose shapes do not tell where the tokens lie, by their slots."""
+    found = {}
     for trace, layout in zip(traces, layouts, strict=True):
-        call = next(iter(layout.grids))
-        site = Site(Role.OUTPUT, *call)
-        for slot, stored in trace.sites.get(site, {}).items():
-            is_cache = layout.kinds.get(key := Key(site, slot)) is Kind.CACHE
-            if stored and not (is_cache or layout.place(call, key, stored.shape)):
-                yield slot, stored.shape
+        first, *later = layout.grids
+        known = trace.sites.get(Site(Role.OUTPUT, *first), {})
+        for call in (first, *later):
+            for slot, stored in trace.sites.get(site := Site(Role.OUTPUT, *call), {}).items():
+                key = Key(site, slot)
+                if not stored or layout.kinds.get(key) is Kind.CACHE:
+                    continue
+                if not (
+                    layout.place(call, key, stored.shape) if call == first else known.get(slot)
+                ):
+                    found[slot] = stored.shape
+    return found
