@@ -11,7 +11,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
 
 setup: $(READY)
 
@@ -82,6 +82,22 @@ setup-torch: .torch-$(TORCH)/.ready
 test-torch: setup-torch
 	CONDA_PREFIX="$(CURDIR)/.torch-$(TORCH)" .torch-$(TORCH)/bin/python -m pytest \
 		-n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS)
+
+# They stay out of .venv, where transformers would import torchao in every test.
+.engines/.ready: requirements-engines.txt $(READY)
+	rm -rf .engines
+	$(BIN)/pip install --quiet --no-deps --target .engines -r requirements-engines.txt
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.engines/conda" --channel conda-forge \
+		python=3.11 llama-cpp-python=0.3.16 "llama.cpp=*=cpu*"
+	cd .engines && ln -s conda/lib/python3.11/site-packages/llama_cpp conda/lib/python3.11/site-packages/diskcache .
+	touch $@
+
+setup-engines: .engines/.ready
+
+ENGINES := PYTHONPATH="$(CURDIR)/.engines" LLAMA_CPP_LIB_PATH="$(CURDIR)/.engines/conda/lib"
+
+test-engines: setup-engines
+	$(ENGINES) $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/engines
 
 examples: $(READY) $(NNABLA_READY)
 	$(BIN)/python examples/run.py --nnabla $(NNABLA)/bin/python

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from following import IDS, X, of, scaled, seeded
 from helpers import (
     Apply,
     case,
@@ -13,14 +14,12 @@ from helpers import (
     finds,
     fn,
     images,
-    inference,
     net,
     places,
     quiet,
     seq,
     setting,
     undecided,
-    wrap,
 )
 from llamas import llama, llama_case
 from safetensors.torch import load_file, save_file
@@ -28,8 +27,6 @@ from torch import nn
 
 import twinrun
 
-X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
-IDS = torch.randint(3, 64, (1, 24), generator=torch.Generator().manual_seed(0))
 BLOCKS = ("embed", "a", "b", "head")
 LAYERS = ("model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head")
 
@@ -37,14 +34,6 @@ LAYERS = ("model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm"
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def seeded(model):
-    return lambda: torch.manual_seed(1) and model()
-
-
-def of(model=net, x=X):
-    return inference(model=seeded(model), batch=lambda step: (x, None))
 
 
 def outputs(base, paths=None, dtype=torch.float32, copy=torch.clone):
@@ -70,10 +59,6 @@ def dumped(tensors, named=True):
     return "dump:dump.safetensors"
 
 
-def scaled(path, factor):
-    return wrap(path, lambda forward, *args: forward(*args) * factor)
-
-
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_a_right_dump_is_quiet_and_a_fault_is_placed(dtype, named):
@@ -91,7 +76,7 @@ def test_more_tensors_place_a_fault_more_closely(named):
 
 def test_a_finding_names_the_modules_of_which_the_dump_shows_nothing():
     wrong = outputs(edited(of(), scaled("a.down", 1.01)), ["embed", "b", "head"])
-    assert "shows nothing of a," in str(finds(of(), dumped(wrong), ("forward", "b")))
+    assert "may also start in a," in str(finds(of(), dumped(wrong), ("forward", "b")))
 
 
 @pytest.mark.parametrize("path", ["0", "2", "4"])

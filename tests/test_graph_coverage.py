@@ -386,10 +386,10 @@ def test_what_quantization_loses_is_no_finding_and_hides_no_other(tmp_path):
         return small(tmp_path / f"{name}.onnx", body, s=1 / 255)
 
     plain, lossy = file("a", "b = Identity(a)"), file("b", rounded)
-    undecided(plain, lossy, "only one side is quantized")
+    assert "quantization-loss" in quiet(plain, lossy).note_codes
     finds(plain, file("c", rounded, "Softsign"), ("forward", "y"))
     model = inference(
         model=lambda: fn(lambda x: x.sigmoid().sin().tanh()),
         batch=lambda _: (torch.randn(5, 4), None),
     )
-    undecided(model, lossy, "only one side is quantized")
+    quiet(model, lossy)

@@ -44,6 +44,7 @@ class Case:
         save: Takes a folder, the model and the optimizers, and writes a checkpoint there.
         load: Takes the same, and reads that checkpoint.
         mode: "train" or "eval".
+        precision: "float16" or "bfloat16", if `model` gives a black box that works in that type.
     """
 
     model: Callable[[], Any]
@@ -56,6 +57,7 @@ class Case:
     save: Callable[..., Any] | None = None
     load: Callable[..., Any] | None = None
     mode: str | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         for name in _ARGUMENTS:
@@ -155,6 +157,11 @@ def is_model_file(case: object) -> TypeGuard[Path]:
     return isinstance(case, Path) and case.suffix.lower() == ".onnx"
 
 
+def is_engine_file(case: object) -> TypeGuard[Path]:
+    """A model that only OpenVINO or llama.cpp runs. It can be a candidate, and no case."""
+    return isinstance(case, Path) and case.suffix.lower() in (".xml", ".gguf")
+
+
 def is_network_file(case: object) -> TypeGuard[Path]:
     """A model that its own framework runs like a Python case."""
     return isinstance(case, Path) and case.suffix.lower() in _NETWORK_FILES
@@ -167,7 +174,7 @@ def check_file(path: Path) -> None:
     if not path.exists():
         others = (other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
         raise UsageError(f"{path}: no such file.{suggest(path.name, others) or ' Check the path.'}")
-    if not (is_model_file(path) or is_network_file(path)):
+    if not (is_model_file(path) or is_network_file(path) or is_engine_file(path)):
         _source(path)
 
 

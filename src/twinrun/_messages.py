@@ -78,6 +78,7 @@ class Note(_Code):
     NO_FLOAT64 = "no-float64"
     ROUNDED_START = "rounded-start"
     LOG_PROBABILITIES = "log-probabilities"
+    QUANTIZATION_LOSS = "quantization-loss"
     BITS_ONLY = "bits-only"
     # Differences that are no findings
     IGNORED = "ignored"

@@ -9,7 +9,7 @@ from typing import Any
 
 from twinrun._errors import UsageError
 
-_FILE_ENDINGS = (".py", ".onnx", ".nnp", ".nntxt")
+_FILE_ENDINGS = (".py", ".onnx", ".nnp", ".nntxt", ".xml", ".gguf")
 _JOIN = re.compile(r"\+(?=[A-Za-z])")
 HUB = "hf:"  # begins the name or folder of a model of transformers
 _GRAMMAR = "Write name[:argument][,key=value], and join several with +."
@@ -34,7 +34,8 @@ def parse(text: str) -> tuple[Path | Spec | None, tuple[Spec, ...]]:
     # A file's own name may hold a "+", so the longest run of words that names one is taken.
     for end in range(len(words), 0, -1):
         head = "+".join(words[:end])
-        if head.lower().endswith(_FILE_ENDINGS) and (end == 1 or os.path.exists(head)):
+        is_file = head.lower().endswith(_FILE_ENDINGS) and not head.startswith("dump:")
+        if is_file and (end == 1 or os.path.exists(head)):
             return Path(head), _parse_all(words[end:], text)
     return None, _parse_all(words, text)
 
@@ -48,7 +49,7 @@ def _parse_all(words: list[str], text: str) -> tuple[Spec, ...]:
 
 
 def _parse_one(word: str, text: str) -> Spec:
-    if word.lower().endswith(_FILE_ENDINGS):
+    if word.lower().endswith(_FILE_ENDINGS) and not word.startswith("dump:"):
         raise UsageError(
             f"{text!r}: no such file, or a file after a variant. "
             "The file comes first, as in after.py+channels-last."

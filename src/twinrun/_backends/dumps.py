@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from twinrun._backends.settings import Settings
-from twinrun._compare.dumps.driver import Dump
+from twinrun._dump import Dump
 from twinrun._errors import UsageError
 from twinrun._side import Array, Stored
 from twinrun._spec import Spec

@@ -7,12 +7,13 @@ and that against itself compiled. Ranks, a resume and finite differences follow 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from twinrun._backends.detection import backend_of
 from twinrun._backends.registry import TORCH
 from twinrun._backends.user_passes import check_known
 from twinrun._case import function_of, is_model_file
-from twinrun._check import comparisons
+from twinrun._check import comparisons, dumps
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request, variants_of
 from twinrun._check.way import Hooked, Runs, Way
@@ -161,7 +162,10 @@ class Planner:
         """Compare each side that runs a graph with itself, run plainly in one process."""
         reference, candidate = (way.without(way.ranked) for way in (reference, candidate))
         if candidate.runs_a_graph:
-            yield self._renamed(self._graph(candidate, self._request, self._later))
+            judge = partial(self._graph, candidate, self._request, self._later)
+            if candidate.file and candidate.backend == TORCH and not candidate.named("passes"):
+                judge = partial(dumps.of_onnx_file, self._request, candidate, self._later, judge)
+            yield self._renamed(judge())
         if reference.runs_a_graph and reference != candidate:
             yield self._references_graph(reference, replace(self._request, dot=None))
 

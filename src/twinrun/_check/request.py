@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from twinrun._backends.detection import backend_of
 from twinrun._backends.dumps import DumpSettings
+from twinrun._backends.openvino import OpenVinoSettings
 from twinrun._backends.registry import TORCH, Backend
 from twinrun._backends.settings import Settings
 from twinrun._backends.torch.engines import choice
-from twinrun._case import Case, check_file, function_of, is_model_file, is_network_file
+from twinrun._case import (
+    Case,
+    check_file,
+    function_of,
+    is_engine_file,
+    is_model_file,
+    is_network_file,
+)
 from twinrun._check.remote.python import interpreter
 from twinrun._errors import UsageError, suggest
 from twinrun._spec import HUB, Spec, parse
@@ -20,6 +28,8 @@ if TYPE_CHECKING:
     from twinrun._check.sharing import Shared
 
 MOST_STEPS = 100_000
+# The variants that the reference follows.
+FOLLOWED: dict[str, type[Settings]] = {"dump": DumpSettings, "openvino": OpenVinoSettings}
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ def make_request(
     case = case if isinstance(case, Case) else _case_at(os.fspath(case))
     if isinstance(case, Path):
         check_file(case)
+    if is_engine_file(case):
+        raise UsageError(f"{case} can only be a candidate. Give it to --against, beside a case.")
     specs: tuple[Spec, ...] = ()
     if reference is not None:
         way = make_candidate(reference, case)
@@ -153,8 +165,8 @@ def make_candidate(candidate: Any, reference: Case | Path | None = None) -> Cand
 
 
 def settings_of(framework: Backend, spec: Spec) -> Settings:
-    if spec.name == DumpSettings.name():
-        return DumpSettings(spec)
+    if spec.name in FOLLOWED:
+        return FOLLOWED[spec.name](spec)
     if framework != TORCH:
         return framework.variant(spec)
     if spec.name in choice.NAMES:
@@ -182,12 +194,12 @@ def _with_passes(items: Sequence[Any]) -> Candidate:
 
 def variants_of(backend: Backend) -> list[type[Settings]]:
     """List a backend's variants. PyTorch's engines are apart, since ONNX files take some too."""
-    return [*backend.variants, *((*choice.ALL, DumpSettings) if backend == TORCH else ())]
+    return [*backend.variants, *((*choice.ALL, *FOLLOWED.values()) if backend == TORCH else ())]
 
 
 def swept_variants(backend: Backend) -> dict[str, str]:
     """How a check of every variant writes each, and what it does."""
     if backend == TORCH:
         TORCH.require()  # its variants import it
-    kinds = (kind for kind in variants_of(backend) if kind.name() not in ("passes", "dump"))
+    kinds = (kind for kind in variants_of(backend) if kind.name() not in ("passes", *FOLLOWED))
     return {kind.sweep or kind.name(): kind.summary for kind in kinds}

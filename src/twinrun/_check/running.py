@@ -29,7 +29,7 @@ def try_candidate(
 ) -> Report:
     """Check one candidate. Raises `Unavailable` if it does not apply."""
     options = Options(request.steps, request.ignore, request.mapping, progress)
-    if any(spec.name == "dump" for spec in candidate.specs):
+    if dumps.is_followed(candidate):
         return dumps.check(request, candidate, options)
     if request.python and not backend_of(request.case).is_installed:
         return _over_there(request, candidate, progress, sweeping)

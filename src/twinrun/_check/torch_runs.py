@@ -9,14 +9,16 @@ from pathlib import Path
 from twinrun._backends.shared.saving import Saving
 from twinrun._backends.torch.engines.choice import AS_WRITTEN
 from twinrun._backends.torch.sides import Kept, open_engine, open_side, open_sides
+from twinrun._backends.torch.unsteered import Unsteered
 from twinrun._case import Case
-from twinrun._check import parallel, resuming
+from twinrun._check import dumps, parallel, resuming
 from twinrun._check.request import Request
 from twinrun._check.sharing import Shared
 from twinrun._check.way import Hooked, Way
 from twinrun._compare.lockstep.driver import Lockstep, SplitReference
 from twinrun._compare.lockstep.remembered import Outdated
 from twinrun._compare.sides import Options
+from twinrun._errors import UsageError
 from twinrun._report import Report, Verdict
 from twinrun._side import Learner, Side
 
@@ -30,6 +32,19 @@ class TorchRuns:
     sweeping: bool
 
     def lockstep(self, reference: Way, candidate: Way, options: Options) -> Hooked:
+        try:
+            return self._lockstep(reference, candidate, options)
+        except Unsteered as model:
+            if candidate.specs or reference.specs != reference.hooked:
+                raise UsageError(
+                    "A black box or a quantized model is joined with no variant. Check it alone."
+                ) from None
+            report = dumps.follow(self.request, model.with_traceback(None), options)
+            return Hooked(
+                dumps.untrained(report, options) if model.trains else report, {}, (False, False)
+            )
+
+    def _lockstep(self, reference: Way, candidate: Way, options: Options) -> Hooked:
         request, specs = self.request, (reference.hooked, candidate.hooked)
         sides = partial(open_sides, request.case, self.other, *specs, request.seed, self.sweeping)
         with suppress(SplitReference):

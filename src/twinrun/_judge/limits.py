@@ -86,6 +86,12 @@ NARROW_FLOORS = 8
 # its modules' inputs and outputs takes it, as a root mean square.
 ENGINE_FLOORS = 3
 
+# A quantized engine's layers get at least the floor of this rounding unit, quantized or not.
+QUANTIZED_UNIT = 2.0**-12
+
+# A calibration sees more than one batch, so a grid may span this many times the batch's range.
+CALIBRATED_SPAN = 8
+
 # A dump's tensor may be one of the reference's if their elements lie this far apart, as a share of
 # their two sizes. Unrelated tensors give 0.7, and the second share is still well under that.
 RELATED = 0.4

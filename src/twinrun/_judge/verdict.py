@@ -13,6 +13,7 @@ from twinrun._report import (
     Report,
     Verdict,
     add_notes,
+    agrees,
     notes_of,
     some,
     with_notes,
@@ -126,6 +127,11 @@ def with_doubt(report: Report, doubt: Message) -> Report:
     if report.findings:
         return add_notes(report, doubt.first_line)
     return _revised(report, Evidence(doubts=[doubt]))
+
+
+def with_unseen(report: Report, unseen: Unseen) -> Report:
+    """Revise a report that agrees, for something that its comparison has left out."""
+    return _revised(report, Evidence(unseen=[unseen])) if agrees(report) else report
 
 
 def _revised(report: Report, evidence: Evidence) -> Report:

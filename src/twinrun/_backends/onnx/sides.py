@@ -9,12 +9,14 @@ from typing import Any
 import onnx
 
 from twinrun._backends.onnx import inputs
+from twinrun._backends.onnx.dumping import OnnxDumper, quantizes
 from twinrun._backends.onnx.files import read_model
 from twinrun._backends.onnx.graph import OnnxGraph
-from twinrun._backends.onnx.protos import axes_of
+from twinrun._backends.onnx.protos import axes_of, graphs_in
 from twinrun._backends.onnx.runtime import Runtime
 from twinrun._backends.onnx.settings import RuntimeSettings
 from twinrun._backends.onnx.side import OnnxSide, onnx_passes
+from twinrun._backends.onnx.stepwise import Stepwise
 from twinrun._backends.shared.inputs import describe, fit, read
 from twinrun._backends.user_passes import PassesSettings, check_known
 from twinrun._compare.graphs.names import pair_names
@@ -35,6 +37,19 @@ class Opened:
     batches: Iterator[Arrays]
     axes: Axes  # that fit both
     notes: list[Message]
+
+    def quantized(self, label: str) -> OnnxDumper | None:
+        """Give the candidate as an engine, if it is quantized and the reference is not."""
+        with suppress(Failed):  # a pass that raises is a finding, which the driver makes
+            reference, candidate = self.reference.model(), self.candidate.model()
+            # Following would pass over the branches that no batch takes.
+            has_bodies = any(map(graphs_in, (*reference.graph.node, *candidate.graph.node)))
+            if quantizes(candidate) and not (quantizes(reference) or has_bodies):
+                return OnnxDumper(self.candidate, label)
+        return None
+
+    def stepwise(self, batches: Sequence[Arrays]) -> Stepwise:
+        return Stepwise(OnnxGraph(self.reference.model(), Runtime()), batches)
 
 
 def open_files(

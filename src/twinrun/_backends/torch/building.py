@@ -19,6 +19,7 @@ from twinrun._backends.torch.functions.calling import Wrapper
 from twinrun._backends.torch.functions.lowering import Lowered
 from twinrun._backends.torch.job import Job, held_by
 from twinrun._backends.torch.surroundings import Surroundings
+from twinrun._backends.torch.unsteered import Unsteered, quantization_of
 from twinrun._backends.torch.variants.base import Variant
 from twinrun._case import Case, function_of, has_backward, import_case
 from twinrun._errors import CannotRun, UsageError
@@ -59,6 +60,8 @@ class Loaded:
         self.compile_arguments: dict[str, Any] = {}
         self.ran_uncompiled = False  # a function that it compiled was called outside the model
         self.draws = False  # a step of it has drawn random numbers
+        self.may_be_unsteered = False  # its model need not run in lockstep
+        self.is_quantized = False
         self._batch: tuple[int, Any] | None = None
         self.changes = Changes()  # that the latest batch made
         self._shares_model: bool | None = False if alone else None
@@ -180,6 +183,10 @@ class Loaded:
     def _call_model(self) -> nn.Module:
         flags.seed_all(self.seed)
         model = users_code(Phase.STATE, self.case.model)
+        is_unsteered = quantization_of(model) if isinstance(model, nn.Module) else callable(model)
+        if self.may_be_unsteered and is_unsteered:
+            raise Unsteered(self, model)
+        self.is_quantized = bool(is_unsteered)
         if not isinstance(model, nn.Module):
             fix = (
                 "Return the model."

@@ -66,6 +66,10 @@ def open_sides(
                 "Only one of the two cases is a function. Make both with Case.from_function, "
                 "which takes a module too, or neither."
             )
+        for variant in cand:
+            variant.sweeping = sweeping
+        twin.may_be_unsteered = twin is not loaded and not (cand or loaded.is_quantized)
+        candidate = _opened(stack, False, twin, cand, exact=exact, hooks_beside=True)
         if has_backward(twin.case) != has_backward(loaded.case):
             has, lacks = (loaded, twin) if has_backward(loaded.case) else (twin, loaded)
             raise NothingCompared(
@@ -73,9 +77,6 @@ def open_sides(
                     f"{has.name} has a loss or a step and {lacks.name} has neither. Give both one"
                 )
             )
-        for variant in cand:
-            variant.sweeping = sweeping
-        candidate = _opened(stack, False, twin, cand, exact=exact, hooks_beside=True)
         until_closed.enter_context(on_device.staying(reference.device))
         yield reference, candidate
 
@@ -110,6 +111,16 @@ def open_side(
         loaded, made = Loaded(case, "the case", seed), [variants.make(spec) for spec in specs]
         loaded.check_machine(made)
         yield _opened(stack, True, loaded, made, [Inference(_INFERENCE)] if infers else [])
+
+
+@contextmanager
+def open_model(case: Case | Path, seed: int) -> Iterator[tuple[Any, Any]]:
+    """Give a case's model in eval mode, and the inputs of its first batch, for a converter."""
+    with flags.generators_kept():
+        loaded = Loaded(case, "the case", seed)
+        job = loaded.build([Inference(_INFERENCE)])[0]
+        with loaded.active(job.copied):
+            yield job.model, loaded.batch(0)[0]
 
 
 @contextmanager

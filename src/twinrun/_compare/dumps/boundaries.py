@@ -2,19 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
 from twinrun._compare import paths
-from twinrun._compare.tokens.kinds import CACHE
+from twinrun._compare.tokens.kinds import CACHE, LOSS
 from twinrun._compare.tokens.placement import ABSENT, Grid, Placement
 from twinrun._judge.distance import is_float
 from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Shape, Site
 from twinrun._trace.trace import Trace
 
-_SAMPLE = 1024  # elements, by which two tensors are told apart
+_SAMPLE = 512  # elements, by which two tensors are told apart
+
+
+def tensor_name(key: Key) -> str:
+    side = "input" if key.site.role is Role.INPUT else "output"
+    return paths.join(paths.join(key.site.path, side), key.slot)
 
 
 class Boundaries:
@@ -23,11 +28,14 @@ class Boundaries:
     Attributes:
         stored: Each tensor, in the order of the run.
         first: For each, the first key under which the same tensor was seen.
+        results: What the model returns, integers too, other than its loss and its cache.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self._order = {site: number for number, site in enumerate(trace.sites)}
+    def __init__(self, trace: Trace, is_graph: bool = False) -> None:
+        """`is_graph` says that the modules are nodes, whose tensors have names of their own."""
+        self.trace, self.is_graph = trace, is_graph
+        self._sites = [*trace.sites]
+        self._order = {site: number for number, site in enumerate(self._sites)}
         self.stored = {
             Key(site, slot): stored
             for site, slots in trace.sites.items()
@@ -39,6 +47,13 @@ class Boundaries:
         for key, stored in self.stored.items():
             self._same[stored.digest].append(key)
         self.first = {key: self._same[stored.digest][0] for key, stored in self.stored.items()}
+        self.results = {
+            Key(site, slot): stored
+            for site, slots in trace.sites.items()
+            for slot, stored in slots.items()
+            if site.role is Role.OUTPUT and trace.callers[site.call] is None and stored
+            if all(stored.shape) and not (CACHE.search(slot) or slot == LOSS)
+        }
         self._grid = self._padded_grid()
         self.sample = cache(self._sample)
 
@@ -52,23 +67,19 @@ class Boundaries:
         """Give the names that a tensor may have in a dump."""
         path = key.site.path or "output"
         if key.site.role is Role.OUTPUT:
-            yield from {path, paths.join(path, key.slot)}
+            yield from [key.slot] if self.is_graph else {path, paths.join(path, key.slot)}
         if self.is_outer(key) and key.slot.isidentifier():
             yield key.slot
 
-    def results(self) -> list[Key]:
-        """List the floats that the model returns, other than its loss and its cache."""
-        return [
-            key
-            for key, stored in self.stored.items()
-            if key.site.role is Role.OUTPUT and self.is_outer(key) and not CACHE.search(key.slot)
-            if stored.shape or key.slot != "loss"
-        ]
+    def inputs(self) -> dict[str, Array]:
+        """Give what the model was called with, by the names of its arguments."""
+        calls = [call for call, by in self.trace.callers.items() if by is None]
+        given = self.trace.inputs(calls[0]) if calls else {}
+        return {slot: np.asarray(stored.load()) for slot, stored in given.items()}
 
     def _padded_grid(self) -> Grid | None:
-        calls = (call for call, by in self.trace.callers.items() if by is None)
-        mask = next((self.trace.inputs(call).get("attention_mask") for call in calls), None)
-        if not mask or len(mask.shape) != 2 or np.all(real := np.asarray(mask.load()) != 0):
+        mask = self.inputs().get("attention_mask")
+        if mask is None or mask.ndim != 2 or np.all(real := mask != 0):
             return None
         return Grid(np.where(real, np.arange(real.size).reshape(real.shape), ABSENT), None)
 
@@ -89,7 +100,7 @@ class Boundaries:
     def calls_between(self, earlier: Key | None, key: Key) -> list[Call]:
         """List the calls that run, in whole or in part, between two tensors."""
         start, end = -1 if earlier is None else self.order(earlier), self.order(key)
-        sites = [*self._order][start + 1 : end + 1]
+        sites = self._sites[start + 1 : end + 1]
         found = (
             site.call if site.role is Role.OUTPUT else self.trace.callers[site.call]
             for site in sites
@@ -103,7 +114,7 @@ class Boundaries:
             caller = self.trace.callers[key.site.call]
             return caller.path if caller else None
         start = -1 if earlier is None else self.order(earlier)
-        whole: Sequence[str] = [
+        whole = [
             same.site.path
             for same in self._same[self.stored[key].digest]
             if same.site.role is Role.OUTPUT and same.site.call in self.trace.lineage(key.site.call)

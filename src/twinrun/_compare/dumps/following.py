@@ -1,19 +1,22 @@
 """Runs of the reference in which each module gets the candidate's own input."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from twinrun._compare import paths
 from twinrun._compare.dumps.boundaries import Boundaries
 from twinrun._compare.dumps.matching import Match
 from twinrun._compare.lockstep.hooks import Feeder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._dtypes import rounded
+from twinrun._dump import Grid, Quantization
 from twinrun._judge.distance import is_float
-from twinrun._side import Array, Key, Plan, Seen, Site, Snapshot, Stored
+from twinrun._judge.quantized import grids_of, on_grid, weight_on_grid
+from twinrun._side import Array, Key, Plan, Role, Seen, Site, Snapshot, Stored
 from twinrun._trace.store import Store
 from twinrun._trace.trace import Arranged, Source, Trace
 
@@ -29,6 +32,7 @@ class Reference:
     runner: Runner
     boundaries: Boundaries
     store: Store  # holds its weights already
+    precision: str
 
     def run(self, plan: Plan, hook: Feeder, state: Snapshot | None = None) -> Recording:
         side, batch = self.runner.side, self.runner.batch
@@ -38,21 +42,23 @@ class Reference:
 
 
 class _Rounding(Feeder):
-    """Also rounds each other tensor to a narrow type, as it first leaves or enters a module."""
+    """Also rounds some tensors, as a narrower or a quantized engine must."""
 
-    narrow: np.dtype[Any]
-    rounds: Collection[Key]
+    rounds: Mapping[Key, Callable[[Array], Array]]
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
-        arrays = {
-            slot: rounded(array, self.narrow).astype(array.dtype)
-            for slot, array in seen.arrays.items()
-            if array is not None and Key(site, slot) in self.rounds
-        }
+        def rounding(arrays: Mapping[str, Array | None]) -> dict[str, Array]:
+            return {
+                slot: round_(array)
+                for slot, array in arrays.items()
+                if array is not None and (round_ := self.rounds.get(Key(site, slot)))
+            }
+
+        arrays = rounding(seen.arrays)
         fed = super()._answer(site, replace(seen, arrays={**seen.arrays, **arrays}), digests)
-        return {**arrays, **fed}
+        return {**arrays, **fed, **(rounding(fed) if site.role is Role.INPUT else {})}
 
 
 class Following:
@@ -107,16 +113,34 @@ class Following:
             return Recording(hook.trace, run)
         return self._reference.run(_IN_FLOAT64, self._feeder(keys))
 
-    def modelled(self, keys: Collection[Key], narrow: np.dtype[Any]) -> Recording:
-        """Make them with the least loss of a narrow type: of weights, inputs and outputs."""
-        hook, state = self._feeder(keys, _Rounding), self._reference.runner.state
-        hook.narrow, hook.rounds = narrow, {*self._reference.boundaries.first.values(), *keys}
+    def modelled(
+        self, keys: Collection[Key], narrow: np.dtype[Any], quantization: Quantization | None
+    ) -> Recording:
+        """Make them with the least that a sound engine loses: of weights, inputs and outputs."""
+        runner, boundaries = self._reference.runner, self._reference.boundaries
+        tensors, state = runner.side.structure.tensors, runner.state
+        floats = {entry: s for entry, s in state.arrays.items() if is_float(s.dtype)}
+        shapes = {e.name: s.shape for e, s in floats.items() if e.name in tensors and not e.slot}
+        shapes = {name: shape for name, shape in shapes.items() if tensors[name].is_weight}
+        grids = grids_of(shapes, quantization) if quantization else {}
 
-        def held(parts: Sequence[Array]) -> Array:
-            return rounded(parts[0], narrow).astype(parts[0].dtype)
+        def held(array: Array, grid: Grid | None = None) -> Array:
+            array = rounded(array, narrow).astype(array.dtype) if narrow.itemsize < 4 else array
+            return on_grid(array, grid) if grid else array
 
-        arrays = {
-            entry: Arranged([stored], held) if is_float(stored.dtype) else stored
-            for entry, stored in state.arrays.items()
-        }
-        return self._reference.run(FORWARD, hook, replace(state, arrays=arrays))
+        def weight(grid: Grid | None, parts: Sequence[Array]) -> Array:
+            return weight_on_grid(held(parts[0]), grid) if grid else held(parts[0])
+
+        hook = self._feeder(keys, _Rounding)
+        hook.rounds = dict.fromkeys(
+            [*boundaries.first.values(), *keys] * (narrow.itemsize < 4), held
+        )
+        if activations := quantization and quantization.activations:
+            matrices = (name for name in grids if len(shapes[name]) > 1)
+            layers = {paths.parent(alias) for name in matrices for alias in tensors[name].names}
+            given = (
+                k for k in boundaries.stored if k.site.role is Role.INPUT and k.site.path in layers
+            )
+            hook.rounds |= dict.fromkeys(given, partial(held, grid=activations))
+        arrays = {e: Arranged([s], partial(weight, grids.get(e.name))) for e, s in floats.items()}
+        return self._reference.run(FORWARD, hook, replace(state, arrays={**state.arrays, **arrays}))

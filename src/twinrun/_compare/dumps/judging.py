@@ -10,8 +10,10 @@ import numpy as np
 from twinrun._compare.dumps.following import Following, Reference
 from twinrun._compare.dumps.matching import Match
 from twinrun._compare.lockstep.runner import Recording
+from twinrun._dump import Quantization
 from twinrun._judge import followed, limits
-from twinrun._judge.distance import unit
+from twinrun._judge.distance import distance, unit
+from twinrun._judge.quantized import as_calibrated
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._side import Array, Key, OperatorStats, Stored
 
@@ -25,6 +27,7 @@ class Judged:
 
     match: Match
     earlier: Key | None
+    owner: str | None  # the module that a finding would name
     reference: Stored | None
     candidate: Stored
     ruling: Ruling = _OPEN
@@ -44,6 +47,12 @@ class Judge:
     reference: Reference
     tensors: Mapping[str, Stored]
     precision: np.dtype[Any]  # of the coarser side
+    quantization: Quantization | None
+
+    @property
+    def unit(self) -> float:
+        """The rounding unit of the coarser side. Quantizing costs at least a 16-bit type's."""
+        return max(unit(self.precision), limits.QUANTIZED_UNIT * bool(self.quantization))
 
     def rule(self, following: Following, matches: Sequence[Match]) -> list[Judged]:
         """Rule on matches, which are in the order of the run."""
@@ -54,14 +63,20 @@ class Judge:
                 stats.add(plain.run.stats.get(call.path, OperatorStats()))
             own, candidate = plain.trace.get(match.key), following.candidate(match)
             own = own if own and own.shape == candidate.shape else None
-            items.append(Judged(match, earlier, own, candidate, drew=stats.drew))
+            items.append(
+                Judged(match, earlier, self._owner(earlier, match), own, candidate, drew=stats.drew)
+            )
             terms[match] = stats.forward_terms
         differing = [item for item in items if item.reference and not item.identical]
-        if unit(self.precision) > limits.FLOAT32:
+        if self.unit > limits.FLOAT32:
             rulings = self._narrow(following, differing)
         else:
             rulings = self._wide(following, differing, terms)
         return [self._settled(item, rulings.get(item.match), plain) for item in items]
+
+    def _owner(self, earlier: Key | None, match: Match) -> str | None:
+        is_own = match.is_named and match.key.site.path == match.name
+        return match.name if is_own else self.reference.boundaries.owner(earlier, match.key)
 
     def _values(self, stored: Stored | None) -> Array:
         assert stored
@@ -90,20 +105,27 @@ class Judge:
         plain, rulings = following.plain, dict[Match, Ruling | None]()
         is_wide = limits.UNITS[plain.run.precision] <= limits.FLOAT32
         wide = plain if is_wide else following.exact(_keys(items))
-        least = following.modelled(_keys(items), self.precision)
+        least = following.modelled(_keys(items), self.precision, self.quantization)
         for item in items:
             exact, modelled = self._read(wide, item), self._read(least, item)
             if exact is not None and modelled is not None:
-                arrays = exact, self._values(item.candidate), modelled
-                rulings[item.match] = followed.judge_narrow(*arrays, unit(self.precision))
+                rulings[item.match] = self._beside(exact, self._values(item.candidate), modelled)
         return rulings
+
+    def _beside(self, exact: Array, candidate: Array, modelled: Array) -> Ruling:
+        """Rule by the least loss. What a calibration clips is excused, and still counts as lost."""
+        if not (self.quantization and self.quantization.is_static):
+            return followed.judge_narrow(exact, candidate, modelled, self.unit)
+        clipped, modelled = as_calibrated(exact, candidate, modelled)
+        ruling = followed.judge_narrow(clipped, candidate, modelled, self.unit)
+        return replace(ruling, error=distance(candidate, exact).relative)
 
     def _settled(self, item: Judged, ruling: Ruling | None, plain: Recording) -> Judged:
         if item.identical:
             return replace(item, ruling=Ruling(Outcome.ROUNDING, 0.0))
         if ruling is None:
             return item
-        may_flip = unit(self.precision) > limits.FLOAT32 and _ROUTES & plain.run.observed
+        may_flip = self.unit > limits.FLOAT32 and _ROUTES & plain.run.observed
         if ruling.outcome in GUILTY and (item.drew or may_flip):
             arrays = self._values(item.reference), self._values(item.candidate)
             if item.drew or followed.is_in_few_tokens(*arrays, ruling):
@@ -116,8 +138,8 @@ class Judge:
         Following a tensor that is really wrong mends what comes after it. Following an impostor
         spoils that.
         """
-        matches, results = [item.match for item in judged], self.reference.boundaries.results()
-        last = {self.reference.boundaries.first[key] for key in results}
+        matches, results = [item.match for item in judged], self.reference.boundaries.results
+        last = {*map(self.reference.boundaries.first.get, results)}
         guessed = (item.match for item in judged if item.is_guilty and not item.match.is_named)
         if not (suspects := {match for match in guessed if match.key not in last}):
             return judged

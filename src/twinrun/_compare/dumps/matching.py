@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import accumulate, permutations, takewhile
+from itertools import accumulate, islice, permutations, takewhile
 from operator import mul
 
 import numpy as np
@@ -16,7 +16,7 @@ from twinrun._side import Array, Key, Shape, Stored
 from twinrun._trace.trace import Trace
 
 _MOST_AXES = 5  # that are tried in every order
-_GUESSES = 6
+_GUESSES, _NEAREST = 12, 3
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Matcher:
     Args:
         boundaries: The reference's tensors.
         tensors: The dump's, in the order in which they were written.
-        names: The reference's name for each, where the user has given one.
+        names: The name of each that may be a module's path, in the reference's naming.
+        results: Those that are known to be the model's results. Their axes keep their order.
         unit: The rounding unit of the coarser side.
     """
 
@@ -74,6 +75,7 @@ class Matcher:
         boundaries: Boundaries,
         tensors: Mapping[str, Stored],
         names: Mapping[str, str],
+        results: Mapping[str, Key],
         unit: float,
     ) -> None:
         self._boundaries, self._tensors = boundaries, tensors
@@ -82,7 +84,9 @@ class Matcher:
         for key in boundaries.stored:
             for name in boundaries.names(key):
                 by_name[name].append(key)
-        self.named = {n: by_name[names.get(n, n)] for n in tensors if names.get(n, n) in by_name}
+        self._results = {name: key for name, key in results.items() if name in tensors}
+        self.named = {own: by_name[name] for own, name in names.items() if name in by_name}
+        self.named |= {name: [key] for name, key in self._results.items()}
         self._distinct = [*dict.fromkeys(boundaries.first.values())]
         self._sampled = cache(self._sample)
 
@@ -109,7 +113,8 @@ class Matcher:
         for key in filter(samples.__contains__, keys):
             by_shape[self._boundaries.stored[key].shape].append(key)
         for shape, alike in by_shape.items():
-            if orders := _orders(self._tensors[name].shape, shape):
+            orders = _orders(self._tensors[name].shape, shape)
+            if orders := [o for o in orders if name not in self._results or [*o] == sorted(o)]:
                 others = np.stack([samples[key] for key in alike])
                 gaps = np.stack([_apart(self._sampled(name, o, shape), others) for o in orders], 1)
                 for key, row in zip(alike, gaps, strict=True):
@@ -142,29 +147,29 @@ class Matcher:
         for match in sorted((m for best in nearest for m in best), key=lambda m: m.apart):
             # Zeros and masks are alike in many places, and show nothing.
             is_varied = len(np.unique(samples[match.key])) > 2 or samples[match.key].size == 1
-            is_varied |= match.key in map(first.get, self._boundaries.results())
+            is_varied |= match.key in map(first.get, self._boundaries.results)
             if match.apart < limits.RELATED and match.key not in taken and is_varied:
                 found.append(match)
                 taken.add(match.key)
         return sorted(found, key=lambda match: order(match.key))
 
     def _by_name(self, name: str, samples: Mapping[Key, Array]) -> Match | None:
-        """Take a later tensor if the values are that one's, as after an activation in place."""
+        """Take a later tensor if the values are that one's, as where layers are fused."""
         best = next(iter(self._ranked(name, self.named[name], samples)), None)
-        if best is None or best.apart < limits.RELATED:
+        if best is None or self.is_sure(best) or name in self._results:
             return best
         order = self._boundaries.order
         later = (key for key in self._distinct if order(key) > order(best.key))
         other = next(iter(self._ranked(name, later, samples)), best)
-        return other if self.is_sure(other) else best
+        return other if self.is_sure(other) and 2 * other.apart < best.apart else best
 
     def left_over(self, matches: Iterable[Match]) -> list[str]:
         """List the tensors that have no module's name, no match, and no copy that has one."""
         seen = {self._tensors[match.name].digest for match in matches}
         return [n for n, t in self._tensors.items() if n not in self.named and t.digest not in seen]
 
-    def guesses(self, trace: Trace, matches: Sequence[Match]) -> Iterator[Match]:
-        """Offer places for the first tensor after those that agree. It may be grossly wrong."""
+    def guesses(self, trace: Trace, matches: Sequence[Match]) -> list[Match]:
+        """Offer places for the first tensors after those that agree. One may be grossly wrong."""
         sure = [*takewhile(self.is_sure, matches)]
         names, order = [*self._tensors], self._boundaries.order
         start = names.index(sure[-1].name) if sure else -1
@@ -174,10 +179,13 @@ class Matcher:
         keys = [key for key in self._distinct if after < order(key) < before and key not in taken]
         samples, left = self._samples_of(trace), self.left_over(matches)
         ranked = (self._ranked(name, keys, samples) for name in left if names.index(name) > start)
-        found = next(filter(None, ranked), [])
-        related = [match for match in found if match.apart < limits.FAINTLY_RELATED]
-        by_order = sorted(found, key=lambda match: order(match.key))
-        yield from [*dict.fromkeys([*related[: _GUESSES // 2], *by_order])][:_GUESSES]
+        offers = []
+        for turn, found in enumerate(islice(filter(None, ranked), _GUESSES)):
+            related = [match for match in found if match.apart < limits.FAINTLY_RELATED]
+            by_order = sorted(found, key=lambda match: order(match.key))
+            places = dict.fromkeys([*related[:_NEAREST], *by_order])
+            offers += [(turn + rank, match) for rank, match in enumerate(places)]
+        return [match for _, match in sorted(offers, key=lambda offer: offer[0])][:_GUESSES]
 
     def is_sure(self, match: Match) -> bool:
         return match.apart <= self._near

@@ -1,0 +1,127 @@
+"""An ONNX model as an engine that shows every tensor, and what it says of its quantization."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from twinrun._backends.onnx.files import read_model
+from twinrun._backends.onnx.graph import OnnxGraph
+from twinrun._backends.onnx.protos import narrow_type
+from twinrun._backends.onnx.runtime import Runtime
+from twinrun._backends.onnx.settings import RuntimeSettings
+from twinrun._backends.onnx.side import OnnxSide
+from twinrun._compare.graphs.names import pair_names
+from twinrun._dump import Dump, Grid, Quantization
+from twinrun._errors import UsageError
+from twinrun._graph import Arrays, Node
+from twinrun._judge.distance import is_float
+from twinrun._side import Array
+from twinrun._trace.store import glance
+
+_INTEGERS = re.compile(r"u?int(2|4|8|16)")
+_STATIC = re.compile(r"QuantizeLinear|QLinear.*|QGemm")
+_DYNAMIC = re.compile(r"DynamicQuantize.*|.*Integer.*|QAttention")
+# What ONNX Runtime's quantizer adds to the name of the tensor that it replaces.
+_ADDED = re.compile(r"(_DequantizeLinear_Output|_quantized)$")
+_FLOAT8_BITS = 5  # integers that lose about as much as three bits of mantissa do
+
+
+def quantizes(model: onnx.ModelProto) -> bool:
+    return any(Node("", node.op_type, (), ()).quantizes for node in model.graph.node)
+
+
+def of_file(path: Path, settings: RuntimeSettings | None) -> "OnnxDumper":
+    runtime = Runtime.of(settings) if settings else Runtime()
+    return OnnxDumper(OnnxSide(read_model(path), runtime), str(path))
+
+
+class OnnxDumper:
+    def __init__(self, side: OnnxSide, label: str) -> None:
+        self._side, self._label = side, label
+        self._graph = OnnxGraph(side.model(), Runtime(provider=side.runtime.provider))
+        self._readers: dict[str, set[str]] = defaultdict(set)
+        for node in self._graph.nodes:
+            for name in node.inputs:
+                self._readers[name].add(node.kind)
+        self.quantization = _quantization(self._graph)
+
+    def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
+        graph = self._graph
+        names = pair_names(graph.inputs, sorted(inputs, key=lambda name: not inputs[name].ndim))
+        if len(names) < len(graph.inputs):
+            raise UsageError(
+                f"{self._label} takes {', '.join(graph.inputs)}, and the batch holds "
+                f"{', '.join(inputs)}. Give the inputs as a dict with the file's names."
+            )
+        given = graph.cast({own: inputs[name] for own, name in names.items()})
+        untouched, made = self._side.run(given), graph.run(given)
+        outputs = tuple(name for name in graph.outputs if name in made)
+        shown = {_ADDED.sub("", name): array for name, array in self._shown(made)}
+        shown = {n: a for n, a in shown.items() if n not in outputs} | {n: made[n] for n in outputs}
+        narrow = narrow_type(graph.model)
+        return Dump(
+            self._label,
+            {name: glance(array) for name, array in shown.items()},
+            precision=None if narrow is None else narrow.name,
+            quantization=self.quantization,
+            outputs=outputs,
+            untouched={name: glance(array) for name, array in untouched.items()},
+            is_complete=True,
+        )
+
+    def _shown(self, made: Arrays) -> Iterator[tuple[str, Array]]:
+        """Give the activations as the next nodes get them, with integers dequantized."""
+        varying, constants = {*self._graph.inputs}, self._graph.constants
+        for node in (node for node in self._graph.nodes if varying.intersection(node.inputs)):
+            varying.update(node.outputs)
+            for name in filter(made.__contains__, node.outputs):
+                if is_float(made[name].dtype):
+                    yield from [(name, made[name])] * (self._readers[name] != {"QuantizeLinear"})
+                elif _STATIC.fullmatch(node.kind) and "DequantizeLinear" not in self._readers[name]:
+                    numbers = [constants[n] for n in node.inputs if n in constants]
+                    pairs = [
+                        (scale, zero)
+                        for scale, zero in pairwise(numbers)
+                        if is_float(scale.dtype) and scale.size == zero.size == 1
+                    ]
+                    for scale, zero in pairs[:1] if node.kind == "QLinearConcat" else pairs[-1:]:
+                        yield name, (made[name].astype(np.float32) - zero) * scale
+
+
+def _quantization(graph: OnnxGraph) -> Quantization | None:
+    if not quantizes(graph.model):
+        return None
+    constants, kinds = graph.constants, {node.kind for node in graph.nodes}
+    weights = tuple(weight for node in graph.nodes for weight in _weights(node, constants))
+    is_static = any(_STATIC.fullmatch(n.kind) and n.inputs[0] not in constants for n in graph.nodes)
+    is_dynamic = any(map(_DYNAMIC.fullmatch, kinds))
+    is_dynamic |= any(node.settings.get("accuracy_level") == 4 for node in graph.nodes)  # in int8
+    return Quantization(weights, Grid(8) if is_static or is_dynamic else None, is_static)
+
+
+def _weights(node: Node, constants: Arrays) -> Iterator[tuple[int, Grid]]:
+    """Give a node's quantized weights. Its scales or zero points follow each."""
+    if node.kind in ("MatMulNBits", "MatMulBnb4"):
+        rows, columns, bits, block = (
+            int(str(node.settings.get(name, 4))) for name in ("K", "N", "bits", "block_size")
+        )
+        yield rows * columns, Grid(bits, block)
+        return
+    held = [constants[name] for name in node.inputs if name in constants]
+    if node.kind == "QuantizeLinear" and node.inputs[0] in constants and held[2:]:
+        held[0] = np.empty(held[0].shape, held[2].dtype)  # it is quantized as the model loads
+    for number, array in enumerate(held):
+        found = _INTEGERS.fullmatch(array.dtype.name)
+        is_zero_point = number > 0 and held[number - 1].shape == array.shape
+        if array.ndim < 2 or is_zero_point or not (found or "float8" in array.dtype.name):
+            continue
+        bits = int(found[1]) if found else _FLOAT8_BITS
+        if bits == 8 and node.kind != "QuantizeLinear" and np.ptp(array.astype(np.int16)) <= 128:
+            bits = 7  # reduce_range
+        scales = held[number + 1].size if node.quantizes and held[number + 1 :] else 1
+        yield array.size, Grid(bits, None if scales == 1 else max(array.size // scales, 1))

@@ -1,0 +1,171 @@
+"""OpenVINO as an engine that shows every tensor."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinrun._backends.settings import Settings
+from twinrun._compare.graphs.names import pair_names
+from twinrun._dump import ROW, Dump, Grid, Quantization
+from twinrun._errors import CannotRun, UsageError
+from twinrun._report import Phase
+from twinrun._side import Array, Failed, Failure
+from twinrun._spec import Spec
+from twinrun._trace.store import glance
+
+_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_BITS = {"i8": 8, "u8": 8, "i4": 4, "u4": 4, "nf4": 4}
+
+
+class OpenVinoSettings(Settings):
+    usage = "openvino"
+    summary = "converted to OpenVINO, and run on the CPU in the precision that it chooses there"
+    options = ("precision",)
+    hooked = False
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        given = spec.options.get("precision")
+        self.precision = given and self.choice(_TYPES.get(given, given), [*_TYPES.values()])
+
+
+def require() -> Any:
+    # Importing it reports home through this package, and uses a stub where that is absent.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ImportError:
+        raise CannotRun("OpenVINO is missing; install it with `pip install openvino`") from None
+    return openvino
+
+
+def _last_words(error: Exception) -> str:
+    lines = (line for line in str(error).splitlines() if line.strip())
+    return " ".join(line for line in lines if not line.startswith("Exception from"))[:400]
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Failed(Failure(Phase.FORWARD, None, _last_words(error))) from None
+
+
+def read(path: Path) -> Any:
+    if not path.with_suffix(".bin").is_file():
+        raise UsageError(f"{path} keeps its weights in {path.stem}.bin, which is missing. Copy it.")
+    try:
+        return require().Core().read_model(path)
+    except RuntimeError as error:
+        raise UsageError(
+            f"{path} is no model of OpenVINO's, or is damaged or cut short ({_last_words(error)}). "
+            "Save or copy it again."
+        ) from None
+
+
+def convert(model: Any, inputs: Any) -> Any:
+    """Convert a PyTorch model, by tracing it on these inputs."""
+    convert_model = require().convert_model
+    try:
+        return convert_model(model, example_input=inputs)
+    except Exception as error:  # tracing runs the user's code
+        raise CannotRun(f"OpenVINO cannot convert the model: {_last_words(error)}") from None
+
+
+class OpenVinoDumper:
+    """Runs a model twice: as it is, and with each activation among its outputs.
+
+    Args:
+        model: OpenVINO's own, which this changes.
+        label: What messages call it.
+        precision: The type to ask for. The report has the one that OpenVINO really uses.
+    """
+
+    def __init__(self, model: Any, label: str, precision: str | None) -> None:
+        self._label = label
+        short = {name: kind for kind, name in _TYPES.items()}
+        hints = {"INFERENCE_PRECISION_HINT": short[precision]} if precision else {}
+        core, constants = require().Core(), _constants(model)
+        self._results = len(model.outputs)
+        self._untouched = core.compile_model(model, "CPU", hints)
+        ports = [*_activations(model)]
+        model.add_outputs(ports)
+        self._shown = core.compile_model(model, "CPU", hints)
+        self._names = [_name(port, number) for number, port in enumerate(model.outputs)]
+        self._used = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
+        stored = (_TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
+        self._precision = next(stored, None) if self._used == "float32" else self._used
+        self._quantization = _quantization(model, constants)
+
+    def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
+        ports = [_name(port, number) for number, port in enumerate(self._shown.inputs)]
+        names = pair_names(ports, sorted(inputs, key=lambda name: not inputs[name].ndim))
+        if len(names) < len(ports):
+            raise UsageError(
+                f"{self._label} takes {', '.join(ports)}, and the batch holds {', '.join(inputs)}. "
+                "Give the inputs as a dict with the model's names."
+            )
+        given = [np.array(inputs[names[port]]) for port in ports]
+        for name, port, array in zip(ports, self._shown.inputs, given, strict=True):
+            if not port.get_partial_shape().compatible(require().PartialShape([*array.shape])):
+                raise UsageError(
+                    f"The case's batch does not fit {self._label}: {name} has the shape "
+                    f"{[*array.shape]}, and it takes {port.get_partial_shape()}."
+                )
+        with _as_failure():
+            untouched, shown = (run(given).to_tuple() for run in (self._untouched, self._shown))
+        tensors = [*zip(self._names, map(glance, shown), strict=True)]
+        outputs = self._results
+        return Dump(
+            self._label,
+            dict(tensors[outputs:] + tensors[:outputs]),
+            self._precision,
+            self._quantization,
+            outputs=tuple(self._names[:outputs]),
+            untouched=dict(zip(self._names, map(glance, untouched), strict=False)),
+            is_complete=True,
+            evidence=(f"OpenVINO ran it in {self._used}",),
+        )
+
+
+def _name(port: Any, number: int) -> str:
+    words = sorted(name for name in port.get_names() if not name.isdigit())
+    return words[0] if words else str(number)
+
+
+def _constants(model: Any) -> list[tuple[str, int]]:
+    """List the type and the size of each matrix or kernel."""
+    nodes = (node for node in model.get_ops() if node.get_type_name() == "Constant")
+    return [
+        (node.get_element_type().to_string(), int(np.prod([*node.get_output_shape(0)])))
+        for node in nodes
+        if sum(length > 1 for length in node.get_output_shape(0)) > 1
+    ]
+
+
+def _activations(model: Any) -> Iterator[Any]:
+    """Give the floats that depend on the inputs, as the next nodes get them."""
+    varying = set[str]()
+    for node in model.get_ordered_ops():
+        makers = {value.get_node().get_name() for value in node.input_values()}
+        if node.get_type_name() == "Parameter" or makers & varying:
+            varying.add(node.get_name())
+            for port in node.outputs() if makers and node.get_type_name() != "Result" else ():
+                readers = {target.get_node().get_type_name() for target in port.get_target_inputs()}
+                is_float = port.get_element_type().to_string() == "f32"
+                if is_float and readers - {"FakeQuantize"} and "Result" not in readers:
+                    port.get_tensor().set_names({node.get_name() + ":" * port.get_index()})
+                    yield port
+
+
+def _quantization(model: Any, constants: list[tuple[str, int]]) -> Quantization | None:
+    """NNCF groups weights by rows or more finely, and the CPU plugin quantizes their inputs."""
+    weights = tuple((size, Grid(_BITS[kind], ROW)) for kind, size in constants if kind in _BITS)
+    is_static = any(node.get_type_name() == "FakeQuantize" for node in model.get_ops())
+    activations = Grid(8, None if is_static else ROW)
+    return Quantization(weights, activations, is_static) if weights or is_static else None

@@ -1,0 +1,73 @@
+"""What a sound quantization loses, at a given bit width and granularity."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from twinrun._dump import ROW, Grid, Quantization
+from twinrun._judge import limits
+from twinrun._side import Array, Shape
+
+_BYTE = Grid(8)
+
+
+def on_grid(values: Array, grid: Grid) -> Array:
+    """Round to the nearest of the levels that span each group, symmetric about zero."""
+    length = values.shape[-1] if values.ndim else 1
+    group = values.size if grid.group is None else length if grid.group == ROW else grid.group
+    if not values.size:
+        return values
+    rows = values.reshape(-1, length if values.size % group else group).astype(np.float32)
+    is_plain = (rows > -limits.MASK_VALUE) & np.isfinite(rows)
+    peaks = np.abs(rows).max(1, keepdims=True, initial=0, where=is_plain)
+    steps = peaks / (2 ** (grid.bits - 1) - 1)
+    with np.errstate(all="ignore"):
+        found = np.where(is_plain & (steps > 0), np.round(rows / steps) * steps, rows)
+    return found.reshape(values.shape).astype(values.dtype)
+
+
+def weight_on_grid(weight: Array, grid: Grid) -> Array:
+    """Quantize a weight. A matrix may be grouped along either axis, and the worse one counts."""
+    found = on_grid(weight, grid)
+    if weight.ndim != 2 or grid.group in (None, weight.size):
+        return found
+    other = on_grid(weight.T, grid).T
+    return max(found, other, key=lambda made: float(np.linalg.norm(made - weight)))
+
+
+def grids_of(shapes: Mapping[str, Shape], quantization: Quantization) -> dict[str, Grid]:
+    """Tell by their sizes which of the reference's weights the candidate quantizes, and how."""
+
+    def coarseness(grid: Grid) -> tuple[int, float]:
+        return -grid.bits, grid.group or math.inf
+
+    sizes = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) > 1}
+    by_size = dict(sorted(quantization.weights, key=lambda weight: coarseness(weight[1])))
+    # The candidate may have fused or split some.
+    strays = [grid for size, grid in by_size.items() if size not in sizes.values()]
+    default = max(strays, key=coarseness, default=None)
+    found = {name: grid for name, size in sizes.items() if (grid := by_size.get(size, default))}
+    vectors = (name for name, shape in shapes.items() if len(shape) == 1)
+    return found | dict.fromkeys(vectors if quantization.is_static else (), _BYTE)
+
+
+def as_calibrated(exact: Array, candidate: Array, modelled: Array) -> tuple[Array, Array]:
+    """Give `exact` and `modelled` the range and the step of a statically quantized tensor.
+
+    A calibration may clip a tenth of the elements at each end, and may span more than this
+    batch does. Past those bounds its scale is wrong, and nothing is excused.
+    """
+    is_plain = (exact > -limits.MASK_VALUE) & np.isfinite(exact)
+    levels = np.unique(candidate[is_plain & np.isfinite(candidate)])
+    if not 1 < len(levels) <= 2**_BYTE.bits:
+        return exact, modelled
+    span = np.ptp(np.append(exact[is_plain], 0))
+    step = min(np.diff(levels).min(), limits.CALIBRATED_SPAN * span / (2**_BYTE.bits - 1))
+    low, high = np.quantile(exact[is_plain], [1 - limits.BULK, limits.BULK])
+    with np.errstate(all="ignore"):
+        modelled = np.where(is_plain & (step > 0), np.round(modelled / step) * step, modelled)
+    # A sum may be clipped before its bias is added, so the levels do not tell where.
+    is_clipped = (high <= candidate) & (candidate < exact - step)
+    is_clipped |= (exact + step < candidate) & (candidate <= low) & is_plain
+    return np.where(is_clipped, candidate, exact), np.where(is_clipped, candidate, modelled)

@@ -1,0 +1,173 @@
+"""Quantized candidates, from ONNX Runtime and torch.ao."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from following import of
+from helpers import edited, finds, places, quiet, seq, undecided
+from onnx import numpy_helper
+from onnxruntime import quantization as ort
+from torch import nn
+from torch.ao import quantization as ao
+
+import twinrun
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = torch.randn(4, 16, 32, generator=torch.Generator().manual_seed(0))
+
+
+def layers():
+    model = seq(a=nn.Linear(32, 64), act=nn.Tanh(), b=nn.Linear(64, 64), relu=nn.ReLU())
+    model.b.weight.data *= torch.rand(64, 1) + 0.5
+    model.head = nn.Linear(64, 10)
+    return model
+
+
+CASE = of(layers, X)
+
+
+@pytest.fixture(autouse=True)
+def exported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.onnx.export(CASE.model().eval(), (X,), "f.onnx", dynamo=False, input_names=["x"])
+
+
+def static(spread=1.0, **options):
+    class Reader(ort.CalibrationDataReader):
+        def __init__(self):
+            self.batches = iter([{"x": spread * X.numpy()}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    return lambda: ort.quantize_static("f.onnx", "q.onnx", Reader(), **options)
+
+
+def in_four_bits():
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load("f.onnx"), block_size=32)
+    quantizer.process()
+    onnx.save(quantizer.model.model, "q.onnx")
+
+
+def dynamic(**options):
+    return lambda: ort.quantize_dynamic("f.onnx", "q.onnx", **options)
+
+
+SOUND = {
+    "QDQ": static(),
+    "QDQ by channel": static(per_channel=True),
+    "a wide calibration": static(3),
+    "a calibration that clips": static(0.6),
+    "seven bits": static(reduce_range=True),
+    "integer operators": static(quant_format=ort.QuantFormat.QOperator),
+    "dynamic": dynamic(),
+    "dynamic by channel": dynamic(per_channel=True, reduce_range=True),
+    "four bits": in_four_bits,
+}
+
+
+def both(candidate="q.onnx"):
+    """Check the quantized file against the float one, and against the PyTorch model."""
+    return (
+        twinrun.compare("f.onnx", candidate, inputs={"x": X.numpy()}),
+        twinrun.compare(CASE, candidate, steps=1),
+    )
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_quantization_is_rounding(name):
+    SOUND[name]()
+    for report in (*both(), both("q.onnx+onnxruntime")[0]):
+        assert report.verdict == "rounding" and "quantization-loss" in report.note_codes, str(
+            report
+        )
+
+
+def constant(ending, change):
+    """Change one of the constants with which the layer `b` is quantized."""
+
+    def edit(graph):
+        found = [t for t in graph.initializer if "MatMul" in t.name and t.name.endswith(ending)]
+        tensor = [t for t in found if not t.name.startswith("/")][1]
+        tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), tensor.name))
+
+    return edit
+
+
+def other_axis(graph):
+    nodes = [n for n in graph.node if n.op_type == "DequantizeLinear" and "::" in n.input[0]]
+    nodes[1].attribute[0].i = 0
+
+
+def coarse_output(graph):
+    scale = next(t for t in graph.initializer if t.name == "/b/MatMul_output_0_scale")
+    scale.CopyFrom(numpy_helper.from_array(40 * numpy_helper.to_array(scale), scale.name))
+
+
+FAULTS = {
+    "the axis": ("QDQ by channel", other_axis),
+    "a scale": ("QDQ", constant("_scale", lambda scale: scale * np.float32(1.1))),
+    "a zero point": ("dynamic", constant("_zero_point", lambda zero: zero + np.int8(8))),
+    "the scales' order": ("dynamic by channel", constant("_scale", lambda scale: scale[::-1])),
+    "an activation's scale": ("QDQ", coarse_output),
+    "the packing order": ("four bits", constant("_Q4", lambda q: q >> 4 | q << 4)),
+    "an integer operator's weights": ("integer operators", constant("_quantized", np.transpose)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_of_quantization_is_placed(name):
+    SOUND[FAULTS[name][0]]()
+    FAULTS[name][1]((model := onnx.load("q.onnx")).graph)
+    onnx.save(model, "q.onnx")
+    of_file, of_case = both()
+    assert places(of_file) and places(of_file)[0][1].startswith(("/b/", "/relu/")), str(of_file)
+    assert places(of_case) and places(of_case)[0][1] in ("b", "relu"), str(of_case)
+
+
+def by_torch(convert, *changes, base=CASE):
+    return edited(of(lambda: convert(base.model().eval()), base.batch(0)[0]), *changes)
+
+
+def test_dynamic_quantization_in_pytorch():
+    def doubled(model):
+        weight = model.b.weight()
+        wrong = torch._make_per_tensor_quantized_tensor(
+            weight.int_repr(), 1.2 * weight.q_scale(), 0
+        )
+        model.b.set_weight_bias(wrong, model.b.bias())
+
+    assert "8-bit weights" in str(quiet(CASE, by_torch(ao.quantize_dynamic)))
+    finds(CASE, by_torch(ao.quantize_dynamic, doubled), ("forward", "b"))
+
+
+def test_static_quantization_of_fused_layers():
+    def convolutions():
+        model = seq(conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8), relu=nn.ReLU())
+        model.last = nn.Conv2d(8, 8, 3)
+        model(torch.randn(4, 3, 12, 12) + 1)
+        return model
+
+    def convert(model):
+        model = ao.QuantWrapper(ao.fuse_modules(model, [["conv", "norm", "relu"]]))
+        model.qconfig = ao.get_default_qconfig("x86")
+        ao.prepare(model, inplace=True)(base.batch(0)[0])
+        return ao.convert(model)
+
+    def shifted(model):
+        last = model.module.last
+        last.set_weight_bias(last.weight(), last.bias() + 0.1)
+
+    base = of(convolutions, torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(0)))
+    quiet(base, by_torch(convert, base=base))
+    finds(base, by_torch(convert, shifted, base=base), ("forward", "last"))
+
+
+def test_a_quantized_model_that_trains_is_not_vouched_for():
+    loss, quantized = lambda output, target: output.sum(), by_torch(ao.quantize_dynamic).model
+    trains = of(quantized, X, loss=loss, optimizer=torch.optim.SGD)
+    undecided(CASE, trains, "only infers")
+    quiet(CASE, trains, ignore=["training"])
