@@ -11,7 +11,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
 
 setup: $(READY)
 
@@ -117,6 +117,9 @@ lint: $(READY)
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python benchmarks/speed/run.py $(PARTS)
+
+bench-engines: setup-engines
+	$(ENGINES) $(BIN)/python benchmarks/other_engines.py $(PARTS)
 
 corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3

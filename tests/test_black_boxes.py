@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from following import X, of, seeded
+from following import IDS, X, of, seeded
 from helpers import Apply, case, edited, finds, quiet, seq, setting, undecided
 from torch import nn
 
@@ -82,3 +82,16 @@ def test_a_black_box_is_no_reference_and_takes_no_variant(tmp_path):
 def test_a_fault_in_someone_elses_file_is_placed(tmp_path, change, where):
     torch.onnx.export(edited(of(), change).model().eval(), (X,), tmp_path / "a.onnx", dynamo=False)
     finds(of(), tmp_path / "a.onnx", ("forward", where))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_may_ask_for_the_mask_that_the_model_assumes(tmp_path):
+    class Masked(nn.Embedding):
+        def forward(self, input_ids, attention_mask=None):
+            made = super().forward(input_ids)
+            return made if attention_mask is None else made * attention_mask[..., None]
+
+    base, names = of(lambda: Masked(64, 4), {"input_ids": IDS}), ["input_ids", "attention_mask"]
+    path = tmp_path / "a.onnx"
+    torch.onnx.export(base.model(), (IDS, IDS), path, dynamo=False, input_names=names)
+    quiet(base, path)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinrun._backends.settings import Settings
-from twinrun._compare.graphs.names import pair_names
+from twinrun._backends.shared.inputs import for_engine
 from twinrun._dump import ROW, Dump, Grid, Quantization
 from twinrun._errors import CannotRun, UsageError
 from twinrun._report import Phase
@@ -104,13 +104,7 @@ class OpenVinoDumper:
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         ports = [_name(port, number) for number, port in enumerate(self._shown.inputs)]
-        names = pair_names(ports, sorted(inputs, key=lambda name: not inputs[name].ndim))
-        if len(names) < len(ports):
-            raise UsageError(
-                f"{self._label} takes {', '.join(ports)}, and the batch holds {', '.join(inputs)}. "
-                "Give the inputs as a dict with the model's names."
-            )
-        given = [np.array(inputs[names[port]]) for port in ports]
+        given = [*map(np.array, for_engine(ports, inputs, self._label).values())]
         for name, port, array in zip(ports, self._shown.inputs, given, strict=True):
             if not port.get_partial_shape().compatible(require().PartialShape([*array.shape])):
                 raise UsageError(

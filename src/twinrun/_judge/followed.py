@@ -45,13 +45,19 @@ def judge_narrow(exact: Array, candidate: Array, modelled: Array, unit: float) -
     floors, peak = ratio(real.error.rms, floor.rms), ratio(real.error.peak, floor.peak)
     line = ratio(limits.ENGINE_FLOORS * floor.rms, real.size.rms)
     ruling = Ruling(Outcome.ROUNDING, real.relative, floors, None, line, line, limits.ENGINE_FLOORS)
-    if real.misplaced or floors > limits.ENGINE_FLOORS or peak > limits.NARROW_FLOORS:
-        floors = max(floors, peak * (peak > limits.NARROW_FLOORS))
+    if real.misplaced or floors > limits.ENGINE_FLOORS or peak > limits.KERNEL_FLOORS:
+        floors = max(floors, peak * (peak > limits.KERNEL_FLOORS))
         return replace(
             ruling, outcome=Outcome.KERNEL, floors=floors, misplaced=bool(real.misplaced)
         )
     is_blunt = real.relative > limits.LARGEST_EXCUSE
     return replace(ruling, outcome=Outcome.UNDECIDED) if is_blunt else ruling
+
+
+def is_within_operators_rounding(least: Ruling, by_operator: Ruling) -> bool:
+    """Whether rounding between operators explains a tensor, as a softmax magnifies that of keys."""
+    is_bounded = (least.floors or 0) <= limits.ENGINE_FLOORS**2 and not least.misplaced
+    return is_bounded and (by_operator.floors or 0) <= limits.OPERATOR_FLOORS
 
 
 def is_in_few_tokens(exact: Array, candidate: Array, ruling: Ruling) -> bool:

@@ -86,6 +86,10 @@ NARROW_FLOORS = 8
 # its modules' inputs and outputs takes it, as a root mean square.
 ENGINE_FLOORS = 3
 
+# Up to the square of that, it may instead be so many times as far off as rounding the result of
+# every operator takes the reference.
+OPERATOR_FLOORS = 2
+
 # A quantized engine's layers get at least the floor of this rounding unit, quantized or not.
 QUANTIZED_UNIT = 2.0**-12
 

@@ -15,9 +15,8 @@ from twinrun._backends.onnx.protos import narrow_type
 from twinrun._backends.onnx.runtime import Runtime
 from twinrun._backends.onnx.settings import RuntimeSettings
 from twinrun._backends.onnx.side import OnnxSide
-from twinrun._compare.graphs.names import pair_names
+from twinrun._backends.shared.inputs import for_engine
 from twinrun._dump import Dump, Grid, Quantization
-from twinrun._errors import UsageError
 from twinrun._graph import Arrays, Node
 from twinrun._judge.distance import is_float
 from twinrun._side import Array
@@ -52,13 +51,7 @@ class OnnxDumper:
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         graph = self._graph
-        names = pair_names(graph.inputs, sorted(inputs, key=lambda name: not inputs[name].ndim))
-        if len(names) < len(graph.inputs):
-            raise UsageError(
-                f"{self._label} takes {', '.join(graph.inputs)}, and the batch holds "
-                f"{', '.join(inputs)}. Give the inputs as a dict with the file's names."
-            )
-        given = graph.cast({own: inputs[name] for own, name in names.items()})
+        given = graph.cast(for_engine(graph.inputs, inputs, self._label))
         untouched, made = self._side.run(given), graph.run(given)
         outputs = tuple(name for name in graph.outputs if name in made)
         shown = {_ADDED.sub("", name): array for name, array in self._shown(made)}

@@ -1,7 +1,7 @@
 """The arrays that a user gives for a model file's inputs."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 
+from twinrun._compare.graphs.names import pair_names
 from twinrun._errors import UsageError, suggest
 from twinrun._graph import Arrays
 from twinrun._judge.distance import is_float
@@ -103,3 +104,28 @@ def _as_type(array: Array, slot: Slot, source: str) -> Array:
         f"{source}: {slot.name} is {array.dtype.name}, with values that do not fit the model's "
         f"{slot.dtype.name}. Save it in that type."
     )
+
+
+def implied(given: Mapping[str, Array]) -> dict[str, Array]:
+    """Give the inputs that a model of transformers assumes, and that its exports ask for."""
+    if (ids := given.get("input_ids")) is None or ids.ndim != 2:
+        return {}
+    positions = np.broadcast_to(np.arange(ids.shape[1], dtype=ids.dtype), ids.shape)
+    found = {
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+        "position_ids": positions.copy(),
+    }
+    return {name: array for name, array in found.items() if name not in given}
+
+
+def for_engine(wanted: Sequence[str], given: Mapping[str, Array], label: str) -> dict[str, Array]:
+    """Give an engine's inputs from the reference's: by name, and the rest in order."""
+    given = {**given, **{name: a for name, a in implied(given).items() if name in wanted}}
+    names = pair_names(wanted, sorted(given, key=lambda name: not given[name].ndim))
+    if len(names) < len(wanted):
+        raise UsageError(
+            f"{label} takes {', '.join(wanted)}, and the batch holds {', '.join(given)}. "
+            "Give the inputs as a dict with those names."
+        )
+    return {name: given[names[name]] for name in wanted}

@@ -113,6 +113,27 @@ class Following:
             return Recording(hook.trace, run)
         return self._reference.run(_IN_FLOAT64, self._feeder(keys))
 
+    def by_operator(self, keys: Collection[Key], narrow: np.dtype[Any]) -> Recording:
+        """Make them with each operator's result rounded. Tables of positions stay as they are."""
+        boundaries, tensors = (
+            self._reference.boundaries,
+            self._reference.runner.side.structure.tensors,
+        )
+        learn = {p for n, info in tensors.items() if info.is_weight for p in paths.outwards(n)}
+        tables = Trace()
+        for key, stored in boundaries.stored.items():
+            if key.site.role is Role.OUTPUT and key.site.path not in learn and not key.site.number:
+                given = boundaries.trace.inputs(key.site.call).items()
+                if any("pos" in slot and not is_float(each.dtype) for slot, each in given):
+                    tables.put(key, stored)
+        for key in self._sources:
+            tables.put(key, self._dump.get(key))
+        fed = {
+            Key(s, slot): Source((Key(s, slot),)) for s in tables.sites for slot in tables.sites[s]
+        }
+        hook = Feeder(tables, fed, keys, Store(), recalls=False)
+        return self._reference.run(replace(FORWARD, round_to=narrow.name), hook)
+
     def modelled(
         self, keys: Collection[Key], narrow: np.dtype[Any], quantization: Quantization | None
     ) -> Recording:

@@ -1,7 +1,7 @@
 """Rule on each matched tensor of a dump, and drop the matches that turn out to be wrong."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,15 +102,26 @@ class Judge:
     def _narrow(self, following: Following, items: list[Judged]) -> dict[Match, Ruling | None]:
         if not items:
             return {}
-        plain, rulings = following.plain, dict[Match, Ruling | None]()
+        plain = following.plain
         is_wide = limits.UNITS[plain.run.precision] <= limits.FLOAT32
         wide = plain if is_wide else following.exact(_keys(items))
+
+        def beside(model: Recording, chosen: list[Judged]) -> Iterator[tuple[Match, Ruling]]:
+            for item in chosen:
+                exact, modelled = self._read(wide, item), self._read(model, item)
+                if exact is not None and modelled is not None:
+                    yield item.match, self._beside(exact, self._values(item.candidate), modelled)
+
         least = following.modelled(_keys(items), self.precision, self.quantization)
-        for item in items:
-            exact, modelled = self._read(wide, item), self._read(least, item)
-            if exact is not None and modelled is not None:
-                rulings[item.match] = self._beside(exact, self._values(item.candidate), modelled)
-        return rulings
+        rulings = dict(beside(least, items))
+        guilty = [i for i in items if rulings.get(i.match, _OPEN).outcome in GUILTY]
+        if guilty and self.precision.itemsize < 4:
+            for match, ruling in beside(
+                following.by_operator(_keys(guilty), self.precision), guilty
+            ):
+                if followed.is_within_operators_rounding(rulings[match], ruling):
+                    rulings[match] = ruling
+        return {**rulings}
 
     def _beside(self, exact: Array, candidate: Array, modelled: Array) -> Ruling:
         """Rule by the least loss. What a calibration clips is excused, and still counts as lost."""

@@ -25,7 +25,8 @@ _RANKED = 5
 
 def _subject(key: Key) -> str:
     side = "input" if key.site.role is Role.INPUT else "output"
-    return f"the {side}{f' {key.slot}' * key.slot.isidentifier()} of {module_name(key.site.path)}"
+    is_telling = key.slot.isidentifier() and key.slot != side
+    return f"the {side}{f' {key.slot}' * is_telling} of {module_name(key.site.path)}"
 
 
 def other_inputs(inputs: Mapping[str, Array], dump: Dump) -> Finding | None:

@@ -17,6 +17,7 @@ from twinrun._backends.onnx.listing import fill
 from twinrun._backends.onnx.protos import axes_of, cast, narrow_type
 from twinrun._backends.onnx.runtime import Runtime
 from twinrun._backends.onnx.side import OnnxSide
+from twinrun._backends.shared.inputs import implied
 from twinrun._backends.torch import arrays, private, trees
 from twinrun._backends.torch.engines.base import Invocation, signature, weights_digest
 from twinrun._backends.torch.engines.export import (
@@ -250,6 +251,9 @@ class OnnxFile(OnnxExport):
         side: OnnxSide = self._cached("file", lambda: self._open(self._model))
         names = self._graph.inputs
         by_name = {leaf.slot: leaf.value for leaf in trees.leaves(invocation.kwargs)}
+        if "input_ids" in by_name and not by_name.keys() >= set(names):
+            assumed = implied({"input_ids": arrays.to_array(by_name["input_ids"].cpu())})
+            by_name = {name: arrays.as_tensor(array) for name, array in assumed.items()} | by_name
         tensors = (
             [by_name[n] for n in names] if by_name.keys() >= set(names) else inputs_of(invocation)
         )
