@@ -153,6 +153,22 @@ def test_an_unnamed_output_that_is_far_off_is_no_stranger():
     )
 
 
+def test_the_last_modules_output_does_not_vouch_for_a_wrong_result():
+    tensors = outputs(of())
+    wrong = tensors["head"].log_softmax(-1)
+    finds(of(), dumped(tensors | {"logits": wrong}), ("forward", ""))
+    undecided(of(), dumped(tensors | {"final": wrong}), "the shape of a result")
+    undecided(of(), dumped(tensors | {"output": wrong.long()}), "whole numbers")
+    quiet(of(), dumped(tensors | {"final": tensors["head"]}))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_square_result_that_is_transposed(named):
+    base = of(lambda: seq(a=nn.Linear(8, 8), head=nn.Linear(8, 6)))
+    tensors = outputs(base)
+    finds(base, dumped(tensors | {"head": tensors["head"].T}, named), ("forward", "head"))
+
+
 def test_not_finite_values():
     finds(of(), dumped(outputs(edited(of(), scaled("head", np.nan)))), ("forward", "head"))
     report = twinrun.compare(of(), dumped(outputs(edited(of(), scaled("a.up", np.inf)))))

@@ -33,10 +33,10 @@ def exported(tmp_path, monkeypatch):
     torch.onnx.export(CASE.model().eval(), (X,), "f.onnx", dynamo=False, input_names=["x"])
 
 
-def static(spread=1.0, **options):
+def static(spread=1.0, x=X, **options):
     class Reader(ort.CalibrationDataReader):
         def __init__(self):
-            self.batches = iter([{"x": spread * X.numpy()}])
+            self.batches = iter([{"x": spread * x.numpy()}])
 
         def get_next(self):
             return next(self.batches, None)
@@ -126,6 +126,14 @@ def test_a_fault_of_quantization_is_placed(name):
     of_file, of_case = both()
     assert places(of_file) and places(of_file)[0][1].startswith(("/b/", "/relu/")), str(of_file)
     assert places(of_case) and places(of_case)[0][1] in ("b", "relu"), str(of_case)
+
+
+def test_an_operators_settings_are_no_weights():
+    image = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    model = seq(conv=nn.Conv2d(3, 8, 3), up=nn.Upsample(scale_factor=2, mode="bilinear"))
+    torch.onnx.export(model, (image,), "f.onnx", dynamo=False, input_names=["x"])
+    static(x=image)()
+    quiet("f.onnx", "q.onnx", inputs={"x": image.numpy()})
 
 
 def by_torch(convert, *changes, base=CASE):

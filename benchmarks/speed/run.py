@@ -1,7 +1,7 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [decode] [light] [sharing]
-    [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [decode] [dump] [light]
+    [sharing] [scaling] [help]
 """
 
 import statistics
@@ -43,6 +43,10 @@ def forward():
 
 def decode():
     subprocess.run([sys.executable, Path(__file__).with_name("decoding.py")], check=True)
+
+
+def dump():
+    subprocess.run([sys.executable, Path(__file__).with_name("dumping.py")], check=True)
 
 
 def light():
@@ -88,6 +92,7 @@ PARTS = {
     "check": check,
     "forward": forward,
     "decode": decode,
+    "dump": dump,
     "light": light,
     "sharing": sharing,
     "scaling": scaling,

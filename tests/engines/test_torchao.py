@@ -3,7 +3,7 @@
 import pytest
 import torch
 from following import IDS, of
-from helpers import edited, finds, quiet
+from helpers import edited, finds, quiet, setting
 from llamas import llama
 from torchao import quantization as ao
 
@@ -37,8 +37,16 @@ def test_sound_quantization_is_rounding(name):
         ("int8 weights", lambda weight: weight.scale.copy_(weight.scale.flip(0))),
         ("int8", lambda weight: weight.scale.mul_(1.1)),
         ("int4 weights", lambda weight: weight.zero_point.add_(2)),
+        ("int4 weights", lambda weight: weight.scale.mul_(1.2)),
+        ("int4 weights", lambda weight: weight.scale[-1].zero_()),
         ("float8 weights", lambda weight: weight.scale.mul_(2)),
     ],
 )
 def test_a_fault_is_placed(name, change):
     finds(BASE, quantized(name, change), ("forward", UP), steps=1)
+
+
+def test_the_code_between_quantized_layers_gets_none_of_their_room():
+    attention = "model.layers.1.self_attn"
+    wrong = edited(quantized("int4 weights"), setting(attention, scaling=0.2525))
+    finds(BASE, wrong, ("forward", attention), steps=1)

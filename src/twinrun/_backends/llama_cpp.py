@@ -17,9 +17,19 @@ from twinrun._report import Phase
 from twinrun._side import Array, Failed, Failure
 from twinrun._trace.store import glance
 
-# Its names for what a block's modules give. Rotated queries and keys are no module's outputs.
+# Its names for what a block's modules give. A name may come again, as after the rotation.
 _SHOWN = (
-    *("inp_embd", "attn_norm", "Vcur", "kqv_out", "attn_out", "ffn_inp", "ffn_norm"),
+    *(
+        "inp_embd",
+        "attn_norm",
+        "Qcur",
+        "Kcur",
+        "Vcur",
+        "kqv_out",
+        "attn_out",
+        "ffn_inp",
+        "ffn_norm",
+    ),
     *("ffn_gate", "ffn_up", "ffn_out", "l_out", "result_norm"),
 )
 _FLOATS = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
@@ -31,6 +41,13 @@ class _Header(ctypes.Structure):
     """The first fields of a `ggml_tensor`."""
 
     _fields_ = (("type", ctypes.c_int), ("buffer", ctypes.c_void_p), ("ne", ctypes.c_int64 * 4))
+
+
+def _in_halves(array: Array, heads: int) -> Array:
+    """Undo a converter's permutation: llama.cpp rotates pairs, and transformers a head's halves."""
+    if array.shape[1] % (2 * heads):
+        return array
+    return array.reshape(len(array), heads, -1, 2).swapaxes(2, 3).reshape(array.shape)
 
 
 @cache
@@ -65,7 +82,11 @@ class LlamaDumper:
         weights = tuple((n, Grid(8 * size // block, _BLOCK)) for n, block, size in sizes)
         group = max((block for _, block, _ in sizes), default=_BLOCK)
         self._quantization = Quantization(weights, Grid(8, group)) if weights else None
-        self._model = self._load()
+        self._model = model = self._load()
+        self._heads = {
+            "Qcur": llama_cpp.llama_model_n_head(model),
+            "Kcur": llama_cpp.llama_model_n_head_kv(model),
+        }
 
     def _load(self) -> Any:
         api, said = self._api, _log(self._api)[0]
@@ -120,9 +141,9 @@ class LlamaDumper:
                 array = np.empty((len(ids), size // len(ids)), np.float32)
                 place = array.ctypes.data_as(ctypes.c_void_p)
                 library.ggml_backend_tensor_get(tensor, place, *map(ctypes.c_size_t, (0, 4 * size)))
-                while name in found:
-                    name += "'"
-                found[name] = array
+                found.setdefault(name, array)
+                if heads := self._heads.get(name.partition("-")[0]):
+                    found.setdefault(f"{name} in halves", _in_halves(array, heads))
             return is_wanted or not is_asked
 
         settings = api.llama_context_default_params()

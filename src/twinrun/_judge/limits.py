@@ -93,6 +93,10 @@ OPERATOR_FLOORS = 2
 # A quantized engine's layers get at least the floor of this rounding unit, quantized or not.
 QUANTIZED_UNIT = 2.0**-12
 
+# Its worst token or channel may be so many times as far off as that of a sound quantization.
+# One that is lost altogether gets no more than the whole tensor does.
+SLICE_FLOORS = 5
+
 # A calibration sees more than one batch, so a grid may span this many times the batch's range.
 CALIBRATED_SPAN = 8
 

@@ -10,6 +10,10 @@ from twinrun._judge import limits
 from twinrun._side import Array, Shape
 
 _BYTE = Grid(8)
+_SETTINGS = (
+    8  # a vector up to this long may be an operator's setting, such as a factor for each axis
+)
+_LEAST_SLICE = 16  # elements; a shorter row's error is mostly chance
 
 
 def on_grid(values: Array, grid: Grid) -> Array:
@@ -48,7 +52,7 @@ def grids_of(shapes: Mapping[str, Shape], quantization: Quantization) -> dict[st
     strays = [grid for size, grid in by_size.items() if size not in sizes.values()]
     default = max(strays, key=coarseness, default=None)
     found = {name: grid for name, size in sizes.items() if (grid := by_size.get(size, default))}
-    vectors = (name for name, shape in shapes.items() if len(shape) == 1)
+    vectors = (name for name, shape in shapes.items() if len(shape) == 1 and shape[0] > _SETTINGS)
     return found | dict.fromkeys(vectors if quantization.is_static else (), _BYTE)
 
 
@@ -71,3 +75,28 @@ def as_calibrated(exact: Array, candidate: Array, modelled: Array) -> tuple[Arra
     is_clipped = (high <= candidate) & (candidate < exact - step)
     is_clipped |= (exact + step < candidate) & (candidate <= low) & is_plain
     return np.where(is_clipped, candidate, exact), np.where(is_clipped, candidate, modelled)
+
+
+def is_unlike_noise(exact: Array, candidate: Array, modelled: Array) -> bool:
+    """Whether an error is a factor, or lies in one token or channel, as noise does not."""
+    if exact.ndim < 2:
+        return False
+    is_plain = (exact > -limits.MASK_VALUE) & np.isfinite(exact)
+    with np.errstate(all="ignore"):
+        values, error, noise = (
+            np.where(is_plain, array, 0).astype(np.float64).reshape(-1, exact.shape[-1])
+            for array in (exact, candidate - exact, modelled - exact)
+        )
+    power = np.square(values).sum(0)
+    if not (power.any() and noise.any()):
+        return False
+    for axis in (axis for axis in (0, 1) if values.shape[axis] >= _LEAST_SLICE):
+        sizes, errors, sound = (np.linalg.norm(a, axis=axis) for a in (values, error, noise))
+        is_lost = errors > limits.LARGEST_EXCUSE * sizes
+        lines = np.where(is_lost, limits.ENGINE_FLOORS, limits.SLICE_FLOORS) * sound.max()
+        if (errors > lines).any():
+            return True
+    # A weight's rounding is the same for all tokens, so only the channels are separate draws.
+    chance = np.linalg.norm(noise) * np.linalg.norm(power) / power.sum() ** 1.5
+    factor, usual = (abs(np.vdot(array, values)) / power.sum() for array in (error, noise))
+    return bool(factor > limits.FACTOR_DEVIATIONS * chance + limits.ENGINE_FLOORS * usual)

@@ -15,7 +15,7 @@ from twinrun._dump import ROW, Dump, Grid, Quantization
 from twinrun._errors import UsageError
 from twinrun._report import Phase
 from twinrun._side import Array
-from twinrun._trace.store import glance
+from twinrun._trace.store import digest, glance
 
 if TYPE_CHECKING:
     from twinrun._backends.torch.building import Loaded
@@ -68,16 +68,26 @@ class Unsteered(Exception):
 
     @staticmethod
     def _watch(model: nn.Module, shown: dict[str, Array], stack: ExitStack) -> None:
-        def keep(path: str, output: Any) -> None:
-            for _, array in [*_arrays_in(output)][:1]:
-                while path in shown:
-                    path += "'"
-                shown[path] = array
+        seen = set[bytes]()
+
+        def keep(name: str, made: Any, once: bool = False) -> None:
+            for _, array in [*_arrays_in(made)][:1]:
+                while name in shown:
+                    name += "'"
+                shown.update({} if once and digest(array) in seen else {name: array})
+                seen.add(digest(array))
+
+        def watch(path: str, module: nn.Module) -> None:
+            stack.enter_context(module.register_forward_hook(lambda _, x, made: keep(path, made)))
+            if next(module.children(), None) is None or callable(getattr(module, "weight", None)):
+                before = module.register_forward_pre_hook(
+                    lambda _, x: keep(f"{path}.input", x, True)
+                )
+                stack.enter_context(before)
 
         for path, module in model.named_modules():
             if path and not isinstance(module, nn.Identity):
-                hook = module.register_forward_hook(lambda _, x, made, path=path: keep(path, made))
-                stack.enter_context(hook)
+                watch(path, module)
 
 
 def _in_numpy(inputs: Any) -> Any:
@@ -90,13 +100,18 @@ def _in_numpy(inputs: Any) -> Any:
 
 def _arrays_in(output: Any, slot: str = "") -> Iterator[tuple[str, Array]]:
     """Copy the tensors of a result, whichever library has made them."""
-    if isinstance(output, Mapping | tuple | list):
+    first = output
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, float):
+        yield slot, np.array(output)
+    elif isinstance(output, Mapping | tuple | list):
         for name, item in output.items() if isinstance(output, Mapping) else enumerate(output):
             yield from _arrays_in(item, f"{slot}.{name}".lstrip("."))
     elif isinstance(output, Tensor):
         if (array := trees.read(trees.Leaf(slot, output, False))) is not None:
             yield slot, np.array(array)
-    elif hasattr(output, "__array__") or isinstance(output, float):
+    elif hasattr(output, "__array__"):
         yield slot, np.array(output)
 
 

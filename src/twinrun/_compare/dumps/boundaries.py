@@ -15,6 +15,7 @@ from twinrun._side import GRADIENT_OF, Array, Call, Key, Role, Shape, Site
 from twinrun._trace.trace import Trace
 
 _SAMPLE = 512  # elements, by which two tensors are told apart
+_RESULTS = ("logits", "out", "outputs", "result")  # what people call a model's only result
 
 
 def tensor_name(key: Key) -> str:
@@ -68,6 +69,10 @@ class Boundaries:
         path = key.site.path or "output"
         if key.site.role is Role.OUTPUT:
             yield from [key.slot] if self.is_graph else {path, paths.join(path, key.slot)}
+        if key.site.path and not self.is_graph:
+            yield tensor_name(key._replace(slot=""))
+        if [*self.results] == [key] and not self.is_graph:
+            yield from _RESULTS
         if self.is_outer(key) and key.slot.isidentifier():
             yield key.slot
 

@@ -126,8 +126,9 @@ class _Step:
         """Match and follow in turn. Past a fault, only a run that follows it has like values."""
         matcher, guesses = self.matcher, list[Match]()
         following = self._follow(matches := matcher.match(self._reference.boundaries.trace))
-        for _ in range(_ROUNDS):
-            found = matcher.match(following.plain.trace, matches, guesses)
+        for number in range(_ROUNDS):
+            # At first a tensor may still move on, as from a norm's input to its output.
+            found = matcher.match(following.plain.trace, matches if number else (), guesses)
             if found == matches:
                 if (guess := self._guess(following, found)) is None:
                     break

@@ -13,7 +13,7 @@ from twinrun._compare.lockstep.runner import Recording
 from twinrun._dump import Quantization
 from twinrun._judge import followed, limits
 from twinrun._judge.distance import distance, unit
-from twinrun._judge.quantized import as_calibrated
+from twinrun._judge.quantized import as_calibrated, is_unlike_noise
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._side import Array, Key, OperatorStats, Stored
 
@@ -125,11 +125,16 @@ class Judge:
 
     def _beside(self, exact: Array, candidate: Array, modelled: Array) -> Ruling:
         """Rule by the least loss. What a calibration clips is excused, and still counts as lost."""
-        if not (self.quantization and self.quantization.is_static):
+        if not self.quantization:
             return followed.judge_narrow(exact, candidate, modelled, self.unit)
-        clipped, modelled = as_calibrated(exact, candidate, modelled)
-        ruling = followed.judge_narrow(clipped, candidate, modelled, self.unit)
-        return replace(ruling, error=distance(candidate, exact).relative)
+        loss = distance(candidate, exact).relative
+        if self.quantization.is_static:
+            exact, modelled = as_calibrated(exact, candidate, modelled)
+        ruling = replace(followed.judge_narrow(exact, candidate, modelled, self.unit), error=loss)
+        is_notable = ruling.outcome is Outcome.ROUNDING and loss > limits.ENGINE_FLOORS * self.unit
+        if is_notable and is_unlike_noise(*followed.by_token(exact, candidate, modelled)):
+            return replace(ruling, outcome=Outcome.KERNEL, floors=None)
+        return ruling
 
     def _settled(self, item: Judged, ruling: Ruling | None, plain: Recording) -> Judged:
         if item.identical:

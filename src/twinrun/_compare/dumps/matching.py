@@ -82,12 +82,14 @@ class Matcher:
         self._near = max(limits.SAME_TENSOR_UNITS * unit / 2, limits.ACCURATE_SHARE)
         by_name = defaultdict(list)
         for key in boundaries.stored:
-            for name in boundaries.names(key):
+            for name in {*boundaries.names(key)}:
                 by_name[name].append(key)
         self._results = {name: key for name, key in results.items() if name in tensors}
         self.named = {own: by_name[name] for own, name in names.items() if name in by_name}
         self.named |= {name: [key] for name, key in self._results.items()}
         self._distinct = [*dict.fromkeys(boundaries.first.values())]
+        ends = {*map(boundaries.first.get, boundaries.results)}
+        self._ends = {key for key, first in boundaries.first.items() if first in ends}
         self._sampled = cache(self._sample)
 
     @property
@@ -107,6 +109,9 @@ class Matcher:
             if stored and stored.shape == shape
         }
 
+    def _has_shape(self, name: str, shape: Shape) -> bool:
+        return [n for n in self._tensors[name].shape if n > 1] == [n for n in shape if n > 1]
+
     def _ranked(self, name: str, keys: Iterable[Key], samples: Mapping[Key, Array]) -> list[Match]:
         """Try a tensor against each of these that it fits, and give the nearest first."""
         by_shape, found = defaultdict(list), []
@@ -118,7 +123,10 @@ class Matcher:
                 others = np.stack([samples[key] for key in alike])
                 gaps = np.stack([_apart(self._sampled(name, o, shape), others) for o in orders], 1)
                 for key, row in zip(alike, gaps, strict=True):
-                    best = int(row.argmin()) if row.min() < limits.TURNED_SHARE * row[0] else 0
+                    # A square result that is transposed is a fault, and no other layout.
+                    may_turn = not (key in self._ends and self._has_shape(name, shape))
+                    is_turned = may_turn and row.min() < limits.TURNED_SHARE * row[0]
+                    best = int(row.argmin()) if is_turned else 0
                     found.append(Match(name, key, orders[best], name in self.named, row[best]))
         return sorted(found, key=lambda match: match.apart)
 
@@ -147,7 +155,7 @@ class Matcher:
         for match in sorted((m for best in nearest for m in best), key=lambda m: m.apart):
             # Zeros and masks are alike in many places, and show nothing.
             is_varied = len(np.unique(samples[match.key])) > 2 or samples[match.key].size == 1
-            is_varied |= match.key in map(first.get, self._boundaries.results)
+            is_varied |= match.key in self._ends
             if match.apart < limits.RELATED and match.key not in taken and is_varied:
                 found.append(match)
                 taken.add(match.key)
@@ -189,6 +197,17 @@ class Matcher:
 
     def is_sure(self, match: Match) -> bool:
         return match.apart <= self._near
+
+    def like_results(self, matches: Collection[Match]) -> list[str]:
+        """List the leftovers that may be wrong results: the last, and those of a telling size."""
+        shapes = {key: stored.shape for key, stored in self._boundaries.stored.items()}
+        inner = {math.prod(shape) for key, shape in shapes.items() if key not in self._ends}
+        return [
+            name
+            for name in self.left_over(matches)
+            if any(_orders(self._tensors[name].shape, shapes[key]) for key in self._ends)
+            if name == [*self._tensors][-1] or math.prod(self._tensors[name].shape) not in inner
+        ]
 
     def last_as_result(self, trace: Trace, matches: Collection[Match], key: Key) -> Match | None:
         """Take the dump's last tensor for a result of the model, if it has that shape."""

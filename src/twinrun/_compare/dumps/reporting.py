@@ -59,6 +59,9 @@ class Reporting:
             shape = self.judge.reference.boundaries.stored[matcher.named[name][0]].shape
             given = self.dump.tensors[name].shape
             yield Unseen(name, f"its shape is {[*given]}, and the reference's {[*shape]}")
+        matches = [item.match for item in self.judged]
+        for name in matcher.like_results(matches) if self.dump.outputs is None else ():
+            yield Unseen(name, "it has the shape of a result of the model, and other values")
         yield from results.unseen([item.match.key for item in self.judged])
 
     def _notes(self, left: list[str], unseen: list[Unseen]) -> Iterator[Message]:

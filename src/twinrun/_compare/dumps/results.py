@@ -56,6 +56,10 @@ class Results:
         for key in (*self.uncovered(matched), *lone):
             why = "the model returns it, and none of the candidate's tensors stands for it"
             yield Unseen(tensor_name(key), why)
+        for key in (key for key in self._own if key not in self._integers):
+            for name in filter(self._dump.tensors.__contains__, self._boundaries.names(key)):
+                if not is_float(self._dump.tensors[name].dtype):
+                    yield Unseen(name, "it holds whole numbers, and the model's result floats")
 
     def findings(self, followed: Trace, unit: float) -> Iterator[Finding]:
         """Judge the integers, and the results of a run that has shown nothing else."""
