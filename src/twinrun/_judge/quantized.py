@@ -56,7 +56,9 @@ def grids_of(shapes: Mapping[str, Shape], quantization: Quantization) -> dict[st
     return found | dict.fromkeys(vectors if quantization.is_static else (), _BYTE)
 
 
-def as_calibrated(exact: Array, candidate: Array, modelled: Array) -> tuple[Array, Array]:
+def as_calibrated(
+    exact: Array, candidate: Array, modelled: Array, is_named: bool
+) -> tuple[Array, Array]:
     """Give `exact` and `modelled` the range and the step of a statically quantized tensor.
 
     A calibration may clip a tenth of the elements at each end, and may span more than this
@@ -65,7 +67,8 @@ def as_calibrated(exact: Array, candidate: Array, modelled: Array) -> tuple[Arra
     is_plain = (exact > -limits.MASK_VALUE) & np.isfinite(exact)
     levels = np.unique(candidate[is_plain & np.isfinite(candidate)])
     if not 1 < len(levels) <= 2**_BYTE.bits:
-        return exact, modelled
+        # Without a name to go by, a quantized tensor just before it may have gone unmatched.
+        return exact, modelled if is_named else on_grid(modelled, _BYTE)
     span = np.ptp(np.append(exact[is_plain], 0))
     step = min(np.diff(levels).min(), limits.CALIBRATED_SPAN * span / (2**_BYTE.bits - 1))
     low, high = np.quantile(exact[is_plain], [1 - limits.BULK, limits.BULK])

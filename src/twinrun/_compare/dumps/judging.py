@@ -110,7 +110,7 @@ class Judge:
             for item in chosen:
                 exact, modelled = self._read(wide, item), self._read(model, item)
                 if exact is not None and modelled is not None:
-                    yield item.match, self._beside(exact, self._values(item.candidate), modelled)
+                    yield item.match, self._beside(item, exact, modelled)
 
         least = following.modelled(_keys(items), self.precision, self.quantization)
         rulings = dict(beside(least, items))
@@ -123,13 +123,14 @@ class Judge:
                     rulings[match] = ruling
         return {**rulings}
 
-    def _beside(self, exact: Array, candidate: Array, modelled: Array) -> Ruling:
+    def _beside(self, item: Judged, exact: Array, modelled: Array) -> Ruling:
         """Rule by the least loss. What a calibration clips is excused, and still counts as lost."""
+        candidate = self._values(item.candidate)
         if not self.quantization:
             return followed.judge_narrow(exact, candidate, modelled, self.unit)
         loss = distance(candidate, exact).relative
         if self.quantization.is_static:
-            exact, modelled = as_calibrated(exact, candidate, modelled)
+            exact, modelled = as_calibrated(exact, candidate, modelled, item.match.is_named)
         ruling = replace(followed.judge_narrow(exact, candidate, modelled, self.unit), error=loss)
         is_notable = ruling.outcome is Outcome.ROUNDING and loss > limits.ENGINE_FLOORS * self.unit
         if is_notable and is_unlike_noise(*followed.by_token(exact, candidate, modelled)):
