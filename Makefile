@@ -4,6 +4,7 @@ READY := .venv/.ready
 TORCH ?= 2.6
 TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants findings tape replay compile)
 RANK_TESTS := $(patsubst %,tests/test_%.py,ranks rank_failures parallel model_parallel hosts)
+PADDLE_TESTS := $(wildcard tests/test_paddle*.py) tests/test_ports.py
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 
@@ -11,7 +12,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
 
 setup: $(READY)
 
@@ -44,7 +45,7 @@ demo: $(READY)
 	$(BIN)/twinrun demo
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(RANK_TESTS))
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(RANK_TESTS) $(PADDLE_TESTS))
 	$(MAKE) test-nnabla
 
 test-nnabla: $(NNABLA_READY)
@@ -52,6 +53,9 @@ test-nnabla: $(NNABLA_READY)
 
 test-ranks: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(RANK_TESTS)
+
+test-paddle: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PADDLE_TESTS)
 
 test-parity: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow tests/test_parity.py

@@ -88,7 +88,7 @@ def test_against_a_file_that_was_exported_elsewhere(tmp_path):
     torch.manual_seed(0)
     torch.onnx.export(net().eval(), vectors(0)[:1], path, verbose=False)
     quiet(base, path)
-    finds(edited(base, setting("a.act", approximate="tanh")), path, ("forward", None))
+    finds(edited(base, setting("a.act", approximate="tanh")), path, ("forward", "a.act"))
     with pytest.raises(twinrun.UsageError, match="does not fit"):
         twinrun.compare(inference(batch=lambda step: (torch.randn(3, 8), None)), path)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,23 +11,29 @@ from torch import Tensor, nn
 
 from twinrun._backends.shared import cases
 from twinrun._backends.torch import arrays, flags, private, stepping, trees
+from twinrun._backends.torch.surroundings import Surroundings
+from twinrun._case import Case
 from twinrun._dump import ROW, Dump, Grid, Quantization
 from twinrun._errors import UsageError
 from twinrun._report import Phase
 from twinrun._side import Array
 from twinrun._trace.store import digest, glance
 
-if TYPE_CHECKING:
-    from twinrun._backends.torch.building import Loaded
-
 _PRECISIONS = (None, "float32", "float16", "bfloat16")
 _FLOAT8_BITS = 5  # integers that lose about as much as three bits of mantissa do
+
+
+class _Loaded(Protocol):
+    name: str
+    seed: int
+    case: Case
+    surroundings: Surroundings
 
 
 class Unsteered(Exception):
     """A candidate's model can only be run as it is. This is also what runs it."""
 
-    def __init__(self, loaded: "Loaded", model: Any) -> None:
+    def __init__(self, loaded: _Loaded, model: Any) -> None:
         self._loaded, self._model = loaded, model
         self._quantization = quantization_of(model) if isinstance(model, nn.Module) else None
         self.trains = bool(loaded.case.optimizer or loaded.case.optimizers or loaded.case.step)
