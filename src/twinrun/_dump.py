@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from twinrun._side import Array, Stored
 
 ROW = 0  # as a group's size: the last axis, however long it is
+FLOAT8_BITS = 5  # integers that lose about as much as three bits of mantissa do
+PRECISIONS = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)

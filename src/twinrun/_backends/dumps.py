@@ -5,14 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from twinrun._backends.settings import Settings
-from twinrun._dump import Dump
+from twinrun._dump import PRECISIONS, Dump
 from twinrun._errors import UsageError
 from twinrun._side import Array, Stored
 from twinrun._spec import Spec
 from twinrun._trace.store import glance
 from twinrun._weights import Role
 
-_PRECISIONS = ("float32", "float16", "bfloat16")
 _MOST_TENSORS = 20_000
 
 
@@ -26,7 +25,7 @@ class DumpSettings(Settings):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.path, given = Path(spec.argument or ""), spec.options.get("precision")
-        self._precision = given and self.choice(given, _PRECISIONS)
+        self._precision = given and self.choice(given, PRECISIONS)
 
     def open(self, stack: ExitStack) -> Dump:
         """Read the dump. `stack` closes its files."""

@@ -19,18 +19,8 @@ from twinrun._trace.store import glance
 
 # Its names for what a block's modules give. A name may come again, as after the rotation.
 _SHOWN = (
-    *(
-        "inp_embd",
-        "attn_norm",
-        "Qcur",
-        "Kcur",
-        "Vcur",
-        "kqv_out",
-        "attn_out",
-        "ffn_inp",
-        "ffn_norm",
-    ),
-    *("ffn_gate", "ffn_up", "ffn_out", "l_out", "result_norm"),
+    *("inp_embd", "attn_norm", "Qcur", "Kcur", "Vcur", "kqv_out", "attn_out"),
+    *("ffn_inp", "ffn_norm", "ffn_gate", "ffn_up", "ffn_out", "l_out", "result_norm"),
 )
 _FLOATS = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
 _LINES = 20

@@ -10,10 +10,13 @@ from twinrun._judge import limits
 from twinrun._side import Array, Shape
 
 _BYTE = Grid(8)
-_SETTINGS = (
-    8  # a vector up to this long may be an operator's setting, such as a factor for each axis
-)
+_SETTINGS = 8  # a vector up to this long may be a setting, such as a factor for each axis
 _LEAST_SLICE = 16  # elements; a shorter row's error is mostly chance
+
+
+def _is_plain(values: Array) -> Array:
+    """Tell numbers from masks, NaN and infinity."""
+    return (values > -limits.MASK_VALUE) & np.isfinite(values)
 
 
 def on_grid(values: Array, grid: Grid) -> Array:
@@ -23,7 +26,7 @@ def on_grid(values: Array, grid: Grid) -> Array:
     if not values.size:
         return values
     rows = values.reshape(-1, length if values.size % group else group).astype(np.float32)
-    is_plain = (rows > -limits.MASK_VALUE) & np.isfinite(rows)
+    is_plain = _is_plain(rows)
     peaks = np.abs(rows).max(1, keepdims=True, initial=0, where=is_plain)
     steps = peaks / (2 ** (grid.bits - 1) - 1)
     with np.errstate(all="ignore"):
@@ -64,7 +67,7 @@ def as_calibrated(
     A calibration may clip a tenth of the elements at each end, and may span more than this
     batch does. Past those bounds its scale is wrong, and nothing is excused.
     """
-    is_plain = (exact > -limits.MASK_VALUE) & np.isfinite(exact)
+    is_plain = _is_plain(exact)
     levels = np.unique(candidate[is_plain & np.isfinite(candidate)])
     if not 1 < len(levels) <= 2**_BYTE.bits:
         # Without a name to go by, a quantized tensor just before it may have gone unmatched.
@@ -84,7 +87,7 @@ def is_unlike_noise(exact: Array, candidate: Array, modelled: Array) -> bool:
     """Whether an error is a factor, or lies in one token or channel, as noise does not."""
     if exact.ndim < 2:
         return False
-    is_plain = (exact > -limits.MASK_VALUE) & np.isfinite(exact)
+    is_plain = _is_plain(exact)
     with np.errstate(all="ignore"):
         values, error, noise = (
             np.where(is_plain, array, 0).astype(np.float64).reshape(-1, exact.shape[-1])

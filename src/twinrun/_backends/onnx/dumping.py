@@ -16,7 +16,7 @@ from twinrun._backends.onnx.runtime import Runtime
 from twinrun._backends.onnx.settings import RuntimeSettings
 from twinrun._backends.onnx.side import OnnxSide
 from twinrun._backends.shared.inputs import for_engine
-from twinrun._dump import Dump, Grid, Quantization
+from twinrun._dump import FLOAT8_BITS, Dump, Grid, Quantization
 from twinrun._graph import Arrays, Node
 from twinrun._judge.distance import is_float
 from twinrun._side import Array
@@ -27,7 +27,6 @@ _STATIC = re.compile(r"QuantizeLinear|QLinear.*|QGemm")
 _DYNAMIC = re.compile(r"DynamicQuantize.*|.*Integer.*|QAttention")
 # What ONNX Runtime's quantizer adds to the name of the tensor that it replaces.
 _ADDED = re.compile(r"(_DequantizeLinear_Output|_quantized)$")
-_FLOAT8_BITS = 5  # integers that lose about as much as three bits of mantissa do
 
 
 def quantizes(model: onnx.ModelProto) -> bool:
@@ -47,7 +46,7 @@ class OnnxDumper:
         for node in self._graph.nodes:
             for name in node.inputs:
                 self._readers[name].add(node.kind)
-        self.quantization = _quantization(self._graph)
+        self._quantization = _quantization(self._graph)
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         graph = self._graph
@@ -61,7 +60,7 @@ class OnnxDumper:
             self._label,
             {name: glance(array) for name, array in shown.items()},
             precision=None if narrow is None else narrow.name,
-            quantization=self.quantization,
+            quantization=self._quantization,
             outputs=outputs,
             untouched={name: glance(array) for name, array in untouched.items()},
             is_complete=True,
@@ -113,7 +112,7 @@ def _weights(node: Node, constants: Arrays) -> Iterator[tuple[int, Grid]]:
         is_zero_point = number > 0 and held[number - 1].shape == array.shape
         if array.ndim < 2 or is_zero_point or not (found or "float8" in array.dtype.name):
             continue
-        bits = int(found[1]) if found else _FLOAT8_BITS
+        bits = int(found[1]) if found else FLOAT8_BITS
         if bits == 8 and node.kind != "QuantizeLinear" and np.ptp(array.astype(np.int16)) <= 128:
             bits = 7  # reduce_range
         scales = held[number + 1].size if node.quantizes and held[number + 1 :] else 1

@@ -13,14 +13,11 @@ from twinrun._backends.shared import cases
 from twinrun._backends.torch import arrays, flags, private, stepping, trees
 from twinrun._backends.torch.surroundings import Surroundings
 from twinrun._case import Case
-from twinrun._dump import ROW, Dump, Grid, Quantization
+from twinrun._dump import FLOAT8_BITS, PRECISIONS, ROW, Dump, Grid, Quantization
 from twinrun._errors import UsageError
 from twinrun._report import Phase
 from twinrun._side import Array
 from twinrun._trace.store import digest, glance
-
-_PRECISIONS = (None, "float32", "float16", "bfloat16")
-_FLOAT8_BITS = 5  # integers that lose about as much as three bits of mantissa do
 
 
 class _Loaded(Protocol):
@@ -40,7 +37,7 @@ class Unsteered(Exception):
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         loaded, shown = self._loaded, dict[str, Array]()
-        if (precision := loaded.case.precision) not in _PRECISIONS:
+        if (precision := loaded.case.precision) not in (None, *PRECISIONS):
             raise UsageError(
                 f'{loaded.name}: precision is {precision!r}. Set it to "float16" or "bfloat16".'
             )
@@ -70,7 +67,7 @@ class Unsteered(Exception):
 
     @staticmethod
     def _narrowest(shown: Mapping[str, Array]) -> str | None:
-        return next((a.dtype.name for a in shown.values() if a.dtype.name in _PRECISIONS[2:]), None)
+        return next((a.dtype.name for a in shown.values() if a.dtype.name in PRECISIONS[1:]), None)
 
     @staticmethod
     def _watch(model: nn.Module, shown: dict[str, Array], stack: ExitStack) -> None:
@@ -129,7 +126,7 @@ def quantization_of(model: nn.Module) -> Quantization | None:
             weights.append((weight.numel(), _torchao_grid(weight)))
             ways = "act_quant_kwargs", "activation_quantization", "input_quant_func"
             for way in filter(None, (getattr(weight, name, None) for name in ways)):
-                bits = _FLOAT8_BITS if "float8" in str(way).lower() else 8
+                bits = FLOAT8_BITS if "float8" in str(way).lower() else 8
                 is_coarse = "PerTensor" in str(way) or "reduce_range=True" in str(way)
                 activations = Grid(bits - is_coarse, None if is_coarse else ROW)
     for module in model.modules():
@@ -156,6 +153,6 @@ def _torchao_grid(weight: Any) -> Grid:
     data = max(stored, key=lambda tensor: tensor.nbytes)
     declared = str(getattr(inner, "target_dtype", "")).rpartition("int")[2]
     bits = int(declared) if declared.isdigit() else round(8 * data.nbytes / weight.numel())
-    bits = _FLOAT8_BITS if "float8" in str(data.dtype) else bits
+    bits = FLOAT8_BITS if "float8" in str(data.dtype) else bits
     bits -= bool(getattr(inner, "reduce_range", False))
     return Grid(bits, int(math.prod(np.atleast_1d(getattr(inner, "block_size", weight.shape)))))

@@ -21,7 +21,7 @@ from twinrun._errors import UsageError, suggest
 from twinrun._judge import limits
 from twinrun._judge.distance import is_float, unit
 from twinrun._judge.verdict import diverged, inconclusive
-from twinrun._report import Report, agrees
+from twinrun._report import Report
 from twinrun._side import Failed, Side
 from twinrun._trace.spill import recycling
 from twinrun._trace.store import Store
@@ -30,7 +30,7 @@ _ROUNDS = 8  # of matching; each follows the tensors that the one before has mat
 
 
 def compare(side: Side, dumper: Dumper, options: Options) -> Iterator[Report]:
-    """Report on each step, up to the first that does not agree.
+    """Report on each step, for as long as the caller asks.
 
     Raises `UsageError` if nothing in a dump matches.
     """
@@ -49,8 +49,6 @@ def compare(side: Side, dumper: Dumper, options: Options) -> Iterator[Report]:
             evidence = () if step else report.coverage.evidence
             coverage = replace(report.coverage, steps=step + 1, evidence=evidence)
             yield replace(report, findings=findings, coverage=coverage)
-            if not agrees(report):
-                return
 
 
 def _run_freely(step: int, runner: Runner, store: Store) -> Reference:
@@ -65,11 +63,12 @@ def _run_freely(step: int, runner: Runner, store: Store) -> Reference:
 def _compare_step(reference: Reference, dumper: Dumper, options: Options) -> Report:
     progress = partial(options.progress or (lambda step, doing: None), reference.step)
     progress("the candidate")
+    inputs = reference.boundaries.inputs()
     try:
-        dump = dumper(reference.step, reference.boundaries.inputs())
+        dump = dumper(reference.step, inputs)
     except Failed as error:
         return diverged(failure_finding(reference.step, error.failure))
-    if finding := words.other_inputs(reference.boundaries.inputs(), dump):
+    if finding := words.other_inputs(inputs, dump):
         return diverged(finding)
     progress("matching the tensors")
     step = _Step(reference, dump, options)

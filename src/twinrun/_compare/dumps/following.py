@@ -13,7 +13,7 @@ from twinrun._compare.dumps.matching import Match
 from twinrun._compare.lockstep.hooks import Feeder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._dtypes import rounded
-from twinrun._dump import Grid, Quantization
+from twinrun._dump import PRECISIONS, Grid, Quantization
 from twinrun._judge.distance import is_float
 from twinrun._judge.quantized import grids_of, on_grid, weight_on_grid
 from twinrun._side import Array, Key, Plan, Role, Seen, Site, Snapshot, Stored
@@ -21,7 +21,7 @@ from twinrun._trace.store import Store
 from twinrun._trace.trace import Arranged, Source, Trace
 
 FORWARD = Plan(update=False, backward=False, tf32=False)
-_IN_FLOAT64 = replace(FORWARD, upcast=frozenset({"float32", "float16", "bfloat16"}))
+_IN_FLOAT64 = replace(FORWARD, upcast=frozenset(PRECISIONS))
 
 
 @dataclass(frozen=True)
