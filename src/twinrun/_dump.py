@@ -1,6 +1,6 @@
 """The seam for engines that cannot be steered, and only show their tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from twinrun._side import Array, Stored
@@ -44,6 +44,8 @@ class Dump:
         outputs: Those of `tensors` that are the model's results, in their order, if that is known.
         untouched: The same results from a run that showed nothing else, if that may differ.
         is_complete: It has every node's tensor, so most of them are no module's.
+        weights: Lists a quantized candidate's weights, dequantized, by the reference's names.
+            `*.NAME` stands for that tensor of every module.
         evidence: What shows how the engine ran.
     """
 
@@ -55,6 +57,7 @@ class Dump:
     untouched: Mapping[str, Stored] = field(default_factory=dict)
     is_complete: bool = False
     evidence: tuple[str, ...] = ()
+    weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
 
 
 # Runs on a step's inputs, which go by the names of the reference's arguments. Raises `Failed`.

@@ -3,7 +3,7 @@
 import pytest
 from following import IDS, of
 from ggufs import write
-from helpers import places, quiet
+from helpers import places, quiet, undecided
 from llamas import llama, ragged
 
 import twinrun
@@ -46,3 +46,9 @@ def test_a_file_that_does_not_fit(tmp_path):
     path.write_bytes(path.read_bytes()[:-999])
     with pytest.raises(twinrun.UsageError, match="cut short"):
         twinrun.compare(BASE, path)
+
+
+def test_another_rotary_base_does_not_pass_for_quantization(tmp_path):
+    other = BASE.model()
+    other.config.rope_parameters["rope_theta"] *= 1.1
+    undecided(BASE, write(other, tmp_path / "a.gguf", "Q4_0"), "inv_freq", steps=1)

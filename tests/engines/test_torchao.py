@@ -3,7 +3,7 @@
 import pytest
 import torch
 from following import IDS, of
-from helpers import edited, finds, quiet, setting
+from helpers import edited, finds, quiet, setting, undecided
 from llamas import llama
 from torchao import quantization as ao
 
@@ -50,3 +50,8 @@ def test_the_code_between_quantized_layers_gets_none_of_their_room():
     attention = "model.layers.1.self_attn"
     wrong = edited(quantized("int4 weights"), setting(attention, scaling=0.2525))
     finds(BASE, wrong, ("forward", attention), steps=1)
+
+
+def test_a_wrong_weight_that_the_noise_hides_does_not_agree():
+    lost = quantized("int4 weights", lambda weight: weight.qdata[:, -1].zero_())
+    undecided(BASE, lost, f"{UP}.weight was not compared", steps=1)

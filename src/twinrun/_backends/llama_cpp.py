@@ -40,6 +40,21 @@ def _in_halves(array: Array, heads: int) -> Array:
     return array.reshape(len(array), heads, -1, 2).swapaxes(2, 3).reshape(array.shape)
 
 
+def _frequencies(reader: Any) -> dict[str, Array]:
+    """Give the rotary frequencies that a Llama's settings imply, unless the file rescales them."""
+    settings = {
+        name.removeprefix("llama."): field.contents()
+        for name, field in reader.fields.items()
+        if name.startswith("llama.")
+    }
+    is_scaled = any(tensor.name.startswith("rope_") for tensor in reader.tensors)
+    if is_scaled or "rope.scaling.type" in settings or "rope.freq_base" not in settings:
+        return {}
+    width = settings["embedding_length"] // settings["attention.head_count"]
+    width = settings.get("rope.dimension_count", width)
+    return {"*.inv_freq": settings["rope.freq_base"] ** -(np.arange(0, width, 2) / width)}
+
+
 @cache
 def _log(api: Any) -> tuple[deque[str], object]:
     """Keep the library's latest lines off the terminal. The cache keeps the callback alive."""
@@ -64,7 +79,9 @@ class LlamaDumper:
             ) from None
         self._path, self._api = path, llama_cpp
         with reading(path):
-            stored = [(t.tensor_type, t.n_elements) for t in gguf.GGUFReader(path).tensors]
+            reader = gguf.GGUFReader(path)
+            stored = [(tensor.tensor_type, tensor.n_elements) for tensor in reader.tensors]
+            self._tables = _frequencies(reader)
         self._precision = max((_FLOATS.get(kind.name) or "" for kind, _ in stored), default="")
         sizes = [
             (n, *gguf.GGML_QUANT_SIZES[kind]) for kind, n in stored if kind.name not in _FLOATS
@@ -113,6 +130,7 @@ class LlamaDumper:
             self._quantization,
             outputs=("logits",),
             is_complete=True,
+            weights=self._tables.items,
             evidence=("llama.cpp ran it with a float32 cache, and without flash attention",),
         )
 

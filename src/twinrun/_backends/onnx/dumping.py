@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -64,7 +65,16 @@ class OnnxDumper:
             outputs=outputs,
             untouched={name: glance(array) for name, array in untouched.items()},
             is_complete=True,
+            weights=partial(self._held, made),
         )
+
+    def _held(self, made: Arrays) -> Iterator[tuple[str, Array]]:
+        """Give the float constants, and those that a node dequantizes, by their old names."""
+        constants = self._graph.constants
+        yield from ((name, array) for name, array in constants.items() if is_float(array.dtype))
+        for node in self._graph.nodes:
+            if node.kind == "DequantizeLinear" and node.inputs[0] in constants:
+                yield _ADDED.sub("", node.inputs[0]), made[node.outputs[0]]
 
     def _shown(self, made: Arrays) -> Iterator[tuple[str, Array]]:
         """Give the activations as the next nodes get them, with integers dequantized."""

@@ -57,7 +57,8 @@ class Stepwise:
     @cached_property
     def structure(self) -> ModelStructure:
         nodes = {n.name: ModuleInfo(n.kind, n.module, n.settings, True) for n in self._graph.nodes}
-        return ModelStructure(nodes, {name: TensorInfo((name,), True) for name in self._weights})
+        tensors = {w: TensorInfo((w, name), True) for w, (_, name) in self._weights.items()}
+        return ModelStructure(nodes, tensors)
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         constants = self._graph.constants

@@ -63,7 +63,13 @@ class Unsteered(Exception):
             precision,
             self._quantization,
             outputs=tuple(results),
+            weights=self._weights,
         )
+
+    def _weights(self) -> Iterator[tuple[str, Array]]:
+        for name, weight in self._model.named_parameters():
+            plain = weight if arrays.is_plain(weight) else weight.dequantize()
+            yield name, arrays.to_array(plain.float().cpu())
 
     @staticmethod
     def _narrowest(shown: Mapping[str, Array]) -> str | None:

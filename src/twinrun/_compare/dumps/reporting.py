@@ -12,6 +12,7 @@ from twinrun._compare.dumps.boundaries import tensor_name
 from twinrun._compare.dumps.judging import Judge, Judged
 from twinrun._compare.dumps.matching import Matcher
 from twinrun._compare.dumps.results import Results
+from twinrun._compare.dumps.weights import other_weights
 from twinrun._compare.results_table import Entry, Name, ResultsTable
 from twinrun._detail import IGNORED, UNDECIDED, CloseUp, Detail, Module
 from twinrun._dump import Dump
@@ -79,6 +80,7 @@ class Reporting:
         findings, unseen = [*self._findings().values()], [*self._unseen(matcher, results)]
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
+        unseen += () if findings else other_weights(self.judge, self.dump)
         heeded = [item for item in self.judged if self._is_heeded(item)]
         left = [] if self.dump.is_complete else matcher.left_over(matches)
         has_computed = any(item.owner is not None for item in heeded)
