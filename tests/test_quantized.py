@@ -136,6 +136,50 @@ def test_an_operators_settings_are_no_weights():
     quiet("f.onnx", "q.onnx", inputs={"x": image.numpy()})
 
 
+IMAGE = torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+
+
+def convolutions():
+    model = seq(conv=nn.Conv2d(3, 16, 3), norm=nn.BatchNorm2d(16, momentum=1), relu=nn.ReLU())
+    model.last = nn.Conv2d(16, 16, 3)
+    model(torch.randn(4, 3, 12, 12) + 1)
+    return model
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [static(x=IMAGE), static(x=IMAGE, quant_format=ort.QuantFormat.QOperator), dynamic()],
+    ids=["QDQ", "integer operators", "dynamic"],
+)
+def test_a_faintly_wrong_scale_is_placed_though_the_weight_is_renamed_and_folded(quantize):
+    base = of(convolutions, IMAGE)
+    torch.onnx.export(base.model().eval(), (IMAGE,), "f.onnx", dynamo=False, input_names=["x"])
+    quantize()
+    quiet(base, "q.onnx", steps=1)
+    held = (model := onnx.load("q.onnx")).graph.initializer
+    scale = next(t for t in held if t.name.startswith("onnx::Conv") and t.name.endswith("_scale"))
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * 1.03, scale.name))
+    onnx.save(model, "q.onnx")
+    assert places(twinrun.compare(base, "q.onnx", steps=1))[0][1] in ("conv", "norm", "relu")
+
+
+@pytest.mark.parametrize("name", ["QDQ", "integer operators", "dynamic", "four bits"])
+@pytest.mark.parametrize("lacks", ["bias", "column"])
+def test_what_a_quantized_file_lacks_is_named_though_noise_hides_it(name, lacks):
+    def faint(model):
+        model.b.bias.data *= 0.02
+        model.a.weight.data[0], model.a.bias.data[0] = 0, 0
+
+    def lose(model):
+        model.b.bias = None if lacks == "bias" else model.b.bias
+        model.b.weight.data[:, 0] *= lacks != "column"
+
+    base = edited(CASE, faint)
+    torch.onnx.export(edited(base, lose).model(), (X,), "f.onnx", dynamo=False, input_names=["x"])
+    SOUND[name]()
+    undecided(base, "q.onnx", "b.bias" if lacks == "bias" else "b.weight", steps=1)
+
+
 def by_torch(convert, *changes, base=CASE):
     return edited(of(lambda: convert(base.model().eval()), base.batch(0)[0]), *changes)
 
@@ -153,12 +197,6 @@ def test_dynamic_quantization_in_pytorch():
 
 
 def test_static_quantization_of_fused_layers():
-    def convolutions():
-        model = seq(conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8), relu=nn.ReLU())
-        model.last = nn.Conv2d(8, 8, 3)
-        model(torch.randn(4, 3, 12, 12) + 1)
-        return model
-
     def convert(model):
         model = ao.QuantWrapper(ao.fuse_modules(model, [["conv", "norm", "relu"]]))
         model.qconfig = ao.get_default_qconfig("x86")
@@ -169,9 +207,11 @@ def test_static_quantization_of_fused_layers():
         last = model.module.last
         last.set_weight_bias(last.weight(), last.bias() + 0.1)
 
-    base = of(convolutions, torch.randn(4, 3, 12, 12, generator=torch.Generator().manual_seed(0)))
+    base = of(convolutions, IMAGE)
     quiet(base, by_torch(convert, base=base))
     finds(base, by_torch(convert, shifted, base=base), ("forward", "last"))
+    faint = edited(base, lambda model: model.conv.weight.data.mul_(1.02))
+    assert twinrun.compare(base, by_torch(convert, base=faint), steps=1).verdict != "rounding"
 
 
 def test_a_quantized_model_that_trains_is_not_vouched_for():

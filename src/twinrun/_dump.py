@@ -44,8 +44,8 @@ class Dump:
         outputs: Those of `tensors` that are the model's results, in their order, if that is known.
         untouched: The same results from a run that showed nothing else, if that may differ.
         is_complete: It has every node's tensor, so most of them are no module's.
-        weights: Lists a quantized candidate's weights, dequantized, by the reference's names.
-            `*.NAME` stands for that tensor of every module.
+        weights: Lists a quantized candidate's weights, dequantized. A name need not be the
+            reference's, and `*.NAME` stands for that tensor of every module.
         evidence: What shows how the engine ran.
     """
 

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from following import IDS, X, of, scaled
-from helpers import edited, finds, images, quiet, seq, setting
+from helpers import edited, finds, quiet, seq, setting
 from llamas import llama
 from torch import nn
 
@@ -13,6 +14,7 @@ import twinrun
 from twinrun._backends import openvino
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+IMAGE = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 def convolutions():
@@ -24,7 +26,7 @@ def convolutions():
 @pytest.mark.parametrize("variant", ["openvino", "openvino,precision=float32"])
 @pytest.mark.parametrize(
     "base",
-    [of(), of(convolutions, images(0)[0]), of(lambda: llama(use_cache=False), IDS)],
+    [of(), of(convolutions, IMAGE), of(lambda: llama(use_cache=False), IDS)],
     ids=["blocks", "convolutions", "llama"],
 )
 def test_a_converted_model_is_quiet(base, variant):
@@ -50,7 +52,7 @@ def test_a_file_is_judged_by_the_type_of_its_weights(tmp_path):
 def test_a_file_that_cannot_be_read(tmp_path):
     saved(path := tmp_path / "model.xml", of())
     with pytest.raises(twinrun.UsageError, match="does not fit"):
-        twinrun.compare(of(convolutions, images(0)[0]), path)
+        twinrun.compare(of(convolutions, IMAGE), path)
     weights = path.with_suffix(".bin")
     weights.write_bytes(weights.read_bytes()[:100])
     with pytest.raises(twinrun.UsageError, match="cut short"):

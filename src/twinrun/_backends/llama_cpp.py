@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _SHOWN = (
     *("inp_embd", "attn_norm", "Qcur", "Kcur", "Vcur", "kqv_out", "attn_out"),
     *("ffn_inp", "ffn_norm", "ffn_gate", "ffn_up", "ffn_out", "l_out", "result_norm"),
 )
+_ROTATED = {"attn_q": "Qcur", "attn_k": "Kcur"}
 _FLOATS = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
 _LINES = 20
 _BLOCK = 32  # elements with one scale, in its weights and in the activations that meet them
@@ -130,9 +131,20 @@ class LlamaDumper:
             self._quantization,
             outputs=("logits",),
             is_complete=True,
-            weights=self._tables.items,
+            weights=self._weights,
             evidence=("llama.cpp ran it with a float32 cache, and without flash attention",),
         )
+
+    def _weights(self) -> Iterator[tuple[str, Array]]:
+        import gguf
+
+        yield from self._tables.items()
+        for tensor in gguf.GGUFReader(self._path).tensors:
+            array = gguf.dequantize(tensor.data, tensor.tensor_type)
+            yield tensor.name, array
+            if heads := self._heads.get(_ROTATED.get(["", *tensor.name.split(".")][-2], "")):
+                rows = _in_halves(array.reshape(len(array), -1).T, heads)
+                yield tensor.name, rows.T.reshape(array.shape)
 
     def _run(self, ids: Array, known: int) -> dict[str, Array]:
         """Decode one sequence, and give each tensor with a row for each token."""

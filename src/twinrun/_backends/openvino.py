@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ class OpenVinoDumper:
         self._used = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
         stored = (_TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
         self._precision = next(stored, None) if self._used == "float32" else self._used
-        self._quantization = _quantization(model, constants)
+        self._quantization, self._model = _quantization(model, constants), model
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         ports = [_name(port, number) for number, port in enumerate(self._shown.inputs)]
@@ -123,6 +124,7 @@ class OpenVinoDumper:
             outputs=tuple(self._names[:outputs]),
             untouched=dict(zip(self._names, map(glance, untouched), strict=False)),
             is_complete=True,
+            weights=partial(_weights, self._model),
             evidence=(f"OpenVINO ran it in {self._used}",),
         )
 
@@ -142,19 +144,39 @@ def _constants(model: Any) -> list[tuple[str, int]]:
     ]
 
 
+def _varying(model: Any) -> dict[str, Any]:
+    """Give the nodes that depend on the inputs, by name and in order."""
+    found: dict[str, Any] = {}
+    for node in model.get_ordered_ops():
+        makers = (value.get_node().get_name() for value in node.input_values())
+        if node.get_type_name() == "Parameter" or any(map(found.__contains__, makers)):
+            found[node.get_name()] = node
+    return found
+
+
+def _is_float(port: Any) -> bool:
+    return bool(port.get_element_type().to_string() == "f32")
+
+
 def _activations(model: Any) -> Iterator[Any]:
     """Give the floats that depend on the inputs, as the next nodes get them."""
-    varying = set[str]()
-    for node in model.get_ordered_ops():
-        makers = {value.get_node().get_name() for value in node.input_values()}
-        if node.get_type_name() == "Parameter" or makers & varying:
-            varying.add(node.get_name())
-            for port in node.outputs() if makers and node.get_type_name() != "Result" else ():
-                readers = {target.get_node().get_type_name() for target in port.get_target_inputs()}
-                is_float = port.get_element_type().to_string() == "f32"
-                if is_float and readers - {"FakeQuantize"} and "Result" not in readers:
-                    port.get_tensor().set_names({node.get_name() + ":" * port.get_index()})
-                    yield port
+    for name, node in _varying(model).items():
+        for port in node.outputs() if node.get_type_name() not in ("Parameter", "Result") else ():
+            readers = {target.get_node().get_type_name() for target in port.get_target_inputs()}
+            if _is_float(port) and readers - {"FakeQuantize"} and "Result" not in readers:
+                port.get_tensor().set_names({name + ":" * port.get_index()})
+                yield port
+
+
+def _weights(model: Any) -> Iterator[tuple[str, Array]]:
+    """Compute the floats that do not depend on the inputs, as the nodes that do get them."""
+    openvino, varying = require(), _varying(model)
+    for node in (node for node in varying.values() if node.get_type_name() != "FakeQuantize"):
+        for port in filter(_is_float, node.input_values()):
+            if port.get_node().get_name() not in varying and port.get_partial_shape().is_static:
+                made = openvino.Tensor(port.get_element_type(), port.get_shape())
+                if openvino.Model([port], []).evaluate([made], []):
+                    yield port.get_node().get_friendly_name(), made.data
 
 
 def _quantization(model: Any, constants: list[tuple[str, int]]) -> Quantization | None:

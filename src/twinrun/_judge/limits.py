@@ -97,6 +97,13 @@ QUANTIZED_UNIT = 2.0**-12
 # One that is lost altogether gets no more than the whole tensor does.
 SLICE_FLOORS = 5
 
+# A quantized matrix that is the reference's times a factor this near to 1 has a wrong scale.
+# A factor further off may be folded in on purpose, as attention's is.
+WRONG_SCALE = 0.25
+
+# Fewer elements than this may resemble a weight by chance.
+TELLING_ELEMENTS = 16
+
 # A calibration sees more than one batch, so a grid may span this many times the batch's range.
 CALIBRATED_SPAN = 8
 

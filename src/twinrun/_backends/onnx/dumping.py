@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from twinrun._backends.onnx.dequantizing import ADDED, PACKED, weights
 from twinrun._backends.onnx.files import read_model
 from twinrun._backends.onnx.graph import OnnxGraph
 from twinrun._backends.onnx.protos import narrow_type
@@ -26,8 +27,6 @@ from twinrun._trace.store import glance
 _INTEGERS = re.compile(r"u?int(2|4|8|16)")
 _STATIC = re.compile(r"QuantizeLinear|QLinear.*|QGemm")
 _DYNAMIC = re.compile(r"DynamicQuantize.*|.*Integer.*|QAttention")
-# What ONNX Runtime's quantizer adds to the name of the tensor that it replaces.
-_ADDED = re.compile(r"(_DequantizeLinear_Output|_quantized)$")
 
 
 def quantizes(model: onnx.ModelProto) -> bool:
@@ -54,7 +53,7 @@ class OnnxDumper:
         given = graph.cast(for_engine(graph.inputs, inputs, self._label))
         untouched, made = self._side.run(given), graph.run(given)
         outputs = tuple(name for name in graph.outputs if name in made)
-        shown = {_ADDED.sub("", name): array for name, array in self._shown(made)}
+        shown = {ADDED.sub("", name): array for name, array in self._shown(made)}
         shown = {n: a for n, a in shown.items() if n not in outputs} | {n: made[n] for n in outputs}
         narrow = narrow_type(graph.model)
         return Dump(
@@ -65,16 +64,8 @@ class OnnxDumper:
             outputs=outputs,
             untouched={name: glance(array) for name, array in untouched.items()},
             is_complete=True,
-            weights=partial(self._held, made),
+            weights=partial(weights, graph, made),
         )
-
-    def _held(self, made: Arrays) -> Iterator[tuple[str, Array]]:
-        """Give the float constants, and those that a node dequantizes, by their old names."""
-        constants = self._graph.constants
-        yield from ((name, array) for name, array in constants.items() if is_float(array.dtype))
-        for node in self._graph.nodes:
-            if node.kind == "DequantizeLinear" and node.inputs[0] in constants:
-                yield _ADDED.sub("", node.inputs[0]), made[node.outputs[0]]
 
     def _shown(self, made: Arrays) -> Iterator[tuple[str, Array]]:
         """Give the activations as the next nodes get them, with integers dequantized."""
@@ -99,16 +90,16 @@ def _quantization(graph: OnnxGraph) -> Quantization | None:
     if not quantizes(graph.model):
         return None
     constants, kinds = graph.constants, {node.kind for node in graph.nodes}
-    weights = tuple(weight for node in graph.nodes for weight in _weights(node, constants))
+    grids = tuple(grid for node in graph.nodes for grid in _grids(node, constants))
     is_static = any(_STATIC.fullmatch(n.kind) and n.inputs[0] not in constants for n in graph.nodes)
     is_dynamic = any(map(_DYNAMIC.fullmatch, kinds))
     is_dynamic |= any(node.settings.get("accuracy_level") == 4 for node in graph.nodes)  # in int8
-    return Quantization(weights, Grid(8) if is_static or is_dynamic else None, is_static)
+    return Quantization(grids, Grid(8) if is_static or is_dynamic else None, is_static)
 
 
-def _weights(node: Node, constants: Arrays) -> Iterator[tuple[int, Grid]]:
-    """Give a node's quantized weights. Its scales or zero points follow each."""
-    if node.kind in ("MatMulNBits", "MatMulBnb4"):
+def _grids(node: Node, constants: Arrays) -> Iterator[tuple[int, Grid]]:
+    """Give each quantized weight's size and grid. Its scales or zero points follow each."""
+    if node.kind in PACKED:
         rows, columns, bits, block = (
             int(str(node.settings.get(name, 4))) for name in ("K", "N", "bits", "block_size")
         )

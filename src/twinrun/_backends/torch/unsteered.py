@@ -70,6 +70,9 @@ class Unsteered(Exception):
         for name, weight in self._model.named_parameters():
             plain = weight if arrays.is_plain(weight) else weight.dequantize()
             yield name, arrays.to_array(plain.float().cpu())
+        for path, module in self._model.named_modules():
+            for name, held in _packed(module):
+                yield f"{path}.{name}", arrays.to_array(held.dequantize())
 
     @staticmethod
     def _narrowest(shown: Mapping[str, Array]) -> str | None:
@@ -124,6 +127,20 @@ def _arrays_in(output: Any, slot: str = "") -> Iterator[tuple[str, Array]]:
         yield slot, np.array(output)
 
 
+def _is_torch_ao(module: nn.Module) -> bool:
+    home = type(module).__module__
+    return home.startswith("torch.ao.nn.") and ".quantized." in home
+
+
+def _packed(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Give the weights that a module of torch.ao's holds in place of parameters."""
+    for name in ("weight", "bias") if _is_torch_ao(module) else ():
+        getter = getattr(module, f"get_{name}", None) or getattr(module, name, None)
+        found = getter() if callable(getter) else None
+        named = found.items() if isinstance(found, Mapping) else [(name, found)]
+        yield from ((name, held) for name, held in named if isinstance(held, Tensor))
+
+
 def quantization_of(model: nn.Module) -> Quantization | None:
     """Read what torchao's weights and torch.ao's modules declare. None if there are neither."""
     weights, activations, is_static = list[tuple[int, Grid]](), None, False
@@ -137,14 +154,13 @@ def quantization_of(model: nn.Module) -> Quantization | None:
                 activations = Grid(bits - is_coarse, None if is_coarse else ROW)
     for module in model.modules():
         home = type(module).__module__
-        if not (home.startswith("torch.ao.nn.") and ".quantized." in home):
+        if not _is_torch_ao(module):
             continue
         is_embedding = "Embedding" in type(module).__name__
         is_static |= not is_embedding and hasattr(module, "scale") and ".dynamic" not in home
         # Its kernels take activations in 7 bits, lest their sums overflow.
         activations = activations if is_embedding or "Packed" in str(type(module)) else Grid(7)
-        getter = getattr(module, "get_weight", None) or getattr(module, "weight", None)
-        for held in trees.tensors(getter() if callable(getter) else ()):
+        for _, held in _packed(module):
             if held.is_quantized:
                 per_tensor = held.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
                 bits = 4 if held.dtype == torch.quint4x2 else 8

@@ -80,6 +80,8 @@ def _compare_step(reference: Reference, dumper: Dumper, options: Options) -> Rep
     types = [step.least_type, *(step.floats[match.name].dtype for match in matches)]
     judge = Judge(reference, step.floats, max(types, key=unit), dump.quantization)
     judged = judge.without_impostors(judge.rule(following, matches))
+    runner_up = partial(step.matcher.runner_up, trace=following.plain.trace)
+    judged = judge.with_runners_up(judged, runner_up)
     reporting = Reporting(judge, dump, judged, options.ignore)
     return reporting.report(step.matcher, step.results, following.plain.trace)
 

@@ -1,8 +1,9 @@
 """Rule on each matched tensor of a dump, and drop the matches that turn out to be wrong."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -170,6 +171,27 @@ class Judge:
         }
         kept = [match for match in matches if match not in impostors]
         return self._again(kept, kept) if impostors else judged
+
+    def with_runners_up(
+        self, judged: list[Judged], runner_up: Callable[[Match, Match], Match | None]
+    ) -> list[Judged]:
+        """Take a later tensor for the one before a fault, if that mends the fault.
+
+        Noise may make a product look nearer to a layer's output than its sum with a faint bias.
+        """
+        matches = [item.match for item in judged]
+        offers = {
+            number: other
+            for number, (before, item) in enumerate(pairwise(judged))
+            if item.is_guilty and (other := runner_up(before.match, item.match))
+        }
+        if not offers:
+            return judged
+        tried = [offers.get(number, match) for number, match in enumerate(matches)]
+        again = self._again(tried, tried)
+        mend = {n for n in offers if not (again[n].is_guilty or again[n + 1].is_guilty)}
+        kept = [offers[n] if n in mend else match for n, match in enumerate(matches)]
+        return again if kept == tried else self._again(kept, kept) if mend else judged
 
     def _again(self, fed: Sequence[Match], matches: Sequence[Match]) -> list[Judged]:
         wanted = {match.key for match in matches}

@@ -101,10 +101,13 @@ class Matcher:
         turned = self._tensors[name].load().squeeze().transpose(axes)
         return np.asarray(turned.flat[self._boundaries.sample(shape)], np.float64)
 
+    def _sample_of(self, stored: Stored) -> Array:
+        return np.asarray(stored.load().flat[self._boundaries.sample(stored.shape)], np.float64)
+
     def _samples_of(self, trace: Trace) -> dict[Key, Array]:
         found = ((key, trace.get(key), self._boundaries.stored[key].shape) for key in self.keys)
         return {
-            key: np.asarray(stored.load().flat[self._boundaries.sample(shape)], np.float64)
+            key: self._sample_of(stored)
             for key, stored, shape in found
             if stored and stored.shape == shape
         }
@@ -194,6 +197,16 @@ class Matcher:
             places = dict.fromkeys([*related[:_NEAREST], *by_order])
             offers += [(turn + rank, match) for rank, match in enumerate(places)]
         return [match for _, match in sorted(offers, key=lambda offer: offer[0])][:_GUESSES]
+
+    def runner_up(self, match: Match, following: Match, trace: Trace) -> Match | None:
+        """Offer the last tensor before the following one's that is about as near as `match`."""
+        names, stored = [*self._tensors], trace.get(match.key)
+        if match.is_named or not stored:
+            return None
+        samples = {match.key: self._sample_of(stored)}
+        between = names[names.index(match.name) + 1 : names.index(following.name)]
+        ranked = (m for name in between[::-1] for m in self._ranked(name, [match.key], samples))
+        return next((m for m in ranked if m.apart * limits.TURNED_SHARE <= match.apart), None)
 
     def is_sure(self, match: Match) -> bool:
         return match.apart <= self._near

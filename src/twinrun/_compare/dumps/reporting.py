@@ -80,14 +80,19 @@ class Reporting:
         findings, unseen = [*self._findings().values()], [*self._unseen(matcher, results)]
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
-        unseen += () if findings else other_weights(self.judge, self.dump)
+        weights = [] if findings else [*other_weights(self.judge, self.dump)]
+        unseen += (each for each in weights if isinstance(each, Unseen))
+        scaled = (each for each in weights if isinstance(each, Finding))
+        findings += (each for each in scaled if not self._is_ignored(each.tensor))
         heeded = [item for item in self.judged if self._is_heeded(item)]
         left = [] if self.dump.is_complete else matcher.left_over(matches)
         has_computed = any(item.owner is not None for item in heeded)
         evidence = Evidence(
             findings=findings,
             others=OTHERS_AGREE,
-            doubts=[words.doubt(i) for i in heeded if i.ruling.outcome is Outcome.UNDECIDED],
+            doubts=[
+                words.doubt(i, self.judge) for i in heeded if i.ruling.outcome is Outcome.UNDECIDED
+            ],
             unseen=[part for part in unseen if not self._is_ignored(part.name)],
             empty=None if has_computed else "no float that the model computes was matched",
             bits_differ=bool(self.dump.untouched) or not all(i.identical for i in self.judged),

@@ -1,42 +1,154 @@
 """A quantized candidate's weights. A wrong one may act too faintly to show beside the noise."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
 
 from twinrun._compare import paths
+from twinrun._compare.dumps.counterparts import Counterparts, Form, Pair, is_matrix
 from twinrun._compare.dumps.judging import Judge
-from twinrun._dump import Dump, Grid
+from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
-from twinrun._judge.distance import distance, is_float
+from twinrun._judge.distance import distance, size
 from twinrun._judge.quantized import grids_of, is_unlike_noise, weight_on_grid
 from twinrun._judge.verdict import Unseen
-from twinrun._side import Entry
+from twinrun._report import Finding, Phase
+from twinrun._side import Array, Role
+
+_HIDDEN = "and quantization's noise may hide the effect"
 
 
-def other_weights(judge: Judge, dump: Dump) -> Iterator[Unseen]:
-    """Name those that are not the reference's, rounded. They may be meant so, as under GPTQ."""
-    runner, quantization = judge.reference.runner, dump.quantization
-    if quantization is None or judge.reference.step:
+@dataclass(frozen=True)
+class _Fault:
+    name: str
+    error: float
+    factor: float | None  # if it is the reference's times this, and rounded
+
+
+def other_weights(judge: Judge, dump: Dump) -> Iterator[Finding | Unseen]:
+    """Name those that are not the reference's, rounded.
+
+    A wrong scale is a finding. Any other change may be meant, as under GPTQ.
+    """
+    if dump.quantization is None or judge.reference.step:
         return
-    tensors, by_name = runner.side.structure.tensors, defaultdict(list)
-    if dump.is_complete and any(paths.last(name) == "running_var" for name in tensors):
-        return  # an exporter folds the norms into weights that may keep their names
-    own = {n: s for n in tensors if (s := runner.state.arrays.get(Entry(n))) and is_float(s.dtype)}
-    grids = grids_of({name: stored.shape for name, stored in own.items()}, quantization)
-    for name in own:
-        for alias in (*tensors[name].names, f"*.{paths.last(name)}"):
-            by_name[alias].append(name)
-    for alias, held in dump.weights():
-        for name in (name for name in by_name[alias] if own[name].shape == held.shape):
-            exact, grid = (
-                own[name].load(),
-                grids.get(name, Grid(8) if quantization.is_static else None),
+    weights = _Weights(judge, dump.quantization)
+    faults = {f.name: f for alias, held in dump.weights() for f in weights.judge(alias, held)}
+    for name, fault in faults.items():
+        if fault.factor:
+            yield _finding(fault, judge)
+        else:
+            why = f"it is off by {fault.error:.1e} in a way that rounding does not explain"
+            yield Unseen(name, f"{why}, {_HIDDEN}")
+    for name in (name for name in weights.lacking() if name not in faults):
+        yield Unseen(name, f"none of the candidate's weights has its values, {_HIDDEN}")
+
+
+def _finding(fault: _Fault, judge: Judge) -> Finding:
+    path = paths.parent(fault.name)
+    info = judge.reference.runner.side.structure.modules.get(path)
+    return Finding(
+        step=0,
+        phase=Phase.FORWARD,
+        where=path,
+        tensor=fault.name,
+        module_class=info.kind if info else None,
+        source=info.source if info else None,
+        error=fault.error,
+        details=(
+            f"the candidate's {fault.name} is {fault.factor:.3f} times the reference's",
+            "rounding does not change a weight's size: check its scale",
+        ),
+    )
+
+
+class _Weights:
+    def __init__(self, judge: Judge, quantization: Quantization) -> None:
+        self._judge, self._counterparts = judge, Counterparts(judge.reference)
+        shapes = {name: form.shape for name, form in self._counterparts.own.items()}
+        self._grids = grids_of(shapes, quantization)
+        self._default = Grid(8) if quantization.is_static else None
+        self._found, self._rows = set[str](), defaultdict[tuple[Form, bool], set[int]](set)
+        self._outputs = {
+            key.site.path: stored
+            for key, stored in reversed(judge.reference.boundaries.stored.items())
+            if key.site.role is Role.OUTPUT
+        }
+
+    def judge(self, alias: str, held: Array) -> Iterator[_Fault]:
+        """Judge one of the candidate's. What is any of the reference's weights is sound."""
+        held, faults = np.asarray(held, np.float32), []
+        is_explained = np.zeros(held.shape, bool)
+        for pair in self._counterparts.pairs(alias, held) if held.size else ():
+            if fault := self._fault(pair, held):
+                faults += [(pair, fault)] * pair.is_telling
+            else:
+                pair.candidate.of(is_explained)[:] = True
+                (rows := self._rows[pair.form, pair.reference.is_turned]).update(
+                    pair.reference.rows
+                )
+                if pair.reference.is_whole(pair.form.shape, rows):
+                    self._found.update(pair.form.names)
+        for pair, fault in faults:
+            if not pair.candidate.of(is_explained).all():
+                pair.candidate.of(is_explained)[:] = True
+                yield fault
+
+    def _sound(self, pair: Pair, whole: Array, held: Array) -> Array:
+        """Quantize the reference's weight, among those with which it may share a scale."""
+        if not (grid := self._grids.get(pair.form.names[0], self._default)):
+            return pair.reference.of(whole)
+        if held.size <= whole.size:
+            return pair.reference.of(weight_on_grid(whole, grid))
+        pair.candidate.of(fused := held.copy())[:] = pair.reference.of(whole)
+        return pair.candidate.of(weight_on_grid(fused, grid))
+
+    def _fault(self, pair: Pair, held: Array) -> _Fault | None:
+        name, whole = pair.form.names[0], np.asarray(pair.form.load(), np.float32)
+        exact, given = pair.reference.of(whole), pair.candidate.of(held)
+        found, least = distance(given, exact), limits.ENGINE_FLOORS * self._judge.unit
+        if found.relative <= least or self._is_negligible(name, found.error.rms):
+            return None
+        sound = self._sound(pair, whole, held)
+        line = max(limits.ENGINE_FLOORS * distance(sound, exact).relative, least)
+
+        def is_rounded(values: Array) -> bool:
+            is_near = distance(values, exact).relative <= line
+            return is_near and not is_unlike_noise(exact, values, sound)
+
+        if is_rounded(given):
+            return None
+        factor = float(np.vdot(given, exact) / (np.vdot(exact, exact) or math.inf))
+        is_near = line < abs(factor - 1) < limits.WRONG_SCALE and is_matrix(exact.shape)
+        is_scaled = is_near and is_rounded(given / np.float32(factor))
+        return _Fault(name, found.relative, factor if is_scaled else None)
+
+    def _is_negligible(self, name: str, error: float) -> bool:
+        """Whether a bias is off by less than its layer's output is rounded, as one in int32 is."""
+        output = self._outputs.get(paths.parent(name))
+        if not output or is_matrix(self._counterparts.own[name].shape):
+            return False
+        is_added = bool(self._counterparts.matrices_beside(name))
+        return is_added and error <= self._judge.unit * size(output.load()).rms
+
+    def lacking(self) -> Iterator[str]:
+        """List the vectors that the candidate lacks, though it has their layer's matrix."""
+        tensors = self._judge.reference.runner.side.structure.tensors
+        for name, form in self._counterparts.own.items():
+            if name in self._found or is_matrix(form.shape) or not tensors[name].is_weight:
+                continue
+            beside, values = self._counterparts.matrices_beside(name), form.load()
+            is_due = (
+                beside and self._found.issuperset(beside) and paths.parent(name) in self._outputs
             )
-            sound = weight_on_grid(exact, grid) if grid else exact
-            found = distance(held, exact)
-            least = limits.ENGINE_FLOORS * judge.unit
-            line = max(limits.ENGINE_FLOORS * distance(sound, exact).relative, least)
-            is_skewed = found.relative > least and is_unlike_noise(exact, held, sound)
-            if found.relative > line or is_skewed:
-                why = f"it is off by {found.relative:.1e} in a way that rounding does not explain"
-                yield Unseen(name, f"{why}, and quantization's noise may hide the effect")
+            acts = values.size > 1 or not self._judge.reference.boundaries.is_graph
+            if (
+                is_due
+                and acts
+                and (values != 1).any()
+                and not self._is_negligible(name, size(values).rms)
+            ):
+                yield name

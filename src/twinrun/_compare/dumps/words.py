@@ -80,11 +80,15 @@ def losses(judged: Sequence[Judged]) -> Iterator[Message]:
         yield Note.QUANTIZATION_LOSS(f"these layers lose the most of their outputs: {listed}")
 
 
-def doubt(item: Judged) -> Message:
+def doubt(item: Judged, judge: Judge) -> Message:
     name = tensor_name(item.match.key)
     if item.drew:
         why = f"the reference draws random numbers for {name}, and the engine has not shared them"
         return undecidable(Reason.RANDOM_NUMBERS_NOT_SHARED, f"{why}\nSwitch the noise off.")
+    if judge.quantization and (item.ruling.error or 0) > limits.LARGEST_EXCUSE:
+        why = f"even a sound quantization loses over half of {name}, so a fault could hide there"
+        how = "Use more bits or finer groups, as a scale for each token, or leave that layer out."
+        return undecidable(Reason.NO_NOISE_FLOOR, f"{why}\n{how}")
     why = f"rounding alone moves {name} too far to tell, as where it sends tokens to other experts"
     return undecidable(Reason.NO_NOISE_FLOOR, f"{why}\nCheck a run in float32.")
 
