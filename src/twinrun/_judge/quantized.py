@@ -34,13 +34,15 @@ def on_grid(values: Array, grid: Grid) -> Array:
     return found.reshape(values.shape).astype(values.dtype)
 
 
+def quantizations(weight: Array, grid: Grid) -> list[Array]:
+    """Quantize a weight in each way: a matrix may be grouped along either axis."""
+    is_grouped = weight.ndim == 2 and grid.group not in (None, weight.size)
+    return [on_grid(weight, grid), *([on_grid(weight.T, grid).T] if is_grouped else [])]
+
+
 def weight_on_grid(weight: Array, grid: Grid) -> Array:
-    """Quantize a weight. A matrix may be grouped along either axis, and the worse one counts."""
-    found = on_grid(weight, grid)
-    if weight.ndim != 2 or grid.group in (None, weight.size):
-        return found
-    other = on_grid(weight.T, grid).T
-    return max(found, other, key=lambda made: float(np.linalg.norm(made - weight)))
+    """Quantize a weight in the way that loses the most."""
+    return max(quantizations(weight, grid), key=lambda made: float(np.linalg.norm(made - weight)))
 
 
 def grids_of(shapes: Mapping[str, Shape], quantization: Quantization) -> dict[str, Grid]:

@@ -120,7 +120,7 @@ class _Step:
         return found
 
     def _follow(self, matches: list[Match]) -> Following:
-        wanted = {*self.matcher.keys, *self._reference.boundaries.results}
+        wanted = {*self.matcher.needs(matches), *self._reference.boundaries.results}
         return Following(self._reference, self.floats, matches, wanted)
 
     def match(self) -> tuple[Following, list[Match]]:

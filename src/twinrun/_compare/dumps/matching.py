@@ -97,6 +97,12 @@ class Matcher:
         """The tensors of a run that matching reads."""
         return {*self._distinct, *(key for keys in self.named.values() for key in keys)}
 
+    def needs(self, matches: Collection[Match]) -> set[Key]:
+        """Those that it reads of a run that follows these. Sure names leave nothing to look for."""
+        if self.left_over(matches) or not all(m.is_named and self.is_sure(m) for m in matches):
+            return self.keys
+        return {match.key for match in matches}.union(*self.named.values())
+
     def _sample(self, name: str, axes: tuple[int, ...], shape: Shape) -> Array:
         turned = self._tensors[name].load().squeeze().transpose(axes)
         return np.asarray(turned.flat[self._boundaries.sample(shape)], np.float64)

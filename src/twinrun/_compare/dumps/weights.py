@@ -13,7 +13,7 @@ from twinrun._compare.dumps.judging import Judge
 from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, size
-from twinrun._judge.quantized import grids_of, is_unlike_noise, weight_on_grid
+from twinrun._judge.quantized import grids_of, is_unlike_noise, quantizations
 from twinrun._judge.verdict import Unseen
 from twinrun._report import Finding, Phase
 from twinrun._side import Array, Role
@@ -97,14 +97,14 @@ class _Weights:
                 pair.candidate.of(is_explained)[:] = True
                 yield fault
 
-    def _sound(self, pair: Pair, whole: Array, held: Array) -> Array:
+    def _sound(self, pair: Pair, whole: Array, held: Array) -> list[Array]:
         """Quantize the reference's weight, among those with which it may share a scale."""
         if not (grid := self._grids.get(pair.form.names[0], self._default)):
-            return pair.reference.of(whole)
+            return [pair.reference.of(whole)]
         if held.size <= whole.size:
-            return pair.reference.of(weight_on_grid(whole, grid))
+            return [*map(pair.reference.of, quantizations(whole, grid))]
         pair.candidate.of(fused := held.copy())[:] = pair.reference.of(whole)
-        return pair.candidate.of(weight_on_grid(fused, grid))
+        return [*map(pair.candidate.of, quantizations(fused, grid))]
 
     def _fault(self, pair: Pair, held: Array) -> _Fault | None:
         name, whole = pair.form.names[0], np.asarray(pair.form.load(), np.float32)
@@ -113,11 +113,11 @@ class _Weights:
         if found.relative <= least or self._is_negligible(name, found.error.rms):
             return None
         sound = self._sound(pair, whole, held)
-        line = max(limits.ENGINE_FLOORS * distance(sound, exact).relative, least)
+        line = max(least, *(limits.ENGINE_FLOORS * distance(s, exact).relative for s in sound))
 
         def is_rounded(values: Array) -> bool:
             is_near = distance(values, exact).relative <= line
-            return is_near and not is_unlike_noise(exact, values, sound)
+            return is_near and not all(is_unlike_noise(exact, values, s) for s in sound)
 
         if is_rounded(given):
             return None
