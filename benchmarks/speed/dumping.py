@@ -72,6 +72,4 @@ with tempfile.TemporaryDirectory() as folder:
         found = len(twinrun.compare(case, candidate).findings)
 sizes = [8 * weight.numel() for weight in case.model().parameters()]
 largest, whole = counted.peak / max(sizes), counted.peak / sum(sizes)
-print(
-    f"{found} findings: float64 takes at most {largest:.2f} of the largest weight, {whole:.2f} of all"
-)
+print(f"{found} findings: float64 peaks at {largest:.2f} of the largest weight, {whole:.2f} of all")
