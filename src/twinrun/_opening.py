@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from twinrun._case import Case
-from twinrun._side import Failure, Side, Snapshot
+from twinrun._side import Array, Failure, Shape, Side, Snapshot
 from twinrun._spec import Spec
 
 
@@ -54,8 +56,19 @@ class Convention:
     """How one tensor is written in the form that all frameworks share."""
 
     names: tuple[str, ...]  # from its module on; several if it holds them end to end
-    turned: bool = False  # a matrix that is [in, out] here, and [out, in] there
+    axes: tuple[int, ...] | None = None  # their order there, as (1, 0) for a matrix of [in, out]
+    shape: Shape | None = None  # there, if some axes are joined
+    flipped: tuple[int, ...] = ()  # its own axes that run the other way there
     statistic: bool = False  # a buffer that training fills, and a checkpoint brings
+
+    def to_common(self, array: Array) -> Array:
+        turned = np.flip(array, self.flipped).transpose(self.axes or range(array.ndim))
+        return turned.reshape(self.shape or turned.shape)
+
+    def from_common(self, array: Array, shape: Shape) -> Array:
+        axes = self.axes or range(len(shape))
+        turned = array.reshape([shape[axis] for axis in axes])
+        return np.flip(turned.transpose(np.argsort(axes)), self.flipped)
 
 
 class Portable(Side, Protocol):

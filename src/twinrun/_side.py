@@ -261,6 +261,7 @@ class Traits:
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     moves_tokens: bool = False  # it gives its model the batch's tokens in another layout
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
+    library: str = ""  # of its layers, where a framework has several. Another's make it a port
     variables: Variables = field(default_factory=Variables, compare=False)
     scaler: Mapping[str, object] = field(default_factory=dict, compare=False)  # GradScaler's state
     # The content of each part that it cannot show, by its name and the reason.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._backends import registry
-from twinrun._backends.registry import TORCH, Backend
+from twinrun._backends.registry import JAX, TORCH, Backend
 from twinrun._backends.shared.surroundings import Surroundings
 from twinrun._backends.shared.undo import global_names
 from twinrun._backends.shared.users import is_users_file, package_of
@@ -26,7 +26,10 @@ def backend_of(case: Case | Path) -> Backend:
             if case.suffix.lower() in backend.endings:
                 return backend
         named = _among(set(_imported_by(case, set())))
-    elif function_of(case) or not (sys.modules.keys() & registry.names()) - {TORCH.name}:
+    elif function := function_of(case):
+        kinds = {package_of(type(value)) for value in function.inputs}
+        return JAX if kinds.intersection(JAX.packages) else TORCH
+    elif not (sys.modules.keys() & registry.names()) - {TORCH.name}:
         return TORCH
     else:
         named = _among(set(_used_by(case.model, set())))
@@ -39,8 +42,14 @@ def backend_of(case: Case | Path) -> Backend:
 
 def _among(packages: set[str]) -> list[Backend]:
     """Libraries on top of a framework often bear its name, as paddlenlp and torchvision do."""
-    names = (n for n in registry.names() if any(package.startswith(n) for package in packages))
-    return [*map(registry.backend, names)]
+    listed = {name: backend.packages for name, backend in registry.BUILTIN.items()}
+
+    def is_used(name: str) -> bool:
+        if listed.get(name):
+            return not packages.isdisjoint(listed[name])
+        return any(package.startswith(name) for package in packages)
+
+    return [*map(registry.backend, filter(is_used, registry.names()))]
 
 
 def _imported_by(path: Path, seen: set[Path], depth: int = 0) -> Iterator[str]:
@@ -70,10 +79,14 @@ def _used_by(thing: Any, seen: set[int], depth: int = 0) -> Iterator[str]:
         return
     seen.add(id(thing))
     inner: list[Any] = []
-    if isinstance(thing, partial):
+    if type(thing) is tuple:
+        inner = [*thing]
+    elif isinstance(thing, partial):
         inner = [thing.func, *thing.args, *thing.keywords.values()]
     elif isinstance(thing, types.FunctionType) and is_users_file(thing.__code__.co_filename):
-        inner = [thing.__globals__.get(name) for name in global_names(thing.__code__)]
+        names = [*global_names(thing.__code__)]
+        yield from registry.BUILTIN.keys() & names  # it may import its framework itself
+        inner = [thing.__globals__.get(name) for name in names]
         for cell in thing.__closure__ or ():
             with suppress(ValueError):
                 inner.append(cell.cell_contents)

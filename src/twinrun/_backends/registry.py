@@ -8,7 +8,7 @@ import importlib.util
 import pkgutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ class Backend:
         opener: As "module:name", a context manager that takes an `Opening` and gives a `Side`.
         builtin_variants: As "module:name", a sequence of its variants' classes.
         endings: Of its model files.
+        packages: Those by which its cases are known. By default, all that begin with `name`.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Backend:
     opener: str
     builtin_variants: str
     endings: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
 
     @property
     def is_installed(self) -> bool:
@@ -110,7 +112,11 @@ NNABLA = _builtin(
     ".nnp",
     ".nntxt",
 )
-BUILTIN = {backend.name: backend for backend in (TORCH, PADDLE, NNABLA)}
+JAX = replace(
+    _builtin("jax", "JAX", "Install it with `pip install jax flax optax`."),
+    packages=("jax", "jaxlib", "flax", "equinox", "optax"),
+)
+BUILTIN = {backend.name: backend for backend in (TORCH, PADDLE, NNABLA, JAX)}
 
 
 def names() -> list[str]:

@@ -1,6 +1,6 @@
 """What every variant has: its name, its checked argument and options, and its evidence."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import ClassVar
 
 from twinrun._errors import UsageError, suggest
@@ -54,6 +54,10 @@ class Settings:
             raise NotImplementedError
         return self.took_effect
 
+    def environment(self) -> Mapping[str, str]:
+        """Give the variables with which a fresh process must start, if this one will not do."""
+        return {}
+
     def choice(self, value: str, known: Collection[str]) -> str:
         if value not in known:
             raise UsageError(
@@ -83,3 +87,9 @@ class Repeat(Settings):
     usage = "repeat"
     summary = "the same again, which must give the same bits"
     took_effect = "the model was built and run a second time"
+
+
+class FiniteDifferences(Settings):
+    usage = "finite-differences"
+    summary = "the gradients are the derivatives of the forward pass"
+    hooked = False

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from twinrun._backends.detection import backend_of
-from twinrun._backends.registry import TORCH
 from twinrun._backends.shared.patching import whole_process
 from twinrun._case import is_model_file
 from twinrun._check.request import Request
@@ -14,8 +13,9 @@ from twinrun._compare.golden.sketching import Sketching
 from twinrun._compare.sides import Options, Stop, reference_fails
 from twinrun._errors import Unavailable, UsageError, short_path
 from twinrun._judge.verdict import inconclusive
-from twinrun._opening import Unbuilt
+from twinrun._opening import Opening
 from twinrun._report import Report, agrees
+from twinrun._side import Failed
 from twinrun._trace import golden
 
 
@@ -24,25 +24,21 @@ def check(request: Request, path: Path, update: bool) -> tuple[Report, bool]:
 
     One that agrees is left as it is.
     """
-    if is_model_file(request.case) or backend_of(request.case) != TORCH:
-        raise UsageError(
-            "A golden trace is for a PyTorch case. Keep another model's outputs instead."
-        )
-    TORCH.require()
-    from twinrun._backends.torch.sides import open_side
-
+    if is_model_file(request.case):
+        raise UsageError("A golden trace is for a case. Keep a model file's outputs instead.")
+    backend, opening = backend_of(request.case), Opening(request.case, "the case", request.seed)
     old, name = None, short_path(str(path))
     with suppress(*[golden.Unreadable] * update):
         old = golden.read(path)
     try:
-        with whole_process(), open_side(request.case, (), request.seed) as side:
+        with whole_process(), backend.open(opening) as side:
             driver = Sketching(side, Options(request.steps))
             new = driver.golden(request.seed)
     except Stop as stop:
         return inconclusive(stop.reason, name), False
     except Unavailable as error:
         return inconclusive(error.message, name), False
-    except Unbuilt as error:
+    except Failed as error:
         return inconclusive(reference_fails(0, error.failure), name), False
     report = old and compare(old, new, driver.unsound, side.structure, request.ignore)
     if report and (agrees(report) or not update):

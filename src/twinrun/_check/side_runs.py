@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -29,6 +29,10 @@ from twinrun._trace.store import Store
 
 _MOST_SWAPS = 24  # each costs a step
 _Ways = tuple[Way, Way]  # the reference's and the candidate's
+
+
+class _OtherLibrary(Exception):
+    """Two cases of one framework turn out to be a model and its port."""
 
 
 @contextmanager
@@ -61,21 +65,25 @@ class SideRuns:
 
     def lockstep(self, reference: Way, candidate: Way, options: Options) -> Hooked:
         if reference.backend == candidate.backend:
-            return self._lockstep((reference, candidate), options)[0]
+            with suppress(_OtherLibrary):
+                return self._lockstep((reference, candidate), options, ported=False)[0]
         if function_of(reference.source) or function_of(candidate.source):
-            raise UsageError("A function is compared with a function in PyTorch or NumPy.")
+            raise UsageError("A function is compared with a function in its own framework.")
         return self._port((reference, candidate), options)
 
-    def _lockstep(self, ways: _Ways, options: Options) -> tuple[Hooked, list[dict[str, str]]]:
+    def _lockstep(
+        self, ways: _Ways, options: Options, ported: bool = True
+    ) -> tuple[Hooked, list[dict[str, str]]]:
         """Compare in lockstep, and for a port also give other maps of its layers to try."""
         texts = [{spec.text for spec in way.hooked} for way in ways]
         is_one_case = not (self._has_other_case or ways[1].python)
         exact = is_one_case and texts[0] ^ texts[1] == {"repeat"}
         beside = tuple(spec for spec in ways[1].hooked if spec.text not in texts[0])
-        ported = ways[0].backend != ways[1].backend
         with ExitStack() as stack:
             reference = self._open(stack, ways[0], True, beside=beside, ported=ported)
             candidate = self._open(stack, ways[1], False, exact=exact, ported=ported)
+            if reference.traits.library != candidate.traits.library and not ported:
+                raise _OtherLibrary
             for way, side in zip(ways, (reference, candidate), strict=True) if ported else ():
                 if not (way.python or hasattr(side, "conventions")):
                     raise UsageError(

@@ -342,7 +342,7 @@ class TwoSides:
         if remembered and not remembered.is_as_before(step, runner):
             raise Outdated
         try:
-            candidate = sides[1].batch(step, store.keep)
+            candidate = self._laid_out_like(reference, sides[1].batch(step, store.keep))
         except Failed as error:
             self._add(failure_finding(step, error.failure))
             raise Stop from None
@@ -369,6 +369,9 @@ class TwoSides:
             proven=self._proven,
         )
         return stage.unmatched() if is_repacked else stage
+
+    def _laid_out_like(self, reference: Snapshot, candidate: Snapshot) -> Snapshot:
+        return candidate
 
     def _is_repacked(self, reference: Snapshot, candidate: Snapshot) -> bool:
         """Whether the two batches differ only in layout, and this driver can judge such."""

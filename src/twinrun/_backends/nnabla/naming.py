@@ -71,5 +71,5 @@ def conventions(structure: ModelStructure) -> dict[str, Convention]:
             is_matrix = (
                 common == "weight" and structure.modules[paths.parent(name)].kind == "Affine"
             )
-            found[name] = Convention((common,), turned=is_matrix)
+            found[name] = Convention((common,), (1, 0) if is_matrix else None)
     return found

@@ -107,7 +107,7 @@ def conventions(model: Layer) -> dict[str, Convention]:
         prefix = f"{path}." if path else ""
         found |= {prefix + n: Convention((name,), statistic=True) for n, name in STATISTICS.items()}
         if isinstance(layer, nn.Linear):
-            found[f"{prefix}weight"] = Convention(("weight",), turned=True)
+            found[f"{prefix}weight"] = Convention(("weight",), (1, 0))
         if type(layer).__name__.startswith("InstanceNorm"):
             found[f"{prefix}scale"] = Convention(("weight",))
         if type(layer) is nn.PReLU:

@@ -1,6 +1,5 @@
 """Random numbers that are the same in any type, for any split of a batch, and in PyTorch."""
 
-import math
 import sys
 from typing import Any
 
@@ -10,6 +9,7 @@ import paddle
 from twinrun._backends.paddle import arrays, private
 from twinrun._backends.paddle.context import RunContext
 from twinrun._backends.paddle.operators import Handler, Operation
+from twinrun._backends.shared import draws
 from twinrun._side import Array, Draw
 
 DROPOUTS = ("dropout", "dropout_")
@@ -17,7 +17,6 @@ SHARED = (*DROPOUTS, "uniform", "gaussian", "bernoulli")
 OTHERS = {"randint", "randperm", "multinomial", "poisson", "binomial", "standard_gamma", "rrelu"}
 OTHERS |= {"uniform_inplace_", "gaussian_inplace_", "exponential_", "gumbel_softmax", "dirichlet"}
 OTHERS |= {"truncated_gaussian_random", "fused_dropout_add", "class_center_sample"}
-_BITS = 24  # of a uniform number in float32
 
 
 def draws_numbers(operation: Operation) -> bool:
@@ -75,17 +74,7 @@ class Draws:
         fresh = not context.in_backward and private.generator_seed() == self._seed
         with context.aside():
             draw = context.hook.draw(context.call, own, fresh)
-        size = math.prod(draw.shape)
-        size = size if draw.rows is None else size // draw.shape[draw.axis] * len(draw.rows)
-        draw = draw if size == math.prod(shape) else Draw(draw.seed, own.shape)
-        random = np.random.RandomState(draw.seed % 2**32)
-        if normal:  # PyTorch's side takes these too
-            values = random.standard_normal(draw.shape).astype(np.float32)
-        else:  # the numbers that PyTorch's generator makes of this seed
-            values = np.asarray(random.randint(2**32, size=draw.shape, dtype=np.uint32) % 2**_BITS)
-            values = values.astype(np.float32) / 2**_BITS
-        chosen = values if draw.rows is None else values.take(draw.rows, draw.axis)
-        return np.reshape(chosen, shape)
+        return draws.numbers(draw, own.shape, draws.normal if normal else draws.uniform)
 
 
 def _is_for_dropout() -> bool:

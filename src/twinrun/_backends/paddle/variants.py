@@ -1,6 +1,6 @@
 """The ways to run a Paddle case, as they are written. They can be checked without Paddle."""
 
-from twinrun._backends.settings import Observed, Repeat, Settings
+from twinrun._backends.settings import FiniteDifferences, Observed, Repeat, Settings
 from twinrun._backends.shared import saving
 from twinrun._errors import NoEffect
 from twinrun._spec import Spec
@@ -69,12 +69,6 @@ class Inference(_Program):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.onednn = self.flag("onednn") if "onednn" in spec.options else True
-
-
-class FiniteDifferences(Settings):
-    usage = "finite-differences"
-    summary = "the gradients are the derivatives of the forward pass"
-    hooked = False
 
 
 class Reload(saving.Reload):

@@ -1,4 +1,4 @@
-"""A case for a backend whose framework keeps no global state and draws from NumPy's generator."""
+"""A case for a backend whose framework has no global generator of its own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +24,7 @@ class CaseFunctions:
         opening: What the backend was asked to open.
         package: The framework's package, which a case may patch.
         classes: The framework's base classes, whose methods a case may patch.
+        hidden: The framework's folder, whose frames a traceback leaves out.
 
     Attributes:
         case: The case.
@@ -31,8 +32,10 @@ class CaseFunctions:
         variables: What it does with environment variables, for `Traits.variables`.
     """
 
-    def __init__(self, opening: Opening, package: str, classes: tuple[type, ...] = ()) -> None:
-        source, self._seed = opening.source, opening.seed
+    def __init__(
+        self, opening: Opening, package: str, classes: tuple[type, ...] = (), hidden: str = "<"
+    ) -> None:
+        source, self._seed, self._hidden = opening.source, opening.seed, hidden
         self._name = str(source) if isinstance(source, Path) else opening.role
         folder = source.parent if isinstance(source, Path) else None
         self._surroundings = Surroundings(folder, package, classes)
@@ -65,10 +68,9 @@ class CaseFunctions:
             cases.seed_python(cases.seed_for(self._seed, cases.STEP_STREAM, step))
             yield
 
-    @staticmethod
-    def call(phase: Phase, path: str | None, function: Callable[..., T], *args: Any) -> T:
+    def call(self, phase: Phase, path: str | None, function: Callable[..., T], *args: Any) -> T:
         """Call the user's code. An error becomes `Failed`, in `phase` of the module at `path`."""
         try:
-            return cases.users_code("<", phase, function, *args)
+            return cases.users_code(self._hidden, phase, function, *args)
         except Failed as error:
             raise Failed(replace(error.failure, path=path)) from None

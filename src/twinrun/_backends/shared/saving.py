@@ -3,9 +3,23 @@
 from typing import ClassVar
 
 from twinrun._backends.settings import Settings
+from twinrun._case import Case
+from twinrun._errors import UsageError
+from twinrun._opening import Checkpoint
 from twinrun._spec import Spec
 
 _LATEST_STOP = 100_000
+
+
+def is_own(case: Case, name: str, checkpoint: Checkpoint, usual: str) -> bool:
+    """Whether the case's own code saves and loads. `usual` is the framework's format."""
+    by_case = checkpoint.format == "own" or (not checkpoint.format and bool(case.save or case.load))
+    if by_case and not (case.save and case.load):
+        raise UsageError(
+            f"{name} needs both save(folder, model, optimizers) and load(folder, model, "
+            f"optimizers). Define them, or choose format={usual}."
+        )
+    return by_case
 
 
 class Saving(Settings):

@@ -1,5 +1,6 @@
 """A case that is no file, as bytes that a fresh process of this Python can load."""
 
+import pickle
 import sys
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -36,3 +37,9 @@ def pickled(value: object) -> bytes:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def received(path: list[str], content: bytes) -> object:
+    """Load what `pickled` gave, with the sender's `sys.path`."""
+    sys.path[:] = path
+    return pickle.loads(content)

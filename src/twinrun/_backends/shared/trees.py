@@ -34,10 +34,11 @@ class Trees:
     """Walks one framework's nested tensors. `to_array` gives None for one that cannot be read."""
 
     tensor: type | tuple[type, ...]
-    module: type
+    module: type | tuple[type, ...]
     is_plain: Callable[[Any], bool]
     to_array: Callable[[Any], Array | None]
     registered: Container[type] = ()  # the framework's pytree nodes
+    method: str = "forward"  # of a module, which names its arguments
 
     def _children(self, value: Any) -> list[tuple[Any, Any]]:
         if isinstance(value, (_ATOMS, self.tensor)):
@@ -146,7 +147,7 @@ class Trees:
 
     def of_call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Leaf]:
         """Arguments go by name, however they were passed."""
-        forward = inspect.getattr_static(type(module), "forward", None)
+        forward = inspect.getattr_static(type(module), self.method, None)
         names = _positional_names(forward) if inspect.isfunction(forward) else ()
         named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
         return [

@@ -117,6 +117,8 @@ def conventions(model: nn.Module) -> dict[str, Convention]:
         prefix = f"{path}." if path else ""
         for name in ("running_mean", "running_var"):
             found[prefix + name] = Convention((name,), statistic=True)
+        if (type(module).__name__, hasattr(module, "nf")) == ("Conv1D", True):  # GPT-2's
+            found[f"{prefix}weight"] = Convention(("weight",), (1, 0))
         for kind in ("weight", "bias") if isinstance(module, nn.MultiheadAttention) else ():
             pieces = tuple(f"{part}_proj.{kind}" for part in "qkv")
             found[f"{prefix}in_proj_{kind}"] = Convention(pieces)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from twinrun._backends.shared.describing import by_class
+from twinrun._backends.shared.parts import Parts
 from twinrun._case import Case
 from twinrun._messages import Message
 from twinrun._side import BESIDE, OUTSIDE
@@ -34,15 +35,6 @@ def tensors_of(roots: Mapping[str, nn.Module]) -> dict[str, Tensor]:
         for name, tensor in (*root.named_parameters(prefix), *root.named_buffers(prefix))
         if not nn.parameter.is_lazy(tensor)
     }
-
-
-@dataclass(frozen=True)
-class Parts:
-    """How to split a batch."""
-
-    number: int = 1
-    axis: int = 0
-    summed: bool = False  # the loss is a sum over the batch, not a mean
 
 
 @dataclass

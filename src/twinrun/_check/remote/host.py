@@ -1,12 +1,9 @@
 """What the other process does: it opens one side, or runs one check."""
 
 import importlib
-import pickle
 import platform
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import IO, Any
 
 from twinrun._backends.registry import Backend
@@ -19,10 +16,7 @@ class _Host:
         self._stack = stack
         self._side: Any = None
 
-    def open(self, framework: Backend, opening: Opening, sent: Any) -> Lent:
-        if sent:
-            sys.path[:], content = sent
-            opening = replace(opening, source=pickle.loads(content))
+    def open(self, framework: Backend, opening: Opening) -> Lent:
         self._side = self._stack.enter_context(framework.open(opening))
         return Lent(self._side)
 

@@ -1,6 +1,5 @@
 """A side that runs in another process. Its hook and its arrays stay in this one."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from twinrun._backends.registry import Backend
-from twinrun._backends.shared.sending import pickled
 from twinrun._case import Case
 from twinrun._check.remote.process import Process, started
 from twinrun._check.remote.wire import Far, Gone, Lent, Request
@@ -30,10 +28,7 @@ class _Variant:
 
 def ask_to_open(process: Process, framework: Backend, opening: Opening) -> None:
     """Ask a process to open a side. `FarSide` takes the answer, so several can build at once."""
-    sent = None
-    if isinstance(opening.source, Case):
-        sent, opening = (sys.path, pickled(opening.source)), replace(opening, source=Path())
-    process.peer.send(Request(None, "open", (framework, opening, sent)))
+    process.peer.send(Request(None, "open", (framework, opening)))
 
 
 class FarSide:

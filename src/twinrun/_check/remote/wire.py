@@ -8,6 +8,7 @@ import io
 import itertools
 import pickle
 import struct
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from typing import IO, Any
 import ml_dtypes  # noqa: F401  (gives NumPy the names of its types)
 import numpy as np
 
+from twinrun._backends.shared.sending import pickled, received
+from twinrun._case import Case
 from twinrun._dtypes import named_type
 from twinrun._errors import Unavailable, UsageError
 from twinrun._side import Array, Failed, Optimizer, Plan, Run, Shape, Snapshot
@@ -108,6 +111,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, np.ndarray) and value.dtype != object:
             native = value.astype(value.dtype.newbyteorder("="), copy=False)
             return _array, (bytes(raw_bytes(native)), value.dtype.name, value.shape)
+        if isinstance(value, Case):
+            return received, (sys.path, pickled(value))
         if isinstance(value, Snapshot):
             return Snapshot, (dict(value.arrays), Lent(value.private))
         if isinstance(value, Plan) and value.keep:

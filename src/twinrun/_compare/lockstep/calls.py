@@ -10,7 +10,7 @@ from twinrun._compare.slots import pair_slots, same_kind
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, is_near
 from twinrun._side import Array, Call, Draw, Key, Role, Shape, Site, Stored
-from twinrun._trace.trace import Source, Trace
+from twinrun._trace.trace import Arrange, Source, Trace
 
 # A module that is called in another order is looked for among this many of its next calls.
 LOOKAHEAD = 16
@@ -58,6 +58,10 @@ class Calls:
         # With no batch axis it is either the same for every part, or a statistic of the part.
         same = array.size > 1 and is_near(array, stored.load(), limits.SAME_TENSOR_UNITS)
         return Source((key,)) if same else None
+
+    def layout_of(self, value: Source) -> Arrange | None:
+        """Give what lays out the reference's gradient of a tensor as the candidate has it."""
+        return None
 
     def fits(self, candidate: Shape, reference: Shape) -> bool:
         return candidate == reference or (

@@ -263,7 +263,8 @@ class Follower(Listener):
         for slot in seen.arrays if self.steered else ():
             value = Key(Site(VALUE_OF[site.role], *site.call), slot)
             if twin := self._gradient_twin(value):
-                yield slot, Source((twin._replace(site=twin.site._replace(turn=site.turn)),))
+                key = twin._replace(site=twin.site._replace(turn=site.turn))
+                yield slot, Source((key,), self.calls.layout_of(self.sources[value]))
 
     def _gradient_twin(self, value: Key) -> Key | None:
         """The reference's gradient at a boundary, if it stands for the same uses of the tensor."""

@@ -1,17 +1,23 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, permutations
 
 import numpy as np
 
 from twinrun._compare import paths, state
+from twinrun._compare.blackbox.listed import Constants
+from twinrun._compare.constants import Change
 from twinrun._compare.converted_weights import is_distinctive
 from twinrun._compare.lockstep import given
+from twinrun._compare.lockstep.calls import Calls
 from twinrun._compare.lockstep.driver import Lockstep
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
+from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.pairing import Model, Pairing
+from twinrun._compare.ports.layouts import PortCalls, WithBatchLayout
 from twinrun._compare.ports.matching import pair_across
 from twinrun._compare.sides import Options
 from twinrun._judge import limits
@@ -19,7 +25,7 @@ from twinrun._judge.distance import is_near
 from twinrun._judge.verdict import undecidable
 from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
-from twinrun._report import Phase, Report, count, module_name, notes_of, some, with_notes
+from twinrun._report import Finding, Phase, Report, count, module_name, notes_of, some, with_notes
 from twinrun._side import Entry, Shape, Snapshot
 
 # The starting state of the reference and of the port, when they are built from another seed.
@@ -27,11 +33,32 @@ Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
 
 
 class Ported(Lockstep):
+    _listed: tuple[Stage | None, Sequence[Change]] = None, ()
+
     def __init__(
         self, reference: Portable, candidate: Portable, options: Options, reseeded: Reseeded
     ) -> None:
         self._conventions, self._reseeded = (reference.conventions, candidate.conventions), reseeded
-        super().__init__(reference, candidate, options)
+        self._port = WithBatchLayout(candidate)
+        super().__init__(reference, self._port, options)
+
+    def _laid_out_like(self, reference: Snapshot, candidate: Snapshot) -> Snapshot:
+        return self._port.like(reference, candidate)
+
+    def _stage(self, step: int) -> Stage:
+        stage = super()._stage(step)
+        return replace(stage, calls=PortCalls) if stage.calls is Calls else stage
+
+    def _explain(self, fault: Fault) -> Finding:
+        """A function such as GELU is no layer in every framework, but its constants show."""
+        finding = super()._explain(fault)
+        if fault.phase is not Phase.FORWARD or finding.settings or fault.owner is None:
+            return finding
+        if (stage := fault.trial.stage) is not self._listed[0]:
+            self._listed = stage, Constants(stage, ()).changes() or []
+        owner = fault.trial.owners.of_module
+        own = (c for c in self._listed[1] if owner(c.reference.place or "") == fault.owner)
+        return replace(finding, settings=tuple(dict.fromkeys(map(str, own))))
 
     def _pair(self, reference: Model, candidate: Model) -> Pairing:
         return pair_across((reference, candidate), self._conventions, self._options.mapping)

@@ -1,6 +1,6 @@
 """Pair two frameworks' models: write both in a common form, pair those, and translate back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,7 +25,7 @@ class _Piece:
     convention: Convention
 
     def of(self, parts: Sequence[Array]) -> Array:
-        whole = parts[0].T if self.convention.turned else parts[0]
+        whole = self.convention.to_common(parts[0])
         count = len(self.convention.names)
         return np.split(whole, count)[self.index] if count > 1 else whole
 
@@ -82,7 +82,8 @@ def pair_across(
         pieces = {alias: piece for alias, piece in candidate.pieces.items() if piece.name == name}
         if pieces.keys() <= common.tensors.keys():
             links = [common.tensors[alias] for alias in pieces]
-            tensors[name] = _translated(links, reference, next(iter(pieces.values())).convention)
+            convention, shape = next(iter(pieces.values())).convention, models[1].value(name).shape
+            tensors[name] = _translated(links, reference, convention, shape)
     retied = {
         reference.pieces[n].name if n in reference.pieces else n: t
         for n, t in common.retied.items()
@@ -119,21 +120,25 @@ def _squeezed(shape: Shape) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _translated(links: Sequence[Link], reference: _Common, convention: Convention) -> Link:
+def _translated(
+    links: Sequence[Link], reference: _Common, convention: Convention, shape: Shape
+) -> Link:
     pieces = [reference.pieces[name] for link in links for name in link.names]
     names = tuple(dict.fromkeys(piece.name for piece in pieces))
     judged = all(link.judged for link in links)
-    forms = {(len(c.names), c.turned) for c in (convention, *(p.convention for p in pieces))}
+    conventions = convention, *(piece.convention for piece in pieces)
+    forms = {(len(c.names), c.axes, c.shape, c.flipped) for c in conventions}
     if len(names) == len(forms) == 1 and not any(link.arrange for link in links):
         return Link(names, judged=judged)
-    return Link(names, partial(_arrange, links, reference, names, convention.turned), judged)
+    back = partial(convention.from_common, shape=shape)
+    return Link(names, partial(_arrange, links, reference, names, back), judged)
 
 
 def _arrange(
     links: Sequence[Link],
     reference: _Common,
     names: Sequence[str],
-    turned: bool,
+    back: Callable[[Array], Array],
     parts: Sequence[Array],
 ) -> Array:
     given, made = dict(zip(names, parts, strict=True)), []
@@ -142,5 +147,4 @@ def _arrange(
             (piece := reference.pieces[name]).of([given[piece.name]]) for name in link.names
         ]
         made.append(link.arrange(candidate) if link.arrange else candidate[0])
-    whole = np.concatenate(made) if len(made) > 1 else made[0]
-    return whole.T if turned else whole
+    return back(np.concatenate(made) if len(made) > 1 else made[0])

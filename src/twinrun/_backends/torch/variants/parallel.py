@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from twinrun._backends.shared.parts import Parts
 from twinrun._backends.torch import sharding, splitting, versions
-from twinrun._backends.torch.job import Job, Parts
+from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.script.team import Team
 from twinrun._backends.torch.variants.on_ranks import WHOLE_AXIS, OnRanks, callable_parts
 from twinrun._case import has_backward

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from twinrun._backends import settings
 from twinrun._backends.settings import Observed
+from twinrun._backends.shared import parts
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import private
-from twinrun._backends.torch.job import Job, Parts
+from twinrun._backends.torch.job import Job
 from twinrun._backends.torch.variants.base import Variant
 from twinrun._case import has_backward
 from twinrun._errors import CannotRun, NoEffect, UsageError, suggest
@@ -23,7 +24,6 @@ from twinrun._messages import Note
 from twinrun._report import some
 from twinrun._spec import Spec
 
-_MOST_PARTS = 4096
 _DROPOUTS = (
     "dropout",
     "dropout1d",
@@ -117,36 +117,14 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return [block for block in found if list(block.parameters())] or [model]
 
 
-class Accumulate(Variant):
-    usage = "accumulate:N"
-    summary = (
-        "the batch in N parts, with their gradients added up; in inference, at a smaller batch size"
-    )
-    options = ("reduction", "axis")
-    sweep = "accumulate:2"
-
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec)
-        self._parts = Parts(
-            number=self.number(spec.argument, 1, _MOST_PARTS),
-            axis=self.number(spec.options.get("axis", "0"), 0, 8),
-            summed=self.choice(spec.options.get("reduction", "mean"), ("mean", "sum")) == "sum",
-        )
-
+class Accumulate(parts.Accumulate, Variant):
     def prepare(self, job: Job) -> None:
-        if self._parts.number == 1:
-            raise NoEffect("one part is the whole batch")
-        if job.function:
-            raise CannotRun("a function has no batch to split")
+        job.parts = self.parts_of(bool(job.function))
         if job.case.step:
             raise CannotRun(
                 "the case has its own step(), which twinrun cannot split; "
                 "write the accumulating step as a second case"
             )
-        job.parts = self._parts
-
-    def evidence(self, observed: Observed, other: Observed, bits_differ: bool) -> str:
-        return f"the model ran on {self._parts.number} parts of each batch"
 
 
 class _WithoutGradients(Variant):
