@@ -12,7 +12,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-jax test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
 
 setup: $(READY)
 
@@ -56,6 +56,9 @@ test-ranks: $(READY)
 
 test-paddle: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PADDLE_TESTS)
+
+test-jax: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal tests/in_jax
 
 test-parity: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow tests/test_parity.py
@@ -129,4 +132,4 @@ corpus: $(READY)
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3
 	$(BIN)/python benchmarks/corpus/score.py --seeds 3 --pairs hard_pairs
 	$(BIN)/python benchmarks/ranks.py quiet
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow tests examples tests/in_jax

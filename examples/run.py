@@ -34,6 +34,10 @@ ROWS = [
         (AGREES, f"twinrun check {port}_torch.py --against {port}_paddle.py")
         for port in ("examples/ports/resnet", "examples/ports/transformer")
     ),
+    (
+        AGREES,
+        "twinrun check examples/ports/resnet_torch.py --against examples/ports/resnet_flax.py",
+    ),
     (AGREES, "twinrun check examples/nnabla/convnet.py --python NNABLA"),
     (
         DIVERGES,
@@ -51,6 +55,14 @@ ROWS = [
         " --against expanded --against examples/nnabla/expanded.nntxt",
     ),
     # These download a pretrained model.
+    (AGREES, "twinrun inputs hf:distilbert/distilgpt2 -o inputs.npz"),
+    *(
+        (
+            status,
+            f"twinrun check hf:distilbert/distilgpt2 --steps 1 --against examples/ports/{port}",
+        )
+        for status, port in ((AGREES, "gpt2_flax.py"), (DIVERGES, "gpt2_flax_wrong_gelu.py"))
+    ),
     (AGREES, "twinrun check examples/distilgpt2.py --steps 1 --against attention:sdpa"),
     (
         DIVERGES,

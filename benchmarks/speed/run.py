@@ -1,7 +1,7 @@
 """Speed and memory, each as a ratio to a bare job in the same run. `make bench` adds the peers.
 
-python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [decode] [dump] [light]
-    [sharing] [scaling] [help]
+python benchmarks/speed/run.py [kernel] [diff] [check] [forward] [decode] [dump] [jit]
+    [light] [sharing] [scaling] [help]
 """
 
 import statistics
@@ -49,6 +49,10 @@ def dump():
     subprocess.run([sys.executable, Path(__file__).with_name("dumping.py")], check=True)
 
 
+def jit():
+    subprocess.run([sys.executable, Path(__file__).with_name("jitting.py")], check=True)
+
+
 def light():
     peers = [peer for peer in ("opguard", "msprobe") if find_spec(peer)]
     print("model       " + "".join(f"{name:>10}" for name in ("--light", *peers)))
@@ -93,6 +97,7 @@ PARTS = {
     "forward": forward,
     "decode": decode,
     "dump": dump,
+    "jit": jit,
     "light": light,
     "sharing": sharing,
     "scaling": scaling,

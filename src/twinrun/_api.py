@@ -7,7 +7,9 @@ from typing import Any
 
 from twinrun import _testing
 from twinrun._case import Case
+from twinrun._check.request import is_another_backends
 from twinrun._errors import Disagreement, NothingCompared, Unavailable, UsageError, error_in
+from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, Report, agrees, module_name, with_detail
 
 __tracebackhide__ = True  # pytest leaves this module's frames out of a failure
@@ -138,6 +140,13 @@ def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts
     try:
         with whole_process():
             request = make_request(case, *options)
+            if (
+                outcomes.sweeping
+                and isinstance(given, str)
+                and is_another_backends(given, request.case)
+            ):
+                why = Reason.CANNOT_RUN("it is a variant of another framework's")
+                raise outcomes.decline(inconclusive(why, given))
             candidate = make_candidate(given, request.case)
             report = try_candidate(request, candidate, sweeping=outcomes.sweeping)
     except UsageError as error:

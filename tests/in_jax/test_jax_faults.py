@@ -131,6 +131,23 @@ def test_layers_under_scan(library):
     finds(scanned(library), wrong, ("forward", "blocks.norm"), ("backward", "blocks"), steps=1)
 
 
+class Unrolled(nnx.Module):
+    def __init__(self, eps):
+        knobs = (Knobs(**DEFAULTS | {"eps": eps if n == 1 else 1e-5}) for n in range(3))
+        self.blocks = nnx.List([NnxBlock(k, nnx.Rngs(n)) for n, k in enumerate(knobs)])
+
+    def __call__(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+@pytest.mark.parametrize("library", BLOCK)
+def test_stacked_layers_are_paired_with_a_list_of_them(library):
+    quiet(of(partial(Unrolled, 1e-5)), scanned(library))
+    finds(scanned(library), of(partial(Unrolled, 1e-6)), ("forward", "blocks.1.norm"), steps=1)
+
+
 class Layer(nnx.Module):
     def __init__(self, function):
         self.function, self.rngs = function, nnx.Rngs(1)
@@ -178,10 +195,13 @@ def test_loops_and_branches():
     finds(flows(2), flows(1), ("forward", "layers.1"), steps=1)
 
 
-def test_jit_names_the_guilty_pass():
-    rounds = around(
-        lambda _, x: x + jax.lax.stop_gradient(jnp.log(jnp.exp(x + 86)).clip(None, 200) - 86 - x)
-    )
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: jnp.floor(jnp.round(x * 7) / 49 * 49), lambda x: (x + 1.5 * 2**23) - 1.5 * 2**23],
+    ids=["a division made a product", "rounding by a large sum"],
+)
+def test_jit_names_the_guilty_pass(function):
+    rounds = around(lambda _, x: x + jax.lax.stop_gradient(function(x)))
     (finding,) = finds(rounds, "jit", ("forward", "layers.1"), steps=1).findings
     assert finding.passes == ("algsimp",)
     quiet(rounds, "jit,off=algsimp", steps=1)

@@ -25,7 +25,7 @@ def backend_of(case: Case | Path) -> Backend:
         for backend in registry.BUILTIN.values():
             if case.suffix.lower() in backend.endings:
                 return backend
-        named = _among(set(_imported_by(case, set())))
+        named = backends_in(case)
     elif function := function_of(case):
         kinds = {package_of(type(value)) for value in function.inputs}
         return JAX if kinds.intersection(JAX.packages) else TORCH
@@ -38,6 +38,11 @@ def backend_of(case: Case | Path) -> Backend:
     present = [framework for framework in named if framework.is_installed]
     built = _built(case) if present == named else []
     return (built or [f for f in named if f not in present] or named)[0]
+
+
+def backends_in(path: Path) -> list[Backend]:
+    """List the backends whose packages a file imports, by itself or through its helpers."""
+    return _among(set(_imported_by(path, set())))
 
 
 def _among(packages: set[str]) -> list[Backend]:

@@ -1,6 +1,7 @@
 """The arguments of a comparison, checked before anything runs."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from twinrun._backends.detection import backend_of
 from twinrun._backends.dumps import DumpSettings
 from twinrun._backends.openvino import OpenVinoSettings
-from twinrun._backends.registry import TORCH, Backend
+from twinrun._backends.registry import BUILTIN, TORCH, Backend
 from twinrun._backends.settings import Settings
 from twinrun._backends.torch.engines import choice
 from twinrun._case import (
@@ -177,6 +178,15 @@ def settings_of(framework: Backend, spec: Spec) -> Settings:
     from twinrun._backends.torch import variants
 
     return variants.make(spec)
+
+
+def is_another_backends(variant: object, case: Case | Path) -> bool:
+    """Whether a test of every variant has come to one that only another framework has."""
+    own = backend_of(case)
+    others = (each for each in BUILTIN.values() if each != own and each.name in sys.modules)
+    return any(
+        variant in swept_variants(each) for each in others
+    ) and variant not in swept_variants(own)
 
 
 def _with_passes(items: Sequence[Any]) -> Candidate:

@@ -44,12 +44,20 @@ def record(
     Exits as the command does. If that succeeds and nothing was recorded, it exits 3.
     """
     systems.require_for_record()
+    from twinrun._backends.detection import backends_in
+    from twinrun._backends.registry import JAX
     from twinrun._check.scripts import record as recording
     from twinrun._compare.recorded.recording import Wanted
 
     first, end = (0, None if light else _DEFAULT_STEPS) if steps is None else _span(steps)
     if keep_spike and (not light or keep_spike.resolve().is_relative_to(output.resolve())):
         raise UsageError("--keep-spike goes with --light, and names a folder outside the trace.")
+    scripts = [Path(word) for word in command or [] if word.endswith(".py")]
+    if scripts and backends_in(scripts[0]) == [JAX]:
+        raise UsageError(
+            f"{scripts[0]} is a JAX script, and only PyTorch's and Paddle's can be recorded. Write "
+            "its model, batch, loss and optimizer as a case, for `twinrun check`."
+        )
     done = recording.record(command or [], Wanted(output, first, end, light, keep_spike), force)
     terminal = Terminal(sys.stderr)
     if done.fault:

@@ -56,6 +56,10 @@ OPAQUE_FLOORS = 48
 # about one floor.
 OPAQUE_FORMULA_FLOORS = 8
 
+# No floor excuses float32 outputs that are this share apart. The reference then rounds on purpose,
+# as by adding and subtracting a large number, and a compiler has simplified that away.
+MEANT_ROUNDING = 1e-2
+
 # A compiled Adam takes its bias correction, 1 - 0.999**step, in float32, which costs it up to a
 # thousand rounding units of the update.
 COMPILED_UPDATE_UNITS = 1024
@@ -100,6 +104,9 @@ SLICE_FLOORS = 5
 # A quantized matrix that is the reference's times a factor this near to 1 has a wrong scale.
 # A factor further off may be folded in on purpose, as attention's is.
 WRONG_SCALE = 0.25
+
+# Clipping may shrink a quantized weight by this many times the square of its relative error.
+CLIPPING_SHRINKS = 2
 
 # Fewer elements than this may resemble a weight by chance.
 TELLING_ELEMENTS = 16

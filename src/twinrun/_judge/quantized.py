@@ -108,3 +108,22 @@ def is_unlike_noise(exact: Array, candidate: Array, modelled: Array) -> bool:
     chance = np.linalg.norm(noise) * np.linalg.norm(power) / power.sum() ** 1.5
     factor, usual = (abs(np.vdot(array, values)) / power.sum() for array in (error, noise))
     return bool(factor > limits.FACTOR_DEVIATIONS * chance + limits.ENGINE_FLOORS * usual)
+
+
+def factors(exact: Array, candidate: Array, sound: Array, axis: int | None) -> Array:
+    """Give the factors on a weight, or on its rows or columns, that rounding does not explain.
+
+    Each element is rounded by itself, so their noise averages out. A quantizer that clips shrinks a
+    weight by about the square of its error.
+    """
+    exact = exact.astype(np.float64)
+    with np.errstate(all="ignore"):
+        power = np.square(exact).sum(axis, keepdims=True)
+        factor = (candidate * exact).sum(axis, keepdims=True) / power
+        errors = candidate - factor * exact, sound - exact
+        lost = np.maximum(*(np.square(error).sum(axis, keepdims=True) / power for error in errors))
+        chance = np.sqrt(lost * power.size / exact.size)
+        line = limits.FACTOR_DEVIATIONS * chance + limits.CLIPPING_SHRINKS * lost
+    if exact.size < _LEAST_SLICE * power.size:
+        return np.empty(0)
+    return np.asarray(factor[np.abs(factor - 1) > np.maximum(line, limits.UNITS["bfloat16"])])

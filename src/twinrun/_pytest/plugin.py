@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -38,17 +39,21 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         fix = 'Name each one, as in @pytest.mark.twinrun("float64", "channels-last").'
         pytest.fail(f"{test}: the twinrun marker takes only variants. {fix}", pytrace=False)
     if "variant" in metafunc.fixturenames:
-        metafunc.parametrize("variant", marker.args or _every_variant())
+        metafunc.parametrize("variant", marker.args or _every_variant(metafunc.definition.path))
     elif marker in metafunc.definition.own_markers:
         fix = "Add the argument `variant`, and pass it to twinrun.assert_same."
         pytest.fail(f"{test} has the twinrun marker and takes no variant. {fix}", pytrace=False)
 
 
-def _every_variant() -> list[str]:
+def _every_variant(test: Path) -> list[str]:
+    """List the variants of each framework that a test's file imports, or else PyTorch's."""
+    from twinrun._backends.detection import backends_in
     from twinrun._backends.registry import TORCH
     from twinrun._check.request import swept_variants
 
-    return [*swept_variants(TORCH)]
+    return [
+        *dict.fromkeys(v for each in backends_in(test) or [TORCH] for v in swept_variants(each))
+    ]
 
 
 @pytest.hookimpl(wrapper=True)

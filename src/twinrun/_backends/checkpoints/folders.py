@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from twinrun._backends.checkpoints import distributed, settings, shards
+from twinrun._backends.checkpoints import distributed, orbax, settings, shards
 from twinrun._backends.checkpoints.failures import lazily, reading
 from twinrun._backends.checkpoints.opening import open_file, open_weights, opener_of
 from twinrun._backends.checkpoints.spans import Span, is_inside
@@ -25,6 +26,7 @@ _DOCUMENTS = re.compile(
     | .*[._-]logs?\.txt
     | .*\.(md|rst|html|pdf|png|jpe?g|gif|svg|log|lock) | .*\.tfevents\..*
     | thumbs\.db | desktop\.ini | nohup\.out | slurm-.*\.out
+    | _checkpoint_metadata | commit_success\.txt
     """,
     re.VERBOSE,
 )
@@ -129,6 +131,15 @@ def _files(paths: dict[str, Path]) -> tuple[list[File], list[str]]:
             files.append(
                 _file(name, Content.WEIGHTS, [index, *shard_paths], partial(open_weights, index))
             )
+    for name, path in paths.items():
+        if path.name == orbax.METADATA:
+            parts = [each for each in paths.values() if orbax.is_part(each, path.parent)]
+            file = _file(name, Content.WEIGHTS, parts, partial(_open_orbax, path))
+            # A manager keeps a checkpoint's only item in a folder of this name.
+            item = PurePosixPath(name).parent
+            purpose = (item.parent if item.name == "default" else item) / _MODEL
+            shown = item.as_posix() if item.name else name
+            files.append(replace(file, name=writable(shown), purpose=purpose.as_posix()))
     taken = {path for file in files for path in file.paths} | {paths[name] for name in stale}
     sets = defaultdict(list)
     for name, path in paths.items():
@@ -178,6 +189,10 @@ def _single(name: str, path: Path) -> File:
     if not lower.endswith(_OF_OTHER_FILES) and os.access(path, os.R_OK) and opener_of(path):
         return _file(name, Content.WEIGHTS, [path], partial(_open_if_possible, path))
     return _file(name, Content.OTHER, [path], partial(_refuse, path))
+
+
+def _open_orbax(path: Path, stack: ExitStack) -> Weights:
+    return orbax.open_orbax(path)
 
 
 def _open_settings(path: Path, stack: ExitStack) -> Weights:

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
 

@@ -18,6 +18,7 @@ from twinrun._backends.jax.engine import Xla
 from twinrun._backends.jax.hooking import shown
 from twinrun._backends.jax.marks import Called
 from twinrun._backends.jax.precision import FLOATS, Types, is_float
+from twinrun._backends.jax.stacks import Stack, stacks_in
 from twinrun._backends.jax.stepping import Part, State, Step
 from twinrun._backends.jax.tracing import BATCH, Given, Program, Tracer
 from twinrun._backends.registry import JAX
@@ -84,10 +85,14 @@ class JaxSide:
         self._seeds: dict[int, set[int]] = {}  # of each step's draws
         self._early: list[Snapshot] = []
         self._called: Mapping[str, Called] = {}
+        self.stacks: tuple[Stack, ...] = ()
         self._compiles = self._is_unmarked = False
         with suppress(Failed), self._active(0):  # the step itself will report it
             self._early = [self.batch(0, Store().keep)]
-            self._called = self._split(0, self._early[0], Plan(), Types())[0].program.called
+            program = self._split(0, self._early[0], Plan(), Types())[0].program
+            shapes = {name: weight.shape for name, weight in self._built.weights.items()}
+            self._called = program.called
+            self.stacks = tuple(stacks_in(program.forward.closed, shapes))
 
     def _state_of(self, model: models.Model) -> State:
         held = dict(self._optimizer.state) if self._optimizer else {}
@@ -132,15 +137,13 @@ class JaxSide:
 
     @cached_property
     def conventions(self) -> Mapping[str, Convention]:
-        found = (
-            (
-                name,
-                describe.convention(paths.last(name), self._modules[paths.parent(name)], x.shape),
-            )
-            for name, x in (self._built.weights | self._built.other).items()
-            if name in self.structure.tensors
-        )
-        return {name: convention for name, convention in found if convention}
+        found, tensors = {}, self._built.weights | self._built.other
+        for name in self.structure.tensors:
+            layer, shape = self._modules[paths.parent(name)], tensors[name].shape
+            rows = sum(stack.path in paths.outwards(name) for stack in self.stacks)
+            if convention := describe.convention(paths.last(name), layer, shape[rows:]):
+                found[name] = convention
+        return found
 
     @cached_property
     def _biased(self) -> dict[str, float]:
@@ -158,7 +161,7 @@ class JaxSide:
             compiles=self._compiles,
             function=self._is_function,
             rounds_settings=True,
-            library=self._model.library,
+            library=self._model.library + ", stacked" * bool(self.stacks),
             variables=self._loaded.code.variables,
         )
 

@@ -149,6 +149,6 @@ class Step:
 
 def _unbiased(old: Any, new: Any, momentum: float, size: int) -> Any:
     """Flax averages the biased variance, and PyTorch the unbiased one. No port can change that."""
-    if (rows := size // new.size) < 2 or np.array_equal(old, new):
+    if (rows := size // new.shape[-1]) < 2 or np.array_equal(old, new):
         return new
     return (new + (new - momentum * old.astype(np.float64)) / (rows - 1)).astype(new.dtype)

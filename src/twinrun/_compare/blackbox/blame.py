@@ -69,7 +69,8 @@ class Search:
         noise = noise_floor(sample, context) * limits.KERNEL_FLOORS
         if self._wide and sample.wide_candidate is not None and sample.wide_reference is not None:
             return distance(sample.wide_candidate, sample.wide_reference).error, Norms()
-        return distance(sample.candidate, sample.reference).error, noise
+        error = distance(sample.candidate, sample.reference).error
+        return error, noise if tensor.ruling.floors or error.times(noise) > 1 else Norms()
 
     @property
     def limit(self) -> float:

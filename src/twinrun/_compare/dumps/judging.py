@@ -1,6 +1,7 @@
 """Rule on each matched tensor of a dump, and drop the matches that turn out to be wrong."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,6 +20,8 @@ from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._side import Array, Key, OperatorStats, Stored
 
 _ROUTES = frozenset({"topk", "argmax", "sort"})
+# What these lose by quantizing their own state at each step is not modelled.
+_RECURRENT = re.compile("LSTM|GRU|RNN")
 _OPEN = Ruling(Outcome.UNDECIDED)
 
 
@@ -143,6 +146,10 @@ class Judge:
             return replace(item, ruling=Ruling(Outcome.ROUNDING, 0.0))
         if ruling is None:
             return item
+        info = self.reference.runner.side.structure.modules.get(item.owner or "")
+        if self.quantization and info and _RECURRENT.search(info.kind) and ruling.outcome in GUILTY:
+            is_faint = (ruling.error or math.inf) < limits.NOTABLE_LOSS
+            ruling = replace(ruling, outcome=Outcome.UNDECIDED) if is_faint else ruling
         may_flip = self.unit > limits.FLOAT32 and _ROUTES & plain.run.observed
         if ruling.outcome in GUILTY and (item.drew or may_flip):
             arrays = self._values(item.reference), self._values(item.candidate)
@@ -168,9 +175,22 @@ class Judge:
             for number, item in enumerate(unfed)
             if item.match in suspects and item.is_guilty
             if next(filter(None, changes[number + 1 :]), 0) < 0
+            or self._is_folded(item, judged[number + 1 :], unfed[number + 1 :])
         }
         kept = [match for match in matches if match not in impostors]
         return self._again(kept, kept) if impostors else judged
+
+    def _is_folded(self, item: Judged, fed: list[Judged], unfed: list[Judged]) -> bool:
+        """Whether a gross difference changes nothing after it, as a ReLU in a clamp does not."""
+        is_gross = self.quantization and (item.ruling.error or 0) > limits.NOTABLE_LOSS
+        errors = (
+            (a.ruling.error or 0, b.ruling.error or 0) for a, b in zip(fed, unfed, strict=True)
+        )
+        after = next(((a, b) for a, b in errors if a != b), None)
+        line = limits.UNSTEADY_SHARE * (item.ruling.error or 0)
+        return bool(
+            is_gross and after and after[1] < line and not any(i.is_guilty for i in unfed[:1])
+        )
 
     def with_runners_up(
         self, judged: list[Judged], runner_up: Callable[[Match, Match], Match | None]

@@ -13,7 +13,7 @@ from twinrun._compare.dumps.judging import Judge
 from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, size
-from twinrun._judge.quantized import grids_of, is_unlike_noise, quantizations
+from twinrun._judge.quantized import factors, grids_of, is_unlike_noise, quantizations
 from twinrun._judge.verdict import Unseen
 from twinrun._report import Finding, Phase
 from twinrun._side import Array, Role
@@ -41,7 +41,7 @@ def other_weights(judge: Judge, dump: Dump) -> Iterator[Finding | Unseen]:
         if fault.factor:
             yield _finding(fault, judge)
         else:
-            why = f"it is off by {fault.error:.1e} in a way that rounding does not explain"
+            why = f"the candidate's is {fault.error:.1e} away, and is not this one rounded"
             yield Unseen(name, f"{why}, {_HIDDEN}")
     for name in (name for name in weights.lacking() if name not in faults):
         yield Unseen(name, f"none of the candidate's weights has its values, {_HIDDEN}")
@@ -116,14 +116,18 @@ class _Weights:
         line = max(least, *(limits.ENGINE_FLOORS * distance(s, exact).relative for s in sound))
 
         def is_rounded(values: Array) -> bool:
-            is_near = distance(values, exact).relative <= line
-            return is_near and not all(is_unlike_noise(exact, values, s) for s in sound)
+            return distance(values, exact).relative <= line and any(
+                not is_unlike_noise(exact, values, each)
+                and not any(factors(exact, values, each, axis).size for axis in (None, 0, 1))
+                for each in sound
+            )
 
         if is_rounded(given):
             return None
         factor = float(np.vdot(given, exact) / (np.vdot(exact, exact) or math.inf))
-        is_near = line < abs(factor - 1) < limits.WRONG_SCALE and is_matrix(exact.shape)
-        is_scaled = is_near and is_rounded(given / np.float32(factor))
+        is_near = abs(factor - 1) < limits.WRONG_SCALE and is_matrix(exact.shape)
+        is_scaled = is_near and all(factors(exact, given, each, None).size for each in sound)
+        is_scaled = is_scaled and is_rounded(given / np.float32(factor))
         return _Fault(name, found.relative, factor if is_scaled else None)
 
     def _is_negligible(self, name: str, error: float) -> bool:
@@ -135,20 +139,25 @@ class _Weights:
         return is_added and error <= self._judge.unit * size(output.load()).rms
 
     def lacking(self) -> Iterator[str]:
-        """List the vectors that the candidate lacks, though it has their layer's matrix."""
-        tensors = self._judge.reference.runner.side.structure.tensors
+        """List the layers' weights that none of the candidate's stands for.
+
+        A converter may fold a table that is only looked up, or a weight outside the layers.
+        """
+        reference = self._judge.reference
+        tensors, boundaries = reference.runner.side.structure.tensors, reference.boundaries
+        callers = {call.path for call in boundaries.trace.callers.values() if call}
+        layers = {
+            key.site.path for key in boundaries.stored if key.site.role is Role.INPUT
+        } - callers
         for name, form in self._counterparts.own.items():
-            if name in self._found or is_matrix(form.shape) or not tensors[name].is_weight:
-                continue
-            beside, values = self._counterparts.matrices_beside(name), form.load()
-            is_due = (
-                beside and self._found.issuperset(beside) and paths.parent(name) in self._outputs
-            )
-            acts = values.size > 1 or not self._judge.reference.boundaries.is_graph
             if (
-                is_due
-                and acts
-                and (values != 1).any()
-                and not self._is_negligible(name, size(values).rms)
+                name in self._found
+                or paths.parent(name) not in layers
+                or not tensors[name].is_weight
             ):
+                continue
+            values = form.load()
+            is_setting = boundaries.is_graph and values.size < limits.TELLING_ELEMENTS
+            acts = (values != 1).any() and values.any() and not is_setting
+            if acts and not self._is_negligible(name, size(values).rms):
                 yield name
