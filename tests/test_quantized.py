@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from following import of
-from helpers import edited, finds, places, quiet, seq, undecided
+from helpers import Apply, edited, finds, places, quiet, seq, undecided
 from onnx import numpy_helper
 from onnxruntime import quantization as ort
 from torch import nn
@@ -178,6 +178,44 @@ def test_what_a_quantized_file_lacks_is_named_though_noise_hides_it(name, lacks)
     torch.onnx.export(edited(base, lose).model(), (X,), "f.onnx", dynamo=False, input_names=["x"])
     SOUND[name]()
     undecided(base, "q.onnx", "b.bias" if lacks == "bias" else "b.weight", steps=1)
+
+
+def test_a_faint_factor_in_four_bits():
+    in_four_bits()
+    constant("_scales", lambda scale: scale * np.float32(1.05))(
+        (model := onnx.load("q.onnx")).graph
+    )
+    onnx.save(model, "q.onnx")
+    assert [places(report) for report in both()] == [[("forward", "/b/MatMul")], [("forward", "b")]]
+
+
+def test_another_eps_is_read_off_a_quantized_file():
+    def normed(eps):
+        return of(lambda: seq(a=nn.Linear(32, 32), norm=nn.LayerNorm(32, eps)), X)
+
+    for eps, name in ((1e-5, "right.onnx"), (1e-6, "f.onnx")):
+        torch.onnx.export(normed(eps).model(), (X,), name, dynamo=False, input_names=["x"])
+    dynamic()()
+    for reference in (normed(1e-5), "right.onnx"):
+        assert twinrun.compare(reference, "q.onnx").findings[0].settings == ("eps 1e-05 -> 1e-06",)
+
+
+def test_a_relu_that_a_clamp_has_taken_in():
+    def layers():
+        children = {"a": nn.Conv2d(3, 8, 3, padding=1), "b": nn.Conv2d(8, 8, 3)}
+        return Apply(lambda self, x: self.b(self.a(x).relu() + x[:, :1]), **children)
+
+    base = of(layers, IMAGE)
+    torch.onnx.export(base.model(), (IMAGE,), "f.onnx", dynamo=False, input_names=["x"])
+    static(x=IMAGE)()
+    quiet(base, "q.onnx", steps=1)
+
+
+def test_weights_that_cannot_be_paired_are_not_vouched_for():
+    base = of(lambda: Apply(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(32, 16)), X)
+    torch.onnx.export(base.model(), (X,), "f.onnx", dynamo=False, input_names=["x"])
+    dynamic()()
+    undecided(base, "q.onnx", "rnn", steps=1)
 
 
 def by_torch(convert, *changes, base=CASE):

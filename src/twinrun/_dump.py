@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from twinrun._listing import Listing
 from twinrun._side import Array, Stored
 
 ROW = 0  # as a group's size: the last axis, however long it is
@@ -46,6 +47,7 @@ class Dump:
         is_complete: It has every node's tensor, so most of them are no module's.
         weights: Lists a quantized candidate's weights, dequantized. A name need not be the
             reference's, and `*.NAME` stands for that tensor of every module.
+        listing: Lists its operators, if its constants can be read.
         evidence: What shows how the engine ran.
     """
 
@@ -58,6 +60,7 @@ class Dump:
     is_complete: bool = False
     evidence: tuple[str, ...] = ()
     weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
+    listing: Callable[[], Listing] | None = None
 
 
 # Runs on a step's inputs, which go by the names of the reference's arguments. Raises `Failed`.

@@ -13,6 +13,7 @@ from flax import nnx
 from nets import case
 
 import twinrun
+from twinrun._check.weight_files import diff_files
 
 
 class Outcomes(list):
@@ -23,6 +24,10 @@ class Outcomes(list):
 
     def pytest_runtest_logreport(self, report):
         self += [report] * (report.when == "call")
+
+
+def diff(first, second):
+    return diff_files(first, second, (), lambda share, doing: None)
 
 
 def state(**changes):
@@ -49,21 +54,21 @@ def plain(folder, tree, **options):
 def test_diff_reads_each_layout_of_orbax(tmp_path):
     first = managed(tmp_path / "a", state())
     for name, options in {"b": {}, "c": {"use_ocdbt": False}, "d": {"use_zarr3": True}}.items():
-        report = twinrun.diff(first, plain(tmp_path / name, state(), **options))
+        report = diff(first, plain(tmp_path / name, state(), **options))
         assert (report.verdict, report.coverage.tensors) == ("identical", 4), str(report)
     (moved := state())["params"]["bias"][...] += 0.5
-    report = twinrun.diff(first, managed(tmp_path / "e", moved))
+    report = diff(first, managed(tmp_path / "e", moved))
     assert [finding.tensor for finding in report.findings] == ["params.bias"]
-    assert twinrun.diff(first, managed(tmp_path / "f", state(step=4))).verdict == "diverged"
+    assert diff(first, managed(tmp_path / "f", state(step=4))).verdict == "diverged"
     texts = (plain(tmp_path / text, state(run=text)) for text in ("one", "two"))
-    assert twinrun.diff(*texts).verdict == "diverged"
+    assert diff(*texts).verdict == "diverged"
 
 
 def test_a_lost_chunk_is_no_block_of_zeros(tmp_path):
     first = plain(tmp_path / "a", {"w": np.zeros(3)}, use_ocdbt=False)
     (shutil.copytree(first, tmp_path / "b") / "w" / "0").unlink()
     with pytest.raises(twinrun.UsageError, match="damaged"):
-        twinrun.diff(first, tmp_path / "b")
+        diff(first, tmp_path / "b")
 
 
 def test_the_marker_and_golden_traces(tmp_path):

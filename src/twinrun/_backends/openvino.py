@@ -88,6 +88,12 @@ class OpenVinoDumper:
     """
 
     def __init__(self, model: Any, label: str, precision: str | None) -> None:
+        if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
+            raise CannotRun(
+                "its activations are quantized by NNCF, which also rescales weights and corrects "
+                "biases, so what it must lose is not known\nCheck it before nncf.quantize, or with "
+                "nncf.compress_weights alone."
+            )
         self._label = label
         short = {name: kind for kind, name in _TYPES.items()}
         hints = {"INFERENCE_PRECISION_HINT": short[precision]} if precision else {}
@@ -101,7 +107,7 @@ class OpenVinoDumper:
         self._used = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
         stored = (_TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
         self._precision = next(stored, None) if self._used == "float32" else self._used
-        self._quantization, self._model = _quantization(model, constants), model
+        self._quantization, self._model = _quantization(constants), model
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         ports = [_name(port, number) for number, port in enumerate(self._shown.inputs)]
@@ -163,7 +169,7 @@ def _activations(model: Any) -> Iterator[Any]:
     for name, node in _varying(model).items():
         for port in node.outputs() if node.get_type_name() not in ("Parameter", "Result") else ():
             readers = {target.get_node().get_type_name() for target in port.get_target_inputs()}
-            if _is_float(port) and readers - {"FakeQuantize"} and "Result" not in readers:
+            if _is_float(port) and readers and "Result" not in readers:
                 port.get_tensor().set_names({name + ":" * port.get_index()})
                 yield port
 
@@ -171,7 +177,7 @@ def _activations(model: Any) -> Iterator[Any]:
 def _weights(model: Any) -> Iterator[tuple[str, Array]]:
     """Compute the floats that do not depend on the inputs, as the nodes that do get them."""
     openvino, varying = require(), _varying(model)
-    for node in (node for node in varying.values() if node.get_type_name() != "FakeQuantize"):
+    for node in varying.values():
         for port in filter(_is_float, node.input_values()):
             if port.get_node().get_name() not in varying and port.get_partial_shape().is_static:
                 made = openvino.Tensor(port.get_element_type(), port.get_shape())
@@ -179,9 +185,7 @@ def _weights(model: Any) -> Iterator[tuple[str, Array]]:
                     yield port.get_node().get_friendly_name(), made.data
 
 
-def _quantization(model: Any, constants: list[tuple[str, int]]) -> Quantization | None:
+def _quantization(constants: list[tuple[str, int]]) -> Quantization | None:
     """NNCF groups weights by rows or more finely, and the CPU plugin quantizes their inputs."""
     weights = tuple((size, Grid(_BITS[kind], ROW)) for kind, size in constants if kind in _BITS)
-    is_static = any(node.get_type_name() == "FakeQuantize" for node in model.get_ops())
-    activations = Grid(8, None if is_static else ROW)
-    return Quantization(weights, activations, is_static) if weights or is_static else None
+    return Quantization(weights, Grid(8, ROW)) if weights else None

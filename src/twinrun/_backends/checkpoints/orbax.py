@@ -51,7 +51,8 @@ def _array(path: Path, name: str, about: dict[str, Any]) -> Array:
     if about.get("use_ocdbt", path.with_name("manifest.ocdbt").exists()):
         store = {"driver": "ocdbt", "base": store, "path": name}
     else:
-        store["path"] = str(inside(path, name).resolve())
+        header = "zarr.json" if about.get("use_zarr3") else ".zarray"
+        store["path"] = str(inside(path, f"{name}/{header}").parent.absolute())
     spec: dict[str, Any] = {
         "driver": "zarr3" if about.get("use_zarr3") else "zarr",
         "kvstore": store,

@@ -56,7 +56,7 @@ class Xla(BaseEngine):
         self._devices = max((v.devices for v in variants if isinstance(v, Sharded)), default=1)
         if jax.device_count() < self._devices:
             raise CannotRun(f"JAX has only {count(jax.device_count(), 'device')} here")
-        self.programs: dict[object, Program] = {}
+        self.programs: dict[tuple[object, ...], Program] = {}
         self._compiled: dict[object, Any] = {}
         self._fired: set[str] = set()
         self._primitives = self._sharded = 0

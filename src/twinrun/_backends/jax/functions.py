@@ -19,7 +19,7 @@ class OneFunction:
     library, kinds = "", tuple[type, ...]()
 
     def __init__(self, function: Function) -> None:
-        self._function, self.modules = function, {"": function.function}
+        self._function, self.modules = function, dict[str, Any]({"": function.function})
         self.weights, self.state = dict[str, Any](), dict[str, Any]()
 
     def rebuilt(self, weights: Tree, state: dict[str, Any]) -> Any:

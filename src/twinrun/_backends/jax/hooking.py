@@ -90,7 +90,7 @@ class Hooked(Interpreter):
             return operands
         if equation.primitive is not marks.VALUES:
             is_ours = equation.primitive is marks.GRADIENT and context.in_backward
-            return [self._gradient(mark, *operands, equation.params)] if is_ours else operands
+            return [self._gradient(mark, operands[0], equation.params)] if is_ours else operands
         if context.in_backward:
             return self._replaced.get(_identity(mark, operands), operands)
         passed = self._values(mark, operands)

@@ -40,7 +40,7 @@ def inside(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 def draws(equation: JaxprEqn) -> bool:
     """Whether it is one of the functions of `jax.random`."""
     if equation.primitive.name != "jit":
-        return equation.primitive.name == "random_bits"
+        return bool(equation.primitive.name == "random_bits")
     is_private = equation.params["name"].startswith("_") and "random" in _file_of(equation)
     return is_private and any(inner.primitive.name == "random_bits" for inner in inside(equation))
 
@@ -79,9 +79,9 @@ def _dying(jaxpr: Jaxpr) -> list[list[Any]]:
             if not isinstance(variable, Literal)
         }
         kept = {variable for variable in jaxpr.outvars if not isinstance(variable, Literal)}
-        _last_uses[jaxpr] = found = [[] for _ in jaxpr.eqns]
+        _last_uses[jaxpr] = [[] for _ in jaxpr.eqns]
         for variable in last.keys() - kept:
-            found[last[variable]].append(variable)
+            _last_uses[jaxpr][last[variable]].append(variable)
     return _last_uses[jaxpr]
 
 
@@ -194,7 +194,7 @@ class Interpreter:
             return self.run(params["body_jaxpr"], [*consts, *carry], lineage)
 
         if any(isinstance(value, jax.core.Tracer) for value in operands):
-            return lax.while_loop(goes_on, body, [*carry])
+            return [*lax.while_loop(goes_on, body, [*carry])]
         while (going := np.asarray(goes_on(carry))).any():
             # Under vmap, each row goes on for as long as its own test holds.
             pairs = zip(body(carry), carry, strict=True)

@@ -24,14 +24,16 @@ class Model(Protocol):
         weights: As the optimizer gets them.
         state: Statistics, random keys and all else that a call may read or change, by name.
         modules: Those that are known before it runs, by path.
-        kinds: Its library's classes, whose tensors are no inputs when one is an argument.
     """
 
     library: str
     weights: Tree
     state: dict[str, Any]
-    modules: Mapping[str, Any]
-    kinds: tuple[type, ...]
+    modules: dict[str, Any]
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        """Its library's classes, whose tensors are no inputs when one is an argument."""
 
     def apply(
         self, weights: Tree, state: dict[str, Any], key: Any, marker: Marker, inputs: Arguments
@@ -46,7 +48,7 @@ def name_of(path: Iterable[Any]) -> str:
     """Name a leaf by its attribute path. A box around it is no part of that."""
     keys = [*path]
     keys = keys[:-1] if keys and getattr(keys[-1], "name", None) == "value" else keys
-    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
+    return str(jax.tree_util.keystr(tuple(keys), simple=True, separator="."))
 
 
 def by_name(tree: Tree) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class JaxSide:
             with self._active(0):
                 held = model, self._optimizer, self._built
                 self._first = saving.load(loaded, *held, opening.checkpoint)
-        self._programs: dict[object, Program] = {}
+        self._programs: dict[tuple[object, ...], Program] = {}
         self._seeds: dict[int, set[int]] = {}  # of each step's draws
         self._early: list[Snapshot] = []
         self._called: Mapping[str, Called] = {}
@@ -252,11 +252,10 @@ class JaxSide:
         """Run op by op, a model's Python code runs in every step. Under `jax.jit` it runs once."""
         bridged = frozenset((k.site.role, k.site.path, k.slot) for k in plan.bridged)
         shapes = tuple((slot, value.shape, value.dtype) for slot, value in given.batch.items())
+        self._programs = {k: p for k, p in self._programs.items() if k[0] in (0, step)}
+        known, key = self._programs, (step, shapes, plain, share, bridged)
         if self.engine and not self.engine.aim.modules:
-            known, key = self.engine.programs, (None, shapes, plain, share, bridged)
-        else:
-            self._programs = {k: p for k, p in self._programs.items() if k[0] in (0, step)}
-            known, key = self._programs, (step, shapes, plain, share, bridged)
+            known, key = self.engine.programs, (0, *key[1:])
         if key not in known:
             known[key] = self._tracer.trace(given, batch, share, bridged)
         self._compiles |= known[key].survey.compiles

@@ -171,7 +171,7 @@ class Unstacked:
             rows = self._names.rows(entry.name, stored.shape)
             parts = [state.arrays[Entry(name, entry.slot)] for name, _ in rows]
             arrays[entry] = parts[0] if rows[0][1] is None else Arranged(parts, np.stack)
-        return replace(state.private, arrays=arrays)
+        return Snapshot(arrays, state.private.private)
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         return self._cut(self._side.start(keep, anew))
@@ -183,9 +183,10 @@ class Unstacked:
         bridged = frozenset(key._replace(site=key.site._replace(path=path)) for key, path in sites)
         given = self._joined(state), batch, replace(plan, bridged=bridged), _ByLayer(hook, names)
         run = self._side.run(step, *given)
-        stats = {layer: s for p, s in run.stats.items() if p for layer in names.layers(p)}
+        stats = dict(run.stats)
+        stats.update((layer, s) for p, s in run.stats.items() if p for layer in names.layers(p))
         failure = run.failure
         if failure and failure.path:
             failure = replace(failure, path=names.layers(failure.path)[0])
         after = run.after and self._cut(run.after)
-        return replace(run, stats={**run.stats, **stats}, failure=failure, after=after)
+        return replace(run, stats=stats, failure=failure, after=after)

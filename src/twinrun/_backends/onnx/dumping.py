@@ -65,6 +65,7 @@ class OnnxDumper:
             untouched={name: glance(array) for name, array in untouched.items()},
             is_complete=True,
             weights=partial(weights, graph, made),
+            listing=partial(graph.listing, {**given, **made}),
         )
 
     def _shown(self, made: Arrays) -> Iterator[tuple[str, Array]]:

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from twinrun._backends.onnx.graph import OnnxGraph
+from twinrun._backends.onnx.listing import fill
 from twinrun._backends.onnx.protos import model_like, value_info
 from twinrun._backends.onnx.runtime import Runtime, Session
 from twinrun._graph import Arrays, Node
@@ -86,6 +87,8 @@ class Stepwise:
                 stats[node.name] = OperatorStats(forward_terms=graph.terms(node, tensors))
         except Failed as error:
             failure = error.failure
+        if plan.listing and not failure:
+            fill(plan.listing, graph, tensors)
         outputs = {name: tensors[name] for name in graph.outputs if name in tensors}
         _shown(hook, Site(Role.OUTPUT, *_ROOT), outputs, None)
         types = [np.dtype("float32"), *(a.dtype for a in tensors.values() if is_float(a.dtype))]

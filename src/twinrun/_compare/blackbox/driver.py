@@ -155,7 +155,6 @@ class Opaque(TwoSides):
                 and (error := fault.tensors[0].ruling.error)
                 and math.isfinite(error)
             ):
-                self._compare_constants(outer.trial.stage)
                 raise Stop(quantized(tensor_name(fault.tensors[0]), error))
             self._place(outer, fault, _explain(fault, self._engine), remarks)
 

@@ -146,7 +146,7 @@ class Counterparts:
             if "BatchNorm" in info.kind and len(held) in (2, 4):
                 eps = float(str(info.settings.get("eps", info.settings.get("epsilon", 1e-5))))
                 before = self._before.get(path)
-                is_turned = before in modules and "Transpose" in modules[before].kind
+                is_turned = bool(before and "Transpose" in modules[before].kind)
                 yield from _fold(held, eps, self._held_by[before] if before else [], is_turned)
 
     def _samples_of(self, table: tuple[int, int], block: Block) -> Array:

@@ -20,7 +20,6 @@ from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._side import Array, Key, OperatorStats, Stored
 
 _ROUTES = frozenset({"topk", "argmax", "sort"})
-# What these lose by quantizing their own state at each step is not modelled.
 _RECURRENT = re.compile("LSTM|GRU|RNN")
 _OPEN = Ruling(Outcome.UNDECIDED)
 
@@ -141,13 +140,17 @@ class Judge:
             return replace(ruling, outcome=Outcome.KERNEL, floors=None)
         return ruling
 
+    def is_recurrent(self, item: Judged) -> bool:
+        """Whether its layer may quantize a state of its own at each step, which is not modelled."""
+        info = self.reference.runner.side.structure.modules.get(item.owner or "")
+        return bool(self.quantization and info and _RECURRENT.search(info.kind))
+
     def _settled(self, item: Judged, ruling: Ruling | None, plain: Recording) -> Judged:
         if item.identical:
             return replace(item, ruling=Ruling(Outcome.ROUNDING, 0.0))
         if ruling is None:
             return item
-        info = self.reference.runner.side.structure.modules.get(item.owner or "")
-        if self.quantization and info and _RECURRENT.search(info.kind) and ruling.outcome in GUILTY:
+        if self.is_recurrent(item) and ruling.outcome in GUILTY:
             is_faint = (ruling.error or math.inf) < limits.NOTABLE_LOSS
             ruling = replace(ruling, outcome=Outcome.UNDECIDED) if is_faint else ruling
         may_flip = self.unit > limits.FLOAT32 and _ROUTES & plain.run.observed

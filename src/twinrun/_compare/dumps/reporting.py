@@ -3,16 +3,20 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from twinrun._compare import paths
+from twinrun._compare.blackbox.listed import constants_finding
+from twinrun._compare.constants import changed_constants
 from twinrun._compare.dumps import words
 from twinrun._compare.dumps.boundaries import tensor_name
+from twinrun._compare.dumps.following import FORWARD
 from twinrun._compare.dumps.judging import Judge, Judged
 from twinrun._compare.dumps.matching import Matcher
 from twinrun._compare.dumps.results import Results
 from twinrun._compare.dumps.weights import other_weights
+from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.results_table import Entry, Name, ResultsTable
 from twinrun._detail import IGNORED, UNDECIDED, CloseUp, Detail, Module
 from twinrun._dump import Dump
@@ -26,6 +30,7 @@ from twinrun._judge.verdict import (
     Unseen,
     conclude,
 )
+from twinrun._listing import Listing
 from twinrun._messages import Message, Note
 from twinrun._report import Coverage, Finding, Phase, Report, some
 from twinrun._trace.trace import Trace
@@ -55,6 +60,17 @@ class Reporting:
                 found[item.owner] = words.finding(item, self.judge, clues)
         return found
 
+    def _other_constants(self) -> list[Finding]:
+        """Quantization's noise hides another eps or form of GELU, which a graph shows."""
+        reference, own = self.judge.reference, Listing()
+        if reference.step or not (self.dump.quantization and self.dump.listing):
+            return []
+        runner, plan = reference.runner, replace(FORWARD, depth=0, listing=own)
+        runner.side.run(0, runner.state, runner.batch, plan, Listener())
+        changes = changed_constants(own, self.dump.listing())
+        heeded = [change for change in changes if not self._is_ignored(change.reference.place)]
+        return [constants_finding(0, heeded)] if heeded else []
+
     def _unseen(self, matcher: Matcher, results: Results) -> Iterator[Unseen]:
         for name in matcher.named.keys() - {item.match.name for item in self.judged}:
             shape = self.judge.reference.boundaries.stored[matcher.named[name][0]].shape
@@ -80,6 +96,7 @@ class Reporting:
         findings, unseen = [*self._findings().values()], [*self._unseen(matcher, results)]
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
+        findings = findings or self._other_constants()
         weights = [] if findings else [*other_weights(self.judge, self.dump)]
         unseen += (each for each in weights if isinstance(each, Unseen))
         scaled = (each for each in weights if isinstance(each, Finding))

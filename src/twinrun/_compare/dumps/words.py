@@ -85,6 +85,11 @@ def doubt(item: Judged, judge: Judge) -> Message:
     if item.drew:
         why = f"the reference draws random numbers for {name}, and the engine has not shared them"
         return undecidable(Reason.RANDOM_NUMBERS_NOT_SHARED, f"{why}\nSwitch the noise off.")
+    if judge.is_recurrent(item):
+        why = f"what a recurrent layer must lose by quantization is not known, as in {name}"
+        return undecidable(
+            Reason.NO_NOISE_FLOOR, f"{why}\nIgnore that layer, or leave it in float."
+        )
     if judge.quantization and (item.ruling.error or 0) > limits.LARGEST_EXCUSE:
         why = f"even a sound quantization loses over half of {name}, so a fault could hide there"
         how = "Use more bits or finer groups, as a scale for each token, or leave that layer out."

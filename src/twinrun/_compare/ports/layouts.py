@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,11 @@ class Layout:
     move: tuple[int, int] | None = None
 
     def __call__(self, parts: Sequence[Array]) -> Array:
-        return (np.moveaxis(parts[0], *self.move) if self.move else parts[0]).reshape(self.shape)
+        return _moved(self.move, parts).reshape(self.shape)
+
+
+def _moved(move: tuple[int, int] | None, parts: Sequence[Array]) -> Array:
+    return np.moveaxis(parts[0], *move) if move else parts[0]
 
 
 def _layouts(given: Shape, wanted: Shape) -> Iterator[Layout]:
@@ -92,7 +97,7 @@ class WithBatchLayout:
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run:
         if isinstance(batch.private, _Relaid):
             moved = {
-                entry: Arranged([batch.arrays[entry]], lambda x, m=move: np.moveaxis(x[0], *m))
+                entry: Arranged([batch.arrays[entry]], partial(_moved, move))
                 for entry, move in self._moves.items()
             }
             batch = Snapshot({**batch.arrays, **moved}, batch.private.private)
