@@ -65,15 +65,42 @@ class CloseUp:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenMap:
+    """Each layer's error at each position. A digit n is a share of about 10**(n - 9)."""
+
+    step: int
+    width: int  # positions to a shade, which shows the worst of them
+    layers: tuple[tuple[str, str], ...]  # a module's path, and its shades
+
+
+class Holding(NamedTuple):
+    """The weights that one rank holds."""
+
+    rank: int
+    first: str  # module
+    last: str
+    whole: int
+    shards: int
+    axes: tuple[int, ...] = ()  # along which those are cut
+
+
+@dataclass(frozen=True, kw_only=True)
 class Detail:
     modules: tuple[Module, ...] = ()
     columns: tuple[tuple[int, int], ...] = ()  # the first and the last step of each
     rows: tuple[Row, ...] = ()
     close_ups: tuple[CloseUp, ...] = ()
     losses: tuple[tuple[int, float | None, float | None], ...] = ()  # step, reference, candidate
+    unknown_losses: tuple[int, ...] = ()  # steps at which the candidate's own was never made
+    missing: tuple[tuple[int, str], ...] = ()  # a row, and the side that lacks its tensor
+    tokens: TokenMap | None = None
+    holdings: tuple[Holding, ...] = ()
+    quantized: bool = False
     lockstep: bool = True
     ranks: int = 1
     recorded_with: dict[str, str] = field(default_factory=dict)
+    recorded_by: str | None = None  # the command
+    replayed_with: dict[str, str] = field(default_factory=dict)
     call: str | None = None  # of `compare`, if the report came from Python
 
     def renamed(self, names: Mapping[str, str]) -> "Detail":

@@ -41,6 +41,7 @@ class Opening:
     checkpoint: Checkpoint | None = None  # to load, once the model is built
     reseeded: bool = False  # the model is built from another seed
     rank: Rank | None = None
+    shares_draws: bool = True  # False: a side with explicit keys draws what those give
 
 
 class Unbuilt(Exception):

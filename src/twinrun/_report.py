@@ -227,10 +227,11 @@ def sentence(text: str) -> str:
 
 
 def explanation(finding: Finding) -> list[str]:
-    body = [*finding.details[:1], *filter(None, [finding.pattern]), *finding.details[1:]]
-    if finding.settings:
-        body.append(f"settings that differ: {', '.join(finding.settings)}")
-    return body
+    """Say the likeliest cause first, and then what was seen."""
+    changed = ", ".join(finding.settings)
+    cause = changed and f"settings that differ (reference -> candidate): {changed}"
+    lines = cause, *finding.details[:1], finding.pattern, *finding.details[1:]
+    return [line for line in lines if line]
 
 
 def _finding_lines(finding: Finding) -> list[str]:
@@ -259,8 +260,12 @@ def _summary_lines(report: Report) -> list[str]:
     first, *rest = report.reason.splitlines() or [""]
     lines = [f"{report.verdict.upper()}  {report.candidate}: {first}", *(f"  {x}" for x in rest)]
     if not agrees(report):
-        return lines
+        return [*lines, *(f"  {line}" for line in where_to_read(report))]
     return [*lines, *(f"  {line}" for line in what_was_covered(report))]
+
+
+def where_to_read(report: Report) -> list[str]:
+    return [f"see {report.reason_code} in twinrun's docs/codes.md"] if report.reason_code else []
 
 
 def what_was_covered(report: Report) -> list[str]:

@@ -204,6 +204,10 @@ class ModuleInfo:
     operator: bool = False  # one function of a graph; without weights, its name is only a count
 
 
+def is_recurrent(module: ModuleInfo) -> bool:
+    return any(word in module.kind for word in ("LSTM", "GRU", "RNN"))
+
+
 @dataclass(frozen=True)
 class Shard:
     """The block of a weight that one rank holds."""
@@ -261,6 +265,8 @@ class Traits:
     batch_changes_state: bool = False  # the latest batch set something that a step reads
     moves_tokens: bool = False  # it gives its model the batch's tokens in another layout
     rounds_settings: bool = False  # its optimizers' kernels take their settings in float32
+    rounds_constants: bool = False  # in 16 bits, float64 does not undo that
+    has_shared_keys: bool = False  # the hook's numbers have stood in for those of its own keys
     library: str = ""  # of its layers, where a framework has several. Another's make it a port
     variables: Variables = field(default_factory=Variables, compare=False)
     scaler: Mapping[str, object] = field(default_factory=dict, compare=False)  # GradScaler's state

@@ -182,6 +182,73 @@ def test_random_numbers_are_shared_but_no_misuse_of_a_key_is_hidden():
     finds(*fixed, ("forward", "layers.1"))
 
 
+def test_the_keys_of_rows_under_vmap():
+    def by_row(keys, mapped=jax.vmap):
+        def drop(row):
+            return row[0] * jax.random.bernoulli(row[1], 0.5, row[0].shape)
+
+        return around(lambda layer, x: mapped(drop)((x, keys(layer.rngs()))))
+
+    base = by_row(partial(jax.random.split, num=4))
+    finds(base, by_row(lambda key: jnp.stack([key] * 4)), ("forward", "layers.1"), steps=1)
+    quiet(
+        base, by_row(partial(jax.random.split, num=4), lambda f: partial(jax.lax.map, f)), steps=1
+    )
+
+
+def test_linens_streams_are_split_as_the_model_says():
+    class Drops(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dropout(0.5, deterministic=False, rng_collection="noise")(x)
+
+    def by_row(is_split):
+        options = {"variable_axes": {}, "split_rngs": {"params": True, "noise": is_split}}
+        return of(lambda: (linen.vmap(Drops, **options)(), {}), loss=None, optimizer=None)
+
+    assert twinrun.compare(by_row(True), by_row(False), steps=1).verdict == "diverged"
+
+
+def test_constants_in_bfloat16():
+    def narrow(function):
+        return twinrun.Case.from_function(function, jnp.linspace(-2, 2, 40, dtype=jnp.bfloat16))
+
+    quiet(narrow(lambda x: x / 8**0.5), lambda x: x * 8**-0.5)
+    finds(narrow(lambda x: x * 0.35), lambda x: x * 0.353, ("forward", ""))
+    finds(narrow(lambda x: x / 8), lambda x: x / 63**0.5, ("forward", ""))
+    finds(narrow(jax.nn.gelu), partial(jax.nn.gelu, approximate=False), ("forward", ""))
+
+
+def test_sown_values_and_equinoxs_cache_of_rotary_tables():
+    def sows(factor):
+        return around(lambda layer, x: layer.sow(nnx.Intermediate, "aux", factor * x.sum()) * x)
+
+    class Rotates(eqx.Module):
+        rope: eqx.nn.RotaryPositionalEmbedding
+
+        def __call__(self, x):
+            return jax.vmap(self.rope)(x)
+
+    def rotates(base):
+        return of(
+            lambda: Rotates(eqx.nn.RotaryPositionalEmbedding(WIDTH, base)),
+            loss=None,
+            optimizer=None,
+        )
+
+    finds(sows(1), sows(2), ("state", "layers.1"), steps=1)
+    finds(rotates(1e4), rotates(5e5), ("forward", "rope"), steps=1)
+
+
+def test_what_an_optimizer_has_yet_to_do_is_not_vouched_for():
+    def by(optimizer):
+        return around(lambda _, x: x, optimizer=lambda _: optimizer)
+
+    adam = optax.adam(0.1)
+    undecided(by(adam), by(optax.chain(optax.clip(1e3), adam)), "clipping or skipping")
+    undecided(*(by(optax.MultiSteps(each, 4)) for each in (adam, optax.adamw(0.1))), "more steps")
+
+
 def test_loops_and_branches():
     def flows(limit):
         def function(_, x):

@@ -8,7 +8,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
-from helpers import finds, quiet, seq
+from helpers import finds, quiet, seq, undecided
 from nets import LIBRARIES, NETS, adamw, case, in_pytorch
 from torch import nn
 
@@ -106,6 +106,11 @@ def test_attention_whose_projections_are_packed_otherwise():
     assert report.findings[0].settings == ("num_heads 2 -> 4",)
 
 
+def test_recurrent_cells_whose_gates_are_packed_otherwise():
+    cells = pair(lambda: nn.GRUCell(8, 8), lambda: nnx.GRUCell(8, 8, rngs=nnx.Rngs(0)), (2, 8))
+    undecided(*cells, "could not be copied")
+
+
 def test_schedules_clipping_and_frozen_weights():
     def step(model, batch, optimizers):
         optimizers["optimizer"].zero_grad()
@@ -132,5 +137,8 @@ def test_schedules_clipping_and_frozen_weights():
         case(optimizer=lambda _: scheduled),
         steps=3,
     )
+    late = partial(torch.optim.lr_scheduler.MultiStepLR, milestones=[100])
+    later = partial(adamw, learning_rate=optax.piecewise_constant_schedule(1e-2, {200: 0.1}))
+    undecided(in_pytorch(scheduler=late), case(optimizer=later), "part at step 100", steps=1)
     quiet(in_pytorch(model=frozen), case(optimizer=but_the_head))
     assert twinrun.compare(in_pytorch(model=frozen), case(), steps=1).verdict == "diverged"

@@ -28,7 +28,8 @@ def backend_of(case: Case | Path) -> Backend:
         named = backends_in(case)
     elif function := function_of(case):
         kinds = {package_of(type(value)) for value in function.inputs}
-        return JAX if kinds.intersection(JAX.packages) else TORCH
+        kinds |= set() if TORCH.name in kinds else {*_used_by(function.function, set())}
+        return JAX if kinds.intersection(JAX.packages) and TORCH.name not in kinds else TORCH
     elif not (sys.modules.keys() & registry.names()) - {TORCH.name}:
         return TORCH
     else:

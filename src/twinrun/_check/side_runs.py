@@ -23,7 +23,7 @@ from twinrun._compare.sides import Options
 from twinrun._errors import NothingCompared, Unavailable, UsageError
 from twinrun._messages import Note, Reason
 from twinrun._opening import Checkpoint, Opening, Unbuilt
-from twinrun._report import Report, Verdict, add_notes, notes_of, some, with_notes
+from twinrun._report import Report, Verdict, add_notes, agrees, notes_of, some, with_notes
 from twinrun._side import Failed, Learner, Side, Snapshot
 from twinrun._trace.store import Store
 
@@ -72,7 +72,7 @@ class SideRuns:
         return self._port((reference, candidate), options)
 
     def _lockstep(
-        self, ways: _Ways, options: Options, ported: bool = True
+        self, ways: _Ways, options: Options, ported: bool = True, **more: Any
     ) -> tuple[Hooked, list[dict[str, str]]]:
         """Compare in lockstep, and for a port also give other maps of its layers to try."""
         texts = [{spec.text for spec in way.hooked} for way in ways]
@@ -80,8 +80,8 @@ class SideRuns:
         exact = is_one_case and texts[0] ^ texts[1] == {"repeat"}
         beside = tuple(spec for spec in ways[1].hooked if spec.text not in texts[0])
         with ExitStack() as stack:
-            reference = self._open(stack, ways[0], True, beside=beside, ported=ported)
-            candidate = self._open(stack, ways[1], False, exact=exact, ported=ported)
+            reference = self._open(stack, ways[0], True, beside=beside, ported=ported, **more)
+            candidate = self._open(stack, ways[1], False, exact=exact, ported=ported, **more)
             if reference.traits.library != candidate.traits.library and not ported:
                 raise _OtherLibrary
             for way, side in zip(ways, (reference, candidate), strict=True) if ported else ():
@@ -104,7 +104,12 @@ class SideRuns:
             swaps = [*islice(driver.swaps(), _MOST_SWAPS)] if isinstance(driver, Ported) else []
             report = _with_versions(report, ways, candidate) if ways[1].python else report
             compiles = reference.traits.compiles, candidate.traits.compiles
-            return Hooked(report, driver.names, compiles), swaps
+            has_keys = reference.traits.has_shared_keys and not (ported or exact)
+        if has_keys and report.findings:
+            # Sharing goes by the order of the draws, which vmap and a loop do not have in common.
+            again = self._lockstep(ways, options, ported, shares_draws=False)[0].report
+            report = again if agrees(again) else report
+        return Hooked(report, driver.names, compiles), swaps
 
     def _reseeded(self, ways: _Ways) -> tuple[Snapshot, Snapshot]:
         with ExitStack() as stack:

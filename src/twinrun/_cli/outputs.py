@@ -85,8 +85,9 @@ class Outputs:
                     Skipped(name, why.text, why.code) for name, why in (skipped or {}).items()
                 ),
                 reference=self._reference,
-                command=shlex.join(["twinrun", *masked_words(sys.argv[1:])]),
-                environment=environment(),
+                command=this_command(),
+                environment=environment()
+                | {k: v for r in reports if r.detail for k, v in r.detail.replayed_with.items()},
                 cut_short=cut_short,
             )
             self.write_document(document)
@@ -102,6 +103,10 @@ class Outputs:
                 failures.append(f"--{name} {path} cannot be written: {error.strerror}.")
         if failures:
             raise UsageError(" ".join(failures))
+
+
+def this_command() -> str:
+    return shlex.join(["twinrun", *masked_words(sys.argv[1:])])
 
 
 def files_in(path: Path) -> Iterable[Path]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from twinrun._check import systems
+from twinrun._cli.outputs import this_command
 from twinrun._cli.shared import CommandArgument, Exit
 from twinrun._errors import UsageError
 from twinrun._render.terminal import Terminal
@@ -58,7 +59,8 @@ def record(
             f"{scripts[0]} is a JAX script, and only PyTorch's and Paddle's can be recorded. Write "
             "its model, batch, loss and optimizer as a case, for `twinrun check`."
         )
-    done = recording.record(command or [], Wanted(output, first, end, light, keep_spike), force)
+    wanted = Wanted(output, first, end, light, keep_spike, this_command())
+    done = recording.record(command or [], wanted, force)
     terminal = Terminal(sys.stderr)
     if done.fault:
         terminal.say(f"{done.fault}twinrun: this is a fault in twinrun. Please report it.")

@@ -83,5 +83,7 @@ def replay(
     with outputs.pending(trace):
         report = replaying.replay(request, opened)
         Terminal(sys.stdout).report(report)
-        outputs.write([with_detail(report, recorded_with=dict(opened.header.environment))])
+        header = opened.parts[0].header
+        facts = {"recorded_with": dict(header.environment), "recorded_by": header.command or None}
+        outputs.write([with_detail(report, **facts)])
     raise typer.Exit(exit_code([report]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from twinrun import _detail
-from twinrun._detail import MARKS, CloseUp, Detail, Measure, Module, Row
+from twinrun._detail import MARKS, CloseUp, Detail, Measure, Module, Row, TokenMap
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
 from twinrun._report import Finding, Phase
 
@@ -39,6 +39,7 @@ class Entry:
     size: int = 0
     look: Callable[[], CloseUp | None] | None = None
     named: bool = False  # a finding is about this very tensor
+    lacks: str | None = None  # the side that has no such tensor
 
     @property
     def level(self) -> int:
@@ -65,7 +66,9 @@ class ResultsTable:
         self._named: dict[Name, CloseUp] = {}
         self._others: dict[tuple[Phase, str | None], tuple[float, Name, CloseUp]] = {}
         self._losses: list[tuple[int, float | None, float | None]] = []
-        self._loss_stride = 1
+        self._loss_stride, self._unknown_losses = 1, set[int]()
+        self._missing: dict[Name, str] = {}
+        self.tokens: TokenMap | None = None
 
     def add(self, step: int, equal: Iterable[Name], entries: Sequence[Entry] = ()) -> None:
         column = self._column(step)
@@ -73,17 +76,24 @@ class ResultsTable:
             self._mark(name, column, _EQUAL)
         for entry in entries:
             self._mark(entry.name, column, level := entry.level)
+            self._missing |= {entry.name: entry.lacks} if entry.lacks else {}
             # A fault keeps the numbers of its first occurrence, as its finding does.
             rank = max(level, _CLEARED - 2), entry.named if level == _FAULT else entry.nearness
             if entry.name not in self._worst or rank > self._worst[entry.name][0]:
                 self._worst[entry.name] = rank, _measure(step, entry.ruling)
         self._look(step, [entry for entry in entries if entry.look])
 
-    def add_loss(self, step: int, reference: float, candidate: float) -> None:
+    @property
+    def has_faults(self) -> bool:
+        return any(_FAULT in levels for levels in self._levels.values())
+
+    def add_loss(self, step: int, reference: float, candidate: float | None) -> None:
+        """`candidate` is None where its own code has made no loss of its own batch."""
         if len(self._losses) == _LOSSES:
             self._losses, self._loss_stride = self._losses[::2], 2 * self._loss_stride
         if not self._losses or step - self._losses[-1][0] >= self._loss_stride:
             self._losses.append((step, _short(reference, 9), _short(candidate, 9)))
+            self._unknown_losses.update([step] * (candidate is None))
 
     def _column(self, step: int) -> int:
         self._first = step if self._first is None else self._first
@@ -165,6 +175,11 @@ class ResultsTable:
                 if name in looks
             ),
             losses=tuple(self._losses),
+            unknown_losses=tuple(s for s, *_ in self._losses if s in self._unknown_losses),
+            missing=tuple(
+                (row, self._missing[n]) for row, n in enumerate(every) if n in self._missing
+            ),
+            tokens=self.tokens,
         )
 
 

@@ -108,6 +108,8 @@ class TwoSides:
     `report` raises `Unavailable` if the candidate cannot run here or had no effect.
     """
 
+    _others_agree = OTHERS_AGREE
+
     def __init__(self, reference: Side, candidate: Side, options: Options) -> None:
         self._reference, self._candidate, self._options = reference, candidate, options
         self._tally = Tally(options.ignore, reference.structure.modules)
@@ -232,7 +234,7 @@ class TwoSides:
 
     def _evidence_for(self, findings: tuple[Finding, ...]) -> Evidence:
         tally = self._tally
-        others = "some others are undecided" if self._doubts else OTHERS_AGREE
+        others = "some others are undecided" if self._doubts else self._others_agree
         others = self._stopped_because if self._stopped else others
         empty = "the model returned no tensor"
         empty = "every output is ignored" if self._options.ignore else empty

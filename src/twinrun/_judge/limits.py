@@ -186,6 +186,9 @@ SAME_GATE = 1e-2
 # Optimizer settings that agree this closely are one number, computed in two ways.
 SETTING_TOLERANCE = 2 * FLOAT32
 
+# Two frameworks' learning rates are the same if they agree to this share of their peak.
+SAME_RATE = 1e-5
+
 # The share of indices that rounding may flip, in rounding units, and at most.
 FLIP_UNITS = 256
 FLIP_SHARE = 0.25

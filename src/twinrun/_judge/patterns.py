@@ -86,6 +86,18 @@ def _not_finite(candidate: Array, reference: Array) -> str | None:
     return None
 
 
+def factor_between(candidate: Array, reference: Array) -> float | None:
+    """Find the one factor that makes the candidate of the reference. Both are in float64."""
+    cand, ref = (array.ravel() for array in _sampled(candidate, reference))
+    with np.errstate(all="ignore"):
+        factor = float(cand @ ref / (ref @ ref))
+        left, least = (
+            np.linalg.norm(cand - factor * ref),
+            min(map(np.linalg.norm, (cand - ref, cand))),
+        )
+    return factor if left < _RESIDUE * least else None
+
+
 def _of_value(candidate: Array, reference: Array) -> str | None:
     cand, ref = candidate.astype(np.float64), reference.astype(np.float64)
     plain = np.isfinite(cand) & np.isfinite(ref)
@@ -99,13 +111,9 @@ def _of_value(candidate: Array, reference: Array) -> str | None:
             close = np.linalg.norm(error) < 8 * limits.UNITS[name] * np.linalg.norm(ref)
             if close and _fits(candidate, name) and not _fits(reference, name):
                 return f"its values are rounded to {name}"
-    if ref.any():
-        excess = float(error @ ref / (ref @ ref))
-        if np.linalg.norm(error - excess * ref) < _RESIDUE * np.linalg.norm(error):
-            digits = min(12, max(4, 3 - int(np.floor(np.log10(abs(excess))))))
-            factor = float(cand @ ref / (ref @ ref))
-            if np.linalg.norm(cand - factor * ref) < _RESIDUE * np.linalg.norm(cand):
-                return f"it is the reference's times a constant factor, {factor:.{digits}g}"
+    if factor := factor_between(cand, ref):
+        digits = min(12, max(4, 3 - int(np.floor(np.log10(abs(factor - 1) or 1e-12)))))
+        return f"it is the reference's times a constant factor, {factor:.{digits}g}"
     if error.std() < _RESIDUE * abs(error.mean()):
         return f"it is the reference's plus a constant, {error.mean():.4g}"
     return None

@@ -63,6 +63,7 @@ class Context:
     terms: int = 1
     floors: float = limits.KERNEL_FLOORS
     rounded_constants: bool = False
+    constants_share: float = 1  # of the floor that they cost, if their type is wider than the run's
     weights_floor: Norms | None = None  # how far rounding the module's weights alone moves it
     partly_upcasted: bool = False
     update_units: float = 0  # what one side's rounded settings cost, in units of the change
@@ -201,7 +202,7 @@ def _judge_formula(
     if context.rounded_constants:
         plausible = floor.at_most(size * (limits.PLAUSIBLE_UNITS * limits.FLOAT32))
         plausible = plausible.at_least(context.weights_floor or size * context.precision)
-        drawn = drawn.at_least(plausible * limits.CONSTANT_FLOORS)
+        drawn = drawn.at_least(plausible * limits.CONSTANT_FLOORS * context.constants_share)
     ruling = replace(ruling, formula_error=gap.relative, formula_line=ratio(drawn.rms, size.rms))
     if not gap.misplaced and gap.error.times(drawn) <= 1:
         return ruling

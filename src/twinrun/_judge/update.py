@@ -54,6 +54,14 @@ def judge_update(sample: Sample, before: Array | None, context: Context) -> Ruli
     )
 
 
+def share_of_change(candidate: Array, reference: Array, before: Array | None) -> float | None:
+    """Give an update's error as a share of what the reference's has changed."""
+    if before is None or not (is_float(reference.dtype) and before.shape == candidate.shape):
+        return None
+    error, change = distance(candidate, reference).error.rms, distance(reference, before).error.rms
+    return error / change if error and change else None
+
+
 def judge_update_alone(sample: Sample, before: Array | None, context: Context) -> Ruling:
     """Judge an update without float64: the reference's own result stands for the exact one."""
     if not is_float(sample.reference.dtype):

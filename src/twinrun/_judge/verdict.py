@@ -24,6 +24,7 @@ ONLY_ROUNDING = "rounding explains every difference"
 SAME_MATHEMATICS = f"the same mathematics, and {ONLY_ROUNDING}"
 NO_FURTHER = "the comparison could go no further"
 OTHERS_AGREE = "all the others agree"
+OTHERS_AGREE_IN_LOCKSTEP = f"{OTHERS_AGREE}, given the same inputs"
 
 
 @dataclass(frozen=True)

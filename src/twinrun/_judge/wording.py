@@ -31,7 +31,8 @@ def how_far(what: str, candidate: Array, reference: Array, ruling: Ruling) -> st
     text = f"{what} is off by {error:.1e} of its size"
     if ruling.floors and 1.5 <= ruling.floors < 1e15:
         times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
-        text += f", {times} times what rounding explains"
+        text += f": {times} noise floors"
+        text += f", where rounding gives up to {ruling.allowed:,.0f}" if ruling.allowed else ""
     return text
 
 

@@ -9,7 +9,19 @@ from twinrun._messages import Note
 from twinrun._report import Report, Verdict, count
 from twinrun._secrets import masked
 
-_LIBRARIES = ("torch", "paddle", "nnabla", "onnx", "onnxruntime", "transformers", "numpy")
+_LIBRARIES = (
+    "torch",
+    "paddle",
+    "nnabla",
+    "jax",
+    "flax",
+    "equinox",
+    "optax",
+    "onnx",
+    "onnxruntime",
+    "transformers",
+    "numpy",
+)
 _WORST_FIRST = (Verdict.DIVERGED, Verdict.INCONCLUSIVE, Verdict.ROUNDING, Verdict.IDENTICAL)
 _TITLES = {
     Verdict.IDENTICAL: "The two runs agree, bit for bit",
@@ -47,6 +59,12 @@ class Document:
         verdicts = {report.verdict for report in self.reports}
         verdicts |= {Verdict.INCONCLUSIVE} if self.cut_short or not verdicts else set()
         return next(verdict for verdict in _WORST_FIRST if verdict in verdicts)
+
+    @property
+    def commands(self) -> str:
+        """All that makes it again from nothing: a trace's recording comes first."""
+        recordings = (report.detail.recorded_by for report in self.reports if report.detail)
+        return masked("\n".join(filter(None, [*dict.fromkeys(recordings), self.command])))
 
     @property
     def worst_first(self) -> list[Report]:

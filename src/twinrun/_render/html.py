@@ -16,7 +16,17 @@ from twinrun._render.json import compact
 from twinrun._render.terminal import harmless
 from twinrun._report import Report
 
-_SCRIPTS = ("model", "drawing", "layers", "losses", "tree", "closeup", "inspector", "main")
+_SCRIPTS = (
+    "model",
+    "drawing",
+    "layers",
+    "losses",
+    "tokens",
+    "tree",
+    "closeup",
+    "inspector",
+    "main",
+)
 _NOTEBOOK_HEIGHT = 640
 
 
@@ -29,6 +39,7 @@ def to_html(document: Document) -> str:
             "detail": report.detail,
             "verdict": report.verdict,
             "findings": [(f.phase, f.where, f.tensor) for f in report.findings],
+            "crashed": any(f.exception for f in report.findings),
         }
         for report in reports
     ]

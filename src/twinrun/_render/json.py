@@ -107,5 +107,6 @@ def _holds_together(detail: Detail) -> bool:
         and all(OUTSIDE <= row.module < len(detail.modules) for row in detail.rows)
         and all(row.phase in phases and marks.issuperset(row.marks) for row in detail.rows)
         and all(len(row.marks) == len(detail.columns) for row in detail.rows)
+        and all(0 <= row < len(detail.rows) for row, _ in detail.missing)
         and all(0 <= close_up.row < len(detail.rows) for close_up in detail.close_ups)
     )

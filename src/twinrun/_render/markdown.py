@@ -25,7 +25,7 @@ def to_markdown(document: Document) -> str:
     if skipped := [f"{skipped.candidate}: {skipped.reason}" for skipped in document.skipped]:
         parts.append(_folded(f"{count(len(skipped), 'variant')} skipped", "\n".join(skipped)))
     versions = ", ".join(f"{name} {value}" for name, value in document.environment.items())
-    if origin := "\n".join(filter(None, [document.command, versions and f"# {versions}"])):
+    if origin := "\n".join(filter(None, [document.commands, versions and f"# {versions}"])):
         parts.append(_folded("To run it again", origin))
     text = ""
     for part in parts:

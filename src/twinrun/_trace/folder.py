@@ -44,6 +44,7 @@ class Header:
     ranks: int = 1
     rank: int | None = None  # of the part in this folder; None in the folder that holds the parts
     run: str = ""  # the same in all parts of one recording
+    command: str = ""  # that recorded it, with its secrets masked
 
 
 def _own_files(folder: Path) -> list[Path]:
@@ -109,6 +110,7 @@ def _manifest(
             if header.ranks > 1
             else {}
         ),
+        **({"command": header.command} if header.command else {}),
         "logged": logged,
         "steps": steps,
         **({"final": final} if final else {}),
@@ -296,6 +298,7 @@ class Reader:
             typed(int, data.get("ranks", 1)),
             None if data.get("rank") is None else typed(int, data["rank"]),
             typed(str, data.get("run", "")),
+            typed(str, data.get("command", "")),
         )
         if not 1 <= self.header.ranks <= MOST_RANKS:
             raise ValueError

@@ -184,7 +184,7 @@ def _single(name: str, path: Path) -> File:
     lower = path.name.lower()
     if _OF_WEIGHTS.fullmatch(lower) or not path.exists():
         return _file(name, Content.WEIGHTS, [path], partial(open_file, path))
-    if lower.endswith(".json"):
+    if lower.endswith(".json") or orbax.is_json(path):
         return _file(name, Content.SETTINGS, [path], partial(_open_settings, path))
     if not lower.endswith(_OF_OTHER_FILES) and os.access(path, os.R_OK) and opener_of(path):
         return _file(name, Content.WEIGHTS, [path], partial(_open_if_possible, path))

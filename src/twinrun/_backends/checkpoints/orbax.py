@@ -1,6 +1,7 @@
 """The folders of Orbax, whose arrays TensorStore reads. Neither Orbax nor JAX is needed."""
 
 import json
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +28,32 @@ def open_orbax(path: Path) -> Weights:
     """Open a checkpoint by its `_METADATA`."""
     require(path, "tensorstore")
     with reading(path):
-        about, weights = json.loads(path.read_bytes()), Weights(layout="Flax")
+        about, tree = json.loads(path.read_bytes()), dict[str, Any]()
         for leaf in about["tree_metadata"].values():
-            stored, kind = (
-                ".".join(key["key"] for key in leaf["key_metadata"]),
-                leaf["value_metadata"],
-            )
-            name = stored.removesuffix(".value")  # the box around each of NNX's variables
+            keys, kind = [key["key"] for key in leaf["key_metadata"]], leaf["value_metadata"]
             if kind["value_type"] == "string":
-                texts = json.loads(path.with_name("_strings.json").read_bytes())
-                add_tree(weights, path, {name: texts[stored]}, lambda value: value)
-            elif not kind["skip_deserialize"]:
-                weights.add(name, Entry(lazily(path.parent, _array, path, stored, about)))
-        if custom := about.get("custom_metadata"):
-            add_tree(weights, path, {"custom_metadata": custom}, lambda value: value)
+                value = json.loads(path.with_name("_strings.json").read_bytes())[".".join(keys)]
+            elif kind["skip_deserialize"]:
+                continue
+            else:
+                value = Entry(lazily(path.parent, _array, path, ".".join(keys), about))
+            reduce(lambda node, key: node.setdefault(key, {}), keys[:-1], tree)[keys[-1]] = value
+        tree |= {name: about[name] for name in ["custom_metadata"] if about.get(name)}
+        add_tree(weights := Weights(layout="Flax"), path, _unboxed(tree), lambda value: value)
     return weights
+
+
+def _unboxed(tree: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the box around each of NNX's variables."""
+    inner = {k: _unboxed(node) if isinstance(node, dict) else node for k, node in tree.items()}
+    return {
+        k: n["value"] if isinstance(n, dict) and [*n] == ["value"] else n for k, n in inner.items()
+    }
+
+
+def is_json(path: Path) -> bool:
+    """Whether it is what `JsonSave` writes."""
+    return path.name == "metadata" and (path.parent.parent / "_CHECKPOINT_METADATA").is_file()
 
 
 def _array(path: Path, name: str, about: dict[str, Any]) -> Array:

@@ -28,7 +28,7 @@ class Loaded:
     """A case, with the settings that it gives `jax.config`, which must not reach the other side."""
 
     def __init__(self, opening: Opening) -> None:
-        self.opening, self._config = opening, dict[str, Any]()
+        self.opening, self._config = opening, dict[str, Any](jax_traceback_filtering="off")
         self.name = str(opening.source) if isinstance(opening.source, Path) else opening.role
         with self.configured():
             self.code = CaseFunctions(opening, "jax", hidden=tracing.FOLDER)
@@ -86,6 +86,7 @@ class Loaded:
             return None
         with self.configured(), self.code.running(0):
             made = self.code.call(Phase.STATE, None, self.case.optimizer, model.weights)
+            made = getattr(made, "gradient_transformation", lambda: made)()  # as of MultiSteps
             if not (isinstance(made, tuple) and hasattr(made, "init") and hasattr(made, "update")):
                 raise UsageError(
                     f"{self.name}: optimizer(params) returned {cases.describe(made)}. Return a "

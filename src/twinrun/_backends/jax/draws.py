@@ -1,5 +1,7 @@
 """Random numbers that the other side can be given too, whatever keys it passes around."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -9,7 +11,7 @@ from twinrun._backends.jax.marks import Lineage
 from twinrun._backends.jax.precision import Types
 from twinrun._backends.shared import draws
 from twinrun._backends.shared.patching import patched
-from twinrun._side import Call, Draw, Hook
+from twinrun._side import Array, Call, Draw, Hook
 from twinrun._trace.store import digest
 
 _AS_IN_PYTORCH = ("_bernoulli", "_uniform", "_normal", "_normal_real")
@@ -35,6 +37,7 @@ class Draws(Interpreter):
         self.seeds, self.unshared = set[int](), set[str | None]()
         self.call: Call | None = None
         self._chosen: Draw | None = None
+        self._rows = np.zeros(1, int)
         self._function = self._before = ""  # the one that runs, and its latest primitive
 
     def draw(self, equation: JaxprEqn, operands: Values, lineage: Lineage) -> Values:
@@ -48,7 +51,15 @@ class Draws(Interpreter):
         is_fresh = self._takes_others and seed not in self.seeds
         self.seeds.add(seed)
         self._chosen = self._hook.draw(self.call, Draw(seed, made.shape), is_fresh)
-        return [draws.numbers(self._chosen, made.shape, draws.bits).astype(made.dtype)]
+        rows = key.reshape(-1, key.shape[-1])
+        _, firsts, groups = np.unique(rows, True, True, axis=0)
+        self._rows = firsts[groups.ravel()]
+        return [self._numbers(self._chosen, made, draws.bits)]
+
+    def _numbers(self, draw: Draw, like: Any, fill: Any) -> Array:
+        """Under `vmap`, the rows that have one key get the same numbers."""
+        found = draws.numbers(draw, like.shape, fill).reshape(len(self._rows), -1)
+        return found[self._rows].reshape(like.shape).astype(like.dtype)
 
     def primitive(self, equation: JaxprEqn, operands: Values) -> Values:
         """Put the shared numbers in where JAX has made its own of the bits."""
@@ -56,4 +67,4 @@ class Draws(Interpreter):
         fill = _LAST_STEPS.get((self._function, before, self._before))
         if not (fill and self._chosen):
             return super().primitive(equation, operands)
-        return [draws.numbers(self._chosen, made.shape, fill).astype(made.dtype)]
+        return [self._numbers(self._chosen, made, fill)]

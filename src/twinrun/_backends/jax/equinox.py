@@ -66,6 +66,7 @@ class Equinox:
     def apply(
         self, weights: Tree, state: dict[str, Any], key: Any, marker: Marker, inputs: Arguments
     ) -> tuple[Any, Tree, dict[str, Any]]:
+        eqx.clear_caches()  # its rotary tables are cached by their size, whatever their base
         made, (args, kwargs) = self.rebuilt(weights, state), inputs
         model, held = (made, None) if self._start is None else made
         modules = {path: module for path, module in _walk(model) if path in self.modules}

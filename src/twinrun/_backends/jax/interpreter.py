@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from twinrun._backends.jax import in_numpy, pallas
+from twinrun._backends.jax import in_numpy, private
 from twinrun._backends.jax.marks import MARKS, Lineage, lineage_of
 from twinrun._backends.jax.precision import Types
 
@@ -133,7 +133,7 @@ class Interpreter:
         elif name in CALLS:
             body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             made = self.run(body, operands, lineage)
-        elif self.types != Types() and (kernel := pallas.body_of(equation)):
+        elif self.types != Types() and (kernel := private.kernel_of(equation)):
             made = self.run(kernel, operands, lineage)
         elif name in FLOWS:
             made = getattr(self, f"_{name}")(operands, lineage, **equation.params)

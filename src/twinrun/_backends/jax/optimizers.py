@@ -1,6 +1,7 @@
 """An Optax transformation: its state by weight, its settings, and its update as a jaxpr."""
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -27,7 +28,12 @@ _SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
 _CLIPS = ("clip", "clip_by_global_norm")
 _SCALES = ("scale", "scale_by_schedule")
 _DECAY, _ADAM = "add_decayed_weights", "scale_by_adam"
+_CHOICES = {"select_n", "clamp", "max", "min", "cond"}
 _DECADES = [0, *(10**power for power in range(1, 7))]  # of steps, over which rates are compared
+
+
+def _short(value: object) -> str:
+    return digest_of_bytes(repr(value).encode()).hex()[:6]
 
 
 def _held(function: Any) -> dict[str, Any]:
@@ -155,27 +161,39 @@ class Optax:
         found |= {"betas": (settings["b1"], settings["b2"])} if "b1" in settings else {}
         found |= {"lr": -settings["step_size"]} if "step_size" in settings else {}
         found |= {"weight_decay": 0.0} if settings and _DECAY not in core else {}
+        found |= {"amsgrad": False} if "b1" in settings else {}
         found.pop("", None)
         return Optimizer(kind, kind, self._code, found)
 
     @cached_property
+    def _equations(self) -> list[Any]:
+        outer = self.update.closed.jaxpr.eqns
+        return [each for equation in outer for each in (equation, *inside(equation))]
+
+    @cached_property
     def _code(self) -> tuple[str, tuple[float, ...]]:
         """A digest of its update's primitives, and the numbers that are written into them."""
-        outer = self.update.closed.jaxpr.eqns
-        equations = [each for equation in outer for each in (equation, *inside(equation))]
-        written = (v.val for e in equations for v in e.invars if isinstance(v, Literal))
+        written = (v.val for e in self._equations for v in e.invars if isinstance(v, Literal))
         numbers = dict.fromkeys(float(value) for value in written if not np.ndim(value))
-        names = " ".join(equation.primitive.name for equation in equations)
-        return digest_of_bytes(names.encode()).hex()[:8], tuple(numbers)
+        return _short([equation.primitive.name for equation in self._equations]), tuple(numbers)
+
+    @property
+    def _thresholds(self) -> str:
+        """Name an update in which some code may act only later, whatever weights it has."""
+        of_arrays = (e.primitive.name for e in self._equations if e.outvars[0].aval.shape)
+        if not _CHOICES & {*(names := dict.fromkeys(of_arrays))}:
+            return "none"
+        return f"of the form {_short([*names, *self._code[1]])}"
 
     @cached_property
     def schedule(self) -> dict[str, object]:
         """What may set it apart from another only after the steps that are checked."""
         found: dict[str, object] = {}
         if not self._ported:
-            found[f"{WRITTEN} {self._code[0]}"] = self._code[1]
+            found[f"{WRITTEN} {self._code[0]}"] = _short(self._code[1])
+            found["clipping or skipping"] = self._thresholds
         if self._rates:
-            rates = self._rates_at(np.arange(_DECADES[-1]))
+            rates = self.rates_at(np.arange(_DECADES[-1]))
         elif "lr" in self._described.settings and not self._ported:
             rates = np.full(_DECADES[-1], self._described.settings["lr"])
         else:
@@ -189,12 +207,19 @@ class Optax:
         counts = [value for entry, value in state.items() if paths.last(entry.slot) == "count"]
         if not (found.settings and self._rates and counts):
             return found
-        (rate,) = self._rates_at(np.reshape(counts[-1], 1))
+        (rate,) = self.rates_at(np.reshape(counts[-1], 1))
         return replace(found, settings={**found.settings, "lr": float(rate)})
 
-    def _rates_at(self, counts: Any) -> Any:
-        """Work them out in float64, since a schedule's own rounding is no other setting."""
+    def rates_at(self, counts: Any) -> Any:
+        """Give the scheduled rates, in float64: a schedule's own rounding is no other setting."""
+        if not self._rates:
+            return None
+        scales = [_held(step)["step_size"] for step in self._steps if _name(step) == _SCALES[0]]
+
+        def rate(count: Any) -> Any:
+            return -math.prod([*(each(count) for each in self._rates), *scales])
+
         with jax.enable_x64(False):
-            program = tracing.trace(jax.vmap(self._rates[0]), counts := counts.astype(np.int32))
+            program = tracing.trace(jax.vmap(rate), counts := counts.astype(np.int32))
         with (types := Types(FLOATS)).active():
-            return -np.asarray(Interpreter(types).run(program.closed, [counts])[0])
+            return np.asarray(Interpreter(types).run(program.closed, [counts])[0])

@@ -1,7 +1,7 @@
 """One JAX case, run one way."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -161,6 +161,8 @@ class JaxSide:
             compiles=self._compiles,
             function=self._is_function,
             rounds_settings=True,
+            rounds_constants=True,
+            has_shared_keys=any(self._seeds.values()),
             library=self._model.library + ", stacked" * bool(self.stacks),
             variables=self._loaded.code.variables,
         )
@@ -265,7 +267,7 @@ class JaxSide:
     def run(self, step: int, state: Snapshot, batch: Snapshot, plan: Plan, hook: Hook) -> Run:
         types = Types(self._upcast | (plan.upcast & FLOATS), plan.round_to)
         # Beside an engine both sides pass the same keys, and JAX draws for itself.
-        is_shared = self._opening.with_engine is None
+        is_shared = self._opening.with_engine is None and self._opening.shares_draws
         draws = Draws(hook, not self._opening.exact) if is_shared else None
         held = self._restored(state, types), self._optimizer, self._buffers, self._biased
         taken, split = Step(StepContext(hook, plan), types, *held, draws, self.engine), []
@@ -313,6 +315,13 @@ class JaxSide:
         held = self._model, self._optimizer, self._restored(state, Types())
         with self._active(0):
             return saving.save(self._loaded, *held, checkpoint)
+
+    def rates(self, steps: int) -> Iterable[float]:
+        if self._optimizer is None:
+            return ()
+        with self._active(0):
+            found = self._optimizer.rates_at(np.arange(steps))
+        return () if found is None else found.tolist()
 
     def helpers(self, state: Snapshot) -> Mapping[str, Mapping[str, object]]:
         return {OPTIMIZER: {"kind": "the optimizer"}}

@@ -11,6 +11,7 @@ from twinrun._backends.jax.draws import Draws
 from twinrun._backends.jax.engine import Xla
 from twinrun._backends.jax.hooking import Hooked, given, shown
 from twinrun._backends.jax.interpreter import Interpreter
+from twinrun._backends.jax.marks import is_key
 from twinrun._backends.jax.optimizers import Optax
 from twinrun._backends.jax.precision import Types
 from twinrun._backends.jax.tracing import Given, Program
@@ -66,6 +67,9 @@ class Step:
             for name, weight in state.weights.items() if plan.shows_weights else ():
                 self._show(Site(Role.WEIGHT, name, number), {"": weight})
             found = self._forward_and_back(part)
+            sown = {
+                n: x for n, x in found["state"].items() if n not in state.other and not is_key(x)
+            }
             losses += [shown(found["loss"])] if "loss" in found else []
             for name, weight in state.weights.items() if "gradients" in found else ():
                 is_idle = name in part.program.without_gradient
@@ -81,7 +85,8 @@ class Step:
         if gradients:
             self._update(gradients, np.asarray(loss, self.types.wider(np.dtype(np.float32))))
         weights = state.weights if plan.update or not self.optimizer else {}
-        for name, tensor in (weights | {name: state.other[name] for name in self.buffers}).items():
+        buffers = {name: state.other[name] for name in self.buffers}
+        for name, tensor in (weights | buffers | (sown if len(parts) == 1 else {})).items():
             self._show(Site(Role.FINAL, name), {"": tensor})
 
     def _gradient(self, site: Site, gradient: Any, weight: Any) -> Any:

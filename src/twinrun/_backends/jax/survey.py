@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from twinrun._backends.jax import interpreter, pallas
+from twinrun._backends.jax import interpreter, private
 from twinrun._backends.jax.marks import MARKS, Lineage, lineage_of
 from twinrun._backends.jax.precision import as_written, is_float
 from twinrun._backends.jax.variants import RECOMPUTED
@@ -52,7 +52,7 @@ class Survey:
             self.observed.update([RECOMPUTED] * bool(equation.params.get("differentiated")))
             if interpreter.draws(equation):
                 stats.drew = True
-            elif kernel := pallas.body_of(equation):
+            elif kernel := private.kernel_of(equation):
                 self._add(kernel.jaxpr, _tables(kernel), lineage, is_backward)
             elif name in (*interpreter.CALLS, *interpreter.FLOWS):
                 closed = [*equation.params.values(), *equation.params.get("branches", ())]
@@ -97,7 +97,7 @@ def _constant(variable: Any, tables: dict[Any, object]) -> object:
     if value.ndim:
         return rounded_content(value)
     number, is_exact = as_written(value[()])
-    return None if is_exact else number
+    return None if is_exact else number if value.itemsize > 2 else (value.dtype.name, number)
 
 
 def _terms(equation: JaxprEqn) -> int:

@@ -1,6 +1,7 @@
 """Trace the model, the loss and the gradients of a step, on one batch or one part of it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,13 +12,14 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import partial_eval as pe
 
-from twinrun._backends.jax import functions, models
+from twinrun._backends.jax import functions, models, private
 from twinrun._backends.jax.marks import Called, Marker, marked_loss
 from twinrun._backends.jax.precision import is_float
 from twinrun._backends.jax.survey import Survey
 from twinrun._backends.shared import cases
 from twinrun._backends.shared.trees import Trees
 from twinrun._case import Case, function_of
+from twinrun._compare import paths
 from twinrun._errors import UsageError, user_traceback
 from twinrun._report import Phase
 from twinrun._side import Failed, Failure, Role
@@ -162,14 +164,17 @@ class Tracer:
             return found | {"gradients": gradients | {f"<{n}>": x for n, x in of_inputs.items()}}
 
         try:
-            with _SIDE((self, marker.is_shallow, marker.bridged)):
+            with _SIDE((self, marker.is_shallow, marker.bridged)), private.numbers_unrounded():
                 program = trace(step, *given.tree)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
             failed, path = marker.failed_in or (None, None)
             text, needs_values = user_traceback(error, (FOLDER,)), isinstance(error, _NEEDS_VALUES)
-            text += "\ntwinrun traces a step, as jax.jit does. Use lax.cond." * needs_values
+            text += (
+                "\ntwinrun traces a step, as jax.jit does. Use jax.numpy and lax.cond."
+                * needs_values
+            )
             failure = Failure(phase, path if failed is error else None, text, needs_values)
             raise Failed(failure) from None
         return replace(program, called=marker.called, is_shallow=marker.is_shallow)
@@ -185,6 +190,10 @@ class Tracer:
             output, after, changed = self.model.apply(tree, state, key, marker, given)
             before, named = models.by_name(tree), models.by_name(after).items()
             moved = {name: weight for name, weight in named if weight is not before[name]}
+            modules = {*self.model.modules, *marker.called}
+            changed = {
+                n if n in state else _as_attribute(n, modules): x for n, x in changed.items()
+            }
             return output, {"weights": moved, "state": changed}
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -200,6 +209,13 @@ class Tracer:
         function = function_of(self.case)
         pinned = [tree[0][place] for place in function.pinned] if function and tree else []
         return _cast(tree, self.cast, pinned) if self.cast else tree
+
+
+def _as_attribute(name: str, modules: Collection[str]) -> str:
+    """Name a value that a module has sown, as `router.aux[0]`."""
+    path = next(path for path in paths.outwards(name)[1:] if path in modules)
+    attribute, *rest = re.findall(r"[^.\[\]]+", name.removeprefix(f"{path}."))
+    return paths.join(path, attribute) + "".join(f"[{key}]" for key in rest)
 
 
 def _cast(tree: Any, dtype: Any, pinned: Any = ()) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -155,6 +155,15 @@ class TorchSide:
     @property
     def conventions(self) -> Mapping[str, Convention]:
         return describe.conventions(self._job.model)
+
+    def rates(self, steps: int) -> list[float]:
+        """Give the learning rates that its first scheduler would set, for a port's to meet."""
+        job, found = self._loaded.build(self._all_variants)[0], []
+        with self._active(), quietly(), suppress(Exception):  # it may end, or need a loss
+            for _ in range(steps):
+                found.append(float(job.schedulers[0].optimizer.param_groups[0]["lr"]))
+                job.schedulers[0].step()
+        return found
 
     def start(self, keep: Keep, anew: bool = False) -> Snapshot:
         if anew:

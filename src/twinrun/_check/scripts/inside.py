@@ -91,7 +91,14 @@ class _Observer:
         self._inner: Recording | Replaying
         if self.records:
             spike = order["spike"] and Path(order["spike"])
-            wanted = Wanted(Path(order["trace"]), order["first"], order["end"], self.light, spike)
+            wanted = Wanted(
+                Path(order["trace"]),
+                order["first"],
+                order["end"],
+                self.light,
+                spike,
+                order["recorded by"],
+            )
             self._inner = Recording(wanted, _say, self._tell_progress)
             return
         trace = Reader(Path(order["trace"]))

@@ -62,6 +62,7 @@ def record(
         "trace": str(path.resolve()),
         "light": wanted.light,
         "force": force,
+        "recorded by": wanted.command,
         "spike": wanted.spike and str(wanted.spike.resolve()),
     }
     order |= {"on workers": bool(workers), "timeout": timeout}

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,19 @@ def open_trace(path: Path) -> Reader:
 
 
 def _name(command: Sequence[str]) -> str:
-    name = shlex.join([Path(command[0]).name, *map(short_path, masked_words(command[1:]))])
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    """Shorten a long command. The script's name stays, and as much after it as fits."""
+    words = [Path(command[0]).name, *map(short_path, masked_words(command[1:]))]
+    if len(name := shlex.join(words)) <= _LONGEST_NAME:
+        return name
+    is_script = (word.endswith(".py") or before == "-m" for before, word in pairwise(words))
+    at = next((number for number, is_so in enumerate(is_script, 1) if is_so), 1)
+    at = next((n for n, word in enumerate(words[at:], at) if word.endswith(".py")), at)
+    start = shlex.join([words[0], *["..."] * (at > 1), *words[at : at + 1]])
+    name, most = (
+        f"{start} {shlex.join(words[at + 1 :])}".rstrip(),
+        max(_LONGEST_NAME, len(start) + 4),
+    )
+    return name if len(name) <= most else f"{name[: most - 3]}..."
 
 
 def replay(request: Replay, trace: Reader, **streams: Any) -> Report:

@@ -1,7 +1,6 @@
 """Rule on each matched tensor of a dump, and drop the matches that turn out to be wrong."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -17,10 +16,9 @@ from twinrun._judge import followed, limits
 from twinrun._judge.distance import distance, unit
 from twinrun._judge.quantized import as_calibrated, is_unlike_noise
 from twinrun._judge.ruling import GUILTY, Outcome, Ruling
-from twinrun._side import Array, Key, OperatorStats, Stored
+from twinrun._side import Array, Key, OperatorStats, Stored, is_recurrent
 
 _ROUTES = frozenset({"topk", "argmax", "sort"})
-_RECURRENT = re.compile("LSTM|GRU|RNN")
 _OPEN = Ruling(Outcome.UNDECIDED)
 
 
@@ -143,7 +141,7 @@ class Judge:
     def is_recurrent(self, item: Judged) -> bool:
         """Whether its layer may quantize a state of its own at each step, which is not modelled."""
         info = self.reference.runner.side.structure.modules.get(item.owner or "")
-        return bool(self.quantization and info and _RECURRENT.search(info.kind))
+        return bool(self.quantization and info and is_recurrent(info))
 
     def _settled(self, item: Judged, ruling: Ruling | None, plain: Recording) -> Judged:
         if item.identical:

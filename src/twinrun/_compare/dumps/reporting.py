@@ -24,7 +24,7 @@ from twinrun._judge.closeup import close_up
 from twinrun._judge.ruling import Outcome
 from twinrun._judge.verdict import (
     DIFFERENCES_IGNORED,
-    OTHERS_AGREE,
+    OTHERS_AGREE_IN_LOCKSTEP,
     UNSEEN_IGNORED,
     Evidence,
     Unseen,
@@ -106,7 +106,7 @@ class Reporting:
         has_computed = any(item.owner is not None for item in heeded)
         evidence = Evidence(
             findings=findings,
-            others=OTHERS_AGREE,
+            others=OTHERS_AGREE_IN_LOCKSTEP,
             doubts=[
                 words.doubt(i, self.judge) for i in heeded if i.ruling.outcome is Outcome.UNDECIDED
             ],
@@ -141,7 +141,8 @@ class Reporting:
                 entries.append(Entry(name, item.ruling, mark, size, partial(_look, item), named))
         table.add(self.judge.reference.step, equal, entries)
         modules = self.judge.reference.runner.side.structure.modules.items()
-        return table.detail((Module(p, info.kind, info.source) for p, info in modules), findings)
+        detail = table.detail((Module(p, info.kind, info.source) for p, info in modules), findings)
+        return replace(detail, quantized=bool(self.dump.quantization))
 
 
 def _look(item: Judged) -> CloseUp | None:

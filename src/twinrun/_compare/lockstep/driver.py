@@ -5,6 +5,7 @@ from functools import cache, cached_property, partial
 
 from twinrun._compare import paths
 from twinrun._compare.beside import Beside, Compared
+from twinrun._compare.blackbox.listed import Constants, constants_finding
 from twinrun._compare.lockstep import converted, given, operators, repacked, scores, stretches
 from twinrun._compare.lockstep.accuracy import Accuracy
 from twinrun._compare.lockstep.examine import Examination, Result
@@ -26,7 +27,7 @@ from twinrun._compare.tokens.stages import by_token, into_a_decoding_loop, surve
 from twinrun._errors import CannotRun, NoEffect
 from twinrun._judge import limits
 from twinrun._judge.ruling import GUILTY, Outcome
-from twinrun._judge.verdict import Unseen
+from twinrun._judge.verdict import OTHERS_AGREE_IN_LOCKSTEP, Unseen
 from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
 from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
@@ -39,6 +40,7 @@ class SplitReference(Exception):
 
 class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
+    _others_agree = OTHERS_AGREE_IN_LOCKSTEP
     _tries_hashes = True
     _converted: frozenset[str] = frozenset()  # weights that the candidate keeps
     _skipped: int | None = None  # tensors with no twin, if the next step may go by hashes
@@ -223,9 +225,17 @@ class Lockstep(TwoSides):
         self._weigh(result)
         if stage.step == 0:
             self._gather_evidence(result)
+            self._compare_rounded_constants(result.trial)
         self._compare_generators(result.trial)
         self._advance(result.trial)
         self._compare_beside(stage.step, "after the step")
+
+    def _compare_rounded_constants(self, trial: Trial) -> None:
+        """Constants in 16 bits get so much room that another form of GELU would pass."""
+        rounds = self._reference.traits.rounds_constants or self._candidate.traits.rounds_constants
+        is_narrow = rounds and trial.precision > limits.FLOAT32 and not self._findings
+        if is_narrow and (changes := Constants(trial.stage, self._options.ignore).changes()):
+            self._add(constants_finding(trial.stage.step, changes))
 
     def _compare_generators(self, trial: Trial) -> None:
         """Find a side whose generator never moves on, which seeding each step anew would hide."""

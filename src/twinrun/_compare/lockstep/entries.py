@@ -1,4 +1,4 @@
-"""Write a step's tensors on the sheet that the report's page is drawn from."""
+"""Put a step's tensors in the table that the report's page is drawn from."""
 
 import math
 from collections.abc import Container, Sequence
@@ -12,10 +12,11 @@ from twinrun._compare.lockstep.faults import tensor_name
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.results_table import Entry, Name, ResultsTable
 from twinrun._compare.state import Given, distance_between
+from twinrun._compare.tokens.token_map import token_map
 from twinrun._detail import FAULT, IGNORED, UNDECIDED, CloseUp
 from twinrun._judge import limits
 from twinrun._judge.closeup import close_up
-from twinrun._judge.ruling import GUILTY, Outcome, Ruling
+from twinrun._judge.ruling import CLEARED, GUILTY, Outcome, Ruling
 from twinrun._report import Phase
 from twinrun._side import Role, Stored
 from twinrun._trace.trace import loaded
@@ -40,11 +41,13 @@ def write_given(
             look = partial(_look, reference, candidate)
             entries.append(Entry(name, ruling, None, math.prod(candidate.shape), look, first))
         else:
-            entries.append(Entry(name, Ruling(Outcome.PLAIN)))
+            entries.append(Entry(name, Ruling(Outcome.PLAIN), lacks=_lacks(reference, candidate)))
     table.add(step, equal, entries)
 
 
-def write_result(table: ResultsTable, result: Result, ignored: Sequence[Tensor]) -> None:
+def write_result(
+    table: ResultsTable, result: Result, ignored: Sequence[Tensor], has_own_batch: bool = True
+) -> None:
     trial = result.trial
     # A fault's tensors may have been given to another module, or have come from another trial.
     owners = {(t.phase, t.key): t.owner for t in trial.tensors}
@@ -69,10 +72,21 @@ def write_result(table: ResultsTable, result: Result, ignored: Sequence[Tensor])
         ruling = (
             replace(ruling, error=_error(reference, candidate)) if ruling.error is None else ruling
         )
-        entries.append(Entry(name, ruling, marks.get(identity), size, look, identity in named))
+        facts = marks.get(identity), size, look, identity in named, _lacks(reference, candidate)
+        entries.append(Entry(name, ruling, *facts))
+    if trial.stage.tokens and (table.tokens is None or (result.faults and not table.has_faults)):
+        table.tokens = token_map(trial)
     table.add(trial.stage.step, equal, entries)
-    if losses := (result.untouched and _losses(result.untouched)) or _losses(trial):
-        table.add_loss(trial.stage.step, *losses)
+    free = result.untouched and _losses(result.untouched)
+    if losses := free or _losses(trial):
+        # In lockstep its loss is made of the reference's outputs, which hides what they differ by.
+        early = (entry for entry in entries if entry.name.phase in (Phase.DATA, Phase.FORWARD))
+        is_own = free or all(e.ruling.outcome in CLEARED for e in early)
+        table.add_loss(trial.stage.step, losses[0], losses[1] if is_own and has_own_batch else None)
+
+
+def _lacks(reference: Stored | None, candidate: Stored | None) -> str | None:
+    return None if bool(reference) == bool(candidate) else "candidate" if reference else "reference"
 
 
 def _error(reference: Stored | None, candidate: Stored | None) -> float | None:

@@ -31,7 +31,13 @@ def explain(fault: Fault) -> Finding:
     finite = [
         x if x is not None and math.isfinite(x) else None for x in (ruling.error, ruling.floors)
     ]
-    details = [_size(fault, tensor), *_why(tensor, trial), *_clues(fault, tensor), *fault.remarks]
+    scaled = _scaled_update(tensor, trial)
+    details = [
+        scaled or _size(fault, tensor),
+        *_why(tensor, trial),
+        *_clues(fault, tensor),
+        *fault.remarks,
+    ]
     return Finding(
         step=trial.stage.step,
         phase=fault.phase,
@@ -39,7 +45,7 @@ def explain(fault: Fault) -> Finding:
         tensor=tensor_name(tensor),
         error=finite[0],
         floors=finite[1],
-        pattern=_pattern(tensor, trial),
+        pattern=None if scaled else _pattern(tensor, trial),
         settings=_settings(fault, tensor),
         details=tuple(details),
     )
@@ -79,6 +85,19 @@ def subject(tensor: Tensor) -> str:
 def _with_slot(side: str, slot: str) -> str:
     is_index = slot.replace(".", "").isdigit()
     return f"{side}[{slot.replace('.', '][')}]" if is_index else f"{side} {slot}"
+
+
+def _scaled_update(tensor: Tensor, trial: Trial) -> str | None:
+    """Word an update that is the reference's times a plain factor, as by another learning rate."""
+    is_weight = tensor.phase is Phase.UPDATE and not tensor.key.slot
+    before, arrays = trial.before_update(tensor.comparison) if is_weight else None, _arrays(tensor)
+    if before is None or arrays is None or {array.shape for array in arrays} != {before.shape}:
+        return None
+    factor = patterns.factor_between(*(array.astype(np.float64) - before for array in arrays))
+    if factor is None or (times := f"{factor:.3g}") == "1":
+        return None
+    words = {"2": "twice", "0.5": "half"}.get(times, f"{times} times")
+    return f"the update of {tensor.key.site.path} is {words} the reference's"
 
 
 def _size(fault: Fault, tensor: Tensor) -> str:
@@ -179,7 +198,9 @@ def _clues(fault: Fault, tensor: Tensor) -> list[str]:
     if fault.phase is Phase.FORWARD:
         clues += _changed_inputs(fault) + _dead_rows(tensor, trial)
         drew = not trial.stage.taped and all(stats[fault.owner].drew for stats in trial.stats)
-        if drew and not _settings(fault, tensor):
+        if drew and trial.stage.candidate.side.traits.exact:
+            clues.append("it draws random numbers: was the state of its generator restored?")
+        elif drew and not _settings(fault, tensor):
             clues.append(
                 "it draws random numbers, and both sides got the same; if they make their masks "
                 "of them in different ways, compare with the noise switched off"

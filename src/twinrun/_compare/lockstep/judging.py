@@ -15,7 +15,7 @@ from twinrun._compare.state import Given, distance_between
 from twinrun._judge import limits
 from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, judge, judge_by_units
 from twinrun._judge.taped import judge_compiled, without_stale, without_stale_twin
-from twinrun._judge.update import judge_update
+from twinrun._judge.update import judge_update, share_of_change
 from twinrun._report import Phase
 from twinrun._side import VALUE_OF, Role
 from twinrun._trace.store import Store
@@ -151,7 +151,8 @@ def _rule(
     trial.stage.progress("judging")
     tensor = replace(tensor, wide=(exact, twin))
     if trial.has_other_settings(tensor):
-        return replace(tensor, ruling=Ruling(Outcome.PLAIN))
+        error = share_of_change(candidate.load(), reference.load(), trial.before_update(comparison))
+        return replace(tensor, ruling=Ruling(Outcome.PLAIN, error))
     if comparison.identical and (not exact or not twin or exact.digest == twin.digest):
         return tensor
     sample = Sample(
@@ -200,14 +201,21 @@ def _context(trial: Trial, tensor: Tensor, wide: Float64Runs, floors: float) -> 
     owners = _makers(trial, tensor, wide)
     reference, candidate = ([side[owner] for owner in owners] for side in wide.stats)
     context = trial.plain_context(tensor, floors)
-    constants = context.rounded_constants
+    constants, share = context.rounded_constants, 1.0
     if tensor.phase is not Phase.UPDATE:
-        constants = any(
-            a.constants != b.constants for a, b in zip(reference, candidate, strict=True)
-        )
-        constants |= not trial.with_converted_weights.isdisjoint(owners)
+        lone = [
+            c for a, b in zip(reference, candidate, strict=True) for c in a.constants ^ b.constants
+        ]
+        is_converted = not trial.with_converted_weights.isdisjoint(owners)
+        constants = bool(lone) or is_converted
+        # A number is known to float32's accuracy, where a table may be in 16 bits.
+        are_numbers = not is_converted and all(isinstance(each, float) for each in lone)
+        if are_numbers and trial.stage.candidate.side.traits.rounds_constants:
+            share = min(limits.FLOAT32 / context.precision, 1)
     partly = any(stats.not_upcasted for stats in (*reference, *candidate))
-    return replace(context, rounded_constants=constants, partly_upcasted=partly)
+    return replace(
+        context, rounded_constants=constants, constants_share=share, partly_upcasted=partly
+    )
 
 
 def rule_on_absence(comparison: Comparison) -> Ruling:

@@ -40,6 +40,9 @@ class Tally:
         self._lists: dict[Message, list[str]] = {}
         self._notes: list[Message] = []
         self._upcasts = True
+        self._other_batch: int | None = (
+            None  # the latest step at which the candidate's was replaced
+        )
         self._rates: tuple[set[object], set[object]] = set(), set()  # each side's, by step
         self._blamed: set[str | None] = set()
         self.lost_updates, self._logits = LostUpdates(), LogProbabilities()
@@ -58,6 +61,8 @@ class Tally:
         self.identical += sum(g.identical for g in given)
         self.bits_differ |= not all(g.identical for g in given)
         self._phases |= {phase} if given else set()
+        if phase is Phase.DATA and not all(g.agrees() for g in given if g.fits):
+            self._other_batch = step
         return given
 
     def add_counts(self, coverage: Coverage, bits_differ: bool) -> None:
@@ -73,7 +78,7 @@ class Tally:
 
     def add_step(self, result: Result) -> None:
         ignored = [t for t in result.trial.tensors if is_ignored(t, self._ignore)]
-        write_result(self.table, result, ignored)
+        write_result(self.table, result, ignored, self._other_batch != result.trial.stage.step)
         self.count_step(result)
 
     def count_step(self, result: Result) -> None:

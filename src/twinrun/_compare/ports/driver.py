@@ -17,19 +17,22 @@ from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.pairing import Model, Pairing
+from twinrun._compare.ports import schedules
 from twinrun._compare.ports.layouts import PortCalls, WithBatchLayout
 from twinrun._compare.ports.matching import pair_across
-from twinrun._compare.sides import Options
+from twinrun._compare.sides import Options, Stop
 from twinrun._judge import limits
 from twinrun._judge.distance import is_near
-from twinrun._judge.verdict import undecidable
+from twinrun._judge.verdict import Unseen, undecidable
 from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
 from twinrun._report import Finding, Phase, Report, count, module_name, notes_of, some, with_notes
-from twinrun._side import Entry, Shape, Snapshot
+from twinrun._side import Entry, Shape, Snapshot, is_recurrent
 
 # The starting state of the reference and of the port, when they are built from another seed.
 Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
+
+_MOST_STEPS = 100_000  # of two schedules that are compared
 
 
 class Ported(Lockstep):
@@ -99,6 +102,7 @@ class Ported(Lockstep):
                 )
             )
         elif learnt := self._without_tables(learnt):
+            self._require_paired_cells()
             copied = {id(tensor) for tensor in learnt}
             paired = [tensor for tensor in paired if id(tensor) not in copied]
             self._notes.append(
@@ -111,6 +115,32 @@ class Ported(Lockstep):
         for finding in given.state_findings(wrong):
             self._add(finding)
         self._compare_tying(0)
+
+    def _require_paired_cells(self) -> None:
+        """Each framework packs the gates of a recurrent cell in its own way."""
+        sides = zip((self._reference, self._candidate), self._unpaired.weights(), strict=True)
+        modules = ((name, side.structure.modules) for side, names in sides for name in names)
+        of_cells = [
+            name
+            for name, known in modules
+            if any(is_recurrent(known[path]) for path in paths.outwards(name) if path in known)
+        ]
+        if of_cells:
+            raise Stop(
+                Reason.UNPAIRED_WEIGHTS(
+                    f"a recurrent layer's weights could not be copied to the port: {some(of_cells)}"
+                    "\nConvert all the weights in the port's model()."
+                )
+            )
+
+    def _not_run(self) -> Iterator[Unseen]:
+        yield from super()._not_run()
+        sides = (getattr(side, "rates", None) for side in (self._reference, self._candidate))
+        is_open = all(self._schedules()) and not self._findings
+        rates = [each(_MOST_STEPS) if each and is_open else () for each in sides]
+        if parting := schedules.parting(*rates):
+            why = "the rates part at step {:,}: {:.6g} in the reference, {:.6g} in the candidate"
+            yield Unseen("scheduler", why.format(*parting))
 
     def _without_tables(self, learnt: list[state.Given]) -> list[state.Given]:
         """A frozen weight that each side fills without drawing is part of its formula."""

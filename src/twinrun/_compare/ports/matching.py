@@ -128,7 +128,11 @@ def _translated(
     judged = all(link.judged for link in links)
     conventions = convention, *(piece.convention for piece in pieces)
     forms = {(len(c.names), c.axes, c.shape, c.flipped) for c in conventions}
-    if len(names) == len(forms) == 1 and not any(link.arrange for link in links):
+    if (
+        len(names) == len(forms) == 1
+        and not convention.shape
+        and not any(link.arrange for link in links)
+    ):
         return Link(names, judged=judged)
     back = partial(convention.from_common, shape=shape)
     return Link(names, partial(_arrange, links, reference, names, back), judged)

@@ -1,7 +1,7 @@
 """The judgement of all ranks together, from the trace and from what each wrote beside it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -31,6 +31,7 @@ from twinrun._compare.recorded.examine import TapedExamination
 from twinrun._compare.recorded.played import Played, Tape
 from twinrun._compare.recorded.unseeded import Unseeded
 from twinrun._compare.sides import Options, Stop
+from twinrun._detail import Holding
 from twinrun._judge import limits
 from twinrun._judge.verdict import Unseen
 from twinrun._messages import Note, Reason
@@ -116,7 +117,21 @@ class Together(Lockstep):
             self._doubts += [reason_of(report)] if report.verdict is Verdict.INCONCLUSIVE else []
             self._notes += notes_of(report)
             tally.add_counts(report.coverage, report.verdict is not Verdict.IDENTICAL)
-        return with_detail(self.conclusion(name), ranks=self._ranks)
+        told = (report.detail.replayed_with for report in of_ranks.values() if report.detail)
+        facts = {"holdings": tuple(self._holdings()), "replayed_with": next(told, {})}
+        return with_detail(self.conclusion(name), ranks=self._ranks, **facts)
+
+    def _holdings(self) -> Iterator[Holding]:
+        for rank, part in enumerate(self._traces[1].parts):
+            names = self._stages[1][rank].tensors if self._stages[1] else {}
+            weights = {n: t for n, t in part.header.structure.tensors.items() if t.is_weight}
+            layers = [paths.parent(names.get(name, name)) for name in weights] or [""]
+            shards = [
+                t.shard for t in weights.values() if t.shard and t.shard.shape != t.shard.whole
+            ]
+            axes = {a for s in shards for a, n in enumerate(s.shape) if n != s.whole[a]}
+            counts = len(weights) - len(shards), len(shards)
+            yield Holding(rank, layers[0], layers[-1], *counts, tuple(sorted(axes)))
 
     def _take(self, findings: Sequence[Finding]) -> None:
         """The ranks have named the modules already."""

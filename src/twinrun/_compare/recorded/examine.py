@@ -6,7 +6,7 @@ from functools import cached_property
 from twinrun._compare.lockstep.examine import Examination
 from twinrun._compare.lockstep.faults import Fault, Place
 from twinrun._compare.lockstep.flips import is_steady
-from twinrun._compare.lockstep.follower import Scope
+from twinrun._compare.lockstep.follower import UNTOUCHED_FORWARD, Scope
 from twinrun._compare.lockstep.judging import judge_trial
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._judge.ruling import GUILTY, Outcome
@@ -63,7 +63,8 @@ class TapedExamination(Examination):
             return super()._confirm_untouched(faults)
         if any(t.phase is Phase.DATA and t.ruling.outcome in GUILTY for t in self._result.judged):
             # The targets were not replaced along with the inputs.
-            steered = self._result.trial.follower.steered
+            steered, free = self._result.trial.follower.steered, self._try(UNTOUCHED_FORWARD)
+            self._result.untouched = None if free.run.failure else free  # for the script's own loss
             return [f for f in faults if f.phase not in _AFTER_TARGETS or (steered and f.owner)]
         return self._trace_to_outputs(faults)
 

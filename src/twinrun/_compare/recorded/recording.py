@@ -42,6 +42,7 @@ class Wanted:
     end: int | None  # None is every step
     light: bool
     spike: Path | None = None  # for the full step at which a light recording's loss spikes
+    command: str = ""  # of twinrun's, for a report to show
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class Progress:
 class Writing:
     """Writes one process's steps to its part of a trace."""
 
-    def __init__(self, folder: Path, script: Script, light: bool = False, origin: str = "") -> None:
+    def __init__(
+        self, folder: Path, script: Script, light: bool = False, origin: str = "", command: str = ""
+    ) -> None:
         self._folder, self._structure, team = folder, script.structure, script.team
         self._room = 0  # the size that the next step is taken to have
         self._open: tuple[Recorder, Snapshot, Mapping[str, Settings]] | None = None
@@ -66,7 +69,9 @@ class Writing:
             # The weights at the start, their gradients, and the weights afterwards.
             copies = 3 if script.trains else 1
             self._room = copies * sum(math.prod(s.shape) * s.dtype.itemsize for s in state)
-        header = Header(light, script.trains, origin, script.environment(), script.structure)
+        header = Header(
+            light, script.trains, origin, script.environment(), script.structure, command=command
+        )
         if team.size > 1:
             run = team.first_offer("recording", uuid.uuid4().hex) if team.has_group else ""
             header = replace(header, ranks=team.size, rank=team.rank, run=run)
@@ -135,7 +140,9 @@ class Recording:
         if self._progress.seen < self._wanted.first:
             return None
         first, wanted = self._writing is None, self._wanted
-        self._writing = self._writing or Writing(wanted.folder, script, wanted.light, self._origin)
+        self._writing = self._writing or Writing(
+            wanted.folder, script, wanted.light, self._origin, wanted.command
+        )
         # A frame keeps its callers' variables, so an average in a function is there at the exit.
         self._callers = inspect.currentframe() if wanted.light and script.trains else None
         if wanted.spike and script.trains and self._progress.spike is None:

@@ -13,7 +13,7 @@ from twinrun._compare.recorded.recording import Writing
 from twinrun._compare.sides import Options, Stop
 from twinrun._judge.verdict import inconclusive
 from twinrun._messages import Message, Note, Reason
-from twinrun._report import Report
+from twinrun._report import Report, with_detail
 from twinrun._script import NEXT_STEP, WHOLE, Fingerprint, Script, Steering, Taken
 from twinrun._side import BESIDE, Failure
 from twinrun._trace.folder import Reader
@@ -66,6 +66,7 @@ class Replaying:
         self._first, self._next = first, first or 0
         self._driver: Replayed | None = None
         self._view: View | None = None
+        self._environment: dict[str, str] = {}
         self.own_steps: Path | None = None  # where a rank writes its steps, to be judged later
         self._began = self.is_over = self._runs_on = False
         self._latest: Script | None = None  # until the state after the last step has been compared
@@ -129,7 +130,8 @@ class Replaying:
         driver = driver or Replayed(self._trace, script, first, self._options)
         if self._first:
             driver.note(Note.START_STEP(f"the script begins at step {self._first} of the trace"))
-        for note in changed_environment(self._trace.header.environment, script.environment()):
+        self._environment = dict(script.environment())
+        for note in changed_environment(self._trace.header.environment, self._environment):
             driver.note(note)
         return driver
 
@@ -170,4 +172,5 @@ class Replaying:
         assert self._driver
         self.is_over = over
         awaits = isinstance(self._driver, Following) and self._latest is not None
-        self._tell(Standing(self._driver.conclusion(self._name), self._next, over and not awaits))
+        report = with_detail(self._driver.conclusion(self._name), replayed_with=self._environment)
+        self._tell(Standing(report, self._next, over and not awaits))

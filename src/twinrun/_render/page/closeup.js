@@ -8,10 +8,9 @@ function closeUpParts(closeUp, width) {
     + `${counted(size, "element")} ${differing === 1 ? "differs" : "differ"}`
     + `${broken ? `, ${broken.toLocaleString("en")} by NaN or infinity` : ""}. Shape [${shape.join(", ")}], ${type}.`;
   return [
-    html("p", {}, words),
+    html("h3", {}, "The worst elements"), elements(closeUp.elements), html("p", {}, words),
     closeUp.profiles.length > 0 && [html("h3", {}, "Where the errors lie"), places(closeUp, width)],
     size > 1 && closeUp.histogram.length > 0 && [html("h3", {}, "How large they are"), histogram(closeUp.histogram, width)],
-    html("h3", {}, "The worst elements"), elements(closeUp.elements),
   ];
 }
 
@@ -79,7 +78,7 @@ function elements(worst) {
   const lines = worst.map(([place, ref, cand, error, wide]) => html("tr", {},
     html("th", { scope: "row" }, `[${place.join(", ")}]`), html("td", {}, ref),
     html("td", {}, fromFirstDifference(cand, ref)), html("td", {}, number(error)), exact && html("td", {}, wide)));
-  return html("div", { class: "wide" }, html("table", { id: "elements" },
+  return html("div", { class: "wide", tabindex: 0, role: "group", "aria-label": "The worst elements" }, html("table", { id: "elements" },
     html("thead", {}, html("tr", {}, heads.map((head) => html("th", { scope: "col" }, head)))), html("tbody", {}, lines)));
 }
 

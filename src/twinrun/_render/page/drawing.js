@@ -72,8 +72,8 @@ function legend(...items) {
   }));
 }
 
-function markLegend(mark) {
-  return [fate(mark).words, (strokes) => strokes.mark(shapeOf(mark), 9, 7)];
+function markLegend(mark, isGiven) {
+  return [fate(mark, isGiven).words, (strokes) => strokes.mark(shapeOf(mark), 9, 7)];
 }
 
 function rampLegend(words) {

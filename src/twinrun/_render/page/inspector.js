@@ -13,7 +13,9 @@ function drawInspector(view) {
     html("p", { class: "soft" }, [module.kind, module.source && `in the reference at ${module.source}`].filter(Boolean).join(", ")),
     rows.length ? [tensorTable(view, rows), tableNote(rows)] : html("p", {}, "No tensor of its own was compared."),
     row && html("h3", { id: "tensor" }, html("span", { class: "name" }, plain(row.whole)), ` (${row.phase})`),
-    row && html("p", {}, judgement(row)),
+    row && chosenStep(view, row),
+    row && html("p", {}, judgement(row), realLoss(view.model, row)),
+    row?.lacks && allMissing(view.model, row.lacks),
     row && stepList(view.model, row),
   ]);
   if (row?.closeUp) filled(holder, {}, closeUpParts(row.closeUp, holder.clientWidth - 32));
@@ -33,12 +35,12 @@ function tableNote(rows) {
 function tensorTable(view, rows) {
   const heads = ["tensor", "phase", "result", "floors"];
   const lines = rows.map((row) => {
-    const { sign, words, kind } = fate(row.mark);
+    const { sign, words, kind } = resultOf(row);
     const button = html("button", { type: "button" }, row.module === view.module ? row.short : plain(row.whole));
     button.addEventListener("click", () => view.select(view.module, row));
     return html("tr", { "aria-current": row === view.row ? "true" : undefined },
       html("th", { scope: "row" }, button, row.closeUp && html("span", { title: "its elements were kept" }, " ◆")),
-      html("td", {}, row.phase), html("td", { class: kind }, `${sign} ${row.mark === "o" ? "over the line" : words}`),
+      html("td", {}, row.phase), html("td", { class: kind }, `${sign} ${words}`),
       html("td", {}, row.mark === "=" ? "" : number(row.floors)));
   });
   return html("div", { class: "tensors" }, html("table", {},
@@ -46,12 +48,16 @@ function tensorTable(view, rows) {
 }
 
 function judgement(row) {
-  if (row.mark === "=") return "Its bits are equal at every step.";
+  if (row.lacks) return `Only the ${row.lacks === "candidate" ? "reference" : "candidate"} has it.`;
+  if (row.mark === "=") {
+    const when = row.marks.includes(" ") ? `at ${row.seenAt}. At the others it was not compared` : "at every step";
+    return `${row.isGiven ? "Given the same input, its" : "Its"} bits are equal ${when}.`;
+  }
   const known = (value) => (value ?? null) !== null;
   if (!known(row.step)) return "It could not be set beside the reference's. The finding says why.";
   if (row.closeUp?.not_finite) return `At step ${row.closeUp.step}, only one side has NaN or infinity in some places.`;
-  const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of its size` : row.error === 0 && known(row.floors) ? "has equal values" : "differs"}`];
-  if (row.floors) words.push(`, which is ${number(row.floors)} noise floors${row.line ? `; ${number(row.line)} are allowed` : ""}`);
+  const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of ${row.phase === "update" ? "the reference's change" : "its size"}` : row.error === 0 && known(row.floors) ? "has equal values" : "differs"}`];
+  if (row.floors) words.push(`, which is ${number(row.floors)} noise floors${row.line ? `, where rounding gives up to ${number(row.line)}` : ""}`);
   words.push(".");
   if (row.wideError === 0) words.push(" In float64 the two are equal.");
   else if (known(row.wideError)) words.push(` In float64 it is off by ${number(row.wideError)}, and the line is at ${number(row.wideLine)}.`);
@@ -63,11 +69,32 @@ function judgement(row) {
   return words.join("");
 }
 
+// Numbers are kept for one step of each tensor, which need not be the one that was chosen.
+function chosenStep({ model, column }, row) {
+  if (column === undefined) return null;
+  const [first, last] = model.columns[column];
+  const kept = row.closeUp?.step ?? row.step;
+  const whose = (kept ?? null) === null || (kept >= first && kept <= last) ? "" : ` The values below are of step ${kept}.`;
+  const { words } = fate(row.marks[column], row.isGiven);
+  return html("p", { id: "chosen-step" }, `Step${first === last ? "" : "s"} ${stepsOf([first, last])}: ${words}.${whose}`);
+}
+
+function realLoss(model, row) {
+  const widest = row.isGiven && row.mark === "=" && ["forward", "loss"].includes(row.phase) && widestGap(model);
+  return widest ? ` With nothing replaced, the loss at step ${widest[0]} is ${widest[1]} in the reference and ${widest[2]} in the candidate.` : "";
+}
+
+function allMissing({ rows }, side) {
+  const names = rows.filter((row) => row.lacks === side).map((row) => plain(row.whole));
+  return html("div", { id: "missing" }, html("h3", {}, `Missing in the ${side}: ${counted(names.length, "tensor")}`),
+    html("p", { class: "name" }, names.slice(0, 60).join(", "), names.length > 60 && " …"));
+}
+
 // Such as "Steps 0–4: rounding. Step 5: wrong."
 function stepList({ columns }, row) {
   const runs = [];
   [...row.marks].forEach((mark, n) => {
-    const { words } = fate(mark);
+    const { words } = fate(mark, row.isGiven);
     if (runs.at(-1)?.words === words) runs.at(-1).last = columns[n][1];
     else runs.push({ words, first: columns[n][0], last: columns[n][1] });
   });

@@ -5,14 +5,14 @@ const RIGHT = 10;
 const MEASURES = {
   floors: {
     name: "noise floors", value: (row) => row.floors, line: (row) => row.line,
-    about: "Each layer's worst tensor, in noise floors: how far the reference's own rounding moves it. Above the dashed line, rounding does not explain the error.",
+    about: "Each layer's worst tensor, in noise floors. Rounding gives errors up to the dashed line.",
   },
   wide: {
-    name: "in float64", value: (row) => row.wideError, line: (row) => row.wideLine,
+    name: "float64", value: (row) => row.wideError, line: (row) => row.wideLine,
     about: "Each layer's error when both sides run in float64, as a share of the tensor's size. Rounding vanishes there, so above the dashed line the mathematics differs.",
   },
   share: {
-    name: "share of its size", value: (row) => row.error, line: () => null,
+    name: "shares of their size", value: (row) => row.error, line: () => null,
     about: "Each layer's worst tensor, with its error as a share of its size.",
   },
 };
@@ -55,8 +55,8 @@ class LayerAxis {
     return svg("rect", { class: kind, y, height, width, "data-left": LEFT + (this.pitch - width) / 2, "data-pitch": this.pitch });
   }
 
-  // `rows` has the tensor that stands for each layer here, if it has one.
-  interactive(picture, rows, view) {
+  // `rows` has the tensor that stands for each layer here, if it has one. `choose` takes a click.
+  interactive(picture, rows, view, choose = (row) => view.select(row.module, row)) {
     const own = rows.filter(Boolean);
     picture.setAttribute("tabindex", 0);
     picture.setAttribute("role", "application");
@@ -69,7 +69,7 @@ class LayerAxis {
     };
     const tip = picture.appendChild(svg("title"));
     picture.addEventListener("pointermove", (event) => { tip.textContent = inWords(under(event)); });
-    picture.addEventListener("click", (event) => view.select(under(event).module, under(event)));
+    picture.addEventListener("click", (event) => choose(under(event), event));
     picture.addEventListener("keydown", (event) => {
       const at = view.module?.at ?? -1;
       const row = {
@@ -91,18 +91,19 @@ function moveCursors(module) {
 
 function inWords(row) {
   const size = row.floors ? `, ${number(row.floors)} noise floors` : "";
-  return `${plain(row.whole)}, ${row.phase}: ${fate(row.mark).words}${size}`;
+  return `${plain(row.whole)}, ${row.phase}: ${resultOf(row).words}${size}`;
 }
 
 function drawCharts(view, holder, measure) {
   const { model } = view;
   const axis = new LayerAxis(model, holder.clientWidth);
-  const moved = (phase) => model.rows.some((row) => row.phase === phase && level(row.mark) > level("="));
+  const still = [];
   const charts = Object.keys(PHASE_TITLES).flatMap((phase) => {
     const belongs = (row) => row.phase === phase || (phase === "forward" && ["data", "loss"].includes(row.phase));
     const rows = model.layers.map((module) => worstRow(module.rows.filter(belongs)));
-    const wanted = phase === "forward" || phase === "backward" || moved(phase);
-    return wanted && rows.some(Boolean) ? [[phase, rows]] : [];
+    const isWorth = rows.some((row) => row && level(row.mark) > level("="));
+    if (!isWorth && rows.some(Boolean) && phase !== "state") still.push(PHASE_TITLES[phase]);
+    return isWorth ? [[phase, rows]] : [];
   });
   const all = charts.flatMap(([, rows]) => rows.filter(Boolean));
   const values = all.flatMap((row) => [measure.value(row), measure.line(row)]).filter((v) => v > 0);
@@ -116,8 +117,9 @@ function drawCharts(view, holder, measure) {
   holder.replaceChildren(
     ...charts.map(([phase, rows], n) => axis.interactive(
       layerChart(axis, phase, rows, measure, range, n === charts.length - 1), rows, view)),
+    ...still.map((title) => html("p", { class: "soft" }, `${title}: all that was compared is ${model.isSteered ? fate("=", true).words : "equal"}.`)),
     legend(
-      ...[...MARKS].filter((mark) => marks.has(mark)).map(markLegend),
+      ...[...MARKS].filter((mark) => marks.has(mark)).map((mark) => markLegend(mark, model.isSteered && mark === "=")),
       all.some((row) => level(row.mark) > level("9") && (measure.value(row) ?? null) === null)
         && ["above the scale: not finite, or with nothing to measure", () => {}, 0],
       all.some(measure.line) && ["the line", (strokes) => strokes.add("line", "M0 7h18")],
@@ -190,13 +192,19 @@ function drawMap(view, holder, phase) {
     n % every === 0 && text(LEFT - 8, (n + 0.5) * tall + 4, `${own[0] < 100 ? "step " : ""}${own[0]}`, "end"));
   const picture = canvas(axis.width, steps * tall + 26, "The worst tensor of each layer at each step. The arrow keys choose a layer.",
     cells.drawn(), signs.drawn(), axis.cursor("frame", -1, steps * tall + 1), labels, axis.labels(steps * tall));
+  const choose = ({ module }, event) => {
+    const { top, width } = picture.getBoundingClientRect();
+    const column = Math.min(Math.max(Math.floor(((event.clientY - top) * axis.width) / width / tall), 0), steps - 1);
+    const mark = rowsOf(module).reduce((worst, row) => worse(worst, row.marks[column]), " ");
+    view.select(module, worstRow(rowsOf(module).filter((row) => row.marks[column] === mark)), column);
+  };
   holder.replaceChildren(
-    axis.interactive(picture, model.layers.map((module) => worstRow(rowsOf(module))), view),
+    axis.interactive(picture, model.layers.map((module) => worstRow(rowsOf(module))), view, choose),
     legend(
       seen.has(" ") && ["blank: not compared", () => {}, 0],
-      seen.has("=") && ["equal bits", (strokes) => { strokes.add("blank", box(2, 1, 14, 12)); strokes.mark("equal", 9, 7, 2); }],
+      seen.has("=") && [fate("=", model.isSteered).words, (strokes) => { strokes.add("blank", box(2, 1, 14, 12)); strokes.mark("equal", 9, 7, 2); }],
       seen.has("0") && rampLegend("rounding, from 1 noise floor to 64"),
-      ...[..."-o?x"].filter((mark) => seen.has(mark)).map(markLegend),
+      ...[..."-o?x"].filter((mark) => seen.has(mark)).map((mark) => markLegend(mark)),
     ),
   );
 }

@@ -1,18 +1,25 @@
 // Both loss curves.
 
-function aboutLosses({ losses, lockstep }) {
+function widestGap({ losses, unknown_losses: unknown }) {
   const gap = ([, a, b]) => (a === b ? 0 : a === null || b === null ? Infinity : Math.abs(a - b));
-  const widest = losses.reduce((a, b) => (gap(b) > gap(a) ? b : a));
-  const [step, ref, cand] = widest.map((value) => value ?? "not finite");
-  const how = lockstep
-    ? "Both sides begin each step from the reference's weights, so the curves cannot drift apart, and a bug may leave them close."
-    : "Each script trained freely. A light trace keeps the size of a loss, and not its sign.";
-  return gap(widest)
-    ? `${how} They are farthest apart at step ${step}: ${ref} in the reference, and ${cand} in the candidate.`
-    : `${how} They are equal at every step shown.`;
+  const known = losses.filter(([step]) => !unknown.includes(step));
+  const widest = known.reduce((a, b) => (gap(b) > gap(a) ? b : a), [0, 0, 0]);
+  return gap(widest) ? widest.map((value) => value ?? "not finite") : null;
 }
 
-function drawLosses({ losses }, holder) {
+function aboutLosses(model) {
+  const { losses, lockstep, unknown_losses: unknown, verdict } = model;
+  const words = [lockstep
+    ? "Both sides begin each step from the reference's weights, so the curves cannot drift apart, and a bug may leave them close."
+    : "Each script trained freely. A light trace keeps the size of a loss, and not its sign."];
+  const widest = widestGap(model);
+  if (widest) words.push(`They are farthest apart at step ${widest[0]}: ${widest[1]} in the reference, and ${widest[2]} in the candidate.`);
+  else if (unknown.length < losses.length) words.push(verdict === "identical" ? "They are equal at every step shown." : "No gap shows between them.");
+  if (unknown.length) words.push(`The candidate's own loss is not known at ${counted(unknown.length, "step")}, where it ran on the reference's tensors.`);
+  return words.join(" ");
+}
+
+function drawLosses({ losses, lockstep, unknown_losses: unknown }, holder) {
   const [width, top, bottom] = [holder.clientWidth, 10, 130];
   const values = losses.flatMap(([, ...both]) => both).filter((value) => value !== null);
   const [least, most] = extremes(values.length ? values : [0]);
@@ -30,6 +37,7 @@ function drawLosses({ losses }, holder) {
   losses.forEach(([step, ...both], n) => {
     if (n % every === 0) labels.push(text(x(step), bottom + 18, `step ${step}`, "middle"));
     both.forEach((value, side) => {
+      if (side && unknown.includes(step)) return;
       if (value === null) return strokes.mark("cross", x(step), top);
       const joined = n > 0 && losses[n - 1][side + 1] !== null;
       strokes.add(side ? "candidate" : "reference", `${joined ? "L" : "M"}${x(step)} ${y(value)}`);
@@ -39,9 +47,9 @@ function drawLosses({ losses }, holder) {
   holder.replaceChildren(
     canvas(width, bottom + 24, "The loss of both sides, by step", strokes.drawn(), labels),
     legend(
-      ["reference", (own) => { own.add("reference", "M0 7h30"); own.mark("dot", 15, 7); }, 30],
-      ["candidate", (own) => { own.add("candidate", "M0 7h30"); own.mark("diamond", 15, 7); }, 30],
-      values.length < 2 * losses.length && ["not finite", (own) => own.mark("cross", 9, 7)],
+      [lockstep ? "the reference's run" : "the reference, trained freely", (own) => { own.add("reference", "M0 7h30"); own.mark("dot", 15, 7); }, 30],
+      [lockstep ? "the candidate's code and batch, from the reference's weights" : "the candidate, trained freely", (own) => { own.add("candidate", "M0 7h30"); own.mark("diamond", 15, 7); }, 30],
+      values.length + unknown.length < 2 * losses.length && ["not finite", (own) => own.mark("cross", 9, 7)],
     ),
   );
 }

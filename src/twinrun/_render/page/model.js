@@ -15,9 +15,20 @@ const level = (mark) => MARKS.indexOf(mark);
 const worse = (a, b) => (level(b) > level(a) ? b : a);
 const isRounding = (mark) => mark >= "0" && mark <= "9";
 
-function fate(mark) {
+// Where tensors were replaced on the way, equal bits say nothing of the two real runs.
+function fate(mark, isGiven = false) {
+  if (mark === "=" && isGiven) return { sign: "=", words: "equal given the same input", kind: "none" };
   const [sign, words, kind] = FATES[mark] ?? ["≈", "rounding", "rounding"];
-  return { sign, words, kind };
+  return { sign, words: isGiven && isRounding(mark) ? `${words} given the same input` : words, kind };
+}
+
+// All that may be said of one tensor in a few words.
+function resultOf(row) {
+  if (row.lacks) return { sign: "∅", words: `missing in the ${row.lacks}`, kind: "diverged" };
+  const own = fate(row.mark, row.isGiven);
+  if (row.mark === "o") own.words = "over the line";
+  if (row.mark === "=" && row.marks.includes(" ")) own.words += ` at ${row.seenAt} only`;
+  return own;
 }
 
 // A name must not reorder or hide the text around it.
@@ -36,7 +47,7 @@ function counted(many, noun) {
   return `${many.toLocaleString("en")} ${noun}${many === 1 ? "" : "s"}`;
 }
 
-function readModel({ detail, findings, verdict }) {
+function readModel({ detail, findings, verdict, crashed }) {
   const made = (path, name, kind, source) => ({
     path, name, kind, source, short: name, children: [], rows: [], phases: [], mark: " ", below: 0,
   });
@@ -46,18 +57,23 @@ function readModel({ detail, findings, verdict }) {
   const byPath = new Map();
   for (const module of [...modules, outside]) if (!byPath.has(module.path)) byPath.set(module.path, module);
 
-  const rows = detail.rows.map(([at, phase, name, marks, worst]) => {
+  const isSteered = detail.lockstep && verdict !== "identical";
+  const rows = detail.rows.map(([at, phase, name, marks, worst], number) => {
     const module = modules[at] ?? outside;
     const [step, error, floors, line, wideError, wideLine] = worst ?? [];
     const whole = name.startsWith(".") && module.path ? module.path + name : name;
     const mark = [...marks].reduce(worse, " ");
-    const row = { module, phase, whole, marks, mark, step, error, floors, line, wideError, wideLine };
+    const row = { number, module, phase, whole, marks, mark, step, error, floors, line, wideError, wideLine };
     row.short = plain(whole === name ? name : name.slice(1));
+    row.isGiven = isSteered && !["data", "state"].includes(phase);
+    const seen = detail.columns.filter((_, n) => marks[n] !== " ");
+    row.seenAt = seen.length === 1 && seen[0][0] === seen[0][1] ? `step ${seen[0][0]}` : "some steps";
     module.rows.push(row);
     module.mark = worse(module.mark, mark);
     return row;
   });
   for (const closeUp of detail.close_ups) rows[closeUp.row].closeUp = closeUp;
+  for (const [at, side] of detail.missing) rows[at].lacks = side;
 
   const roots = [];
   for (const module of modules) {
@@ -66,20 +82,27 @@ function readModel({ detail, findings, verdict }) {
     (module.parent?.children ?? roots).push(module);
   }
   for (const module of modules) {
-    for (let outer = module; outer; outer = outer.parent) outer.within = worse(outer.within ?? " ", module.mark);
+    for (let outer = module; outer; outer = outer.parent) {
+      outer.within = worse(outer.within ?? " ", module.mark);
+      outer.hasRun ||= module.rows.some((row) => row.phase !== "state");
+      outer.isGiven ||= module.rows.some((row) => row.isGiven);
+    }
   }
   const found = findings.map(([phase, where, tensor]) => {
-    const module = byPath.get(where) ?? outside;
     const named = (row) => row.phase === phase && row.whole === tensor;
+    // What is lost outside the model, as an optimizer's state, is shown at its weight.
+    const module = byPath.get(where) ?? outside;
+    const shown = where === null && phase === "state" ? rows.find(named)?.module ?? module : module;
     const wrong = (row) => row.phase === phase && row.mark === "x";
     module.phases.push(phase);
     for (let outer = module.parent; outer; outer = outer.parent) outer.below += 1;
-    return { module, row: module.rows.find(named) ?? rows.find(named) ?? module.rows.find(wrong) };
+    return { module: shown, row: module.rows.find(named) ?? rows.find(named) ?? module.rows.find(wrong) };
   });
   if (outside.rows.length || outside.phases.length) roots.push(outside);
   const layers = [...modules, outside].filter((module) => module.rows.length);
   layers.forEach((module, at) => { module.at = at; });
-  return { ...detail, modules: [...modules, outside], rows, roots, layers, found, verdict };
+  const hasRun = rows.some((row) => row.phase !== "state") || crashed;
+  return { ...detail, modules: [...modules, outside], rows, roots, layers, found, verdict, crashed, hasRun, isSteered };
 }
 
 function parentOf(path, byPath) {

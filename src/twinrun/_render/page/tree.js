@@ -66,10 +66,15 @@ class Tree {
 
   item(module, depth, folds) {
     const mark = module.within ?? module.mark;
-    const own = fate(mark);
+    const { model } = this.view;
+    const own = fate(mark, module.isGiven);
     let [words, kind] = [mark === " " ? "" : `${own.sign} ${mark === "o" ? "over the line" : own.words}`, own.kind];
+    // Equal weights say nothing of a layer whose outputs were never compared.
+    if (model.hasRun && !module.hasRun && module.path !== null && level(mark) <= level("9")) {
+      [words, kind] = [model.crashed ? "not run" : "not compared", "none"];
+    } else if (model.crashed && level(mark) <= level("9") && mark !== " ") words += ", as far as it ran";
     // What was compared before a check gave up says nothing of the module as a whole.
-    if (this.view.model.verdict === "inconclusive" && level(mark) < level("?")) [words, kind] = ["no answer", "none"];
+    if (model.verdict === "inconclusive" && level(mark) < level("?")) [words, kind] = ["no answer", "none"];
     if (mark === "x") [words, kind] = [module.mark === "x" ? "✕ wrong, from a cause elsewhere" : "✕ wrong inside", "none"];
     if (module.below) [words, kind] = [`${counted(module.below, "finding")} inside`, "diverged"];
     if (module.phases.length) [words, kind] = [`✕ culprit: ${module.phases.join(", ")}`, "diverged"];
