@@ -29,7 +29,33 @@ def opened(browser, path, **options):
         page.on("console", lambda message: troubles.append(message.text))
         page.on("pageerror", lambda error: troubles.append(error.stack))
         page.on("dialog", lambda dialog: troubles.append(dialog.message) or dialog.dismiss())
-        page.on("request", lambda own: own.url == address or troubles.append(own.url))
+        page.on(
+            "request", lambda own: own.url.partition("#")[0] == address or troubles.append(own.url)
+        )
         page.goto(address)
         yield page
         assert not troubles
+
+
+def visit_everything(page):
+    """Selects each finding, measure and tensor. Gives the count of tensors."""
+    return page.evaluate("""() => {
+      const all = (selector) => [...document.querySelectorAll(selector)];
+      all("[data-finding]").forEach((button) => button.click());
+      for (const option of all("option")) {
+        option.selected = true;
+        option.parentElement.dispatchEvent(new Event("change"));
+      }
+      let seen = 0;
+      all("#unfold")[0].click();
+      for (let n = 0; n < all("[role=treeitem]").length; n += 1) {
+        all("[role=treeitem]")[n].click();
+        all("#unfold")[0].click();
+        for (let m = 0; m < all(".tensors button").length; m += 1, seen += 1) {
+          all(".tensors button")[m].click();
+          const text = all("#explorer")[0].innerText.replace(/NaN or infinity/g, "");
+          if (/undefined|NaN|null|\\[object/.test(text)) throw Error(text);
+        }
+      }
+      return seen;
+    }""")

@@ -5,6 +5,8 @@ import sys
 import tempfile
 import textwrap
 from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from scripting import RankScripts, Scripts, forked_run
 from twinrun._backends.torch.side import TorchSide
 from twinrun._check.scripts import launch
 from twinrun._cli import main
+from twinrun._render.document import Document
+from twinrun._render.html import to_html
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -114,3 +118,31 @@ def runs(monkeypatch):
 
     monkeypatch.setattr(TorchSide, "run", run)
     return counts
+
+
+@pytest.fixture(scope="module")
+def browser():
+    import browsing
+
+    if not browsing.CHROMIUM:
+        pytest.skip("needs Chromium on PATH")
+    with browsing.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a file, or the page of some reports."""
+    from browsing import opened
+
+    with ExitStack() as stack:
+
+        def show(*given, **options):
+            path = tmp_path / "page.html"
+            if isinstance(given[0], str):
+                path = Path(given[0])
+            else:
+                path.write_text(to_html(Document(reports=given)), encoding="utf-8")
+            return stack.enter_context(opened(browser, path, **options))
+
+        yield show

@@ -1,49 +1,22 @@
 """The HTML report, driven as a user would."""
 
 import json
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from browsing import CHROMIUM, chromium, opened
+from browsing import visit_everything
 from helpers import case, edited, fn, inference, seq, setting, wrap
 from playwright.sync_api import expect
 from torch import nn
 
 import twinrun
-from twinrun._render.document import Document
-from twinrun._render.html import to_html
 from twinrun._report import on_ranks, with_detail
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 
 SAMPLES = Path(__file__).with_name("samples")
 HOSTILE = '</script><img src="x" onerror="alert(1)"><!--{{7*7}}\u202e'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a file, or the page of some reports."""
-    with ExitStack() as stack:
-
-        def show(*given, **options):
-            path = tmp_path / "page.html"
-            if isinstance(given[0], str):
-                path = Path(given[0])
-            else:
-                path.write_text(to_html(Document(reports=given)), encoding="utf-8")
-            return stack.enter_context(opened(browser, path, **options))
-
-        yield show
 
 
 def one_column_off(plain, x):
@@ -189,7 +162,8 @@ def test_several_variants_are_a_matrix(show, cli, write):
         own.locator("th, td").all_inner_texts() for own in page.locator("#candidates tr").all()
     ]
     assert [line[0] for line in lines[1:]] == ["after.py", "channels-last", "repeat", "bfloat16"]
-    assert lines[1][2:] == [*["= equal"] * 5, "✕ at step 0"] and lines[3][2:] == ["= equal"] * 6
+    assert lines[1][4:] == [*["= equal given the same input"] * 3, "✕ at step 0"]
+    assert lines[3][2:] == ["= equal"] * 6
     page.get_by_role("link", name="bfloat16").click()
     expect(page.locator(".report:visible")).to_contain_text("rounding explains every difference")
     expect(page.locator("#charts path.dot").first).to_be_visible()
@@ -230,30 +204,6 @@ def test_a_report_shows_itself_in_a_notebook(show, two_bugs, tmp_path):
     frame.get_by_role("button", name="Look closer at finding 2").click()
     expect(frame.locator("#tensor")).to_contain_text("b.act.output")
     expect(frame.locator("#command")).to_have_text("twinrun.compare(case, candidate)")
-
-
-def visit_everything(page):
-    """Selects each finding, measure and tensor. Gives the count of tensors."""
-    return page.evaluate("""() => {
-      const all = (selector) => [...document.querySelectorAll(selector)];
-      all("[data-finding]").forEach((button) => button.click());
-      for (const option of all("option")) {
-        option.selected = true;
-        option.parentElement.dispatchEvent(new Event("change"));
-      }
-      let seen = 0;
-      all("#unfold")[0].click();
-      for (let n = 0; n < all("[role=treeitem]").length; n += 1) {
-        all("[role=treeitem]")[n].click();
-        all("#unfold")[0].click();
-        for (let m = 0; m < all(".tensors button").length; m += 1, seen += 1) {
-          all(".tensors button")[m].click();
-          const text = all("#explorer")[0].innerText.replace(/NaN or infinity/g, "");
-          if (/undefined|NaN|null|\\[object/.test(text)) throw Error(text);
-        }
-      }
-      return seen;
-    }""")
 
 
 def function(own):
@@ -308,7 +258,7 @@ def test_a_replay_and_two_light_traces(show, scripts):
     scripts.record()
     scripts.replay(faster, options=("--html", "replay.html")).is_("diverged")
     page = show("replay.html")
-    expect(page.locator(".report")).to_contain_text("The environment of the trace")
+    expect(page.locator("#origin")).to_contain_text("The environment of the trace")
     expect(page.locator('#charts [data-phase="update"] path.cross')).to_be_visible()
     scripts.record(trace="a", options=("--light",))
     scripts.record(faster, trace="b", options=("--light",))

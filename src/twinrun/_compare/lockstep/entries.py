@@ -76,6 +76,9 @@ def write_result(
         entries.append(Entry(name, ruling, *facts))
     if trial.stage.tokens and (table.tokens is None or (result.faults and not table.has_faults)):
         table.tokens = token_map(trial)
+    # A gradient that differs is replaced before the optimizer gets it, and is equal only by that.
+    differing = {(entry.name.phase, entry.name.tensor) for entry in entries}
+    equal = [name for name in equal if (name.phase, name.tensor) not in differing]
     table.add(trial.stage.step, equal, entries)
     free = result.untouched and _losses(result.untouched)
     if losses := free or _losses(trial):

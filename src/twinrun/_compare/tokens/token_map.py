@@ -1,4 +1,4 @@
-"""The error of each layer's output at each token, for the report's page."""
+"""The error of what each layer computes at each token, for the report's page."""
 
 import numpy as np
 
@@ -29,12 +29,12 @@ def token_map(trial: Trial) -> TokenMap:
     assert tokens
     width = int(tokens.positions.max(initial=0)) // _COLUMNS + 1
     columns = tokens.positions // width
-    for tensor in (t for t in trial.tensors if t.key.site.role is Role.OUTPUT):
+    for tensor in (t for t in trial.tensors if t.key.site.role in (Role.INPUT, Role.OUTPUT)):
         reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
         if not (reference and candidate and is_float(reference.dtype)):
             continue
         if reference.shape == candidate.shape and reference.shape[:1] == columns.shape:
-            own = worst.setdefault(tensor.key.site.path, np.full(columns.max() + 1, -1.0))
+            own = worst.setdefault(tensor.owner or "", np.full(columns.max() + 1, -1.0))
             is_equal = tensor.comparison.identical
             errors = 0 if is_equal else _by_token(candidate.load(), reference.load())
             np.maximum.at(own, columns, errors)

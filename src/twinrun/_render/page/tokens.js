@@ -17,7 +17,7 @@ function drawTokens({ tokens: { step, width: each, layers }, isSteered }, holder
   const bottom = layers.length * tall + 16;
   for (let at = 0; at < columns; at += Math.ceil(40 / wide)) labels.push(text(left + (at + 0.5) * wide, bottom, `${at * each}`, "middle"));
   labels.push(text(left - 6, bottom, "position", "end"));
-  byId("tokens-about").textContent = `Each layer's output at step ${step}, as a share of each token's size. A cell shows the worst token of all sequences there.`;
+  byId("tokens-about").textContent = `What each layer's own code computes at step ${step}, as a share of each token's size. A cell shows the worst token of all sequences there.`;
   holder.replaceChildren(
     canvas(width, bottom + 6, "The error of each layer at each position", cells.drawn(), labels),
     legend(
