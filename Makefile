@@ -12,7 +12,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-jax test-parity test-gpu test-torch gpu examples lint corpus bench bench-engines
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-jax test-parity test-gpu test-torch gpu examples lint site corpus bench bench-engines
 
 setup: $(READY)
 
@@ -114,6 +114,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: $(READY)
+	rm -rf build/pages && mkdir -p build/pages
+	tar -c *.md docs benchmarks/corpus/README.md tests/standin/README.md | tar -x -C build/pages
+	$(BIN)/mkdocs build
 
 .venv-bench/.ready: requirements-bench.txt $(READY)
 	$(PYTHON) -m venv .venv-bench

@@ -96,6 +96,13 @@ def forked(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def reader(cli, tmp_path, monkeypatch):
+    from reading import Reader
+
+    return Reader(cli, tmp_path, monkeypatch)
+
+
+@pytest.fixture
 def scripts(cli, forked):
     return Scripts(cli)
 

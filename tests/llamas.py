@@ -1,10 +1,13 @@
 """A tiny Llama of transformers, and a small GPT that keeps its own cache."""
 
 import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.nn import functional as F
 
 import twinrun
+from twinrun._backends.torch.hub import samples
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
@@ -86,3 +89,12 @@ class GPT(nn.Module):
 def gpt_case(fault=None, **changes):
     batch = lambda step: (ids := torch.randint(1, 30, (3, 12)), ids)  # noqa: E731
     return twinrun.Case(model=lambda: GPT(fault), **{"batch": batch} | changes)
+
+
+def saved_with_tokenizer(model, folder):
+    words = ["?", *sorted({*samples.PROSE.split()})[:200:4]]
+    plain = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
+    plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=plain).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return f"hf:{folder}"

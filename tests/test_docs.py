@@ -1,117 +1,34 @@
-"""The commands and the code in the docs run, and their links lead somewhere.
-
-A `console` block shows output, where `...` stands for anything and numbers may vary. Each command
-of an `sh` block succeeds. A `text` block cannot run here, so only its options are looked up.
-"""
+"""The commands and the code in the docs run, and their links lead somewhere."""
 
 import re
 import runpy
-import shlex
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.torch
-import torch
 import typer
-from markdown_it import MarkdownIt
-from scripting import forked_run
+import yaml
+from reading import ROOT, TOKENS, blocks
 
-from twinrun._check.scripts import launch
 from twinrun._cli import app
 
-ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-TOKENS = {page: MarkdownIt("commonmark").enable("table").parse(page.read_text()) for page in PAGES}
-LOADING = """
-def model(build=model):
-    (built := build()).load_state_dict(torch.load("last.ckpt")["state_dict"])
-    return built
-"""
-NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
+
+@pytest.mark.parametrize("block", blocks("console", "sh"))
+def test_commands_do_what_is_shown(reader, block):
+    reader.follow(block)
 
 
-def blocks(*languages):
-    """One that is fenced as `sh slow` is left to `make corpus`."""
-    return [
-        pytest.param(
-            token.content,
-            id=f"{page.name}:{token.map[0] + 1}",
-            marks=[pytest.mark.slow] * token.info.endswith(" slow"),
-        )
-        for page, tokens in TOKENS.items()
-        for token in tokens
-        if token.type == "fence" and token.info.partition(" ")[0] in languages
-    ]
-
-
-@pytest.fixture
-def run(cli, tmp_path, monkeypatch):
-    """In a folder with the examples, and with the files that a reader would have."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    for folder in ("examples", "benchmarks/corpus/real"):
-        shutil.copytree(ROOT / folder, folder)
-    shutil.copy("examples/before.py", "case.py")
-
-    def run(line):
-        program, *words = shlex.split(line, comments=True)
-        assert program == "twinrun"
-        if line.count(".onnx") or ".ckpt" in line:
-            make_files()
-        beside = {
-            name: str(Path(sys.executable).with_name(name)) for name in ("python", "torchrun")
-        }
-        with monkeypatch.context() as patch:
-            if "torchrun" not in words:
-                patch.setattr(launch, "run", forked_run)
-            return cli(*(beside.get(word, word) for word in words))
-
-    return run
-
-
-def make_files():
-    if Path("model.onnx").exists():
-        return
-    torch.manual_seed(0)
-    # ONNX Runtime fuses a ReLU with the layer before it.
-    Path("case.py").write_text(text := Path("case.py").read_text().replace("gelu", "relu"))
-    exec(text, case := {})
-    model = case["model"]().eval()
-    torch.save({"state_dict": model.state_dict()}, "last.ckpt")
-    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
-    x = torch.randn(16, 20)
-    torch.onnx.export(model, (x,), "model.onnx", input_names=["x"])
-    np.savez("batch.npz", x=x.numpy())
-    shutil.copy("model.onnx", "converted.onnx")
-    with Path("case.py").open("a") as file:
-        file.write(LOADING)
-
-
-@pytest.mark.parametrize("block", blocks("console"))
-def test_a_command_prints_what_is_shown(run, block):
-    for part in block.split("$ ")[1:]:
-        line, _, shown = part.partition("\n")
-        done = run(line)
-        pieces = (re.split(NUMBER, piece.strip()) for piece in shown.split("..."))
-        pattern = ".*".join(NUMBER.join(map(re.escape, piece)) for piece in pieces)
-        assert re.fullmatch(pattern, done.stdout.strip(), re.DOTALL), done.stdout + done.stderr
-        assert done.returncode == shown.startswith("DIVERGED")
-
-
-@pytest.mark.parametrize("block", blocks("sh"))
-def test_commands_succeed(run, block):
-    for line in block.replace("\\\n", "").splitlines():
-        done = run(line)
-        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_a_job_on_github_gets_its_summary_and_keeps_the_page(reader, block):
+    check, upload = yaml.safe_load(block)
+    Path("summary").touch()
+    reader.follow(check["run"].replace("$GITHUB_STEP_SUMMARY", "summary"))
+    assert "fused-optimizer" in Path("summary").read_text(encoding="utf-8")
+    assert Path(upload["with"]["path"]).exists() and upload["if"] == "always()"
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_code_runs(run, block, pytester):
+def test_code_runs(reader, block, pytester):
     shutil.copytree(ROOT / "examples", pytester.path / "examples")
     if "def test_" in block:
         path = pytester.makepyfile(block)
@@ -124,12 +41,12 @@ def test_code_runs(run, block, pytester):
     else:  # a case, or a part of one
         start = Path(ROOT / "examples/before.py").read_text()
         Path("case.py").write_text(start + "\n\n" + block)
-        assert run("twinrun check case.py --against repeat --steps 1").returncode == 0
+        assert reader.run("twinrun check case.py --against repeat --steps 1").returncode == 0
 
 
 def test_every_block_has_its_kind():
     kinds = {t.info for tokens in TOKENS.values() for t in tokens if t.type == "fence"}
-    assert kinds <= {"console", "sh", "sh slow", "python", "text"}
+    assert kinds <= {"console", "sh", "python", "text", "yaml"}
 
 
 def test_commands_and_options_exist_and_each_is_documented():

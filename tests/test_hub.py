@@ -7,33 +7,22 @@ import torch
 import transformers
 from helpers import finds, quiet
 from huggingface_hub import errors
-from llamas import llama
-from tokenizers import Tokenizer, models, pre_tokenizers
+from llamas import llama, saved_with_tokenizer
 
 import twinrun
-from twinrun._backends.torch.hub import samples
 from twinrun._check.request import make_candidate
-
-
-def save(model, folder):
-    words = ["?", *sorted({*samples.PROSE.split()})[:200:4]]
-    plain = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
-    plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=plain).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return f"hf:{folder}"
 
 
 @pytest.fixture
 def folder(tmp_path):
     torch.manual_seed(0)
-    return save(llama(), tmp_path / "my model")
+    return saved_with_tokenizer(llama(), tmp_path / "my model")
 
 
 def test_a_folder_is_a_case_and_a_candidate(folder, tmp_path, cli):
     assert cli("check", folder, "--against", "decode", "--steps", "1").returncode == 0
     torch.manual_seed(0)
-    other = save(llama(rms_norm_eps=1e-4), tmp_path / "other")
+    other = saved_with_tokenizer(llama(rms_norm_eps=1e-4), tmp_path / "other")
     report = twinrun.compare(f"{folder},layers=1", f"{other},layers=1+float64", steps=1)
     assert report.findings[0].where == "model.layers.0.input_layernorm"
 
@@ -55,7 +44,9 @@ def test_an_image_model_and_a_speech_model(tmp_path):
     sizes = {"d_model": 12, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "vocab_size": 64}
     ids = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     config = transformers.WhisperConfig(**sizes, **ids, max_source_positions=100)
-    speech = save(transformers.WhisperForConditionalGeneration(config), tmp_path / "speech")
+    speech = saved_with_tokenizer(
+        transformers.WhisperForConditionalGeneration(config), tmp_path / "speech"
+    )
     transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(tmp_path / "speech")
     quiet(f"{speech},layers=1,length=6", "decode", steps=1)
 
@@ -118,7 +109,11 @@ def test_a_damaged_file(folder, tmp_path, name, words):
 def test_a_checkpoint_that_differs_in_one_weight(folder, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "my model")
     model.model.layers[1].mlp.up_proj.weight.data[3] *= 1.001
-    finds(folder, save(model, tmp_path / "other"), ("state", "model.layers.1.mlp.up_proj"))
+    finds(
+        folder,
+        saved_with_tokenizer(model, tmp_path / "other"),
+        ("state", "model.layers.1.mlp.up_proj"),
+    )
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 from helpers import Apply, case, edited, finds, inference, quiet, seq, setting, undecided, wrap
+from reading import blocks
 from torch import distributed, nn
 from torch.nn import functional as F
 
@@ -223,3 +224,8 @@ def test_a_rank_that_fails_ends_the_check(action, words):
 def test_an_output_with_no_rows_is_not_taken_to_agree():
     pooled = edited(inference(), wrap("", lambda plain, x: plain(x).mean(0)))
     undecided(pooled, "ddp:2", "output was not compared")
+
+
+@pytest.mark.parametrize("block", blocks("console", "sh", suite="ranks"))
+def test_the_docs_commands_do_what_is_shown(reader, block):
+    reader.follow(block)

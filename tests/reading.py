@@ -1,0 +1,150 @@
+"""Run the docs' commands as a reader would, in a folder with the files that they name.
+
+A `console` block shows output, where `...` stands for anything and numbers may vary. Each command
+of an `sh` block succeeds. A `text` block cannot run here, so only its options are looked up.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from markdown_it import MarkdownIt
+from scripting import forked_run
+
+from twinrun._check.scripts import launch
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+TOKENS = {page: MarkdownIt("commonmark").enable("table").parse(page.read_text()) for page in PAGES}
+LOADING = """
+def model(build=model):
+    (built := build()).load_state_dict(torch.load("last.ckpt")["state_dict"])
+    return built
+"""
+NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
+
+
+# Blocks with these words run in a suite of their own.
+SUITES = {"jax": "flax.py", "engines": ".gguf", "ranks": "fsdp:"}
+
+
+def blocks(*languages, suite=None):
+    def suite_of(text):
+        return next((name for name, word in SUITES.items() if word in text), None)
+
+    return [
+        pytest.param(token.content, id=f"{page.name}:{token.map[0] + 1}")
+        for page, tokens in TOKENS.items()
+        for token in tokens
+        if token.type == "fence" and token.info in languages and suite_of(token.content) == suite
+    ]
+
+
+class Reader:
+    def __init__(self, cli, folder, monkeypatch):
+        self._cli, self._monkeypatch = cli, monkeypatch
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr(tempfile, "tempdir", str(folder))
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        for name in ("examples", "benchmarks/corpus/real"):
+            shutil.copytree(ROOT / name, name)
+        shutil.copy("examples/before.py", "case.py")
+
+    def run(self, line):
+        program, *words = shlex.split(line, comments=True)
+        assert program == "twinrun"
+        for sign, make in MAKERS.items():
+            if re.search(sign, line):
+                make()
+        beside = {
+            name: str(Path(sys.executable).with_name(name)) for name in ("python", "torchrun")
+        }
+        with self._monkeypatch.context() as patch:
+            if "torchrun" not in words:
+                patch.setattr(launch, "run", forked_run)
+            return self._cli(*(beside.get(word, word) for word in words))
+
+    def follow(self, block):
+        if not block.startswith("$ "):
+            for line in block.replace("\\\n", "").splitlines():
+                done = self.run(line)
+                assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+        for part in block.split("$ ")[1:]:
+            line, _, shown = part.partition("\n")
+            if line.startswith("python "):
+                self._script(Path(line.removeprefix("python ")))
+                continue
+            done = self.run(line)
+            pieces = (re.split(NUMBER, piece.strip()) for piece in shown.split("..."))
+            pattern = ".*".join(NUMBER.join(map(re.escape, piece)) for piece in pieces)
+            assert re.fullmatch(pattern, done.stdout.strip(), re.DOTALL), done.stdout + done.stderr
+            assert done.returncode == shown.startswith("DIVERGED")
+
+    def _script(self, path):
+        with self._monkeypatch.context() as patch:
+            patch.syspath_prepend(path.parent)
+            runpy.run_path(str(path))
+        sys.modules.pop("before", None)
+
+
+def make_files():
+    if Path("model.onnx").exists():
+        return
+    torch.manual_seed(0)
+    # ONNX Runtime fuses a ReLU with the layer before it.
+    Path("case.py").write_text(text := Path("case.py").read_text().replace("gelu", "relu"))
+    exec(text, case := {})
+    model = case["model"]().eval()
+    torch.save({"state_dict": model.state_dict()}, "last.ckpt")
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    x = torch.randn(16, 20)
+    torch.onnx.export(model, (x,), "model.onnx", input_names=["x"])
+    np.savez("batch.npz", x=x.numpy())
+    shutil.copy("model.onnx", "converted.onnx")
+    with Path("case.py").open("a") as file:
+        file.write(LOADING)
+
+
+def make_checkpoints():
+    from llamas import llama, saved_with_tokenizer
+
+    for name in ("checkpoint", "merged"):
+        torch.manual_seed(0)
+        saved_with_tokenizer(llama(), Path("my", name))
+
+
+def link_nnabla():
+    if not (ROOT / ".venv-nnabla").exists():
+        pytest.skip("needs `make setup-nnabla`")
+    Path("nn").symlink_to(ROOT / ".venv-nnabla")
+
+
+def link_another_python():
+    Path("envs").mkdir()
+    Path("envs/nightly").symlink_to(sys.prefix)
+
+
+def reach_the_hub():
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except errors.LocalEntryNotFoundError:
+        pytest.skip("needs the hub")
+
+
+MAKERS = {
+    r"\.onnx|\.ckpt": make_files,
+    "hf:my/": make_checkpoints,
+    "hf:distilbert": reach_the_hub,
+    "--python nn": link_nnabla,
+    "--python envs": link_another_python,
+}
