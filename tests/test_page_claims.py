@@ -40,6 +40,7 @@ def test_what_follows_a_fault_is_equal_only_given_the_same_input(show, other_eps
     report = other_eps if fault == "eps" else twinrun.compare(case(), nan, steps=1)
     page = show(report)
     expect(module(page, "head")).to_contain_text("equal given the same input")
+    page.get_by_role("searchbox").fill("")
     expect(page.locator("#tree .identical")).to_have_count(0)
     tensor(page, "output").get_by_role("button").click()
     said = re.search(r"is (\S+) in the reference and (.+) in the", page.inner_text("#inspector"))
@@ -94,6 +95,18 @@ def test_a_doubled_learning_rate_doubles_the_update(show):
     expect(page.locator(".findings")).to_contain_text("is twice the reference's")
     expect(page.locator(".findings")).not_to_contain_text("of its size")
     expect(page.locator("#inspector")).to_contain_text("off by 1 of the reference's change")
+    module(page, "head")
+    expect(tensor(page, "weight.exp_avg")).to_contain_text("equal given the same input")
+
+
+def test_a_files_weights_are_not_called_equal(show, tmp_path):
+    torch.manual_seed(0)
+    own = inference(model=lambda: torch.manual_seed(0) and inference().model())
+    torch.onnx.export(own.model().eval(), (own.batch(0)[0],), tmp_path / "a.onnx", dynamo=False)
+    report = twinrun.compare(own, tmp_path / "a.onnx", steps=1)
+    assert report.verdict == "rounding" and "state" not in report.coverage.phases
+    assert {row.phase for row in report.detail.rows} == {"data", "forward"}
+    expect(module(show(report), "head")).to_contain_text("not compared")
 
 
 def test_the_cause_comes_first_and_errors_have_one_scale(show, other_eps):

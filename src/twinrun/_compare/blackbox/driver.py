@@ -50,6 +50,7 @@ class Opaque(TwoSides):
         # A file's outputs can be ignored by their bare names, as between two files.
         bare = [f"output.{glob}" for glob in options.ignore if engine.has_own_weights]
         super().__init__(reference, candidate, replace(options, ignore=(*options.ignore, *bare)))
+        self._tally.sees_weights = not engine.has_own_weights
         self._tally.use_globs(bare)
         self._engine, self._first_state = engine, self._states[0]
         self._means = Means(

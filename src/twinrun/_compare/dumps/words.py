@@ -102,7 +102,7 @@ def clues(guilty: list[Judged], judged: Sequence[Judged], judge: Judge, dump: Du
     """Point to the usual mistakes behind the first fault."""
     errors = [item.ruling.error or math.inf for item in guilty]
     if dump.quantization:
-        usual = "the axis, scale, zero point and packing, and whether a mask is quantized too"
+        usual = "the bias, axis, scale, zero point and packing, and whether a mask is quantized too"
         return [f"no sound quantization loses that: check {usual}"]
     if guilty[0] is judged[0] and errors[0] > limits.LARGEST_EXCUSE and not dump.outputs:
         return [f"it is the dump's first tensor: check the weights, and {_SAME_INPUTS}"]

@@ -46,8 +46,13 @@ def write_given(
 
 
 def write_result(
-    table: ResultsTable, result: Result, ignored: Sequence[Tensor], has_own_batch: bool = True
+    table: ResultsTable,
+    result: Result,
+    ignored: Sequence[Tensor],
+    phases: Container[Phase],
+    has_own_batch: bool,
 ) -> None:
+    """Outside `phases`, only what differs is written."""
     trial = result.trial
     # A fault's tensors may have been given to another module, or have come from another trial.
     owners = {(t.phase, t.key): t.owner for t in trial.tensors}
@@ -64,8 +69,14 @@ def write_result(
         reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
         owner = owners.get((tensor.phase, tensor.key), tensor.owner)
         name = Name(tensor.phase, owner, tensor_name(tensor))
-        if tensor.comparison.identical and tensor.ruling.outcome not in GUILTY:
-            equal += [name] if reference else []
+        # Other settings convict all of an update's tensors, those that they leave alone too.
+        is_bystander = (
+            tensor.phase is Phase.UPDATE
+            and identity not in named
+            and not tensor.ruling.formula_error
+        )
+        if tensor.comparison.identical and (tensor.ruling.outcome not in GUILTY or is_bystander):
+            equal += [name] if reference and tensor.phase in phases else []
             continue
         size, look = math.prod(candidate.shape) if candidate else 0, partial(_look_at, tensor)
         ruling = tensor.ruling

@@ -9,7 +9,7 @@ from twinrun._compare.lockstep.entries import write_given, write_result
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import ignorable_names, is_ignored, tensor_name
 from twinrun._compare.lockstep.lossy import LostUpdates
-from twinrun._compare.lockstep.trial import Tensor
+from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._compare.results_table import ResultsTable
 from twinrun._compare.state import Given
 from twinrun._compare.tokens.words import LogProbabilities
@@ -19,7 +19,7 @@ from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._judge.verdict import DIFFERENCES_IGNORED
 from twinrun._messages import Message, Note
 from twinrun._report import Coverage, Phase, count, module_name, some
-from twinrun._side import AFTERWARDS
+from twinrun._side import AFTERWARDS, Role
 
 
 class Tally:
@@ -40,6 +40,7 @@ class Tally:
         self._lists: dict[Message, list[str]] = {}
         self._notes: list[Message] = []
         self._upcasts = True
+        self.sees_weights = True  # those of a file are not the ones that the candidate's side shows
         self._other_batch: int | None = (
             None  # the latest step at which the candidate's was replaced
         )
@@ -56,6 +57,8 @@ class Tally:
         """Count the tensors, and give back those that are not ignored."""
         self.use_globs(g.name for g in given)
         given = [g for g in given if not paths.matches(g.name, self._ignore)]
+        if phase is Phase.STATE and not self.sees_weights:
+            return given
         write_given(self.table, step, phase, given, self._modules)
         self.tensors += len(given)
         self.identical += sum(g.identical for g in given)
@@ -78,14 +81,24 @@ class Tally:
 
     def add_step(self, result: Result) -> None:
         ignored = [t for t in result.trial.tensors if is_ignored(t, self._ignore)]
-        write_result(self.table, result, ignored, self._other_batch != result.trial.stage.step)
+        has_own_batch = self._other_batch != result.trial.stage.step
+        write_result(self.table, result, ignored, self._phases_of(result.trial), has_own_batch)
         self.count_step(result)
+
+    def _phases_of(self, trial: Trial) -> set[Phase]:
+        phases = {
+            t.phase for t in trial.tensors if t.comparison.reference or t.comparison.candidate
+        }
+        # Without a backward pass, the weights at the end are only state that should not change.
+        phases -= set() if Phase.BACKWARD in phases else {Phase.UPDATE}
+        return phases if self.sees_weights else phases - {Phase.STATE}
 
     def count_step(self, result: Result) -> None:
         trial = result.trial
         self.use_globs(name for t in trial.tensors for name in ignorable_names(t))
         tensors = [t for t in trial.tensors if t.comparison.reference or t.comparison.candidate]
         tensors = [t for t in tensors if not is_ignored(t, self._ignore)]
+        tensors = [t for t in tensors if self.sees_weights or t.key.site.role is not Role.FINAL]
         self.lost_updates.add(trial, tensors)
         if result.untouched:
             self._logits.add(result.untouched)
@@ -101,9 +114,8 @@ class Tally:
         self.identical += sum(t.comparison.identical for t in tensors)
         self.skipped += 0 if trial.stage.repacked else trial.follower.skipped
         self.bits_differ |= result.bits_differ
-        phases = {t.phase for t in tensors}
-        # Without a backward pass, the weights at the end are only state that should not change.
-        self._phases |= phases if Phase.BACKWARD in phases else phases - {Phase.UPDATE}
+        phases = {t.phase for t in tensors} & self._phases_of(trial)
+        self._phases |= phases
         self.modules |= {call.path for call in trial.follower.shared} | (
             {""} if trial.stage.repacked else set()
         )
@@ -129,8 +141,9 @@ class Tally:
             Note.BY_DESIGN("differ between training and evaluation by design: {}"),
             map(module_name, result.by_design),
         )
+        same = "outputs and gradients" if Phase.BACKWARD in phases else "outputs"
         self.mention(
-            Note.REFACTORED("computed another way inside, with the same outputs and gradients: {}"),
+            Note.REFACTORED(f"computed another way inside, with the same {same}: {{}}"),
             ("the training step" if path is None else module_name(path) for path in result.cleared),
         )
         if (
@@ -139,7 +152,8 @@ class Tally:
         ):
             self._notes.append(
                 Note.RANDOM_ORDER(
-                    "the candidate draws random numbers in another order, and was given the "
+                    "the candidate draws random numbers in another order or from another state, "
+                    "and was given the "
                     "reference's"
                 )
             )

@@ -54,7 +54,7 @@ function judgement(row) {
     return `${row.isGiven ? "Given the same input, its" : "Its"} bits are equal ${when}.`;
   }
   const known = (value) => (value ?? null) !== null;
-  if (!known(row.step)) return "It could not be set beside the reference's. The finding says why.";
+  if (!known(row.step)) return "No values of it were kept. The finding says what differs.";
   if (row.closeUp?.not_finite) return `At step ${row.closeUp.step}, only one side has NaN or infinity in some places.`;
   const words = [`At step ${row.step} it ${row.error ? `is off by ${number(row.error)} of ${row.phase === "update" ? "the reference's change" : "its size"}` : row.error === 0 && known(row.floors) ? "has equal values" : "differs"}`];
   if (row.floors) words.push(`, which is ${number(row.floors)} noise floors${row.line ? `, where rounding gives up to ${number(row.line)}` : ""}`);
@@ -62,7 +62,7 @@ function judgement(row) {
   if (row.wideError === 0) words.push(" In float64 the two are equal.");
   else if (known(row.wideError)) words.push(` In float64 it is off by ${number(row.wideError)}, and the line is at ${number(row.wideLine)}.`);
   words.push({
-    o: " That is no finding of its own: a later test cleared it, or another finding covers it.",
+    o: " That is no finding of its own: another finding covers it, or it went away when the module ran whole or its values were nudged.",
     "-": " It was ignored on request, or differs by design.",
     "?": " No test could tell rounding from a bug here.",
   }[row.mark] ?? "");

@@ -168,7 +168,8 @@ function layerChart(axis, phase, rows, measure, [low, high], labelled) {
 function drawMap(view, holder, phase) {
   const { model } = view;
   const axis = new LayerAxis(model, holder.clientWidth);
-  const rowsOf = (module) => module.rows.filter((row) => !phase || row.phase === phase);
+  const onlyHasWeights = (module) => model.hasRun && !module.hasRun && module.path !== null && module.mark === "=";
+  const rowsOf = (module) => module.rows.filter((row) => (phase ? row.phase === phase : !onlyHasWeights(module)));
   const steps = model.columns.length;
   const tall = Math.max(4, Math.min(22, Math.floor(260 / steps)));
   // Layers that would be narrower than a few pixels share a cell, which shows the worst of them.

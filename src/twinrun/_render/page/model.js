@@ -88,6 +88,7 @@ function readModel({ detail, findings, verdict, crashed }) {
       outer.isGiven ||= module.rows.some((row) => row.isGiven);
     }
   }
+  outside.isGiven = outside.rows.some((row) => row.isGiven);
   const found = findings.map(([phase, where, tensor]) => {
     const named = (row) => row.phase === phase && row.whole === tensor;
     // What is lost outside the model, as an optimizer's state, is shown at its weight.
