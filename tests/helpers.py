@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import replace
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -144,3 +145,8 @@ def undecided(reference, candidate, words, /, **options):
     assert report.verdict == "inconclusive" and words in report.reason, str(report)
     assert report.reason_code
     return report
+
+
+def slow(*values):
+    """Parameters that are left to `make corpus`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

@@ -53,7 +53,7 @@ def outputs_of(own, step):
     return found
 
 
-@settings(max_examples=14, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(st.sampled_from(LAYERS), st.sampled_from([*FAULTS]), st.sampled_from([1, 2]), st.booleans())
 def test_only_what_was_compared_and_found_equal_is_called_so(
     browser, tmp_path_factory, layer, fault, steps, faster

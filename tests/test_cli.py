@@ -28,7 +28,7 @@ def test_a_divergence_is_one_plain_screen(cli, write):
     lines = done.stdout.splitlines()
     assert (done.returncode, done.stderr) == (1, "")
     assert lines[0] == "DIVERGED  after.py, step 0, forward pass of 1 (LayerNorm, after.py:17)"
-    assert "  settings that differ: eps 1e-05 -> 1e-06" in lines
+    assert "  settings that differ (reference -> candidate): eps 1e-05 -> 1e-06" in lines
     assert len(lines) < 10 and "\x1b" not in done.stdout
 
 

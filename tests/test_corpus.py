@@ -12,6 +12,7 @@ import pairs
 import pytest
 import score
 import score_real
+from helpers import slow
 
 from twinrun._backends.torch import versions
 
@@ -28,8 +29,8 @@ BUILT = (
 )
 LARGE = ("seresnext", "gpt", "moe")
 CASES = json.loads((REAL / "expected.json").read_text())
-# Quicker tests of the same kinds stand for these.
-SLOW = re.compile(r"compile_(?!memory_shift)|noise_compile_|(noise_)?export_|parallel_")
+# Quicker tests of the same kinds, and the recipe for a compiler, stand for these.
+SLOW = re.compile(r"compile_|noise_compile_|(noise_)?export_|parallel_")
 
 
 def cases_with(patterns):
@@ -47,7 +48,7 @@ def cases_with(patterns):
         for corpus in (pairs, hard_pairs)
         for number, pair in enumerate(corpus.PAIRS)
         # `make corpus` scores them all.
-        if corpus is hard_pairs or pair.network not in LARGE or number % 3 == 0
+        if corpus is hard_pairs or pair.network not in LARGE or number % 5 == 0
     ],
 )
 def test_pair(zoo, pair):
@@ -62,7 +63,7 @@ def test_real_case(case, tmp_path):
     assert score_real.shortfall(case, REAL, tmp_path) is None
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "t5", "wav2vec2"])
+@pytest.mark.parametrize("name", ["mixtral", "t5", *slow("llama", "wav2vec2")])
 def test_architecture(name):
     assert not list(architectures.shortfalls(architectures.ARCHITECTURES[name], steps=1))
 

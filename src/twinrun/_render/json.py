@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,7 +33,11 @@ def _report_text(report: Report) -> str:
 
 
 def compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=vars)
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_fields_of)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 def report_from(data: Mapping[str, Any]) -> Report:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr
@@ -33,9 +33,6 @@ from twinrun._side import (
     Snapshot,
 )
 from twinrun._trace.trace import Arranged
-
-if TYPE_CHECKING:
-    from twinrun._backends.jax.side import JaxSide
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,8 @@ class _ByLayer:
 class Unstacked:
     """A side whose `blocks.norm`, with L rows of weights, is `blocks.0.norm` and so on."""
 
-    def __init__(self, side: "JaxSide") -> None:
+    def __init__(self, side: Any) -> None:
+        """`side` is a `JaxSide`, whose module imports this one."""
         self._side, self._names = side, _Names(side.stacks)
 
     def __getattr__(self, name: str) -> Any:
