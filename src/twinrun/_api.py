@@ -7,7 +7,6 @@ from typing import Any
 
 from twinrun import _testing
 from twinrun._case import Case
-from twinrun._check.request import is_another_backends
 from twinrun._errors import Disagreement, NothingCompared, Unavailable, UsageError, error_in
 from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, Report, agrees, module_name, with_detail
@@ -132,7 +131,7 @@ def assert_diverges(
 
 def _run(case: CaseLike, given: CandidateLike, options: tuple[Any, ...], asserts: bool) -> Report:
     from twinrun._backends.shared.patching import whole_process
-    from twinrun._check.request import make_candidate, make_request
+    from twinrun._check.request import is_another_backends, make_candidate, make_request
     from twinrun._check.running import try_candidate
     from twinrun._judge.verdict import inconclusive
 

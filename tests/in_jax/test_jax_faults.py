@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
-from helpers import finds, quiet, undecided
+from helpers import finds, quiet, slow, undecided
 from nets import DEFAULTS, WIDTH, EqxBlock, Knobs, LinenBlock, NnxBlock, adamw, case, cross_entropy
 
 import twinrun
@@ -124,7 +124,7 @@ def scanned(library, **knobs):
     return of(model)
 
 
-@pytest.mark.parametrize("library", BLOCK)
+@pytest.mark.parametrize("library", ["nnx", *slow("linen", "equinox")])
 def test_layers_under_scan(library):
     quiet(scanned(library), "float64", steps=1)
     wrong = scanned(library, eps=1e-6, branch=with_gradient(2))
@@ -142,7 +142,7 @@ class Unrolled(nnx.Module):
         return x
 
 
-@pytest.mark.parametrize("library", BLOCK)
+@pytest.mark.parametrize("library", ["nnx", *slow("linen", "equinox")])
 def test_stacked_layers_are_paired_with_a_list_of_them(library):
     quiet(of(partial(Unrolled, 1e-5)), scanned(library))
     finds(scanned(library), of(partial(Unrolled, 1e-6)), ("forward", "blocks.1.norm"), steps=1)

@@ -8,7 +8,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
-from helpers import finds, quiet, seq, undecided
+from helpers import finds, quiet, seq, slow, undecided
 from nets import LIBRARIES, NETS, adamw, case, in_pytorch
 from torch import nn
 
@@ -38,7 +38,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("setting", MISTAKES)
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", ["nnx", *slow("linen", "equinox")])
 def test_a_usual_mistake_is_placed_and_named(library, setting):
     net, knobs, *place = MISTAKES[setting]
     found = twinrun.compare(in_pytorch(net), case(library, net, **knobs), steps=1).findings[0]

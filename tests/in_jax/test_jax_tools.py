@@ -86,7 +86,7 @@ def test_the_marker_and_golden_traces(tmp_path):
         """
         (path := tmp_path / "test_net.py").write_text("import jax" + textwrap.dedent(test))
         outcomes = Outcomes()
-        plain = "-p", "no:cacheprovider", "--import-mode=importlib", "-k"
+        plain = f"--rootdir={tmp_path}", "-p", "no:cacheprovider", "--import-mode=importlib", "-k"
         pytest.main([str(path), *plain, *options], [outcomes])
         sys.modules.pop("test_net", None)
         return outcomes

@@ -17,15 +17,14 @@ EVIDENCE = {
     "sharded:2": "over 2 devices",
     "resume:1": "through Orbax",
 }
-# These compile for seconds or start a process, so each is quick in only one case.
-QUICK = {"jit": ("equinox", "resnet"), "sharded:2": ("linen", "resnet")}
-QUICK |= {"resume:1": ("nnx", "transformer")}
 
 
 def every_case():
-    for variant in EVIDENCE:
-        for which in ((library, net) for library in LIBRARIES for net in NETS):
-            is_quick = QUICK.get(variant, which) == which
+    """Each variant is quick in one case, and each case under some variant."""
+    cases = [(library, net) for net in NETS for library in LIBRARIES]
+    for turn, variant in enumerate(EVIDENCE):
+        for number, which in enumerate(cases):
+            is_quick = number == turn % len(cases)
             yield pytest.param(*which, variant, marks=() if is_quick else pytest.mark.slow)
 
 

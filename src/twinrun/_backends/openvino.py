@@ -9,15 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from twinrun._backends.openvino_settings import TYPES
+from twinrun._backends.settings import Settings
 from twinrun._backends.shared.inputs import for_engine
 from twinrun._dump import ROW, Dump, Grid, Quantization
 from twinrun._errors import CannotRun, UsageError
 from twinrun._report import Phase
 from twinrun._side import Array, Failed, Failure
+from twinrun._spec import Spec
 from twinrun._trace.store import glance
 
+_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _BITS = {"i8": 8, "u8": 8, "i4": 4, "u4": 4, "nf4": 4}
+
+
+class OpenVinoSettings(Settings):
+    usage = "openvino"
+    summary = "converted to OpenVINO, and run on the CPU in the precision that it chooses there"
+    options = ("precision",)
+    hooked = False
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        given = spec.options.get("precision")
+        self.precision = given and self.choice(_TYPES.get(given, given), [*_TYPES.values()])
 
 
 def require() -> Any:
@@ -81,7 +95,7 @@ class OpenVinoDumper:
                 "nncf.compress_weights alone."
             )
         self._label = label
-        short = {name: kind for kind, name in TYPES.items()}
+        short = {name: kind for kind, name in _TYPES.items()}
         hints = {"INFERENCE_PRECISION_HINT": short[precision]} if precision else {}
         core, constants = require().Core(), _constants(model)
         self._results = len(model.outputs)
@@ -90,8 +104,8 @@ class OpenVinoDumper:
         model.add_outputs(ports)
         self._shown = core.compile_model(model, "CPU", hints)
         self._names = [_name(port, number) for number, port in enumerate(model.outputs)]
-        self._used = TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
-        stored = (TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
+        self._used = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
+        stored = (_TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
         self._precision = next(stored, None) if self._used == "float32" else self._used
         self._quantization, self._model = _quantization(constants), model
 

@@ -12,7 +12,7 @@ from twinrun._backends.detection import backend_of
 from twinrun._backends.dumps import DumpSettings
 from twinrun._backends.llama_cpp import LlamaDumper
 from twinrun._backends.onnx.settings import RuntimeSettings
-from twinrun._backends.openvino_settings import OpenVinoSettings
+from twinrun._backends.openvino import OpenVinoSettings
 from twinrun._backends.registry import TORCH
 from twinrun._case import check_file, is_engine_file, is_model_file
 from twinrun._check import comparisons

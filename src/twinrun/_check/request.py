@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from twinrun._backends.detection import backend_of
 from twinrun._backends.dumps import DumpSettings
-from twinrun._backends.openvino_settings import OpenVinoSettings
+from twinrun._backends.openvino import OpenVinoSettings
 from twinrun._backends.registry import BUILTIN, TORCH, Backend
 from twinrun._backends.settings import Settings
 from twinrun._backends.torch.engines import choice
