@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shutil
 from pathlib import Path
 
 import pytest
@@ -28,10 +27,9 @@ def test_a_job_on_github_gets_its_summary_and_keeps_the_page(reader, block):
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_code_runs(reader, block, pytester):
-    shutil.copytree(ROOT / "examples", pytester.path / "examples")
+def test_code_runs(reader, block, tmp_path):
     if "def test_" in block:
-        path = pytester.makepyfile(block)
+        (path := tmp_path / f"{tmp_path.name}.py").write_text(block)
         # In this process, with nothing unloaded afterwards: PyTorch cannot be imported twice.
         options = "-q", "-p", "no:cacheprovider", "--import-mode=importlib", "--twinrun-update"
         assert pytest.main([str(path), *options]) == 0

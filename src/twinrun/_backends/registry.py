@@ -47,7 +47,8 @@ class Backend:
 
     @property
     def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.name) is not None
+        spec = importlib.util.find_spec(self.name)
+        return bool(spec and spec.origin)  # a mere folder of that name has no origin
 
     def require(self) -> None:
         if not self.is_installed:
