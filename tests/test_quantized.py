@@ -12,6 +12,8 @@ from torch import nn
 from torch.ao import quantization as ao
 
 import twinrun
+from twinrun._dump import ROW, Grid
+from twinrun._judge.quantized import factors, on_grid
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.randn(4, 16, 32, generator=torch.Generator().manual_seed(0))
@@ -257,3 +259,27 @@ def test_a_quantized_model_that_trains_is_not_vouched_for():
     trains = of(quantized, X, loss=loss, optimizer=torch.optim.SGD)
     undecided(CASE, trains, "only infers")
     quiet(CASE, trains, ignore=["training"])
+
+
+def test_an_outliers_rounding_is_no_factor_on_its_column():
+    weight = np.random.default_rng(0).normal(0, 0.04, (384, 1536)).astype(np.float32)
+    weight[7, :40] = np.linspace(1, 1.75, 40)
+    rounded = on_grid(weight, Grid(7, ROW))
+    rounded[7, :40] = weight[7, :40] + weight[7].max() / 63 / 2
+    assert not factors(weight, rounded, on_grid(weight, Grid(7, ROW)), 0).size
+    rounded[:, 99] *= 1.05
+    assert factors(weight, rounded, on_grid(weight, Grid(7, ROW)), 0).size == 1
+
+
+def test_a_file_may_lack_the_layer_behind_an_ignored_result():
+    def model():
+        def forward(self, x):
+            return {"logits": (y := self.body(x)), "pooled": self.pooler(y)}
+
+        return Apply(forward, body=layers(), pooler=nn.Linear(10, 10))
+
+    torch.onnx.export(
+        of(model, X).model().body.eval(), (X,), "f.onnx", dynamo=False, output_names=["logits"]
+    )
+    dynamic()()
+    quiet(of(model, X), "q.onnx", steps=1, ignore=["output.pooled"])

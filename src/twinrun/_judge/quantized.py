@@ -123,6 +123,11 @@ def factors(exact: Array, candidate: Array, sound: Array, axis: int | None) -> A
         errors = candidate - factor * exact, sound - exact
         lost = np.maximum(*(np.square(error).sum(axis, keepdims=True) / power for error in errors))
         chance = np.sqrt(lost * power.size / exact.size)
+        if axis is not None and exact.ndim == 2:
+            # An outlier widens its own channel's steps, and weighs the most in the slice across it.
+            variance = np.square(errors[1]).mean(1 - axis, keepdims=True)
+            weighted = (np.square(exact) * variance).sum(axis, keepdims=True)
+            chance = np.maximum(chance, np.sqrt(weighted) / power)
         line = limits.FACTOR_DEVIATIONS * chance + limits.CLIPPING_SHRINKS * lost
     if exact.size < _LEAST_SLICE * power.size:
         return np.empty(0)

@@ -61,6 +61,8 @@ def run(name: str, params: Mapping[str, Any], operands: Sequence[Array], made: A
             return np.asarray(operands[0].max(params["axes"]))
         if is_wide and name in _IN_FLOAT64:
             return np.asarray(_IN_FLOAT64[name](*operands))
+        if is_wide and name == "integer_pow" and params["y"] == 3:  # GELU's; NumPy's power is slow
+            return np.asarray(np.square(operands[0]) * operands[0])
         if is_wide and name in ("reduce_sum", "integer_pow"):
             x = operands[0]
             return np.asarray(x.sum(params["axes"]) if "axes" in params else x ** params["y"])

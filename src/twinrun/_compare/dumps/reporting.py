@@ -97,7 +97,7 @@ class Reporting:
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
         findings = findings or self._other_constants()
-        weights = [] if findings else [*other_weights(self.judge, self.dump)]
+        weights = [] if findings else [*other_weights(self.judge, self.dump, self._is_ignored)]
         unseen += (each for each in weights if isinstance(each, Unseen))
         scaled = (each for each in weights if isinstance(each, Finding))
         findings += (each for each in scaled if not self._is_ignored(each.tensor))

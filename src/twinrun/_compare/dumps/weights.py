@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from twinrun._compare import paths
+from twinrun._compare.dumps.boundaries import tensor_name
 from twinrun._compare.dumps.counterparts import Counterparts, Form, Pair, is_matrix
 from twinrun._compare.dumps.judging import Judge
 from twinrun._dump import Dump, Grid, Quantization
@@ -28,7 +29,9 @@ class _Fault:
     factor: float | None  # if it is the reference's times this, and rounded
 
 
-def other_weights(judge: Judge, dump: Dump) -> Iterator[Finding | Unseen]:
+def other_weights(
+    judge: Judge, dump: Dump, is_ignored: Callable[[str], bool]
+) -> Iterator[Finding | Unseen]:
     """Name those that are not the reference's, rounded.
 
     A wrong scale is a finding. Any other change may be meant, as under GPTQ.
@@ -43,7 +46,7 @@ def other_weights(judge: Judge, dump: Dump) -> Iterator[Finding | Unseen]:
         else:
             why = f"the candidate's is {fault.error:.1e} away, and is not this one rounded"
             yield Unseen(name, f"{why}, {_HIDDEN}")
-    for name in (name for name in weights.lacking() if name not in faults):
+    for name in (name for name in weights.lacking(is_ignored) if name not in faults):
         yield Unseen(name, f"none of the candidate's weights has its values, {_HIDDEN}")
 
 
@@ -138,17 +141,21 @@ class _Weights:
         is_added = bool(self._counterparts.matrices_beside(name))
         return is_added and error <= self._judge.unit * size(output.load()).rms
 
-    def lacking(self) -> Iterator[str]:
+    def lacking(self, is_ignored: Callable[[str], bool]) -> Iterator[str]:
         """List the layers' weights that none of the candidate's stands for.
 
         A converter may fold a table that is only looked up, or a weight outside the layers.
+        A layer that runs after every result that counts, as an ignored pooler does, may be absent.
         """
         reference = self._judge.reference
         tensors, boundaries = reference.runner.side.structure.tensors, reference.boundaries
         callers = {call.path for call in boundaries.trace.callers.values() if call}
-        layers = {
-            key.site.path for key in boundaries.stored if key.site.role is Role.INPUT
-        } - callers
+        wanted = (key for key in boundaries.results if not is_ignored(tensor_name(key)))
+        end = max(
+            (boundaries.order(boundaries.first.get(key, key)) for key in wanted), default=math.inf
+        )
+        inputs = (key for key in boundaries.stored if key.site.role is Role.INPUT)
+        layers = {key.site.path for key in inputs if boundaries.order(key) <= end} - callers
         for name, form in self._counterparts.own.items():
             if (
                 name in self._found
