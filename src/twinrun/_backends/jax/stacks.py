@@ -131,7 +131,8 @@ class Unstacked:
 
     @cached_property
     def structure(self) -> ModelStructure:
-        own, names = self._side.structure, self._names
+        own: ModelStructure = self._side.structure
+        names = self._names
 
         def in_order(found: Mapping[str, Any]) -> dict[str, Any]:
             """Give all of one layer before the next."""
@@ -180,7 +181,7 @@ class Unstacked:
         sites = ((key, stacked.get(key.site.path, key.site.path)) for key in plan.bridged)
         bridged = frozenset(key._replace(site=key.site._replace(path=path)) for key, path in sites)
         given = self._joined(state), batch, replace(plan, bridged=bridged), _ByLayer(hook, names)
-        run = self._side.run(step, *given)
+        run: Run = self._side.run(step, *given)
         stats = dict(run.stats)
         stats.update((layer, s) for p, s in run.stats.items() if p for layer in names.layers(p))
         failure = run.failure
