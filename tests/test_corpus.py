@@ -30,7 +30,9 @@ BUILT = (
 LARGE = ("seresnext", "gpt", "moe")
 CASES = json.loads((REAL / "expected.json").read_text())
 # Quicker tests of the same kinds, and the recipe for a compiler, stand for these.
-SLOW = re.compile(r"compile_|noise_compile_|(noise_)?export_|parallel_")
+SLOW = re.compile(
+    r"compile_|noise_compile_|noise_onednn|cl_groupnorm|checkpoint_batchnorm|(noise_)?export_|parallel_"
+)
 
 
 def cases_with(patterns):
@@ -48,7 +50,7 @@ def cases_with(patterns):
         for corpus in (pairs, hard_pairs)
         for number, pair in enumerate(corpus.PAIRS)
         # `make corpus` scores them all.
-        if corpus is hard_pairs or pair.network not in LARGE or number % 5 == 0
+        if corpus is hard_pairs or pair.network not in LARGE or number % 7 == 0
     ],
 )
 def test_pair(zoo, pair):

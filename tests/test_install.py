@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import slow
 from reading import reach_the_hub
 
 ROOT = Path(__file__).parent.parent
@@ -19,7 +20,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["wheel", *slow("git")])
 def test_the_readmes_first_commands_run_once_installed(way, tmp_path):
     project, target = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))

@@ -167,6 +167,7 @@ STAGES = """
 """
 
 
+@pytest.mark.slow
 def test_a_pipeline_by_hand_whose_stages_have_the_same_names(ranks):
     right, wrong = "FACTOR = 1", "FACTOR = 1.001"
     ranks.against(STAGES, right).agrees()

@@ -332,6 +332,7 @@ def before():
 """
 
 
+@pytest.mark.slow
 def test_a_resume_on_other_ranks_is_lined_up_and_its_losses_named(ranks):
     ranks.against(SAVES, LOADS, ranks=(3, 2)).agrees("begins at step 1")
     forgetful = LOADS + "    if rank: optimizer.state.clear()"

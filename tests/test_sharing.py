@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 from twinrun._backends.torch.side import TorchSide
 from twinrun._compare.lockstep import remembered
@@ -98,7 +99,7 @@ def reports(cli, *candidates):
     return json.loads(Path("out.json").read_text())["reports"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*[*KINDS][::2], *slow(*[*KINDS][1::2])])
 def test_each_report_is_the_one_that_its_candidate_gets_alone(write, cli, kind, monkeypatch):
     # Numba, which may be loaded at any point, adds in another order than NumPy.
     monkeypatch.setattr(spreading, "_WORTH_LOADING", float("inf"))
