@@ -75,6 +75,7 @@ def test_a_formula_that_drowns_in_rounding_is_shown_in_float64(show):
     faint = edited(case(), setting("a.norm", eps=1.001e-5))
     page = show(twinrun.compare(case(), faint, steps=1))
     expect(page.locator("#measure")).to_have_value("wide")
+    expect(page.locator(".findings")).not_to_contain_text("noise floors")
     expect(page.locator("#inspector")).to_contain_text("with both sides run in float64")
 
 

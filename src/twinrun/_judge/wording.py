@@ -29,6 +29,8 @@ def how_far(what: str, candidate: Array, reference: Array, ruling: Ruling) -> st
     if not math.isfinite(error):
         return f"{what} is as large as {found.error.peak:.1e}, and the reference's is zero"
     text = f"{what} is off by {error:.1e} of its size"
+    if ruling.outcome is Outcome.FORMULA and 0 < (ruling.floors or 0) <= (ruling.allowed or 0):
+        return f"{text}, so little that rounding could hide it"
     if ruling.floors and 1.5 <= ruling.floors < 1e15:
         times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
         text += f": {times} noise floors"
