@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +63,13 @@ def _name(command: Sequence[str]) -> str:
     words = [Path(command[0]).name, *map(short_path, masked_words(command[1:]))]
     if len(name := shlex.join(words)) <= _LONGEST_NAME:
         return name
-    is_script = (word.endswith(".py") or before == "-m" for before, word in pairwise(words))
-    at = next((number for number, is_so in enumerate(is_script, 1) if is_so), 1)
-    at = next((n for n, word in enumerate(words[at:], at) if word.endswith(".py")), at)
+    starts = (n for n in range(1, len(words)) if words[n].endswith(".py") or words[n - 1] == "-m")
+    first = next(starts, 1)
+    # The module after -m may be a launcher, with the script behind it.
+    at = next((n for n in range(first, len(words)) if words[n].endswith(".py")), first)
     start = shlex.join([words[0], *["..."] * (at > 1), *words[at : at + 1]])
-    name, most = (
-        f"{start} {shlex.join(words[at + 1 :])}".rstrip(),
-        max(_LONGEST_NAME, len(start) + 4),
-    )
+    name = f"{start} {shlex.join(words[at + 1 :])}".rstrip()
+    most = max(_LONGEST_NAME, len(start) + 4)
     return name if len(name) <= most else f"{name[: most - 3]}..."
 
 

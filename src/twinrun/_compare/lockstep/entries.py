@@ -91,7 +91,13 @@ def write_result(
     differing = {(entry.name.phase, entry.name.tensor) for entry in entries}
     equal = [name for name in equal if (name.phase, name.tensor) not in differing]
     table.add(trial.stage.step, equal, entries)
-    free = result.untouched and _losses(result.untouched)
+    _write_loss(table, result, entries, has_own_batch)
+
+
+def _write_loss(
+    table: ResultsTable, result: Result, entries: Sequence[Entry], has_own_batch: bool
+) -> None:
+    trial, free = result.trial, result.untouched and _losses(result.untouched)
     if losses := free or _losses(trial):
         # In lockstep its loss is made of the reference's outputs, which hides what they differ by.
         early = (entry for entry in entries if entry.name.phase in (Phase.DATA, Phase.FORWARD))

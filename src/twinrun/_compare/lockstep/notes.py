@@ -41,9 +41,7 @@ class Tally:
         self._notes: list[Message] = []
         self._upcasts = True
         self.sees_weights = True  # those of a file are not the ones that the candidate's side shows
-        self._other_batch: int | None = (
-            None  # the latest step at which the candidate's was replaced
-        )
+        self._other_batch: int | None = None  # the latest step whose batch was replaced
         self._rates: tuple[set[object], set[object]] = set(), set()  # each side's, by step
         self._blamed: set[str | None] = set()
         self.lost_updates, self._logits = LostUpdates(), LogProbabilities()
@@ -153,8 +151,7 @@ class Tally:
             self._notes.append(
                 Note.RANDOM_ORDER(
                     "the candidate draws random numbers in another order or from another state, "
-                    "and was given the "
-                    "reference's"
+                    "and was given the reference's"
                 )
             )
         if not trial.narrowed:
