@@ -50,6 +50,13 @@ def test_a_usual_mistake_is_placed(mistake, tmp_path):
     finds(EXAMPLES / f"{name}_torch.py", port, tuple(place))
 
 
+def test_clipping_that_has_not_acted_yet(tmp_path):
+    clipped = "parameters=params, grad_clip=nn.ClipGradByGlobalNorm(100.0)"
+    port = edited(f"{RESNET}_paddle.py", tmp_path, "parameters=params", clipped)
+    undecided(EXAMPLES / f"{RESNET}_torch.py", port, "clipping", steps=1)
+    undecided(port, EXAMPLES / f"{RESNET}_torch.py", "clipping", steps=1)
+
+
 def test_layers_with_other_names_are_matched_by_order_and_shape(tmp_path):
     renames = "attention", "mixer", "norm1", "first", "norm2", "second", "mlp", "feed", "GELU()"
     port = edited(f"{TRANSFORMER}_paddle.py", tmp_path, *renames, "GELU(True)")

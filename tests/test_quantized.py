@@ -191,6 +191,36 @@ def test_a_faint_factor_in_four_bits():
     assert [places(report) for report in both()] == [[("forward", "/b/MatMul")], [("forward", "b")]]
 
 
+@pytest.mark.parametrize("name", ["four bits", "QDQ by channel", "dynamic"])
+def test_a_matrix_of_another_checkpoint_that_is_nearer_than_the_noise(name):
+    def drift(model):
+        model.b.weight.data *= 1 + (0.03 if name == "four bits" else 0.01) * torch.randn(64, 64)
+
+    torch.onnx.export(edited(CASE, drift).model(), (X,), "f.onnx", dynamo=False, input_names=["x"])
+    SOUND[name]()
+    undecided(CASE, "q.onnx", "b.weight", steps=1)
+
+
+@pytest.mark.parametrize("name", ["QDQ", "integer operators"])
+@pytest.mark.parametrize("offset", [1, 2], ids=["scale", "zero point"])
+def test_an_activation_that_is_read_on_another_grid(name, offset):
+    SOUND[name]()
+    graph = (model := onnx.load("q.onnx")).graph
+    held = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    written = "/b/MatMul_output_0_" + ("QuantizeLinear_Output" if name == "QDQ" else "quantized")
+    reader = next(node for node in graph.node if written in node.input)
+    at = [*reader.input].index(written) + offset
+    old = held[reader.input[at]]
+    new = np.asarray(old * 1.01 if offset == 1 else old + 1, old.dtype)
+    graph.initializer.append(numpy_helper.from_array(new, "edited"))
+    reader.input[at] = "edited"
+    onnx.save(model, "q.onnx")
+    of_file, of_case = both()
+    assert places(of_file)[0][1].startswith(("/b/", "/relu/")), str(of_file)
+    assert places(of_case)[0][1] in ("b", "relu"), str(of_case)
+    assert offset == 2 or "read with" in str(of_case)
+
+
 def test_another_eps_is_read_off_a_quantized_file():
     def normed(eps):
         return of(lambda: seq(a=nn.Linear(32, 32), norm=nn.LayerNorm(32, eps)), X)
@@ -200,6 +230,16 @@ def test_another_eps_is_read_off_a_quantized_file():
     dynamic()()
     for reference in (normed(1e-5), "right.onnx"):
         assert twinrun.compare(reference, "q.onnx").findings[0].settings == ("eps 1e-05 -> 1e-06",)
+
+
+def test_a_faint_bias_that_is_fused_into_the_product():
+    def faint(model):
+        model.b.bias.data *= 0.1
+
+    torch.onnx.export(edited(CASE, faint).model(), (X,), "g.onnx", dynamo=False, input_names=["x"])
+    ort.quant_pre_process("g.onnx", "f.onnx", skip_symbolic_shape=True)
+    static()()
+    quiet("g.onnx", "q.onnx", inputs={"x": X.numpy()})
 
 
 def test_a_relu_that_a_clamp_has_taken_in():

@@ -1,8 +1,9 @@
 """The seam for engines that cannot be steered, and only show their tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from twinrun._graph import Weights
 from twinrun._listing import Listing
 from twinrun._side import Array, Stored
 
@@ -35,6 +36,14 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Misreading:
+    """Integers that are read with another scale or zero point than they were written with."""
+
+    tensor: str  # the first of the dump's that this reaches
+    text: str
+
+
+@dataclass(frozen=True)
 class Dump:
     """The tensors that an engine made of one batch.
 
@@ -45,7 +54,7 @@ class Dump:
         outputs: Those of `tensors` that are the model's results, in their order, if that is known.
         untouched: The same results from a run that showed nothing else, if that may differ.
         is_complete: It has every node's tensor, so most of them are no module's.
-        weights: Lists a quantized candidate's weights, dequantized. A name need not be the
+        weights: Lists the candidate's weights, dequantized. A name need not be the
             reference's, and `*.NAME` stands for that tensor of every module.
         listing: Lists its operators, if its constants can be read.
         evidence: What shows how the engine ran.
@@ -59,7 +68,8 @@ class Dump:
     untouched: Mapping[str, Stored] = field(default_factory=dict)
     is_complete: bool = False
     evidence: tuple[str, ...] = ()
-    weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
+    weights: Weights | None = None
+    misreadings: tuple[Misreading, ...] = ()
     listing: Callable[[], Listing] | None = None
 
 

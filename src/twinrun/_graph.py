@@ -1,7 +1,7 @@
 """The seam for candidates that are graphs: compiled, exported, or read from a model file."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +15,7 @@ from twinrun._messages import Message
 
 Arrays = Mapping[str, NDArray[Any]]
 Files = Mapping[str, bytes]
+Weights = Callable[[], Iterable[tuple[str, NDArray[Any]]]]
 # For each input, the length of each axis. A free axis goes by its name, which may be empty.
 Axes = Mapping[str, tuple[int | str, ...]]
 
@@ -134,7 +135,9 @@ class Engine(Passes, Protocol):
     @property
     def shares_draws(self) -> bool: ...
     @property
-    def has_own_weights(self) -> bool: ...
+    def weights(self) -> Weights | None:
+        """Lists the weights of a file. Any other engine runs on the model's own."""
+
     @property
     def quantized(self) -> bool: ...
     @property

@@ -49,6 +49,21 @@ def test_a_file_is_judged_by_the_type_of_its_weights(tmp_path):
     finds(of(), saved(path, faint, compress_to_fp16=False), ("forward", "a.act"))
 
 
+def test_sixteen_bits_hide_no_fault(tmp_path):
+    base, path = of(convolutions, IMAGE), tmp_path / "model.xml"
+    model = edited(base, setting("norm", eps=1e-3)).model().eval()
+    openvino.require().save_model(openvino.convert(model, IMAGE), path, compress_to_fp16=False)
+    for candidate in (path, f"{path}+openvino,precision=bfloat16"):
+        assert twinrun.compare(base, candidate).verdict == "diverged"
+
+
+def test_rows_that_no_batch_reads(tmp_path):
+    base = of(lambda: seq(table=nn.Embedding(100, 16), head=nn.Linear(16, 4)), IDS)
+    model = edited(base, lambda model: model.table.weight.data[64:].zero_()).model()
+    openvino.require().save_model(openvino.convert(model, IDS), tmp_path / "model.xml")
+    finds(base, tmp_path / "model.xml", ("state", "table"))
+
+
 def test_a_file_that_cannot_be_read(tmp_path):
     saved(path := tmp_path / "model.xml", of())
     with pytest.raises(twinrun.UsageError, match="does not fit"):

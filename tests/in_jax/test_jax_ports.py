@@ -111,6 +111,25 @@ def test_recurrent_cells_whose_gates_are_packed_otherwise():
     undecided(*cells, "could not be copied")
 
 
+def test_clipping_that_has_not_acted_yet():
+    def clipping(limit):
+        def step(model, batch, optimizers):
+            optimizers["optimizer"].zero_grad()
+            in_pytorch().loss(model(batch[0]), batch[1]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+            optimizers["optimizer"].step()
+
+        return in_pytorch(step=step, loss=None)
+
+    clipped = optax.chain(optax.clip_by_global_norm(100.0), adamw(None))
+    port = case(optimizer=lambda params: clipped)
+    quiet(clipping(100.0), port, steps=1)
+    undecided(clipping(50.0), port, "clipping", steps=1)
+    undecided(in_pytorch(), port, "clipping", steps=1)
+    undecided(clipping(50.0), case(), "clipping", steps=1)
+    quiet(in_pytorch(), port, steps=1, ignore=["clipping"])
+
+
 def test_schedules_clipping_and_frozen_weights():
     def step(model, batch, optimizers):
         optimizers["optimizer"].zero_grad()

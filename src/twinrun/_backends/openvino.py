@@ -82,7 +82,7 @@ class OpenVinoDumper:
     """Runs a model twice: as it is, and with each activation among its outputs.
 
     Args:
-        model: OpenVINO's own, which this changes.
+        model: OpenVINO's own.
         label: What messages call it.
         precision: The type to ask for. The report has the one that OpenVINO really uses.
     """
@@ -94,7 +94,7 @@ class OpenVinoDumper:
                 "biases, so what it must lose is not known\nCheck it before nncf.quantize, or with "
                 "nncf.compress_weights alone."
             )
-        self._label = label
+        self._label, model = label, model.clone()
         short = {name: kind for kind, name in _TYPES.items()}
         hints = {"INFERENCE_PRECISION_HINT": short[precision]} if precision else {}
         core, constants = require().Core(), _constants(model)
@@ -104,9 +104,9 @@ class OpenVinoDumper:
         model.add_outputs(ports)
         self._shown = core.compile_model(model, "CPU", hints)
         self._names = [_name(port, number) for number, port in enumerate(model.outputs)]
-        self._used = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
+        self.runs_in = _TYPES[self._untouched.get_property("INFERENCE_PRECISION_HINT").to_string()]
         stored = (_TYPES[kind] for kind, _ in constants if kind in ("f16", "bf16"))
-        self._precision = next(stored, None) if self._used == "float32" else self._used
+        self._precision = next(stored, None) if self.runs_in == "float32" else self.runs_in
         self._quantization, self._model = _quantization(constants), model
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
@@ -131,7 +131,7 @@ class OpenVinoDumper:
             untouched=dict(zip(self._names, map(glance, untouched), strict=False)),
             is_complete=True,
             weights=partial(_weights, self._model),
-            evidence=(f"OpenVINO ran it in {self._used}",),
+            evidence=(f"OpenVINO ran it in {self.runs_in}",),
         )
 
 

@@ -27,9 +27,9 @@ from twinrun._compare.sides import Options, reference_fails
 from twinrun._dump import Dumper
 from twinrun._errors import Unavailable, UsageError
 from twinrun._judge.verdict import Unseen, inconclusive, with_unseen
-from twinrun._messages import Reason
+from twinrun._messages import Note, Reason
 from twinrun._opening import Unbuilt
-from twinrun._report import Report
+from twinrun._report import Report, add_notes, agrees
 from twinrun._side import Array, Failed, Side
 from twinrun._trace.store import Store
 
@@ -95,8 +95,23 @@ def check(request: Request, candidate: Candidate, options: Options) -> Report:
         else:
             model = openvino.read(file) if isinstance(file, Path) else _converted(request)
             precision = OpenVinoSettings(spec).precision if spec else None
-            dumper = openvino.OpenVinoDumper(model, candidate.name, precision)
+            return _by_openvino(request, model, candidate.name, precision, options)
         return replace(follow(request, dumper, options), candidate=candidate.name)
+
+
+def _by_openvino(
+    request: Request, model: object, name: str, precision: str | None, options: Options
+) -> Report:
+    """A model that agrees in 16 bits runs in float32 too, where a faint fault cannot hide."""
+    dumper = openvino.OpenVinoDumper(model, name, precision)
+    report = follow(request, dumper, options)
+    if agrees(report) and dumper.runs_in != "float32":
+        dumper, narrow = openvino.OpenVinoDumper(model, name, "float32"), dumper.runs_in
+        wide = follow(request, dumper, replace(options, steps=1))
+        if wide.findings or wide.coverage.unseen:
+            why = f"this was measured with precision=float32, since {narrow}'s rounding hides it"
+            report = add_notes(wide, Note.NARROW_TYPE(why))
+    return replace(report, candidate=name)
 
 
 def of_onnx_file(

@@ -10,12 +10,13 @@ from twinrun._case import check_file, is_model_file
 from twinrun._check import dumps
 from twinrun._check.extras import with_extras
 from twinrun._check.request import Candidate, Request
+from twinrun._compare.dumps.unread import with_unread
 from twinrun._compare.graphs.driver import Graphs
 from twinrun._compare.sides import Options
 from twinrun._errors import UsageError
 from twinrun._graph import Pass
 from twinrun._messages import Reason
-from twinrun._report import Report, add_notes
+from twinrun._report import Report, add_notes, agrees
 
 if TYPE_CHECKING:
     from twinrun._backends.onnx.sides import Opened
@@ -52,15 +53,16 @@ def _open(request: Request, candidate: Candidate) -> "Opened":
 
 def check(request: Request, candidate: Candidate, options: Options) -> Report:
     opened = _open(request, candidate)
-    batches = opened.batches
+    batches = iter(listed := [*opened.batches])
     if dumper := opened.quantized(candidate.name):
-        batches = iter(listed := [*batches])
         steps = replace(options, steps=len(listed))
         report = dumps.merged(opened.stepwise(listed), dumper, request, steps)
         if report.reason_code != Reason.REFERENCE_FAILS:  # as where nodes hand on a sequence
             return add_notes(replace(report, candidate=candidate.name), *opened.notes)
     driver = Graphs(opened.reference, opened.candidate, batches, opened.axes, options)
     report = add_notes(driver.report(candidate.name), *opened.notes)
+    if agrees(report) and (weights := opened.new_weights()):
+        report = with_unread(report, opened.stepwise(listed), weights, options.ignore)
     return with_extras(report, driver, request)
 
 

@@ -108,6 +108,10 @@ WRONG_SCALE = 0.25
 # Clipping may shrink a quantized weight by this many times the square of its relative error.
 CLIPPING_SHRINKS = 2
 
+# Two neighbours in a quantized weight have changed places only if they lie this share of their
+# group's peak apart. A converter may fold and dequantize in float16.
+ORDER_SLACK = 2 * UNITS["float16"]
+
 # Fewer elements than this may resemble a weight by chance.
 TELLING_ELEMENTS = 16
 
@@ -188,6 +192,14 @@ SETTING_TOLERANCE = 2 * FLOAT32
 
 # Two frameworks' learning rates are the same if they agree to this share of their peak.
 SAME_RATE = 1e-5
+
+# They are compared over so many steps.
+SCHEDULE_STEPS = 100_000
+
+# A port's clipping is tried on gradients with elements of this size. What the optimizers get must
+# agree to the share after it, which leaves room for gradients in bfloat16.
+SPIKE = 4096
+SAME_CLIPPING = 2e-2
 
 # The share of indices that rounding may flip, in rounding units, and at most.
 FLIP_UNITS = 256

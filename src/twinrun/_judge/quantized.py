@@ -12,6 +12,7 @@ from twinrun._side import Array, Shape
 _BYTE = Grid(8)
 _SETTINGS = 8  # a vector up to this long may be a setting, such as a factor for each axis
 _LEAST_SLICE = 16  # elements; a shorter row's error is mostly chance
+_RUN = 8  # neighbours that share a scale, under any grouping in use
 
 
 def _is_plain(values: Array) -> Array:
@@ -108,6 +109,28 @@ def is_unlike_noise(exact: Array, candidate: Array, modelled: Array) -> bool:
     chance = np.linalg.norm(noise) * np.linalg.norm(power) / power.sum() ** 1.5
     factor, usual = (abs(np.vdot(array, values)) / power.sum() for array in (error, noise))
     return bool(factor > limits.FACTOR_DEVIATIONS * chance + limits.ENGINE_FLOORS * usual)
+
+
+def keeps_order(exact: Array, candidate: Array, grid: Grid) -> bool:
+    """Whether a matrix can be the result of rounding `exact` to the nearest of any levels.
+
+    Among elements that share a scale, the larger never rounds to the smaller level. Slightly other
+    weights, as of an older checkpoint, break that order long before their error shows.
+    """
+
+    def is_ordered(exact: Array, candidate: Array) -> bool:
+        width, group = exact.shape[1], grid.group or _RUN
+        is_wrapped = group < width and width % group and exact.size % group == 0
+        run = min(math.gcd(_RUN, width) if is_wrapped else _RUN, group, width)
+        exact, candidate = (
+            a[:, : width - width % run].reshape(-1, run) for a in (exact, candidate)
+        )
+        order = exact.argsort(1)
+        rises, steps = (np.diff(np.take_along_axis(a, order, 1)) for a in (exact, candidate))
+        slack = limits.ORDER_SLACK * np.abs(exact).max(1, keepdims=True)
+        return not ((rises > slack) & (steps < -slack)).any()
+
+    return is_ordered(exact, candidate) or is_ordered(exact.T, candidate.T)
 
 
 def factors(exact: Array, candidate: Array, sound: Array, axis: int | None) -> Array:

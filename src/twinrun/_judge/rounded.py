@@ -17,17 +17,19 @@ def is_rounded(a: Array, b: Array) -> bool:
     if a.size != b.size or not (is_float(a.dtype) and is_float(b.dtype)):
         return False
     narrow = max(a.dtype, b.dtype, key=unit)
+    return all(rounds_to(x, y, narrow).all() for x, y in blocks(a, b))
+
+
+def rounds_to(x: Array, y: Array, narrow: np.dtype[Any]) -> Array:
+    """Tell for each pair of elements whether one is the other, as stored in the type `narrow`."""
     grain, tiny, largest = unit(narrow), tiniest(narrow), float(finfo(narrow).max)
     with np.errstate(all="ignore"):
-        for x, y in blocks(a, b):
-            low, high = np.minimum(np.abs(x), np.abs(y)), np.maximum(np.abs(x), np.abs(y))
-            near = (x == y) | (np.abs(x - y) < np.maximum(limits.STORED_UNITS * grain * high, tiny))
-            # Converters clamp what would underflow or overflow, each to limits of its own.
-            under = high <= limits.CLAMPED_TINY * tiny
-            over = (high > largest) & (low >= limits.MASK_VALUE) & (x * y > 0)
-            if not (near | under | over).all():
-                return False
-    return True
+        low, high = np.minimum(np.abs(x), np.abs(y)), np.maximum(np.abs(x), np.abs(y))
+        near = (x == y) | (np.abs(x - y) < np.maximum(limits.STORED_UNITS * grain * high, tiny))
+        # Converters clamp what would underflow or overflow, each to limits of its own.
+        under = high <= limits.CLAMPED_TINY * tiny
+        over = (high > largest) & (low >= limits.MASK_VALUE) & (x * y > 0)
+    return np.asarray(near | under | over)
 
 
 def is_same_number(a: float, b: float, types: Iterable[np.dtype[Any]]) -> bool:

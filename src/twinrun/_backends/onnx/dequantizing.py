@@ -1,4 +1,4 @@
-"""A quantized ONNX model's weights, as the floats that they stand for."""
+"""An ONNX model's weights, as the floats that they stand for."""
 
 import re
 from collections import defaultdict

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import onnx
 from twinrun._backends.onnx.dequantizing import ADDED, PACKED, weights
 from twinrun._backends.onnx.files import read_model
 from twinrun._backends.onnx.graph import OnnxGraph
+from twinrun._backends.onnx.misreading import misreadings, written_on
 from twinrun._backends.onnx.protos import narrow_type
 from twinrun._backends.onnx.runtime import Runtime
 from twinrun._backends.onnx.settings import RuntimeSettings
@@ -65,6 +65,7 @@ class OnnxDumper:
             untouched={name: glance(array) for name, array in untouched.items()},
             is_complete=True,
             weights=partial(weights, graph, made),
+            misreadings=tuple(misreadings(graph, shown)),
             listing=partial(graph.listing, {**given, **made}),
         )
 
@@ -76,15 +77,10 @@ class OnnxDumper:
             for name in filter(made.__contains__, node.outputs):
                 if is_float(made[name].dtype):
                     yield from [(name, made[name])] * (self._readers[name] != {"QuantizeLinear"})
-                elif _STATIC.fullmatch(node.kind) and "DequantizeLinear" not in self._readers[name]:
-                    numbers = [constants[n] for n in node.inputs if n in constants]
-                    pairs = [
-                        (scale, zero)
-                        for scale, zero in pairwise(numbers)
-                        if is_float(scale.dtype) and scale.size == zero.size == 1
-                    ]
-                    for scale, zero in pairs[:1] if node.kind == "QLinearConcat" else pairs[-1:]:
-                        yield name, (made[name].astype(np.float32) - zero) * scale
+                elif "DequantizeLinear" not in self._readers[name] and (
+                    grid := written_on(node, constants)
+                ):
+                    yield name, (made[name].astype(np.float32) - grid[1]) * grid[0]
 
 
 def _quantization(graph: OnnxGraph) -> Quantization | None:

@@ -3,7 +3,7 @@
 import ast
 import math
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,7 @@ from twinrun._backends.onnx.protos import (
 )
 from twinrun._backends.onnx.runtime import Runtime, Session
 from twinrun._graph import Arrays, Body, Node, Wide
+from twinrun._judge.distance import is_float
 from twinrun._listing import Listing
 from twinrun._side import Array
 from twinrun._trace.store import digest_of_bytes
@@ -62,6 +63,10 @@ class OnnxGraph:
     @cached_property
     def constants(self) -> dict[str, Array]:
         return constants_of(self.model.graph)
+
+    def floats(self) -> Iterator[tuple[str, Array]]:
+        """Give the constants that are floats, as a model's weights are unless it is quantized."""
+        return ((name, array) for name, array in self.constants.items() if is_float(array.dtype))
 
     def _describe(self, name: str, proto: onnx.NodeProto) -> Node:
         settings = {}

@@ -22,10 +22,11 @@ from twinrun._backends.user_passes import PassesSettings, check_known
 from twinrun._compare.graphs.names import pair_names
 from twinrun._compare.sizes import shared_axes
 from twinrun._errors import UsageError
-from twinrun._graph import Arrays, Axes, switches
+from twinrun._graph import Arrays, Axes, Weights, switches
 from twinrun._messages import Message, Note
 from twinrun._side import Failed
 from twinrun._spec import Spec
+from twinrun._trace.store import digest
 
 Given = Path | Mapping[str, Any] | None
 
@@ -47,6 +48,14 @@ class Opened:
             if quantizes(candidate) and not (quantizes(reference) or has_bodies):
                 return OnnxDumper(self.candidate, label)
         return None
+
+    def new_weights(self) -> Weights | None:
+        """Give the candidate's weights, unless each is bit for bit one of the reference's."""
+        own, other = (
+            OnnxGraph(side.model(), Runtime()).floats for side in (self.reference, self.candidate)
+        )
+        known = {digest(array) for _, array in own()}
+        return None if all(digest(array) in known for _, array in other()) else other
 
     def stepwise(self, batches: Sequence[Arrays]) -> Stepwise:
         return Stepwise(OnnxGraph(self.reference.model(), Runtime()), batches)

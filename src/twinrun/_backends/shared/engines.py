@@ -3,14 +3,15 @@
 from collections.abc import Collection, Sequence
 
 from twinrun._compare import paths
-from twinrun._graph import Aim, Drawing, Node
+from twinrun._graph import Aim, Drawing, Node, Weights
 from twinrun._messages import Message
 from twinrun._side import Array, Shape
 
 
 class BaseEngine:
     upcasted_all = shares_draws = True
-    has_own_weights = quantized = False
+    quantized = False
+    weights: Weights | None = None
     covered: Collection[str] | None = None
 
     def __init__(self, off: frozenset[str] = frozenset()) -> None:

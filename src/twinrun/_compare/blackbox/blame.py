@@ -137,7 +137,7 @@ class Search:
         return False
 
     def _place(self, called: Sequence[str]) -> tuple[str | None, Aim]:
-        if self._engine.has_own_weights:
+        if self._engine.weights:
             return None, Aim()
         if self._shows_at_all(Aim(parts=EVERYTHING)) and self.shows(Aim(parts=range(0))) is False:
             parts = list(self._engine.parts)

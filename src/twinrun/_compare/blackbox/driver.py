@@ -12,6 +12,8 @@ from twinrun._compare.blackbox.blame import EVERYTHING, Blame, History, Search
 from twinrun._compare.blackbox.listed import Constants, constants_finding, listing_of, settings_of
 from twinrun._compare.blackbox.outer import OUTER, Means, Outer, settle
 from twinrun._compare.blackbox.scores import scores_behind
+from twinrun._compare.dumps.following import run_freely
+from twinrun._compare.dumps.unread import unread_weights
 from twinrun._compare.graphs.names import lacks_output
 from twinrun._compare.lockstep import tf32
 from twinrun._compare.lockstep.examine import Result
@@ -48,13 +50,13 @@ _BEHIND = "the integers are equal, and these are the floats that they are picked
 class Opaque(TwoSides):
     def __init__(self, reference: Side, candidate: Side, engine: Engine, options: Options) -> None:
         # A file's outputs can be ignored by their bare names, as between two files.
-        bare = [f"output.{glob}" for glob in options.ignore if engine.has_own_weights]
+        bare = [f"output.{glob}" for glob in options.ignore if engine.weights]
         super().__init__(reference, candidate, replace(options, ignore=(*options.ignore, *bare)))
-        self._tally.sees_weights = not engine.has_own_weights
+        self._tally.sees_weights = not engine.weights
         self._tally.use_globs(bare)
         self._engine, self._first_state = engine, self._states[0]
         self._means = Means(
-            engine.float64, engine.has_own_weights, upcasted_all=lambda: engine.upcasted_all
+            engine.float64, bool(engine.weights), upcasted_all=lambda: engine.upcasted_all
         )
         self._history: list[tuple[Stage, Recording]] = []
         self._earlier: History = []
@@ -140,7 +142,7 @@ class Opaque(TwoSides):
     def _drop_ignored_misfits(self, result: Result) -> None:
         """An output that the candidate lacks, or gives in another shape, can be ignored too."""
         follower = result.trial.follower
-        if self._engine.has_own_weights:
+        if self._engine.weights:
             self._tally.use_globs(c.key.slot for c in (*follower.comparisons, *follower.misfits))
         for tensor in [Tensor(misfit, Phase.FORWARD, None) for misfit in follower.misfits]:
             names = [tensor_name(tensor), *self._engine.lacking.get(tensor.key.slot, ())]
@@ -218,6 +220,19 @@ class Opaque(TwoSides):
         for name in (name for name, is_taken in self._branches.items() if not is_taken):
             self._miss(Unseen(name, "no batch runs this part of the file. Give one that does"))
 
+    def _compare_weights(self) -> None:
+        if not (weights := self._engine.weights):
+            return
+        reference = run_freely(0, self._history[0][0].reference, Store())
+        for found in unread_weights(reference, weights()):
+            if isinstance(found, Unseen):
+                self._miss(found)
+            elif paths.matches(name := found.tensor or "", self._options.ignore):
+                self._tally.use_globs([name])
+                self._tally.mention(DIFFERENCES_IGNORED, [name])
+            else:
+                self._add(found)
+
     def _try(self, stage: Stage, remark: str) -> bool:
         """Look for a fault on inputs that twinrun made up. False if the reference refuses them."""
         recording = stage.record(OUTER, Store())
@@ -239,7 +254,7 @@ class Opaque(TwoSides):
     def _place(
         self, outer: Outer, fault: Fault | None, finding: Finding, remarks: Sequence[str]
     ) -> None:
-        if self._engine.has_own_weights and fault:  # it has no place, but a constant may tell one
+        if self._engine.weights and fault:  # it has no place, but a constant may tell one
             changes = Constants(outer.trial.stage, self._options.ignore).changes()
             finding = replace(finding, settings=(*finding.settings, *settings_of(changes or ())))
         found = Search(outer, fault, self._engine, self._earlier)
@@ -268,6 +283,7 @@ class Opaque(TwoSides):
         self._evidence = [self._engine.evidence()]
         self._notes += self._engine.notes
         self._try_other_inputs()
+        self._compare_weights()
         covered = self._engine.covered
         covered = self._reference.structure.modules if covered is None else covered
         inside = {outer for path in covered for outer in paths.outwards(path)}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from twinrun._side import Array, Entry, Role, Shape
 
 _SAMPLE = 256  # elements, by which two weights are told apart
 _MOST_OFFSETS = 16  # at which a part is looked for in a fused weight; past that, only at the ends
+
+Fault = TypeVar("Fault")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +110,7 @@ class Counterparts:
 
     Attributes:
         own: The reference's floats as they are, by name.
+        found: Those of them that `explain` has met in full.
     """
 
     def __init__(self, reference: Reference) -> None:
@@ -131,6 +135,7 @@ class Counterparts:
         for form in (*self.own.values(), *self._folded()):
             self._forms[_table(form.shape)].append(form)
         self._samples = cache(self._samples_of)
+        self.found, self._rows = set[str](), defaultdict[tuple[Form, bool], set[int]](set)
 
     def matrices_beside(self, name: str) -> list[str]:
         """List the matrices of a vector's own layer, or else those of the layer just before."""
@@ -156,10 +161,34 @@ class Counterparts:
         name = form.names[0]
         return alias in (*self._tensors[name].names, f"*.{paths.last(name)}")
 
-    def pairs(self, alias: str, held: Array) -> list[Pair]:
+    def explain(
+        self, alias: str, held: Array, fault_of: Callable[[Pair, Array], Fault | None]
+    ) -> tuple[list[Fault], bool]:
+        """Judge one of the candidate's weights. What is any of the reference's is sound.
+
+        Returns:
+            The fault of each part that only resembles one, and whether any part is accounted for.
+        """
+        faults, is_explained = [], np.zeros(held.shape, bool)
+        for pair in self.pairs(alias, held):
+            if fault := fault_of(pair, held):
+                faults += [(pair, fault)] * pair.is_telling
+                continue
+            pair.candidate.of(is_explained)[:] = True
+            (rows := self._rows[pair.form, pair.reference.is_turned]).update(pair.reference.rows)
+            if pair.reference.is_whole(pair.form.shape, rows):
+                self.found.update(pair.form.names)
+        nearest = []
+        for pair, fault in faults:
+            if not pair.candidate.of(is_explained).all():
+                pair.candidate.of(is_explained)[:] = True
+                nearest.append(fault)
+        return nearest, bool(is_explained.any())
+
+    def pairs(self, alias: str, held: Array, within: float = limits.LARGEST_EXCUSE) -> list[Pair]:
         """List what one of the candidate's weights may be, or may hold, with the nearest first."""
         found = []
-        for table, forms in self._forms.items():
+        for table, forms in self._forms.items() if held.size else ():
             for own, other in _blocks(table, _table(held.shape)):
                 exact, given = self._samples(table, own), _sample(other.of(held))
                 sizes, errors = (np.linalg.norm(a, axis=1) for a in (exact, exact - given))
@@ -167,7 +196,7 @@ class Counterparts:
                 for form, size, error, spread in zip(forms, sizes, errors, spreads, strict=True):
                     is_whole = form.shape == held.shape and not (own.is_turned or other.is_turned)
                     is_named = is_whole and self._is_named(form, alias)
-                    if is_named or error <= limits.LARGEST_EXCUSE * size:
+                    if is_named or error <= within * size:
                         is_like = error < limits.LARGEST_EXCUSE * spread
                         is_like &= len(given) >= limits.TELLING_ELEMENTS
                         apart = error / size if size else 0

@@ -6,14 +6,12 @@ from functools import partial
 
 from twinrun._compare import paths
 from twinrun._compare.dumps import words
-from twinrun._compare.dumps.boundaries import Boundaries
-from twinrun._compare.dumps.following import FORWARD, Following, Reference
+from twinrun._compare.dumps.following import Following, Reference, run_freely
 from twinrun._compare.dumps.judging import Judge
 from twinrun._compare.dumps.matching import Match, Matcher
 from twinrun._compare.dumps.reporting import Reporting
 from twinrun._compare.dumps.results import Results
-from twinrun._compare.lockstep.hooks import Recorder
-from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.lockstep.runner import Runner
 from twinrun._compare.sides import Options, Stop, failure_finding, reference_fails, require_sound
 from twinrun._dtypes import named_type
 from twinrun._dump import Dump, Dumper
@@ -40,7 +38,7 @@ def compare(side: Side, dumper: Dumper, options: Options) -> Iterator[Report]:
         for step in range(options.steps):
             try:
                 runner = Runner(side, state, side.batch(step, store.keep))
-                report = _compare_step(_run_freely(step, runner, store), dumper, options)
+                report = _compare_step(run_freely(step, runner, store), dumper, options)
             except Failed as error:
                 report = inconclusive(reference_fails(step, error.failure))
             except Stop as stop:
@@ -49,15 +47,6 @@ def compare(side: Side, dumper: Dumper, options: Options) -> Iterator[Report]:
             evidence = () if step else report.coverage.evidence
             coverage = replace(report.coverage, steps=step + 1, evidence=evidence)
             yield replace(report, findings=findings, coverage=coverage)
-
-
-def _run_freely(step: int, runner: Runner, store: Store) -> Reference:
-    hook = Recorder(Store())
-    run = runner.side.run(step, runner.state, runner.batch, FORWARD, hook)
-    require_sound(step, run.failure, Recording(hook.trace, run))
-    is_graph = all(info.operator for info in runner.side.structure.modules.values())
-    boundaries = Boundaries(hook.trace, is_graph)
-    return Reference(step, runner, boundaries, store, run.precision)
 
 
 def _compare_step(reference: Reference, dumper: Dumper, options: Options) -> Report:

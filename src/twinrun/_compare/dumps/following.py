@@ -10,8 +10,9 @@ import numpy as np
 from twinrun._compare import paths
 from twinrun._compare.dumps.boundaries import Boundaries
 from twinrun._compare.dumps.matching import Match
-from twinrun._compare.lockstep.hooks import Feeder
+from twinrun._compare.lockstep.hooks import Feeder, Recorder
 from twinrun._compare.lockstep.runner import Recording, Runner
+from twinrun._compare.sides import require_sound
 from twinrun._dtypes import rounded
 from twinrun._dump import PRECISIONS, Grid, Quantization
 from twinrun._judge.distance import is_float
@@ -39,6 +40,16 @@ class Reference:
         return Recording(
             hook.trace, side.run(self.step, state or self.runner.state, batch, plan, hook)
         )
+
+
+def run_freely(step: int, runner: Runner, store: Store) -> Reference:
+    """Run the reference with nothing replaced. Raises `Stop` if it cannot serve as one."""
+    hook = Recorder(Store())
+    run = runner.side.run(step, runner.state, runner.batch, FORWARD, hook)
+    require_sound(step, run.failure, Recording(hook.trace, run))
+    is_graph = all(info.operator for info in runner.side.structure.modules.values())
+    boundaries = Boundaries(hook.trace, is_graph)
+    return Reference(step, runner, boundaries, store, run.precision)
 
 
 class _Rounding(Feeder):

@@ -13,6 +13,7 @@ import numpy as np
 from twinrun._compare.dumps.boundaries import Boundaries
 from twinrun._judge import limits
 from twinrun._side import Array, Key, Shape, Stored
+from twinrun._trace.store import digest
 from twinrun._trace.trace import Trace
 
 _MOST_AXES = 5  # that are tried in every order
@@ -91,6 +92,12 @@ class Matcher:
         ends = {*map(boundaries.first.get, boundaries.results)}
         self._ends = {key for key, first in boundaries.first.items() if first in ends}
         self._sampled = cache(self._sample)
+        self._unnamed = [name for name in tensors if name not in self.named]
+        if boundaries.is_graph and self._unnamed:
+            # Where a bias is fused into a product, their sum could pass for the product too.
+            flat = {name: digest(tensor.load().ravel()) for name, tensor in tensors.items()}
+            of_named = {flat[name] for name in self.named}
+            self._unnamed = [name for name in self._unnamed if flat[name] not in of_named]
 
     @property
     def keys(self) -> set[Key]:
@@ -183,7 +190,7 @@ class Matcher:
     def left_over(self, matches: Iterable[Match]) -> list[str]:
         """List the tensors that have no module's name, no match, and no copy that has one."""
         seen = {self._tensors[match.name].digest for match in matches}
-        return [n for n, t in self._tensors.items() if n not in self.named and t.digest not in seen]
+        return [name for name in self._unnamed if self._tensors[name].digest not in seen]
 
     def guesses(self, trace: Trace, matches: Sequence[Match]) -> list[Match]:
         """Offer places for the first tensors after those that agree. One may be grossly wrong."""

@@ -71,6 +71,16 @@ class Reporting:
         heeded = [change for change in changes if not self._is_ignored(change.reference.place)]
         return [constants_finding(0, heeded)] if heeded else []
 
+    def _misreadings(self) -> Iterator[Finding]:
+        """Place each at the first matched tensor that is made from there on."""
+        order = {name: number for number, name in enumerate(self.dump.tensors)}
+        matched = sorted(self.judged, key=lambda item: order[item.match.name])
+        for each in self.dump.misreadings:
+            later = (item for item in matched if order[item.match.name] >= order[each.tensor])
+            if (item := next(later, None)) and self._is_heeded(item):
+                name = tensor_name(item.match.key)
+                yield words.placed(self.judge.reference, item.owner, name, (each.text,))
+
     def _unseen(self, matcher: Matcher, results: Results) -> Iterator[Unseen]:
         for name in matcher.named.keys() - {item.match.name for item in self.judged}:
             shape = self.judge.reference.boundaries.stored[matcher.named[name][0]].shape
@@ -96,7 +106,7 @@ class Reporting:
         findings, unseen = [*self._findings().values()], [*self._unseen(matcher, results)]
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
-        findings = findings or self._other_constants()
+        findings = findings or self._other_constants() or [*self._misreadings()]
         weights = [] if findings else [*other_weights(self.judge, self.dump, self._is_ignored)]
         unseen += (each for each in weights if isinstance(each, Unseen))
         scaled = (each for each in weights if isinstance(each, Finding))

@@ -1,22 +1,23 @@
-"""A quantized candidate's weights. A wrong one may act too faintly to show beside the noise."""
+"""An engine's weights. Under quantization, a wrong one may act too faintly to show."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from twinrun._compare import paths
+from twinrun._compare.dumps import words
 from twinrun._compare.dumps.boundaries import tensor_name
-from twinrun._compare.dumps.counterparts import Counterparts, Form, Pair, is_matrix
+from twinrun._compare.dumps.counterparts import Counterparts, Pair, is_matrix
 from twinrun._compare.dumps.judging import Judge
+from twinrun._compare.dumps.unread import unread_weights
 from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, size
-from twinrun._judge.quantized import factors, grids_of, is_unlike_noise, quantizations
+from twinrun._judge.quantized import factors, grids_of, is_unlike_noise, keeps_order, quantizations
 from twinrun._judge.verdict import Unseen
-from twinrun._report import Finding, Phase
+from twinrun._report import Finding
 from twinrun._side import Array, Role
 
 _HIDDEN = "and quantization's noise may hide the effect"
@@ -36,7 +37,10 @@ def other_weights(
 
     A wrong scale is a finding. Any other change may be meant, as under GPTQ.
     """
-    if dump.quantization is None or judge.reference.step:
+    if judge.reference.step or dump.weights is None:
+        return
+    if dump.quantization is None:
+        yield from unread_weights(judge.reference, dump.weights())
         return
     weights = _Weights(judge, dump.quantization)
     faults = {f.name: f for alias, held in dump.weights() for f in weights.judge(alias, held)}
@@ -51,21 +55,12 @@ def other_weights(
 
 
 def _finding(fault: _Fault, judge: Judge) -> Finding:
-    path = paths.parent(fault.name)
-    info = judge.reference.runner.side.structure.modules.get(path)
-    return Finding(
-        step=0,
-        phase=Phase.FORWARD,
-        where=path,
-        tensor=fault.name,
-        module_class=info.kind if info else None,
-        source=info.source if info else None,
-        error=fault.error,
-        details=(
-            f"the candidate's {fault.name} is {fault.factor:.3f} times the reference's",
-            "rounding does not change a weight's size: check its scale",
-        ),
+    details = (
+        f"the candidate's {fault.name} is {fault.factor:.3f} times the reference's",
+        "rounding does not change a weight's size: check its scale",
     )
+    where = paths.parent(fault.name)
+    return words.placed(judge.reference, where, fault.name, details, error=fault.error)
 
 
 class _Weights:
@@ -74,31 +69,14 @@ class _Weights:
         shapes = {name: form.shape for name, form in self._counterparts.own.items()}
         self._grids = grids_of(shapes, quantization)
         self._default = Grid(8) if quantization.is_static else None
-        self._found, self._rows = set[str](), defaultdict[tuple[Form, bool], set[int]](set)
         self._outputs = {
             key.site.path: stored
             for key, stored in reversed(judge.reference.boundaries.stored.items())
             if key.site.role is Role.OUTPUT
         }
 
-    def judge(self, alias: str, held: Array) -> Iterator[_Fault]:
-        """Judge one of the candidate's. What is any of the reference's weights is sound."""
-        held, faults = np.asarray(held, np.float32), []
-        is_explained = np.zeros(held.shape, bool)
-        for pair in self._counterparts.pairs(alias, held) if held.size else ():
-            if fault := self._fault(pair, held):
-                faults += [(pair, fault)] * pair.is_telling
-            else:
-                pair.candidate.of(is_explained)[:] = True
-                (rows := self._rows[pair.form, pair.reference.is_turned]).update(
-                    pair.reference.rows
-                )
-                if pair.reference.is_whole(pair.form.shape, rows):
-                    self._found.update(pair.form.names)
-        for pair, fault in faults:
-            if not pair.candidate.of(is_explained).all():
-                pair.candidate.of(is_explained)[:] = True
-                yield fault
+    def judge(self, alias: str, held: Array) -> list[_Fault]:
+        return self._counterparts.explain(alias, np.asarray(held, np.float32), self._fault)[0]
 
     def _sound(self, pair: Pair, whole: Array, held: Array) -> list[Array]:
         """Quantize the reference's weight, among those with which it may share a scale."""
@@ -126,7 +104,9 @@ class _Weights:
             )
 
         if is_rounded(given):
-            return None
+            grid = self._grids.get(name)
+            is_stale = grid and is_matrix(exact.shape) and not keeps_order(exact, given, grid)
+            return _Fault(name, found.relative, None) if is_stale else None
         factor = float(np.vdot(given, exact) / (np.vdot(exact, exact) or math.inf))
         is_near = abs(factor - 1) < limits.WRONG_SCALE and is_matrix(exact.shape)
         is_scaled = is_near and all(factors(exact, given, each, None).size for each in sound)
@@ -158,7 +138,7 @@ class _Weights:
         layers = {key.site.path for key in inputs if boundaries.order(key) <= end} - callers
         for name, form in self._counterparts.own.items():
             if (
-                name in self._found
+                name in self._counterparts.found
                 or paths.parent(name) not in layers
                 or not tensors[name].is_weight
             ):

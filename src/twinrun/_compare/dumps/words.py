@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from twinrun._compare import paths
 from twinrun._compare.dumps.boundaries import tensor_name
+from twinrun._compare.dumps.following import Reference
 from twinrun._compare.dumps.judging import Judge, Judged
 from twinrun._compare.dumps.matching import Match, Matcher
 from twinrun._dtypes import rounded
@@ -128,17 +130,36 @@ def finding(item: Judged, judge: Judge, more: Sequence[str]) -> Finding:
     if apart:
         hidden = some(paths.outermost(apart))
         details.append(f"it may also start in {hidden}, of which no tensor was matched")
-    info = None if owner is None else judge.reference.runner.side.structure.modules.get(owner)
     error, floors = (x if x and math.isfinite(x) else None for x in (ruling.error, ruling.floors))
-    return Finding(
-        step=0,
-        phase=Phase.DATA if owner is None else Phase.FORWARD,
-        where=owner,
-        tensor=tensor_name(match.key),
-        module_class=info.kind if info else None,
-        source=info.source if info else None,
+    return placed(
+        judge.reference,
+        owner,
+        tensor_name(match.key),
+        (*details, *more),
+        Phase.DATA if owner is None else Phase.FORWARD,
         error=error,
         floors=floors,
         pattern=patterns.describe(*(rounded(array, judge.precision) for array in arrays)),
-        details=(*details, *more),
+    )
+
+
+def placed(
+    reference: Reference,
+    where: str | None,
+    tensor: str,
+    details: tuple[str, ...],
+    phase: Phase = Phase.FORWARD,
+    **measures: Any,
+) -> Finding:
+    """Make a finding at one of the reference's modules."""
+    info = None if where is None else reference.runner.side.structure.modules.get(where)
+    return Finding(
+        step=0,
+        phase=phase,
+        where=where,
+        tensor=tensor,
+        module_class=info.kind if info else None,
+        source=info.source if info else None,
+        details=details,
+        **measures,
     )

@@ -18,6 +18,7 @@ from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.ports import schedules
+from twinrun._compare.ports.clipping import other_clipping
 from twinrun._compare.ports.layouts import PortCalls, WithBatchLayout
 from twinrun._compare.ports.matching import pair_across
 from twinrun._compare.sides import Options, Stop
@@ -31,8 +32,6 @@ from twinrun._side import Entry, Shape, Snapshot, is_recurrent
 
 # The starting state of the reference and of the port, when they are built from another seed.
 Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
-
-_MOST_STEPS = 100_000  # of two schedules that are compared
 
 
 class Ported(Lockstep):
@@ -50,7 +49,14 @@ class Ported(Lockstep):
 
     def _stage(self, step: int) -> Stage:
         stage = super()._stage(step)
-        return replace(stage, calls=PortCalls) if stage.calls is Calls else stage
+        self._latest = replace(stage, calls=PortCalls) if stage.calls is Calls else stage
+        return self._latest
+
+    def _finish(self) -> None:
+        super()._finish()
+        trains = Phase.UPDATE in self._tally.coverage((), ()).phases
+        if trains and not self._findings and (unseen := other_clipping(self._latest)):
+            self._miss(unseen)
 
     def _explain(self, fault: Fault) -> Finding:
         """A function such as GELU is no layer in every framework, but its constants show."""
@@ -137,7 +143,7 @@ class Ported(Lockstep):
         yield from super()._not_run()
         sides = (getattr(side, "rates", None) for side in (self._reference, self._candidate))
         is_open = all(self._schedules()) and not self._findings
-        rates = [each(_MOST_STEPS) if each and is_open else () for each in sides]
+        rates = [each(limits.SCHEDULE_STEPS) if each and is_open else () for each in sides]
         if parting := schedules.parting(*rates):
             why = "the rates part at step {:,}: {:.6g} in the reference, {:.6g} in the candidate"
             yield Unseen("scheduler", why.format(*parting))

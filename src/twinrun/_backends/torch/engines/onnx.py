@@ -237,13 +237,12 @@ class OnnxExport(Export):
 class OnnxFile(OnnxExport):
     """A file that was exported elsewhere. Inputs and outputs go by name, or else in order."""
 
-    has_own_weights = True
-
     def __init__(self, path: Path, runtime: Runtime, user_passes: "UserPasses[Any] | None") -> None:
         super().__init__(runtime, user_passes, dynamic=False)
         self._path, self._model = path, read_model(path)
         self._graph = OnnxGraph(self._model, Runtime())
         self.quantized = any(node.quantizes for node in self._graph.nodes)
+        self.weights = self._graph.floats
         narrow = narrow_type(self._model)
         self.precision = None if narrow is None else narrow.name
 

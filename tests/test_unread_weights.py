@@ -1,0 +1,97 @@
+"""Model files whose weights differ where no batch reads them."""
+
+import onnx
+import pytest
+import torch
+from following import of
+from helpers import Apply, edited, finds, places, quiet, seq, undecided
+from onnx import numpy_helper
+from torch import nn
+
+import twinrun
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+IDS = torch.randint(50, (4, 7), generator=torch.Generator().manual_seed(0))
+
+
+def tagger():
+    model = seq(table=nn.Embedding(100, 16), up=nn.Linear(16, 32), act=nn.ReLU())
+    model.down = nn.Linear(32, 24)
+    model.up.bias.data[:20] = -100
+    return model
+
+
+CASE = of(tagger, IDS)
+
+
+@pytest.fixture
+def export(tmp_path):
+    def export(*changes, base=CASE, name="file.onnx", dtype=torch.float32):
+        model = edited(base, *changes).model().eval().to(dtype)
+        torch.onnx.export(model, (IDS,), tmp_path / name, dynamo=False, input_names=["x"])
+        return tmp_path / name
+
+    return export
+
+
+def rows(start, end=None, factor=0.0):
+    return lambda model: model.table.weight.data[start:end].mul_(factor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("change", "words"), [(rows(50), "rows 50 to 99"), (rows(77, 78, 1.01), "row 77")]
+)
+def test_the_rows_of_tokens_that_no_batch_has(export, dtype, change, words):
+    quiet(CASE, export(dtype=dtype))
+    report = finds(CASE, export(change, dtype=dtype), ("state", "table"))
+    assert words in str(report)
+
+
+def test_the_table_can_be_ignored(export):
+    assert quiet(CASE, export(rows(50)), ignore=["table"]).note_codes == ("ignored",)
+
+
+def test_two_files(export):
+    right, inputs = export(name="right.onnx"), {"x": IDS.numpy()}
+    quiet(right, export(), inputs=inputs)
+    assert places(twinrun.compare(right, export(rows(50)), inputs=inputs)) == [
+        ("state", "/table/Gather")
+    ]
+    quiet(right, export(rows(50)), inputs=inputs, ignore=["/table/Gather"])
+
+
+def test_a_renamed_matrix_behind_dead_units(export):
+    finds(CASE, export(lambda model: model.down.weight.data[:, 3].neg_()), ("state", "down"))
+    finds(CASE, export(lambda model: model.down.weight.data[:, :20].neg_()), ("state", "down"))
+    dead = edited(CASE, lambda model: model.up.bias.data.fill_(-100))
+    undecided(dead, export(lambda model: model.down.weight.data.neg_(), base=dead), "down.weight")
+
+
+def test_a_conversion_that_is_made_up_for_is_no_fault(export):
+    def rescale(model):
+        model.table.weight.data *= 1.25
+        model.up.weight.data /= 1.25
+
+    quiet(CASE, export(rescale))
+
+
+def test_a_mask_may_be_clamped(export):
+    def masked():
+        model = Apply(lambda self, x: (self.net(x) + self.mask).softmax(-1), net=tagger())
+        model.register_buffer("mask", torch.full((7, 24), -1e9).triu(1))
+        return model
+
+    model = onnx.load(path := export(base=(base := of(masked, IDS))))
+    mask = next(tensor for tensor in model.graph.initializer if tensor.name == "mask")
+    mask.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(mask).clip(-1e4), "mask"))
+    onnx.save(model, path)
+    quiet(base, path)
+
+
+@pytest.mark.parametrize("length", [1, 7])
+def test_the_order_of_an_lstms_gates_is_no_fault(tmp_path, length):
+    x = torch.randn(length, 2, 16, generator=torch.Generator().manual_seed(0))
+    base = of(lambda: Apply(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(16, 16)), x)
+    torch.onnx.export(base.model(), (x,), tmp_path / "file.onnx", dynamo=False)
+    quiet(base, tmp_path / "file.onnx")
