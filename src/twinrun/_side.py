@@ -136,6 +136,7 @@ class Optimizer:
     kind: str  # optimizers of one kind mean the same by the names of their state
     code: object  # equal if the same code makes the update
     settings: Mapping[str, object]
+    rounds_settings: bool = field(default=False, compare=False)  # its kernel takes them in float32
 
     @property
     def is_standard(self) -> bool:

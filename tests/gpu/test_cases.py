@@ -8,7 +8,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import Apply, case, edited, finds, fn, quiet, seq, split_matmuls, undecided, wrap
+from helpers import (
+    Apply,
+    case,
+    edited,
+    finds,
+    fn,
+    places,
+    quiet,
+    seq,
+    split_matmuls,
+    undecided,
+    wrap,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -76,6 +88,46 @@ def mixed():
 def test_the_cpu_against_the_gpu(more):
     base = replace(mixed(), optimizer=lambda weights: torch.optim.SGD(weights, 0.1, 0.9))
     assert "cuda" in str(quiet(base, f"cuda{more}").coverage.evidence)
+
+
+@pytest.mark.parametrize("kernel", ["fused", "capturable"])
+def test_adams_kernels_take_their_settings_in_float32(kernel):
+    def adam(**options):
+        return on_gpu(case(optimizer=lambda weights: torch.optim.AdamW(weights, **options)))
+
+    quiet(adam(), adam(**{kernel: True}))
+    finds(adam(), adam(**{kernel: True}, betas=(0.9, 0.9991)), ("update", None))
+
+
+@pytest.mark.skipif(ON_STAND_IN, reason="needs cuDNN")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_cudnns_recurrent_layers(kind):
+    def layer():
+        cell = kind(16, 32, 2, batch_first=True, bidirectional=True)
+        return Apply(lambda self, x: self.rnn(x)[0], rnn=cell)
+
+    quiet(base := around(layer, 8, 12, 16), "cuda")
+    faulty = edited(base, wrap("first.rnn", lambda plain, x: plain(x * 1.001)))
+    finds(base, on_gpu(faulty), ("forward", "first.rnn"))
+
+
+def test_dropouts_mask_has_the_layout_of_its_input():
+    def forward(x):
+        output, mask = torch.native_dropout(x.mT, 0.5, True)
+        assert mask.stride() == output.stride() == x.mT.stride()
+        return output
+
+    quiet(around(lambda: fn(forward), 8, 4, 16), "cuda")
+
+
+def test_a_black_box():
+    base = replace(wide(), loss=None, optimizer=None)
+
+    def box():
+        model = base.model()
+        return lambda x: model(torch.as_tensor(x).cuda()).cpu().numpy()
+
+    quiet(base, replace(base, model=box))
 
 
 def test_a_gpu_kernel_fault_is_placed():
@@ -234,13 +286,22 @@ def test_cudnns_default_tf32_is_rounding():
         return on_gpu(around(lambda: Apply(forward, patch=nn.Conv2d(3, 8, 4, 4)), 4, 3, 8, 8))
 
     quiet(convolution(), on_gpu(convolution()))
-    quiet(on_gpu(convolution()), "device:cpu")
+    assert quiet(on_gpu(convolution()), "device:cpu").coverage.kernel_sensitivity < 1e-3
     quiet(patches(by_products), patches(lambda self, x: self.patch(x).flatten(2)))
 
 
 @pytest.mark.parametrize("variant", ["finite-differences", "compile:aot_eager", "export", "tf32"])
 def test_a_convolution_in_tf32_is_quiet_under(variant):
     quiet(on_gpu(convolution()), variant, steps=1)
+
+
+def pointwise():
+    return on_gpu(around(lambda: nn.Conv2d(64, 128, 1, 2, bias=False), 16, 64, 24, 24))
+
+
+@pytest.mark.parametrize("variant", ["channels-last", "channels-last+accumulate:2"])
+def test_cudnn_may_use_tf32_in_one_layout_alone(variant):
+    quiet(pointwise(), variant)
 
 
 def test_tf32_hides_no_fault_of_a_compiler():
@@ -324,7 +385,8 @@ def spy(module, name):
     setattr(module, name, asked)
 
 seen = []
-torch.cuda.is_initialized = lambda: bool(seen)
+if "STANDIN_CUDA" in os.environ:
+    torch.cuda.is_initialized = lambda: bool(seen)
 for name in ("is_available", "device_count", "get_rng_state", "get_rng_state_all", "_lazy_init"):
     spy(torch.cuda, name)
 for name in ("is_available", "device_count"):
@@ -402,6 +464,11 @@ def test_tensors_are_compared_on_their_device(copied, monkeypatch):
     assert quiet(wide(), edited(wide(), split_matmuls)).verdict == "rounding"
     assert copied == []
     finds(wide(), edited(wide(), wrap("b", off_by(1.001))), ("forward", "b"))
+
+
+def test_a_gradient_that_is_cut_off_on_the_device():
+    report = twinrun.compare(wide(), edited(wide(), wrap("b", lambda plain, x: plain(x.detach()))))
+    assert places(report)[0] == ("backward", "b"), str(report)
 
 
 def test_copies_leave_a_device_that_runs_short_of_memory(copied, monkeypatch):

@@ -1,5 +1,7 @@
 """Scripts on a GPU. Each starts a Python of its own, since CUDA does not survive a fork."""
 
+import os
+
 import pytest
 from scripting import Scripts
 
@@ -72,3 +74,28 @@ def test_a_script_that_captures_a_graph_runs_to_its_end(scripts, tmp_path):
     done = scripts.record(ON_GPU, CAPTURE, options=["--steps", "3"])
     assert "recorded 1 training step" in done.stderr and (tmp_path / "survived").exists()
     scripts.replay(ON_GPU, CAPTURE).is_("inconclusive", "CUDA graph")
+
+
+def test_a_fused_optimizer_against_a_plain_one(scripts):
+    fused = "optimizer_of = lambda: torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True)"
+    scripts.record(ON_GPU, fused)
+    scripts.replay(ON_GPU).agrees()
+
+
+RECURRENT = """
+class Recurrent(nn.{}):
+    def forward(self, x):
+        return super().forward(x.view(8, 4, 2))[0][:, -1]
+
+model = nn.Sequential(Recurrent(2, 8, 2, batch_first=True, bidirectional=True), nn.Linear(16, 4))
+steps = range(2)
+"""
+
+
+@pytest.mark.skipif("STANDIN_CUDA" in os.environ, reason="needs cuDNN")
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_cudnns_recurrent_layers_against_the_cpu(scripts, kind):
+    scripts.record(script := RECURRENT.format(kind), ON_GPU)
+    scripts.replay(script).agrees()
+    scripts.record(script, trace="of_cpu")
+    scripts.replay(script, ON_GPU, trace="of_cpu").agrees()

@@ -100,6 +100,17 @@ static bool uses_tf32(const std::string& name) {
   return precision == at::Float32Precision::TF32;
 }
 
+// cuDNN is free to pick a kernel without TF32, as it does for some 1 x 1 convolutions.
+static bool declines_tf32(ArrayRef<IValue> arguments) {
+  bool is_pointwise = false;
+  for (const auto& value : arguments) {
+    if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().dim() != 4) continue;
+    if (!value.toTensor().is_contiguous()) return false;
+    is_pointwise |= value.toTensor().size(2) * value.toTensor().size(3) == 1;
+  }
+  return is_pointwise;
+}
+
 static void round_to_tf32(IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return;
   if (value.toTensor().dim() < 2 || value.toTensor().scalar_type() != kFloat) return;
@@ -152,7 +163,7 @@ static void run_on_host(const OperatorHandle& op, Stack* stack) {
       DispatchKeySet(DispatchKeySet::RAW, full_backend_mask) -
       DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor}));
   try {
-    if (uses_tf32(name))
+    if (uses_tf32(name) && !declines_tf32(ArrayRef<IValue>(*stack).slice(first)))
       for (size_t i = first; i < stack->size(); i++) round_to_tf32((*stack)[i]);
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
   } catch (...) {

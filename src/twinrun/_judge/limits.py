@@ -246,6 +246,9 @@ RANK_SHARE = 0.1
 # small the kernel. NNPACK's is 35 floors from a direct 3 x 3 convolution.
 CONVOLUTION_TILE = 256
 
+# cuDNN's recurrent cells approximate tanh and the sigmoid, and get the room of a sum this long.
+CUDNN_RNN_TERMS = 1024
+
 # A script's tape misses what a kernel does behind PyTorch's back. Its float64 run is then stale,
 # which shows as a floor of more than this share of the module's tensors, or of an update's change.
 STALE_SHARE = 0.25

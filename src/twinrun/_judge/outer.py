@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from twinrun._judge import limits
 from twinrun._judge.distance import Norms, distance, is_float, ratio, unit
-from twinrun._judge.ruling import Context, Outcome, Ruling, Sample, judge, noise_floor
+from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, judge, noise_floor
 from twinrun._judge.update import judge_update
 from twinrun._side import Array
 
@@ -18,7 +18,7 @@ class Reading:
     plain: bool  # small both in floors and beside the tensor, so no swollen floor is hiding it
 
 
-def read(sample: Sample, context: Context) -> Reading:
+def read(sample: Sample, context: Context, is_output: bool = False) -> Reading:
     if sample.wide_reference is None:
         return Reading(judge(sample, context), plain=False)
     context = replace(context, floors=limits.OPAQUE_FLOORS)
@@ -26,6 +26,9 @@ def read(sample: Sample, context: Context) -> Reading:
     if (floors := ruling.floors) is None:
         return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
     real = distance(sample.candidate, sample.reference)
+    is_wide = is_output and context.precision <= limits.FLOAT32 and ruling.outcome in CLEARED
+    if is_wide and real.error.rms > limits.MEANT_ROUNDING * context.scale().rms:
+        ruling = replace(ruling, outcome=Outcome.KERNEL, floors=None)
     if ruling.outcome is not Outcome.ROUNDING:
         return Reading(ruling, plain=False)
     share = limits.PLAUSIBLE_UNITS * max(context.precision, unit(sample.reference.dtype))

@@ -138,6 +138,7 @@ def _site_out(site: Site, trace: Trace) -> dict[str, Any]:
         "tensors": {slot: _name(stored) for slot, stored in slots.items()},
         **{name: value for name, value in (more | {"twins": trace.twins[site]}).items() if value},
         **({"optimizer": _optimizer_out(optimizer)} if optimizer else {}),
+        **({"rounds_settings": True} if optimizer and optimizer.rounds_settings else {}),
     }
 
 
@@ -217,7 +218,7 @@ def _trace_in(data: Any, tensors: Mapping[str, Stored]) -> Trace:
         if "optimizer" in seen:
             name, kind, code, settings = seen["optimizer"]
             trace.optimizers[site] = Optimizer(
-                name, kind, _setting_in(code), _settings_in(settings)
+                name, kind, _setting_in(code), _settings_in(settings), "rounds_settings" in seen
             )
     for by, seed, shape in data["draws"]:
         draw = Draw(typed(int, seed), tuple(typed(int, size) for size in shape))

@@ -164,7 +164,9 @@ class Draws:
         numbers = partial(self._numbers, seed, fresh)
         if name == "native_dropout":
             keep = 1 - named["p"]
-            mask = numbers(args[0], "uniform_") < keep
+            # Compiled code insists on the kernel's own layout, which is the input's.
+            mask = torch.empty_like(args[0], dtype=torch.bool)
+            mask.copy_(numbers(args[0], "uniform_") < keep)
             return args[0] * mask * (1 / keep if keep else 0), mask
         # The operator itself checks the arguments, and gives the shape, type and layout.
         source = args[0].clone() if name == "bernoulli" else None

@@ -110,6 +110,8 @@ class Notes:
             terms = int(known.terms(args, result))
             if any(name in backend for name in _TILED) and args[1].shape[2:].numel() > 1:
                 terms = max(terms, args[1].shape[1] * limits.CONVOLUTION_TILE)
+            if known.name.startswith("_cudnn_rnn"):
+                terms = max(terms, limits.CUDNN_RNN_TERMS)
             if private.in_backward():
                 stats.backward_terms = max(stats.backward_terms, terms)
             else:

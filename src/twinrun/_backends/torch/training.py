@@ -286,6 +286,8 @@ def _describe(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optimi
             *(group.get(n) for n in (*_KERNEL_CHOICES, "decoupled_weight_decay")),
         ),
         settings={name: value for name, value in settings.items() if value is not None},
+        rounds_settings=bool(group.get("fused") or group.get("capturable"))
+        and not all(weight.is_cpu for weight in group["params"]),
     )
 
 

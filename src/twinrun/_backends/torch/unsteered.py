@@ -63,7 +63,7 @@ class Unsteered(Exception):
             precision,
             self._quantization,
             outputs=tuple(results),
-            weights=self._weights,
+            weights=self._weights if self._quantization else None,
         )
 
     def _weights(self) -> Iterator[tuple[str, Array]]:

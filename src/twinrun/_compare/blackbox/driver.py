@@ -76,12 +76,16 @@ class Opaque(TwoSides):
         self._history = [*self._history[:_STEPS_KEPT], (stage, recording)]
         outer = Outer(stage, recording, keep)
         result = self._examine(outer)
+        trials = [(outer, result, list[str]())]
+        if tf32.may_hide_a_fault(outer.trial, result.judged):
+            plain = Outer(without := tf32.switched_off(stage), without.record(OUTER))
+            trials.insert(0, (plain, self._examine(plain, [tf32.REMARK]), [tf32.REMARK]))
+            result.without_tf32 = trials[0][1].judged
         self._tally.add_step(result)
         self._count(result)
-        self._convict(outer, result)
-        self._note_doubts(result)
-        if tf32.may_hide_a_fault(outer.trial, result.judged):
-            self._examine_without_tf32(tf32.switched_off(stage))
+        for trial, found, remarks in trials:
+            self._convict(trial, found, remarks)
+            self._note_doubts(found)
         if step == 0:
             self._engine.evidence()
         shapes = tuple(stored.shape for stored in stage.reference.batch.arrays.values())
@@ -92,12 +96,6 @@ class Opaque(TwoSides):
             self._count(behind)
             self._note_doubts(behind)
         self._advance(outer.trial)
-
-    def _examine_without_tf32(self, stage: Stage) -> None:
-        outer = Outer(stage, stage.record(OUTER))
-        result = self._examine(outer, [tf32.REMARK])
-        self._convict(outer, result, [tf32.REMARK])
-        self._note_doubts(result)
 
     def _count(self, result: Result) -> None:
         self._tally.bits_differ |= result.bits_differ

@@ -15,7 +15,6 @@ from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.lockstep.trial import Tensor, Trial
 from twinrun._graph import Float64
 from twinrun._judge import limits
-from twinrun._judge.distance import distance, is_float
 from twinrun._judge.outer import Reading, judge_rough_float64, read, read_update, went_away
 from twinrun._judge.ruling import CLEARED, Context, Outcome, Ruling, Sample, judge
 from twinrun._report import Phase
@@ -40,7 +39,10 @@ class Outer:
         assert reference and candidate
         exact = self.wide.reference(tensor.comparison)
         twin = self.wide.candidate(tensor.comparison) if both_wide else None
-        return Sample(reference.load(), candidate.load(), loaded(exact), loaded(twin))
+        adds_tf32 = self.trial.uses_tf32 and self.trial.narrowed
+        modelled = self.wide.modelled(tensor.comparison, True) if adds_tf32 else None
+        wide = loaded(exact), loaded(twin), loaded(modelled)
+        return Sample(reference.load(), candidate.load(), *wide)
 
     def context(self, tensor: Tensor) -> Context:
         stats = self.trial.recording.run.stats.values()
@@ -55,13 +57,6 @@ class Outer:
             scale=lambda: self.trial.scale(tensor.phase, tensor.owner),
         )
 
-    def _is_gross(self, tensor: Tensor, sample: Sample) -> bool:
-        is_wide = self.trial.precision <= limits.FLOAT32 and is_float(sample.reference.dtype)
-        if tensor.phase is not Phase.FORWARD or not is_wide:
-            return False
-        error = distance(sample.candidate, sample.reference).error.rms
-        return error > limits.MEANT_ROUNDING * self.trial.scale(tensor.phase, tensor.owner).rms
-
     def read(self, tensor: Tensor) -> Reading:
         comparison = tensor.comparison
         if comparison.reference is None or comparison.candidate is None:
@@ -69,11 +64,7 @@ class Outer:
             return Reading(ruling, plain=ruling.outcome is Outcome.ROUNDING)
         sample, context = self.sample(tensor), self.context(tensor)
         if tensor.phase is not Phase.UPDATE:
-            reading = read(sample, context)
-            if reading.ruling.outcome in CLEARED and self._is_gross(tensor, sample):
-                ruling = replace(reading.ruling, outcome=Outcome.KERNEL, floors=None)
-                return replace(reading, ruling=ruling, plain=False)
-            return reading
+            return read(sample, context, is_output=tensor.phase is Phase.FORWARD)
         return read_update(sample, self.trial.before_update(comparison), context)
 
 

@@ -92,7 +92,7 @@ def _is_partly_equal(change: _Change, difference: Array) -> bool:
     """Whether more of its elements are the reference's than chance or a conversion leaves so."""
     equal = np.count_nonzero((difference == 0) & (change.pair.form.load() != 0))
     by_chance = max(limits.TELLING_ELEMENTS, difference.size / limits.TELLING_ELEMENTS)
-    return equal > (0 if change.pair.is_telling else by_chance)
+    return bool(equal > (0 if change.pair.is_telling else by_chance))
 
 
 def _is_reordered(reference: Reference, change: _Change) -> bool:

@@ -44,6 +44,7 @@ class Result:
     ignored: list[Tensor] = field(default_factory=list)
     failure: Failure | None = None
     untouched: Trial | None = None  # with nothing replaced, so that its loss is its own
+    without_tf32: list[Tensor] = field(default_factory=list)  # as judged again, more sharply
     bits_differ: bool = False
     notes: list[Message] = field(default_factory=list)
     doubts: list[Message] = field(default_factory=list)
@@ -109,8 +110,10 @@ class Examination:
     def _add_faults_without_tf32(self) -> None:
         result, places = self._result, {fault.place for fault in self._result.faults}
         plain = Examination(tf32.switched_off(self._stage), self._ignore, self._known).run()
-        hidden = [fault.remark(tf32.REMARK) for fault in plain.faults if fault.place not in places]
-        result.faults = sorted([*result.faults, *hidden], key=lambda fault: fault.order)
+        sharp = [f if f.place in places else f.remark(tf32.REMARK) for f in plain.faults]
+        others = [f for f in result.faults if all(f.owner != found.owner for found in sharp)]
+        result.faults = sorted([*others, *sharp], key=lambda fault: fault.order)
+        result.without_tf32 = plain.judged
         result.undecided += plain.undecided
         result.unsteady += plain.unsteady
 

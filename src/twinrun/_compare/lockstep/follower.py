@@ -305,7 +305,7 @@ class Follower(Listener):
         twin = self._gradient_twin(key) if self.steered else None
         for site in self._gradient_sites.get(twin.site, ()) if twin else ():
             stored = self._reference.sites[site].get(twin.slot) if twin else None
-            if in_pass in (None, site.turn[0]) and stored and np.any(stored.load()):
+            if in_pass in (None, site.turn[0]) and stored and stored.load().any():
                 return True
         return False
 
@@ -324,7 +324,7 @@ class Follower(Listener):
             for site, slots in self._reference.sites.items()
             for slot, stored in slots.items()
             if site.role in VALUE_OF and Key(site, slot) not in reached
-            if self.steered and stored and np.any(stored.load())
+            if self.steered and stored and stored.load().any()
         }
         boundaries = (key for key in self.sources if key.site.role in GRADIENT_OF)
         return frozenset(key for key in boundaries if self._gradient_twin(key) in unreached)

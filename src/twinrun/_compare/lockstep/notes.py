@@ -124,6 +124,10 @@ class Tally:
             # A tensor that is zero but for rounding has no size to speak of.
             if tensor.ruling.shaken and line < limits.LARGEST_EXCUSE and 0 < error <= line:
                 self._bluntest = max(self._bluntest, (line, tensor_name(tensor)))
+        for tensor in result.without_tf32 or result.judged:
+            drawn = tensor.ruling.formula_line, tensor.ruling.kernel_line
+            for lines, each in zip(self._lines, drawn, strict=True):
+                lines += [each] if each and math.isfinite(each) else []
         self._blamed |= {fault.owner for fault in result.faults}
         for tensor in result.judged:
             self._add_ruling(tensor)
@@ -170,8 +174,6 @@ class Tally:
         self.in_float64 &= (
             ruling.by_operators or not ruling.error or ruling.formula_error is not None
         )
-        for lines, line in zip(self._lines, (ruling.formula_line, ruling.kernel_line), strict=True):
-            lines += [line] if line and math.isfinite(line) else []
         if ruling.outcome is Outcome.LONG_SUM:
             name = "the loss" if tensor.owner is None else module_name(tensor.owner)
             self._long_sums[name] = max(self._long_sums.get(name, 0), ruling.floors or 0)

@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
-import numpy as np
-
 from twinrun._side import Array, Key, Role, Seen, Site, Stored
 from twinrun._trace.trace import Trace
 
@@ -71,5 +69,5 @@ class Results:
 
     def _used(self, gradients: Iterable[tuple[Key, Stored | None]]) -> Iterator[Key]:
         for (site, slot), stored in gradients:
-            if self._get_gradients_at(site) and stored and np.any(stored.load()):
+            if self._get_gradients_at(site) and stored and stored.load().any():
                 yield Key(Site(Role.OUTPUT, *site.call), slot)

@@ -81,8 +81,18 @@ class Trial:
         reference, candidate = (
             w[owner].precision or r.precision for w, r in zip(self.stats, runs, strict=True)
         )
-        narrowed = _is_narrower(candidate, reference) or self._adds_tf32
+        narrowed = _is_narrower(candidate, reference) or self._adds_tf32 or self._has_tf32(owner)
         return max(limits.UNITS[reference], limits.UNITS[candidate]), narrowed
+
+    def _has_tf32(self, owner: str | None) -> bool:
+        """Whether the candidate's TF32 may reach a module's tensors.
+
+        That the reference is allowed it too gives no floor: cuDNN may pick a kernel without it.
+        """
+        if not self.uses_tf32 or self.run.precision != "tf32":
+            return False
+        travels = self.follower.calls.on_ranks or not self.follower.steered
+        return travels or "tf32" in self.stats[1][owner].types
 
     @cached_property
     def _adds_tf32(self) -> bool:
@@ -267,7 +277,9 @@ class Trial:
             constants = bool(a and b and (a.kind, a.settings) != (b.kind, b.settings))
             constants |= self.stats[0][None].readings != self.stats[1][None].readings
             sides = self.stage.reference.side, self.stage.candidate.side
-            if a and len({side.traits.rounds_settings for side in sides}) > 1:
+            both = zip(sides, (a, b), strict=True)
+            rounds = {s.traits.rounds_settings or bool(o and o.rounds_settings) for s, o in both}
+            if a and len(rounds) > 1:
                 update_units = cost_of_rounding(a.settings)
         precision, narrowed = self.precision_at(maker)
         return Context(

@@ -45,6 +45,8 @@ PICKS = frozenset(
     | {"sort", "topk", "ge", "gt", "le", "lt", "_to_copy", "convert_element_type", "to"}
 )
 _BINARY = (Op.ADD, Op.MAX, Op.MUL, Op.DIV, Op.POW)
+# As it tunes a kernel, Inductor flushes the GPU's cache with these, thousands of times.
+_BLANKS = ("empty", "zero_")
 _ENCODER = "_transformer_encoder_layer_fwd"  # two norms and an activation in one kernel
 
 
@@ -147,7 +149,8 @@ class _Lister(versions.DispatchMode):
             picks = name in PICKS and any(tensor.is_floating_point() for tensor in tensors)
             term = listing.add(Op.PICK if picks else Op.OTHER, given, place)
             term.is_float = False
-            self._keep(made, term)
+            if name not in _BLANKS:
+                self._keep(made, term)
             for tensor in tensors if picks else ():
                 self._keep_origins(tensor)
         if not known.seeded and all(self._term(t).number is not None for t in tensors):

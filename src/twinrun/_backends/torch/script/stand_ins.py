@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from twinrun._backends.torch import attention
+from twinrun._backends.torch import attention, flags
 from twinrun._backends.torch.operators import Facts
 
 MASKED = "twinrun.dropout_with_mask"
@@ -65,6 +65,29 @@ def _lstm_backward(**named: Any) -> Results:
     return _gradients(partial(_lstm, weights), ["input", *weights, "hx_", "cx_tmp"], given, named)
 
 
+def _cudnn_rnn(input: Tensor, hx: Tensor, weight: Sequence[Tensor], **named: Any) -> Results:
+    """Run PyTorch's own cells. A weight that is named by its number replaces the listed one."""
+    if named["dropout"] and named["train"]:
+        raise TypeError("the kernel's dropout masks are not known")
+    cell: Any = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[named["mode"]]
+    state = hx if named.get("cx") is None else (hx, named["cx"])
+    weights = [named.get(str(number), own) for number, own in enumerate(weight)]
+    shared = state, weights, named["weight_stride0"] >= 4, named["num_layers"], 0.0, True
+    with flags.using({"cudnn.enabled": False}):
+        if sizes := named["batch_sizes"]:
+            found = cell(input, torch.tensor(sizes), *shared, named["bidirectional"])
+        else:
+            found = cell(input, *shared, named["bidirectional"], named["batch_first"])
+    return [*found]
+
+
+def _cudnn_rnn_backward(**named: Any) -> Results:
+    weights = {str(number): own for number, own in enumerate(named["weight"])}
+    names = ["input", "hx", *["cx"] * (named.get("cx") is not None), *weights]
+    given = [named.get(name) for name in ("grad_output", "grad_hy", "grad_cy")]
+    return _gradients(_cudnn_rnn, names, given, named | weights)
+
+
 def _batch_norm(input: Tensor, epsilon: float, **named: Any) -> Results:
     held = (named.get(name) for name in ("weight", "bias", "running_mean", "running_var"))
     factor = named["exponential_average_factor"]
@@ -85,13 +108,15 @@ def _batch_norm_backward(grad_output: Tensor, input: Tensor, **named: Any) -> Re
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "mkldnn_rnn_layer": partial(_lstm, [f"weight{number}" for number in range(4)]),
     "mkldnn_rnn_layer_backward": _lstm_backward,
+    "_cudnn_rnn": _cudnn_rnn,
+    "_cudnn_rnn_backward": _cudnn_rnn_backward,
     "cudnn_batch_norm": _batch_norm,
     "cudnn_batch_norm_backward": _batch_norm_backward,
 }
 # Arguments that no formula here reads, so they may be unknown.
 WORKSPACES = frozenset(
     {"workspace", "reserveSpace", "logsumexp", "cum_seq_q", "cum_seq_k"}
-    | {"philox_seed", "philox_offset"}
+    | {"philox_seed", "philox_offset", "reserve", "weight_buf", "dropout_state"}
 )
 
 
