@@ -515,3 +515,23 @@ def test_a_loss_takes_the_place_of_the_logits(result):
     quiet(first, second)
     quiet(second, first)
     finds(first, replace(second, loss=lambda z, y: F.cross_entropy(z[0] / 2, y)), ("loss", None))
+
+
+def test_a_running_mean_that_is_zero_but_for_rounding():
+    def adding_in_float32(bias):
+        def forward(norm, x):
+            mean = x.permute(1, 3, 2, 0).flatten(1).mean(1) + bias * (x.dtype == torch.float32)
+            old, output = norm.running_mean.clone(), nn.BatchNorm2d.forward(norm, x)
+            norm.running_mean.data.copy_(0.9 * old + 0.1 * mean.detach())
+            return output
+
+        kind = type("BatchNorm2d", (nn.BatchNorm2d,), {"forward": forward})
+        return edited(base, lambda model: setattr(model.second, "__class__", kind))
+
+    def model():
+        layers = {"first": nn.BatchNorm2d(3), "mix": nn.Conv2d(3, 16, 1, bias=False)}
+        return seq(**layers, second=nn.BatchNorm2d(16), flat=nn.Flatten(), head=nn.Linear(256, 4))
+
+    base = case(model=model, batch=lambda step: (torch.randn(8, 3, 4, 4), torch.randint(4, (8,))))
+    quiet(base, adding_in_float32(0))
+    finds(base, adding_in_float32(1e-4), ("state", "second"))

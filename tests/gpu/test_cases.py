@@ -26,7 +26,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import twinrun
-from twinrun._backends.torch import devices, on_device
+from twinrun._backends.torch import devices, draws, on_device
 from twinrun._compare.lockstep import entries
 from twinrun._judge.distance import distance
 from twinrun._trace.store import Store, digest
@@ -146,6 +146,13 @@ def test_a_compiled_model_with_dropout(how):
 @pytest.mark.parametrize("variant", ["ddp", "zero", "fsdp"])
 def test_ranks(variant):
     quiet(case(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}")
+
+
+@pytest.mark.skipif(ON_STAND_IN, reason="a rank would need the real thing")
+@pytest.mark.parametrize("variant", ["tp", "pp"])
+def test_split_models_need_nccl(variant):
+    undecided(on_gpu(case()), f"{variant}:2", "needs NCCL")
+    quiet(case(), f"cuda+{variant}:{min(torch.cuda.device_count(), 2)}", steps=1)
 
 
 def test_a_function_and_its_pinned_input():
@@ -286,7 +293,8 @@ def test_cudnns_default_tf32_is_rounding():
         return on_gpu(around(lambda: Apply(forward, patch=nn.Conv2d(3, 8, 4, 4)), 4, 3, 8, 8))
 
     quiet(convolution(), on_gpu(convolution()))
-    assert quiet(on_gpu(convolution()), "device:cpu").coverage.kernel_sensitivity < 1e-3
+    line = quiet(on_gpu(convolution()), "device:cpu").coverage.kernel_sensitivity
+    assert ON_STAND_IN or line < 1e-3  # the stand-in has the CPU's bits once TF32 is off
     quiet(patches(by_products), patches(lambda self, x: self.patch(x).flatten(2)))
 
 
@@ -466,6 +474,14 @@ def test_tensors_are_compared_on_their_device(copied, monkeypatch):
     finds(wide(), edited(wide(), wrap("b", off_by(1.001))), ("forward", "b"))
 
 
+def test_a_steps_random_numbers_are_drawn_once(monkeypatch):
+    calls, plain = [], draws._fill
+    monkeypatch.setattr(draws, "_fill", lambda *how: calls.append(how) or plain(*how))
+    base = edited(wide(), wrap("act", lambda plain, x: F.dropout(plain(x), 0.1)))
+    finds(base, edited(base, wrap("b", off_by(1.001))), ("forward", "b"))
+    assert len(calls) == 2 and not on_device._drawn
+
+
 def test_a_gradient_that_is_cut_off_on_the_device():
     report = twinrun.compare(wide(), edited(wide(), wrap("b", lambda plain, x: plain(x.detach()))))
     assert places(report)[0] == ("backward", "b"), str(report)
@@ -473,7 +489,8 @@ def test_a_gradient_that_is_cut_off_on_the_device():
 
 def test_copies_leave_a_device_that_runs_short_of_memory(copied, monkeypatch):
     answers = iter([True] * 20)
-    monkeypatch.setattr(on_device, "_has_room", lambda device: next(answers, False))
+    monkeypatch.setattr(on_device, "_granted", {})
+    monkeypatch.setattr(on_device, "_memory", lambda device: (next(answers, False), 1))
     finds(wide(), edited(wide(), split_matmuls, wrap("b", off_by(1.001))), ("forward", "b"))
     assert len(copied) > 20 and not on_device._kept
 

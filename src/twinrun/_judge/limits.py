@@ -246,7 +246,8 @@ RANK_SHARE = 0.1
 # small the kernel. NNPACK's is 35 floors from a direct 3 x 3 convolution.
 CONVOLUTION_TILE = 256
 
-# cuDNN's recurrent cells approximate tanh and the sigmoid, and get the room of a sum this long.
+# cuDNN's kernels for narrow recurrent layers are 34 to 75 floors from the CPU's, however short
+# their sums. They get the room of a sum this long, which is 256 floors.
 CUDNN_RNN_TERMS = 1024
 
 # A script's tape misses what a kernel does behind PyTorch's back. Its float64 run is then stale,

@@ -67,6 +67,7 @@ class Context:
     weights_floor: Norms | None = None  # how far rounding the module's weights alone moves it
     partly_upcasted: bool = False
     update_units: float = 0  # what one side's rounded settings cost, in units of the change
+    terms_size: Callable[[], Norms] = Norms  # of what a statistic is taken over
     swept: bool = False  # the elements may be separate trials of one function
     scale: Callable[[], Norms] = Norms  # of the module's other tensors; costly, and seldom needed
 
@@ -245,6 +246,8 @@ def judge_kernel(
         return Outcome.ROUNDING, allowed  # the real run is the float64 run, which has been judged
     if floors > allowed:
         cancels = gap is not None and _is_cancellation(real, gap.error, grain, context)
+        # A mean near zero is rounded as its terms are, unless its kernel adds in float64.
+        cancels = cancels or real.error.rms <= limits.FLOAT32 * context.terms_size().rms
         return Outcome.ROUNDING if cancels else Outcome.KERNEL, allowed
     if real.relative > limits.LARGEST_EXCUSE:
         scale = real.size.at_least(context.scale())

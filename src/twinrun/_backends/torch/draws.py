@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinrun._backends.torch import attention, private
+from twinrun._backends.torch import attention, on_device, private
 from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, map_results
 from twinrun._side import Draw, OperatorStats
 
@@ -112,6 +112,7 @@ class Draws:
 
     def __init__(self, seed: int, choose: Callable[[Draw, bool], Draw]) -> None:
         self._choose, self.seeds, self._masks = choose, Seeds(seed), attention.Masks()
+        self._seed = seed
 
     def __call__(
         self,
@@ -149,7 +150,9 @@ class Draws:
 
     def _numbers(self, seed: int, fresh: bool, like: Tensor, fill: str, *parameters: Any) -> Tensor:
         requested = Draw(seed, tuple(like.shape))
-        return _fill(self._choose(requested, fresh), requested, fill, parameters).to(like.device)
+        how = self._choose(requested, fresh), requested, fill, parameters
+        key = *how, like.device
+        return on_device.drawn_once(self._seed, key, lambda: _fill(*how).to(like.device))
 
     def _elementwise(
         self,

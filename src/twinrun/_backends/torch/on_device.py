@@ -1,7 +1,7 @@
 """Hash, keep and measure large tensors on their GPU, so that a check need not copy them off it."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, cast
@@ -22,15 +22,22 @@ _FREE_SHARE = 0.5  # of a device's memory is left to the runs, of which one is i
 _WORDS = {"float64": "int32", "float32": "int32", "float16": "int16", "bfloat16": "int16"}
 _TYPES = {getattr(torch, name) for name in _WORDS}
 
+_ASKING_SHARE = 1 / 128  # of it may be taken before the driver, which is slow, is asked again
+
 _kept: weakref.WeakSet["_Kept"] = weakref.WeakSet()
+_granted: dict[torch.device, float] = {}  # bytes
+_drawn: dict[int, dict[Hashable, Tensor]] = {}  # by the seed of the latest step
 
 
 @contextmanager
 def staying(reference: torch.device) -> Iterator[None]:
     """Let large tensors stay on their device, if the reference runs on a GPU."""
     is_far = reference.type == "cuda" and devices.has_float64(reference)
-    with patched(store, "digest_as_on_device", _digest_on_host) if is_far else nullcontext():
-        yield
+    try:
+        with patched(store, "digest_as_on_device", _digest_on_host) if is_far else nullcontext():
+            yield
+    finally:
+        _drawn.clear()
 
 
 def stays(tensor: Tensor) -> bool:
@@ -64,12 +71,39 @@ def _digest_on_host(array: Array) -> bytes | None:
     return _digest(array, words, _factors(None), np.stack)
 
 
-def _has_room(device: torch.device) -> bool:
-    try:
-        free, total = torch.cuda.mem_get_info(device)
-    except (AssertionError, AttributeError, RuntimeError):  # some devices cannot tell
+def _has_room(tensor: Tensor) -> bool:
+    """Whether a copy may stay on its device. If not, the earlier ones leave it too."""
+    device = tensor.device
+    _granted[device] = _granted.get(device, 0) - tensor.nbytes
+    if _granted[device] > 0:
         return True
-    return bool(free > total * _FREE_SHARE)
+    free, total = _memory(device)
+    if free > total * _FREE_SHARE:
+        _granted[device] = total * _ASKING_SHARE
+        return True
+    _drawn.clear()
+    host = store.Store()
+    while _kept:
+        _kept.pop().move_to(host)
+    return False
+
+
+def _memory(device: torch.device) -> tuple[int, int]:
+    try:
+        return torch.cuda.mem_get_info(device)
+    except (AssertionError, AttributeError, RuntimeError):  # some devices cannot tell
+        return 1, 1
+
+
+def drawn_once(seed: int, key: Hashable, draw: Callable[[], Tensor]) -> Tensor:
+    """Keep a step's random numbers on their GPU. Drawing them on the CPU is most of a run."""
+    if seed not in _drawn:
+        _drawn.clear()
+    if (numbers := _drawn.setdefault(seed, {}).get(key)) is None:
+        numbers = draw()
+        if numbers.is_cuda and numbers.numel() >= _WORTH_IT and _has_room(numbers):
+            _drawn[seed][key] = numbers
+    return numbers
 
 
 @cache
@@ -81,11 +115,7 @@ class TensorOnDevice(OnDevice):
     def __init__(self, tensor: Tensor, to_host: Callable[[Tensor], Array]) -> None:
         self.tensor, self._to_host = tensor, to_host
         self.shape, self.dtype = tuple(tensor.shape), _array_type(tensor.dtype, to_host)
-        self._has_room = _has_room(tensor.device)
-        if not self._has_room and _kept:
-            host = store.Store()
-            while _kept:
-                _kept.pop().move_to(host)
+        self._has_room = _has_room(tensor)
 
     def digest(self) -> bytes:
         words = self.tensor.contiguous().view(-1).view(getattr(torch, _WORDS[self.dtype.name]))

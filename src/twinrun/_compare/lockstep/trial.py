@@ -282,6 +282,7 @@ class Trial:
             if a and len(rounds) > 1:
                 update_units = cost_of_rounding(a.settings)
         precision, narrowed = self.precision_at(maker)
+        is_statistic = tensor.phase is Phase.STATE and tensor.key.site.path in self.changed_buffers
         return Context(
             precision=precision,
             narrowed=narrowed,
@@ -289,6 +290,7 @@ class Trial:
             floors=floors,
             rounded_constants=constants,
             update_units=update_units,
+            terms_size=partial(self.scale, Phase.FORWARD, maker) if is_statistic else Norms,
             swept=self.stage.reference.side.traits.function,
             scale=partial(self.scale, tensor.phase, tensor.owner),
         )

@@ -55,10 +55,8 @@ def configured(mode: str | None, options: Mapping[str, Any], draws: bool) -> Ite
     settings = dict(torch._inductor.list_mode_options(mode)) if mode else {}
     settings.update({name.replace("-", "_"): value for name, value in options.items()})
     # Random operators are then left to ATen, where both sides get the same numbers.
-    # A CUDA graph would capture one step's numbers, so its code is then run as in its warm-up.
-    settings.update(
-        {"fallback_random": True, "triton.force_cudagraphs_warmup": True} if draws else {}
-    )
+    # A CUDA graph would capture one step's numbers, so its code is then run without one.
+    settings.update({"fallback_random": True, "triton.cudagraphs": False} if draws else {})
     with torch._inductor.config.patch(settings), torch._dynamo.config.patch(_ROOM | _NUMPY):
         yield
 

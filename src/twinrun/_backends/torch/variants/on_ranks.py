@@ -24,6 +24,7 @@ class OnRanks(Variant):
     options: ClassVar[tuple[str, ...]] = ("timeout",)
     engine: ClassVar[str]
     format: ClassVar[str] = "dcp"  # of its checkpoints, unless the case has its own
+    needs_nccl: ClassVar[bool] = False  # on a GPU, where gloo would crash
     mesh: Any = None
 
     def __init__(self, spec: Spec) -> None:
@@ -39,6 +40,15 @@ class OnRanks(Variant):
     def own_mesh(self, job: Job) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
 
+        if (
+            self.needs_nccl
+            and job.device.type == "cuda"
+            and "nccl" not in distributed.get_backend()
+        ):
+            raise CannotRun(
+                f"on a GPU it needs NCCL, and a GPU for each rank. Write cuda+{self.text}, or "
+                "build the model on the CPU"
+            )
         if self.mesh is None:
             return init_device_mesh(job.device.type, (self.ranks,))
         return self.mesh[self.mesh_axis]

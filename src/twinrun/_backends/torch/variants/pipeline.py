@@ -55,6 +55,7 @@ class Pipeline(OnRanks):
     sweep = "pp:2"
     engine = "torch.distributed.pipelining"
     mesh_axis = "pp"
+    needs_nccl = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)

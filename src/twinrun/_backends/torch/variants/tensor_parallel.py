@@ -22,6 +22,7 @@ class TensorParallel(OnRanks):
     sweep = "tp:2"
     engine = "DTensor's tensor parallelism"
     mesh_axis = "tp"
+    needs_nccl = True
 
     def prepare(self, job: Job) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
@@ -39,6 +40,13 @@ class TensorParallel(OnRanks):
                 parallelize_module(job.model.get_submodule(path), mesh, style)
         except (RuntimeError, ValueError, NotImplementedError) as error:
             raise CannotRun(f"{self.engine} says: {error}") from None
+
+    def prepare_optimizers(self, job: Job) -> None:
+        """A GPU's default kernels take all weights at once, and refuse a mix with DTensors."""
+        groups = (group for each in job.optimizers.values() for group in each.param_groups)
+        for group in groups if job.device.type == "cuda" else ():
+            if group.get("foreach", False) is None:
+                group["foreach"] = False
 
     def _own_plan(self, model: nn.Module) -> dict[str, Any]:
         """Read a model's plan, from globs of paths to styles. A library's is used if it fits."""
