@@ -70,10 +70,10 @@ test-gpu: $(READY)
 gpu:
 	@for python in $(PYTHON) $(BIN)/python; do \
 		if "$$python" -c "import torch, twinrun" 2>/dev/null; then \
-			exec tests/standin/run "$$python" benchmarks/gpu.py; \
+			exec tests/standin/run "$$python" benchmarks/gpu.py $(if $(PARTS),--only $(PARTS)); \
 		fi; \
 	done; \
-	echo "Install twinrun beside your torch first: pip install -e '.[torch]' pytest hypothesis" >&2; \
+	echo "Install twinrun beside your torch first: pip install '.[torch]' pytest hypothesis" >&2; \
 	exit 2
 
 # Another torch, from conda-forge. twinrun is installed within its own bounds, with no pins.

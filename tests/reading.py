@@ -8,9 +8,11 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from string import Template
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ import torch
 from markdown_it import MarkdownIt
 from scripting import forked_run
 
+from twinrun._backends import registry
 from twinrun._check.scripts import launch
 
 ROOT = Path(__file__).parent.parent
@@ -29,16 +32,19 @@ def model(build=model):
     (built := build()).load_state_dict(torch.load("last.ckpt")["state_dict"])
     return built
 """
+PIP = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"
+CAPTURED = {"capture_output": True, "text": True}
 NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
 # Blocks with these words run in a suite of their own.
-SUITES = {"jax": "flax.py", "engines": ".gguf", "ranks": "fsdp:"}
+SUITES = {"jax": r"flax\.py", "engines": r"\.gguf", "ranks": "fsdp:|--nnodes"}
+CLUSTER = {"SHARED": ".", "HOSTS": "1", "HOST": "0", "FIRST": "127.0.0.1"}
 
 
 def blocks(*languages, suite=None):
     def suite_of(text):
-        return next((name for name, word in SUITES.items() if word in text), None)
+        return next((name for name, word in SUITES.items() if re.search(word, text)), None)
 
     return [
         pytest.param(token.content, id=f"{page.name}:{token.map[0] + 1}")
@@ -59,7 +65,9 @@ class Reader:
         shutil.copy("examples/before.py", "case.py")
 
     def run(self, line):
-        program, *words = shlex.split(line, comments=True)
+        program, *words = shlex.split(Template(line).safe_substitute(CLUSTER), comments=True)
+        if program == "pip":
+            return self._install(words)
         assert program == "twinrun"
         for sign, make in MAKERS.items():
             if re.search(sign, line):
@@ -72,6 +80,12 @@ class Reader:
                 patch.setattr(launch, "run", forked_run)
             return self._cli(*(beside.get(word, word) for word in words))
 
+    def _install(self, words):
+        done = subprocess.run([*PIP, *words[1:], "--no-deps", "--target", "site"], **CAPTURED)
+        self._monkeypatch.syspath_prepend("site")
+        self._monkeypatch.setattr(registry, "_entry_points", registry._entry_points.__wrapped__)
+        return done
+
     def follow(self, block):
         if not block.startswith("$ "):
             for line in block.replace("\\\n", "").splitlines():
@@ -83,6 +97,9 @@ class Reader:
                 self._script(Path(line.removeprefix("python ")))
                 continue
             done = self.run(line)
+            if line.startswith("pip "):
+                assert done.returncode == 0, done.stderr
+                continue
             pieces = (re.split(NUMBER, piece.strip()) for piece in shown.split("..."))
             pattern = ".*".join(NUMBER.join(map(re.escape, piece)) for piece in pieces)
             assert re.fullmatch(pattern, done.stdout.strip(), re.DOTALL), done.stdout + done.stderr

@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 import yaml
-from reading import ROOT, TOKENS, blocks
+from reading import CAPTURED, PIP, ROOT, TOKENS, blocks
 
 from twinrun._cli import app
 
@@ -40,6 +43,23 @@ def test_code_runs(reader, block, tmp_path):
         start = Path(ROOT / "examples/before.py").read_text()
         Path("case.py").write_text(start + "\n\n" + block)
         assert reader.run("twinrun check case.py --against repeat --steps 1").returncode == 0
+
+
+INSTALLS = [
+    line
+    for page in TOKENS
+    for line in re.findall(r"pip install ([^`#\n]*)", page.read_text())
+    if "examples" not in line
+]
+
+
+@pytest.mark.parametrize("line", INSTALLS)
+def test_what_the_docs_install_is_what_the_tests_run_on(line):
+    python = ROOT / ".venv-nnabla/bin/python" if "nnabla" in line else sys.executable
+    if not Path(python).exists():
+        pytest.skip("needs `make setup-nnabla`")
+    done = subprocess.run([python, *PIP[1:], "--dry-run", *shlex.split(line)], cwd=ROOT, **CAPTURED)
+    assert done.returncode == 0, done.stderr
 
 
 def test_every_block_has_its_kind():

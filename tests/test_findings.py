@@ -328,3 +328,14 @@ def test_assert_same():
     assert raised.value.report.verdict == "diverged"
     with pytest.raises(twinrun.Disagreement, match="INCONCLUSIVE"):
         twinrun.assert_same(BASE, "channels-last")
+
+
+def test_a_tensor_between_two_modules_is_ignored_by_its_own_name():
+    def stretched(self, x):
+        return x + self.down(self.act(self.up(self.norm(x)) * 1.1))
+
+    changed = edited(inference(), body("a", stretched))
+    for glob in ("a.act", "a.act.*"):
+        finds(inference(), changed, ("forward", "a"), ignore=[glob])
+    for glob in ("a.act.input", "*.act.input", "a"):
+        assert "unused-ignore" not in quiet(inference(), changed, ignore=[glob]).note_codes

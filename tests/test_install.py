@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import slow
 from reading import reach_the_hub
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +19,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", *slow("git")])
+@pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_readmes_first_commands_run_once_installed(way, tmp_path):
     project, target = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))

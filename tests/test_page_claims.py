@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from browsing import visit_everything
-from helpers import adam, case, edited, inference, setting, wrap
+from helpers import adam, body, case, edited, inference, setting, split_matmuls, wrap
 from llamas import gpt_case
 from playwright.sync_api import expect
 
@@ -206,3 +206,21 @@ def test_the_page_of_ranks_has_their_shards_and_stages(show, way, held):
     assert page.locator(".ranks tbody th").all_inner_texts() == ["rank 0", "rank 1"]
     expect(page.locator(".holdings")).to_contain_text(held)
     assert visit_everything(page)
+
+
+def test_a_module_that_agrees_as_a_whole_shows_no_error_of_lockstep(show):
+    def scaled(model):
+        wrap("a.up", lambda plain, x: plain(x) * 2)(model)
+        wrap("a.down", lambda plain, x: plain(x) * 4)(model)
+        body("a", lambda self, x: x + self.down(self.act(self.up(self.norm(x)) / 2)) / 4)(model)
+
+    report = twinrun.compare(inference(), edited(inference(), split_matmuls, scaled), steps=1)
+    assert report.verdict == "rounding"
+    page = show(report)
+    page.locator("[role=treeitem]", has=page.get_by_text("a", exact=True)).click()
+    expect(tensor(page, "output")).to_contain_text("rounding")
+
+
+def test_the_worst_elements_fit_a_phone(show, other_eps):
+    page = show(other_eps, viewport={"width": 390, "height": 800})
+    assert page.locator("#elements").evaluate("e => e.offsetWidth <= e.parentElement.clientWidth")

@@ -64,8 +64,15 @@ def write_result(
     marks |= {id(t.comparison): FAULT for t in faulty}
     named = {id(clearest(fault).comparison) for fault in result.faults}
     tensors = {id(t.comparison): t for t in (*trial.tensors, *result.judged, *faulty)}
+    whole = {(t.phase, t.key): t for t in result.rejudged if t.ruling.outcome in CLEARED}
     equal, entries = [], []
     for identity, tensor in tensors.items():
+        is_excused = tensor.ruling.outcome in GUILTY and identity not in marks
+        if is_excused and tensor.key.site.path in result.cleared:
+            # Replacing what lies inside that module has made this error. It has none as a whole.
+            if not (again := whole.get((tensor.phase, tensor.key))):
+                continue
+            tensor = again
         reference, candidate = tensor.comparison.reference, tensor.comparison.candidate
         owner = owners.get((tensor.phase, tensor.key), tensor.owner)
         name = Name(tensor.phase, owner, tensor_name(tensor))

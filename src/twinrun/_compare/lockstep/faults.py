@@ -187,17 +187,22 @@ def _order(trial: Trial, tensor: Tensor) -> float:
 
 
 def is_ignored(tensor: Tensor, globs: tuple[str, ...]) -> bool:
-    return bool(globs) and any(paths.matches(name, globs) for name in ignorable_names(tensor))
+    """A module's input and its output's gradient are another's work, so a glob must say so."""
+    if not globs:
+        return False
+    *names, own = ignorable_names(tensor)
+    is_foreign = tensor.key.site.role in (Role.INPUT, *VALUE_OF)
+    explicit = [g for g in globs if not is_foreign or {"input", "grad"} & {*g.split(".")}]
+    return paths.matches(own, explicit) or any(paths.matches(name, globs) for name in names)
 
 
 def ignorable_names(tensor: Tensor) -> list[str]:
-    """A tensor goes by the module that made it, and by its own name."""
+    """A tensor goes by the module that made it, and last by its own name."""
     site, slot = tensor.key
     names = [] if tensor.owner is None else [tensor.owner]
-    if site.role is Role.OUTPUT:
+    if site.role in (Role.INPUT, Role.OUTPUT, *VALUE_OF):
         return [*names, tensor_name(tensor)]
-    boundary = site.role in (Role.INPUT, *VALUE_OF)
-    return names if boundary else [*names, paths.join(site.path, slot) or "loss"]
+    return [*names, paths.join(site.path, slot) or "loss"]
 
 
 def tensor_name(tensor: Tensor) -> str:

@@ -38,16 +38,14 @@ class LayerAxis {
 
   labels(y) {
     const { layers } = this.model;
-    const label = (own) => (own.path ? clipped(own.name, 22) : own.path === null ? "outside" : "model");
-    const longest = extremes(layers.map((own) => label(own).length))[1];
-    const room = 6.6 * longest + 14;
-    const every = Math.ceil(room / this.pitch);
-    const clamp = (x) => Math.min(Math.max(x, room / 2), this.width - room / 2 + 6);
-    const shown = layers.filter((own) => own.at % every === Math.floor((every - 1) / 2));
-    return shown.filter((own) => every === 1 || clamp(this.x(own.at)) === this.x(own.at)).map((own) => [
-      svg("path", { class: "grid", d: `M${this.x(own.at)} ${y}v5` }),
-      text(this.x(own.at), y + 17, label(own), "middle"),
-    ]);
+    const label = (own) => (own.path ? clipped(own.name, 20) : own.path === null ? "outside" : "model");
+    let free = 0;
+    return layers.flatMap((own) => {
+      const [x, half] = [this.x(own.at), 3.3 * label(own).length];
+      if (x - half < free || x + half > this.width + 6) return [];
+      free = x + half + 14;
+      return [svg("path", { class: "grid", d: `M${x} ${y}v5` }), text(x, y + 17, label(own), "middle")];
+    });
   }
 
   cursor(kind, y, height) {
