@@ -54,7 +54,8 @@ def tests():
     if why := lacks("pytest", "hypothesis"):
         return [Row("the GPU tests", SKIPPED, why)]
     with tempfile.TemporaryDirectory() as folder:
-        done = python("-m", "pytest", "-q", "tests/gpu", f"--junitxml={folder}/tests.xml")
+        workers = () if lacks("xdist") else ("-n", str(min(os.cpu_count() // 4, 4)))
+        done = python("-m", "pytest", "-q", *workers, "tests/gpu", f"--junitxml={folder}/tests.xml")
         if done.returncode > 1:
             return [Row("the GPU tests", FAILED, done.stdout + done.stderr)]
         cases = ElementTree.parse(f"{folder}/tests.xml").findall(".//testcase")
@@ -85,16 +86,6 @@ def harmless(network, variant, reference=None):
     return Row(what, SKIPPED, report.reason) if is_absent else Row(what, FAILED, str(report))
 
 
-def triton_kernel():
-    from triton_silu import silu
-
-    x = torch.randn(100, 1000, device="cuda")
-    case = twinrun.Case.from_function(nn.functional.silu, x, backward=False)
-    right, wrong = (twinrun.compare(case, lambda x, k=k: silu(x, k)).verdict for k in (1.0, 1.02))
-    is_good = right in ("identical", "rounding") and wrong == "diverged"
-    return Row("a Triton kernel", PASSED if is_good else FAILED, f"{right}; 2% off, {wrong}")
-
-
 def variants():
     for variant in ("tf32", "autocast", "autocast:float16"):
         yield from (harmless(network, variant) for network in ("gpt", "seresnext"))
@@ -102,7 +93,6 @@ def variants():
     yield harmless("gpt", "autocast+attention:flash", "autocast+attention:math")
     no_triton = lacks("triton") if IS_REAL else "the stand-in has no Triton"
     yield Row("gpt under compile", SKIPPED, no_triton) if no_triton else harmless("gpt", "compile")
-    yield Row("a Triton kernel", SKIPPED, no_triton) if no_triton else triton_kernel()
     for ranks in ("ddp", "fsdp"):
         yield harmless("gpt", f"cuda+{ranks}:{min(torch.cuda.device_count(), 2)}")
     if why := lacks("onnxruntime", "onnxscript"):

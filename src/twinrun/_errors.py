@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import traceback
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 from twinrun._messages import Message, Reason
 from twinrun._report import Report
@@ -121,3 +122,8 @@ def user_traceback(error: BaseException, hidden: tuple[str, ...] = ()) -> str:
         if frame.line:
             lines.append(f"    {frame.line}")
     return masked("\n".join(lines))
+
+
+def is_installed(package: str) -> bool:
+    spec = find_spec(package)
+    return bool(spec and spec.origin)  # a mere folder of that name has no origin

@@ -315,7 +315,7 @@ class OperatorStats:
     not_upcasted: set[str] = field(default_factory=set)  # operators with no float64 kernel
     drew: bool = False
     drew_unshared: bool = False
-    compiled: bool = False  # a script ran it through a compiler, out of sight
+    compiled: bool = False  # it ran compiled code out of sight: a script's, or a Triton kernel
     readings: set[float] = field(default_factory=set)  # that an update took out of its tensors
     precision: str | None = None  # of its own model, if another model in the step is narrower
 

@@ -14,6 +14,7 @@ from helpers import (
     edited,
     finds,
     fn,
+    inference,
     places,
     quiet,
     seq,
@@ -140,6 +141,12 @@ def test_a_compiled_model_with_dropout(how):
     if how != ":aot_eager":
         pytest.importorskip("triton", reason="needs Triton")
     quiet(attention(), f"cuda+compile{how}")
+
+
+def test_the_scores_behind_a_cuda_graphs_integers():
+    pytest.importorskip("triton", reason="needs Triton")
+    picks = edited(inference(), wrap("head", lambda plain, x: plain(x).argmax(-1)))
+    quiet(on_gpu(picks), "compile,mode=reduce-overhead", steps=4)
 
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="needs NCCL")

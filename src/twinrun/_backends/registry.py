@@ -4,7 +4,6 @@ twinrun's own are listed here and not in its metadata, since `--python` and `rec
 into interpreters in which it is not installed.
 """
 
-import importlib.util
 import pkgutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from twinrun._backends.settings import Settings
-from twinrun._errors import UsageError, suggest, user_traceback
+from twinrun._errors import UsageError, is_installed, suggest, user_traceback
 from twinrun._opening import Opening
 from twinrun._spec import Spec
 
@@ -47,8 +46,7 @@ class Backend:
 
     @property
     def is_installed(self) -> bool:
-        spec = importlib.util.find_spec(self.name)
-        return bool(spec and spec.origin)  # a mere folder of that name has no origin
+        return is_installed(self.name)
 
     def require(self) -> None:
         if not self.is_installed:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from twinrun._errors import UsageError
+from twinrun._errors import UsageError, is_installed
 from twinrun._side import Array
 from twinrun._weights import Read, Unsupported
 
@@ -47,5 +46,5 @@ def lazily(path: Path, load: Callable[..., Any], *args: Any) -> Read:
 
 
 def require(path: Path, package: str) -> None:
-    if find_spec(package) is None:
+    if not is_installed(package):
         raise Unsupported(f"{path} needs {package}. Install it with `pip install {package}`.")

@@ -1,8 +1,7 @@
 """The `onnxruntime` variant as it is written. It can be checked without the runtime."""
 
-from importlib.util import find_spec
-
 from twinrun._backends.settings import Settings
+from twinrun._errors import is_installed
 from twinrun._spec import Spec
 
 
@@ -22,5 +21,5 @@ class RuntimeSettings(Settings):
 
 def missing(*packages: str) -> str | None:
     """What to say if some of these are not installed."""
-    absent = " ".join(name for name in packages if find_spec(name) is None)
+    absent = " ".join(name for name in packages if not is_installed(name))
     return f"install it with `pip install {absent}`" if absent else None

@@ -324,7 +324,7 @@ class TorchSide:
             if self._loaded.compiles:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if upcast:
-                stack.enter_context(upcast.same_function())
+                stack.enter_context(upcast.same_function(context.current_stats))
             stack.enter_context(Boundaries(job, context).hooked())
             stack.enter_context(training.hooked())
             if plan.listing:

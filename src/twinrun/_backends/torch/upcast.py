@@ -11,6 +11,7 @@ from twinrun._backends.shared import constants
 from twinrun._backends.shared.patching import patched
 from twinrun._backends.torch import arrays, flags, private, versions
 from twinrun._backends.torch.operators import Arguments, Facts, Keywords, map_arguments, map_results
+from twinrun._backends.torch.triton_kernels import launches_watched
 from twinrun._side import OperatorStats
 
 # Counters and scales that fused kernels insist on having in float32, which holds them exactly.
@@ -39,7 +40,7 @@ class Upcast:
             self._tables[tensor.untyped_storage().data_ptr()] = tensor.data, rounded
 
     @contextmanager
-    def same_function(self) -> Iterator[None]:
+    def same_function(self, stats: Callable[[], OperatorStats]) -> Iterator[None]:
         """Constants that follow the type keep the values that they have in the real run."""
         finfo, rms_norm, own = torch.finfo, torch.rms_norm, self._own_type
         default_eps = versions.rms_norm_eps(own)
@@ -57,6 +58,7 @@ class Upcast:
             private.math_attention_kept_on(),
             patched(torch, "finfo", own_finfo),
             patched(torch, "rms_norm", own_rms_norm),
+            launches_watched(own, stats),
         ):
             yield
 

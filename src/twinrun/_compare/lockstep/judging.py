@@ -180,11 +180,22 @@ def _rule(
     ruling = weights.rule(tensor, ruling) if weights else ruling
     if trial.stage.taped and any(trial.stats[1][o].compiled for o in _makers(trial, tensor, wide)):
         ruling = judge_compiled(sample, tensor.phase, context, ruling)
+    elif ruling.outcome is Outcome.FORMULA and not updated and _has_triton(trial, tensor, wide):
+        alone = judge(sample.without_float64(), context)
+        ruling = alone if alone.outcome in CLEARED else ruling
     if narrowed and wide.failure and not modelled and ruling.outcome is Outcome.KERNEL:
         ruling = replace(ruling, outcome=Outcome.UNDECIDED)  # its floor knows no narrow type
     if trial.stage.candidate.side.traits.exact and not comparison.identical:
         ruling = replace(ruling, outcome=Outcome.PLAIN)
     return replace(tensor, ruling=ruling)
+
+
+def _has_triton(trial: Trial, tensor: Tensor, wide: Float64Runs) -> bool:
+    """Whether a kernel that may round in any run has had a part. Its module has no float64."""
+    makers = _makers(trial, tensor, wide)
+    if trial.stage.taped or any(map(trial.has_other_constants, makers)):
+        return False
+    return any(side[owner].compiled for side in wide.stats for owner in makers)
 
 
 def _makers(trial: Trial, tensor: Tensor, wide: Float64Runs) -> list[str | None]:

@@ -90,7 +90,9 @@ class Compile(TorchEngine):
             compiler = self._compiler
             # The run in float64 asks only about formulas, and scalar code compiles much sooner.
             scalar = {"cpp.simdlen": 1} if upcast else {}
-            options = {**compiler.options, **scalar}
+            # No tensor can be read while a CUDA graph is captured.
+            uncaptured = {"triton.cudagraphs": False} if self._shown else {}
+            options = {**compiler.options, **scalar, **uncaptured}
             stack.enter_context(inductor.configured(compiler.mode, options, draws))
             if (off := self.off | self._shown) or self.aim.watch:
                 stack.enter_context(self._switches.applied(off))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twinrun._backends.torch import arrays, private, trees, versions
+from twinrun._backends.torch import arrays, devices, private, trees, versions
 from twinrun._backends.torch.operators import Arguments, Facts, Keywords, facts
 from twinrun._listing import KEEPS_ORDER, Gelu, Listing, Op, Term, needs_sizes, size_of, variance
 from twinrun._side import Array
@@ -89,7 +89,11 @@ class _Lister(versions.DispatchMode):
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, private.Operator) or private.in_backward():
+        if (
+            not isinstance(func, private.Operator)
+            or private.in_backward()
+            or devices.is_capturing()
+        ):
             return func(*args, **kwargs)
         known, place = facts(func), running_module(self._paths)
         name = known.name.rpartition("::")[2]

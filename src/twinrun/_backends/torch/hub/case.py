@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.nn import functional
 from twinrun._backends.settings import Settings
 from twinrun._backends.torch.hub import samples
 from twinrun._case import Case
-from twinrun._errors import UsageError
+from twinrun._errors import UsageError, is_installed
 from twinrun._spec import Spec
 
 _ROWS, _LENGTH, _MOST = 2, 24, 1 << 20
@@ -74,7 +73,7 @@ class _Hub(Settings):
         self._length = self.number(spec.options.get("length", str(_LENGTH)), 2, _MOST)
         self._dtype = self.choice(spec.options.get("dtype", "float32"), _TYPES)
         self._trusts = self.flag("trust_remote_code")
-        if not find_spec("transformers"):
+        if not is_installed("transformers"):
             raise UsageError(f"{self.text} needs transformers. Run: pip install transformers")
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import transformers
