@@ -62,7 +62,7 @@ def check(request: Request, candidate: Candidate, options: Options) -> Report:
     driver = Graphs(opened.reference, opened.candidate, batches, opened.axes, options)
     report = add_notes(driver.report(candidate.name), *opened.notes)
     if agrees(report) and (weights := opened.new_weights()):
-        report = with_unread(report, opened.stepwise(listed), weights, options.ignore)
+        report = with_unread(report, opened.stepwise(listed), weights, options)
     return with_extras(report, driver, request)
 
 

@@ -221,8 +221,8 @@ class Opaque(TwoSides):
     def _compare_weights(self) -> None:
         if not (weights := self._engine.weights):
             return
-        reference = run_freely(0, self._history[0][0].reference, Store())
-        for found in unread_weights(reference, weights()):
+        first, *later = (stage.reference for stage, _ in self._history)
+        for found in unread_weights(run_freely(0, first, Store()), weights(), later):
             if isinstance(found, Unseen):
                 self._miss(found)
             elif paths.matches(name := found.tensor or "", self._options.ignore):

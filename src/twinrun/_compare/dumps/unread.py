@@ -7,6 +7,7 @@ by itself, and one that leaves its results as they were is a fault.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from twinrun._compare.dumps.counterparts import Counterparts, Pair
 from twinrun._compare.dumps.following import FORWARD, Reference, run_freely
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.runner import Runner
-from twinrun._compare.sides import Stop
+from twinrun._compare.sides import Options, Stop
 from twinrun._dtypes import named_type, rounded
 from twinrun._dump import PRECISIONS
 from twinrun._graph import Weights
@@ -117,33 +118,37 @@ def _has_effect(reference: Reference, name: str, difference: Array) -> bool:
 
 
 def unread_weights(
-    reference: Reference, weights: Iterable[tuple[str, Array]]
+    reference: Reference, weights: Iterable[tuple[str, Array]], later: Sequence[Runner] = ()
 ) -> Iterator[Finding | Unseen]:
-    """Name the weights of a file that differ, though its results agree."""
+    """Name the weights of a file that differ, though its results agree at this step and `later`."""
+    runs = cache(lambda: [run_freely(n, runner, Store()) for n, runner in enumerate(later, 1)])
     has_floats = any(is_float(each.dtype) for each in reference.boundaries.results.values())
     for change in _changes(reference, weights):
         name, difference = change.name, change.difference()
         is_converted = not difference.any() or _is_reordered(reference, change)
         if is_converted or _has_effect(reference, name, difference):
             continue
+        if any(_has_effect(run, name, difference) for run in runs()):
+            continue
         if not (has_floats and _is_partly_equal(change, difference)):
-            yield Unseen(name, "the file seems to hold other values, which the batch does not show")
+            yield Unseen(name, "the file seems to hold other values, which no batch shows")
             continue
         label = reference.runner.side.structure.tensors[name].names[-reference.boundaries.is_graph]
         details = (
             f"the file's {label} differs {_extent(difference)}",
-            "the first batch does not read those, so the results agree: check which checkpoint "
+            "those have no effect on the batches that ran, so the results agree: check which checkpoint "
             "the file was made from",
         )
         yield words.placed(reference, paths.parent(name), name, details, Phase.STATE)
 
 
-def with_unread(report: Report, side: Side, weights: Weights, ignore: Sequence[str]) -> Report:
+def with_unread(report: Report, side: Side, weights: Weights, options: Options) -> Report:
     """Revise the report on two graphs whose tensors agree. `side` runs the reference's."""
     store = Store()
-    runner = Runner(side, side.start(store.keep), side.batch(0, store.keep))
+    state, steps = side.start(store.keep), range(report.coverage.steps)
+    first, *later = (Runner(side, state, side.batch(step, store.keep)) for step in steps)
     try:
-        found = [*unread_weights(run_freely(0, runner, store), weights())]
+        found = [*unread_weights(run_freely(0, first, store), weights(), later)]
     except Stop:
         why = (
             "they differ, and the reference does not run one node at a time to tell if that counts"
@@ -151,7 +156,7 @@ def with_unread(report: Report, side: Side, weights: Weights, ignore: Sequence[s
         found = [Unseen("weights", why)]
     for each in found:
         name = each.name if isinstance(each, Unseen) else each.tensor or ""
-        if paths.matches(name, ignore):
+        if paths.matches(name, options.ignore):
             report = add_notes(report, DIFFERENCES_IGNORED.naming(name))
         elif isinstance(each, Unseen):
             report = with_unseen(report, each)
