@@ -136,8 +136,8 @@ def unread_weights(
         label = reference.runner.side.structure.tensors[name].names[-reference.boundaries.is_graph]
         details = (
             f"the file's {label} differs {_extent(difference)}",
-            "those have no effect on the batches that ran, so the results agree: check which checkpoint "
-            "the file was made from",
+            "those have no effect on the batches that ran, so the results agree: check which "
+            "checkpoint the file was made from",
         )
         yield words.placed(reference, paths.parent(name), name, details, Phase.STATE)
 
@@ -150,9 +150,7 @@ def with_unread(report: Report, side: Side, weights: Weights, options: Options) 
     try:
         found = [*unread_weights(run_freely(0, first, store), weights(), later)]
     except Stop:
-        why = (
-            "they differ, and the reference does not run one node at a time to tell if that counts"
-        )
+        why = "some differ, and the reference does not run node by node to tell if that counts"
         found = [Unseen("weights", why)]
     for each in found:
         name = each.name if isinstance(each, Unseen) else each.tensor or ""
