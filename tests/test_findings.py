@@ -334,8 +334,9 @@ def test_a_tensor_between_two_modules_is_ignored_by_its_own_name():
     def stretched(self, x):
         return x + self.down(self.act(self.up(self.norm(x)) * 1.1))
 
-    changed = edited(inference(), body("a", stretched))
+    changed = edited(case(), body("a", stretched))
     for glob in ("a.act", "a.act.*"):
-        finds(inference(), changed, ("forward", "a"), ignore=[glob])
+        finds(case(), changed, ("forward", "a"), ignore=[glob])
     for glob in ("a.act.input", "*.act.input", "a"):
-        assert "unused-ignore" not in quiet(inference(), changed, ignore=[glob]).note_codes
+        report = quiet(case(), changed, ignore=[glob])
+        assert report.note_codes == ("ignored",) and "apart from what was ignored" in report.reason

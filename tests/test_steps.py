@@ -296,3 +296,20 @@ def test_a_step_that_takes_its_random_numbers_back():
     stuck = dropping(lambda: torch.random.fork_rng(devices=[]))
     assert "same random numbers" in str(finds(dropping(nullcontext), stuck, ("state", None)))
     quiet(stuck, edited(stuck, split_matmuls))
+
+
+def test_clipping_that_has_not_acted_yet():
+    def clipping(limit):
+        def step(model, batch, optimizers):
+            optimizers["optimizer"].zero_grad()
+            nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+            optimizers["optimizer"].step()
+
+        return case(step=step, loss=None)
+
+    quiet(clipping(100), clipping(100))
+    quiet(case(), clipping(float("inf")))
+    for other in (case(), clipping(50)):
+        undecided(clipping(100), other, "clipping")
+    quiet(clipping(100), case(), ignore=["clipping"])

@@ -95,3 +95,61 @@ def test_the_order_of_an_lstms_gates_is_no_fault(tmp_path, length):
     base = of(lambda: Apply(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(16, 16)), x)
     torch.onnx.export(base.model(), (x,), tmp_path / "file.onnx", dynamo=False)
     quiet(base, tmp_path / "file.onnx")
+
+
+def test_a_table_that_is_cut_short(export):
+    def cut(model):
+        model.table = nn.Embedding.from_pretrained(model.table.weight[:90])
+
+    undecided(CASE, export(cut), "only 90 of its 100 rows")
+    undecided(export(name="right.onnx"), export(cut), "only 90", inputs={"x": IDS.numpy()})
+
+
+def test_positions_that_are_folded_for_one_length_are_no_short_table(export):
+    def forward(self, x):
+        return (self.net(x) + self.places.weight[:7])[:, 0]
+
+    base = of(lambda: Apply(forward, net=tagger(), places=nn.Embedding(32, 24)), IDS)
+    quiet(base, export(base=base))
+
+
+def test_one_copy_of_a_tied_weight(export):
+    def tied():
+        model = seq(table=nn.Embedding(100, 16), head=nn.Linear(16, 100))
+        model.head.weight = model.table.weight
+        return model
+
+    def untie(model):
+        model.table.weight = nn.Parameter(model.table.weight.detach().clone())
+
+    quiet(base := of(tied, IDS), export(untie, base=base))
+    finds(base, export(untie, rows(90), base=base), ("state", "table"))
+    files = export(base=base, name="right.onnx"), export(untie, rows(90, factor=50), base=base)
+    assert twinrun.compare(*files, inputs={"x": IDS.numpy()}).verdict == "diverged"
+
+
+def test_a_table_with_a_factor_folded_in(export):
+    def forward(self, x):
+        return nn.functional.embedding(x, self.table.weight * 4)
+
+    base = of(lambda: Apply(forward, table=nn.Embedding(100, 16)), IDS)
+    quiet(base, export(base=base))
+    finds(base, export(rows(90), base=base), ("state", "table"))
+
+
+def test_an_unchosen_expert_that_holds_anothers_weights(export):
+    def forward(self, x):
+        x = self.table(x)
+        self.unused(x)
+        return self.first(x) + self.second(x) * (x[..., :1] > 100)
+
+    def experts():
+        layers = {name: nn.Linear(16, 16) for name in ("first", "second", "unused")}
+        return Apply(forward, table=nn.Embedding(100, 16), **layers)
+
+    def copy(model):
+        model.second.load_state_dict(model.first.state_dict())
+
+    quiet(base := of(experts, IDS), right := export(base=base, name="right.onnx"))
+    undecided(base, export(copy, base=base), "second.weight")
+    undecided(right, export(copy, base=base), "/second/MatMul", inputs={"x": IDS.numpy()})

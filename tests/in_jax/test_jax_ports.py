@@ -128,6 +128,9 @@ def test_clipping_that_has_not_acted_yet():
     undecided(in_pytorch(), port, "clipping", steps=1)
     undecided(clipping(50.0), case(), "clipping", steps=1)
     quiet(in_pytorch(), port, steps=1, ignore=["clipping"])
+    acting = case(optimizer=lambda _: optax.chain(optax.clip_by_global_norm(0.1), adamw(None)))
+    quiet(clipping(0.1), acting)
+    finds(clipping(0.10001), acting, ("backward", None), steps=1)
 
 
 def test_schedules_clipping_and_frozen_weights():

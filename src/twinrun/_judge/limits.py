@@ -108,9 +108,12 @@ WRONG_SCALE = 0.25
 # Clipping may shrink a quantized weight by this many times the square of its relative error.
 CLIPPING_SHRINKS = 2
 
-# Two neighbours in a quantized weight have changed places only if they lie this share of their
-# group's peak apart. A converter may fold and dequantize in float16.
+# A quantized weight's levels are out of order only by more than this share of their group's peak,
+# since an engine may dequantize in float16.
 ORDER_SLACK = 2 * UNITS["float16"]
+
+# A converter may fold a factor up to this size into a weight, as the root of a table's width.
+FOLDED_FACTOR = 256
 
 # Fewer elements than this may resemble a weight by chance.
 TELLING_ELEMENTS = 16
@@ -196,7 +199,10 @@ SAME_RATE = 1e-5
 # They are compared over so many steps.
 SCHEDULE_STEPS = 100_000
 
-# A port's clipping is tried on gradients with elements of this size. What the optimizers get must
+# PyTorch adds this to the norm that it clips by, and other frameworks nothing.
+CLIPPING_EPS = 1e-6
+
+# Clipping is tried on gradients with elements of this size. What the optimizers get must
 # agree to the share after it, which leaves room for gradients in bfloat16.
 SPIKE = 4096
 SAME_CLIPPING = 2e-2

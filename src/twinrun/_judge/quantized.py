@@ -122,14 +122,20 @@ def keeps_order(exact: Array, candidate: Array, grid: Grid) -> bool:
         width, group = exact.shape[1], grid.group or _RUN
         is_wrapped = group < width and width % group and exact.size % group == 0
         run = min(math.gcd(_RUN, width) if is_wrapped else _RUN, group, width)
+        run = width if has_one_scale or grid.group == width else run
         exact, candidate = (
             a[:, : width - width % run].reshape(-1, run) for a in (exact, candidate)
         )
         order = exact.argsort(1)
         rises, steps = (np.diff(np.take_along_axis(a, order, 1)) for a in (exact, candidate))
-        slack = limits.ORDER_SLACK * np.abs(exact).max(1, keepdims=True)
-        return not ((rises > slack) & (steps < -slack)).any()
+        peaks = np.abs(exact).max(1, keepdims=True)
+        is_larger = rises > limits.UNHOOKED_FLOORS * limits.FLOAT32 * peaks
+        return not (is_larger & (steps < -limits.ORDER_SLACK * peaks)).any()
 
+    # Other scales in other rows would show as more levels than the type has.
+    has_one_scale = grid.group is None and len(np.unique(candidate)) <= 2**grid.bits < exact.size
+    if has_one_scale:
+        return is_ordered(exact.reshape(1, -1), candidate.reshape(1, -1))
     return is_ordered(exact, candidate) or is_ordered(exact.T, candidate.T)
 
 

@@ -76,7 +76,10 @@ def conclude(
     """
     coverage = coverage or Coverage()
     unseen = dict.fromkeys((*coverage.unseen, *(part.name for part in evidence.unseen)))
-    verdict, reason = _decide(evidence)
+    (verdict, reason), notes = _decide(evidence), [*notes]
+    has_ignored = any(note.code == DIFFERENCES_IGNORED.code for note in notes)
+    if has_ignored and verdict in (Verdict.IDENTICAL, Verdict.ROUNDING):
+        reason = f"apart from what was ignored, {reason}"
     report = Report(
         candidate=candidate,
         verdict=verdict,
@@ -130,9 +133,9 @@ def with_doubt(report: Report, doubt: Message) -> Report:
     return _revised(report, Evidence(doubts=[doubt]))
 
 
-def with_unseen(report: Report, unseen: Unseen) -> Report:
+def with_unseen(report: Report, *unseen: Unseen) -> Report:
     """Revise a report that agrees, for something that its comparison has left out."""
-    return _revised(report, Evidence(unseen=[unseen])) if agrees(report) else report
+    return _revised(report, Evidence(unseen=unseen)) if agrees(report) else report
 
 
 def _revised(report: Report, evidence: Evidence) -> Report:

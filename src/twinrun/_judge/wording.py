@@ -33,6 +33,7 @@ def how_far(what: str, candidate: Array, reference: Array, ruling: Ruling) -> st
         return f"{text}, so little that rounding could hide it"
     if ruling.floors and 1.5 <= ruling.floors < 1e15:
         times = f"{ruling.floors:,.0f}" if ruling.floors < 1e6 else f"{ruling.floors:.0e}"
+        times = f"{ruling.floors:.1f}" if ruling.floors < 10 else times
         text += f": {times} noise floors"
         text += f", where rounding gives up to {ruling.allowed:,.0f}" if ruling.allowed else ""
     return text

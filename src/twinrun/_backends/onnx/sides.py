@@ -50,12 +50,12 @@ class Opened:
         return None
 
     def new_weights(self) -> Weights | None:
-        """Give the candidate's weights, unless each is bit for bit one of the reference's."""
+        """Give the candidate's weights, unless they are bit for bit the reference's."""
         own, other = (
             OnnxGraph(side.model(), Runtime()).floats for side in (self.reference, self.candidate)
         )
-        known = {digest(array) for _, array in own()}
-        return None if all(digest(array) in known for _, array in other()) else other
+        digests = [{digest(array) for _, array in each()} for each in (own, other)]
+        return None if digests[0] == digests[1] else other
 
     def stepwise(self, batches: Sequence[Arrays]) -> Stepwise:
         return Stepwise(OnnxGraph(self.reference.model(), Runtime()), batches)

@@ -46,11 +46,11 @@ class Block:
     rows: range
 
     def is_whole(self, shape: Shape, rows: Collection[int]) -> bool:
-        return len(rows) == _table(shape)[self.is_turned]
+        return len(rows) == table(shape)[self.is_turned]
 
     def of(self, array: Array) -> Array:
-        table = array.reshape(_table(array.shape))
-        return (table.T if self.is_turned else table)[self.rows.start : self.rows.stop]
+        matrix = array.reshape(table(array.shape))
+        return (matrix.T if self.is_turned else matrix)[self.rows.start : self.rows.stop]
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Pair:
     is_telling: bool  # it bears that name, or resembles that weight in more than its mean
 
 
-def _table(shape: Shape) -> tuple[int, int]:
+def table(shape: Shape) -> tuple[int, int]:
     """See a kernel as a matrix, and a vector as one column."""
     lengths = [length for length in shape if length != 1] or [1]
     return lengths[0], math.prod(lengths[1:])
 
 
 def is_matrix(shape: Shape) -> bool:
-    return _table(shape)[1] > 1
+    return table(shape)[1] > 1
 
 
 @cache
@@ -133,7 +133,7 @@ class Counterparts:
         }
         self._forms: dict[tuple[int, int], list[Form]] = defaultdict(list)
         for form in (*self.own.values(), *self._folded()):
-            self._forms[_table(form.shape)].append(form)
+            self._forms[table(form.shape)].append(form)
         self._samples = cache(self._samples_of)
         self.found, self._rows = set[str](), defaultdict[tuple[Form, bool], set[int]](set)
 
@@ -154,8 +154,8 @@ class Counterparts:
                 is_turned = bool(before and "Transpose" in modules[before].kind)
                 yield from _fold(held, eps, self._held_by[before] if before else [], is_turned)
 
-    def _samples_of(self, table: tuple[int, int], block: Block) -> Array:
-        return np.stack([_sample(block.of(form.load())) for form in self._forms[table]])
+    def _samples_of(self, size: tuple[int, int], block: Block) -> Array:
+        return np.stack([_sample(block.of(form.load())) for form in self._forms[size]])
 
     def _is_named(self, form: Form, alias: str) -> bool:
         name = form.names[0]
@@ -185,19 +185,30 @@ class Counterparts:
                 nearest.append(fault)
         return nearest, bool(is_explained.any())
 
+    def in_part(self) -> dict[str, set[int]]:
+        """Give the matrices of which `explain` has met only some rows."""
+        return {
+            form.names[0]: rows
+            for (form, is_turned), rows in self._rows.items()
+            if not is_turned and is_matrix(form.shape) and form.names[0] not in self.found
+        }
+
     def pairs(self, alias: str, held: Array, within: float = limits.LARGEST_EXCUSE) -> list[Pair]:
         """List what one of the candidate's weights may be, or may hold, with the nearest first."""
         found = []
-        for table, forms in self._forms.items() if held.size else ():
-            for own, other in _blocks(table, _table(held.shape)):
-                exact, given = self._samples(table, own), _sample(other.of(held))
+        for lengths, forms in self._forms.items() if held.size else ():
+            for own, other in _blocks(lengths, table(held.shape)):
+                exact, given = self._samples(lengths, own), _sample(other.of(held))
                 sizes, errors = (np.linalg.norm(a, axis=1) for a in (exact, exact - given))
                 spreads = np.linalg.norm(exact - exact.mean(1, keepdims=True), axis=1)
-                for form, size, error, spread in zip(forms, sizes, errors, spreads, strict=True):
+                is_near = np.isclose(given, exact, limits.UNITS["bfloat16"], 0) & (exact != 0)
+                measures = sizes, errors, spreads, is_near.mean(1)
+                for form, size, error, spread, shared in zip(forms, *measures, strict=True):
                     is_whole = form.shape == held.shape and not (own.is_turned or other.is_turned)
                     is_named = is_whole and self._is_named(form, alias)
-                    if is_named or error <= within * size:
-                        is_like = error < limits.LARGEST_EXCUSE * spread
+                    is_mostly_equal = bool(spread) and 2 * shared > 1 and is_matrix(form.shape)
+                    if is_named or is_mostly_equal or error <= within * size:
+                        is_like = is_mostly_equal or error < limits.LARGEST_EXCUSE * spread
                         is_like &= len(given) >= limits.TELLING_ELEMENTS
                         apart = error / size if size else 0
                         found.append(Pair(form, own, other, apart, bool(is_named or is_like)))

@@ -6,24 +6,21 @@ by itself, and one that leaves its results as they were is a fault.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from twinrun._compare import paths
 from twinrun._compare.dumps import words
-from twinrun._compare.dumps.counterparts import Counterparts, Pair
+from twinrun._compare.dumps.changes import Change, changes_of
+from twinrun._compare.dumps.counterparts import Block, Counterparts, is_matrix, table
 from twinrun._compare.dumps.following import FORWARD, Reference, run_freely
 from twinrun._compare.lockstep.hooks import Recorder
 from twinrun._compare.lockstep.runner import Runner
 from twinrun._compare.sides import Options, Stop
-from twinrun._dtypes import named_type, rounded
-from twinrun._dump import PRECISIONS
 from twinrun._graph import Weights
-from twinrun._judge import limits
-from twinrun._judge.distance import is_float, size
-from twinrun._judge.rounded import rounds_to
+from twinrun._judge.distance import is_float
 from twinrun._judge.verdict import (
     DIFFERENCES_IGNORED,
     OTHERS_AGREE,
@@ -31,115 +28,119 @@ from twinrun._judge.verdict import (
     with_findings,
     with_unseen,
 )
-from twinrun._report import Finding, Phase, Report, add_notes, count
+from twinrun._report import Finding, Phase, Report, add_notes, count, some
 from twinrun._side import Array, Entry, Side, is_recurrent
 from twinrun._trace.store import Store, glance
-
-_FURTHEST = 16  # times a weight's size, up to which a stray constant is tried in its place
-
-
-@dataclass(frozen=True)
-class _Change:
-    pair: Pair
-    held: Array
-
-    @property
-    def name(self) -> str:
-        return self.pair.form.names[0]
-
-    def difference(self) -> Array:
-        """Give the file's values less the reference's, or zero where rounding explains that."""
-        whole = np.asarray(self.pair.form.load(), np.float32)
-        exact, given = self.pair.reference.of(whole), self.pair.candidate.of(self.held)
-        folding = limits.UNHOOKED_FLOORS * limits.FLOAT32
-        with np.errstate(all="ignore"):
-            is_near = np.isclose(given, exact, folding, folding * size(exact).rms, equal_nan=True)
-            is_near |= rounds_to(given, exact, _stored_type(given))
-            is_near |= np.maximum(given, exact) <= -limits.MASK_VALUE
-            found = np.zeros(whole.shape, np.float32)
-            self.pair.reference.of(found)[:] = np.where(is_near, 0, given - exact)
-        return found
+from twinrun._trace.trace import Trace
 
 
-def _stored_type(values: Array) -> np.dtype[np.generic]:
-    """Tell the type from the values, since an engine may show its weights upcast."""
-    types = map(named_type, reversed(PRECISIONS))
-    return next(t for t in types if np.array_equal(values.astype(t), values, equal_nan=True))
+class Probe:
+    """Tells whether a change of one of the reference's weights has any effect on its batches."""
 
+    def __init__(self, reference: Reference, later: Sequence[Runner] = ()) -> None:
+        self.reference, self._later = reference, later
 
-def _change(pair: Pair, held: Array) -> _Change | None:
-    change = _Change(pair, held)
-    is_plain = pair.apart > limits.NOTABLE_LOSS and np.isfinite(held).all()
-    is_plain = is_plain and held.min() > -limits.MASK_VALUE
-    return change if is_plain or change.difference().any() else None
+    @cached_property
+    def _others(self) -> list[Reference]:
+        return [run_freely(step, runner, Store()) for step, runner in enumerate(self._later, 1)]
 
+    def has_effect(self, name: str, difference: Array, inside: bool = False) -> bool:
+        """`inside` also counts the tensors within the model."""
 
-def _changes(reference: Reference, weights: Iterable[tuple[str, Array]]) -> list[_Change]:
-    counterparts, changes, strays = Counterparts(reference), [], []
-    for alias, stored in weights:
-        held = np.asarray(rounded(stored, np.dtype(np.float32)), np.float32)
-        found, is_known = counterparts.explain(alias, held, _change)
-        changes += found
-        strays += [held] * (not is_known and held.size >= limits.TELLING_ELEMENTS)
-    for held in strays:
-        pairs = counterparts.pairs("", held, _FURTHEST)
-        whole = (p for p in pairs if np.prod(p.form.shape) == held.size)
-        lacking = (p for p in whole if p.form.names[0] not in counterparts.found)
-        changes += [_Change(pair, held) for pair in lacking][:1]
-    return [change for change in changes if change.name not in counterparts.found]
+        def changes(reference: Reference) -> bool:
+            trace, boundaries = self._run(reference, name, difference), reference.boundaries
+            watched = boundaries.stored if inside else boundaries.results
+            both = ((trace.get(key), old) for key, old in watched.items())
+            return any(new is None or new.digest != old.digest for new, old in both)
 
+        return changes(self.reference) or any(map(changes, self._others))
 
-def _is_partly_equal(change: _Change, difference: Array) -> bool:
-    """Whether more of its elements are the reference's than chance or a conversion leaves so."""
-    equal = np.count_nonzero((difference == 0) & (change.pair.form.load() != 0))
-    by_chance = max(limits.TELLING_ELEMENTS, difference.size / limits.TELLING_ELEMENTS)
-    return bool(equal > (0 if change.pair.is_telling else by_chance))
-
-
-def _is_reordered(reference: Reference, change: _Change) -> bool:
-    """Each format has its own order of a recurrent layer's gates, which one step may not show."""
-    info = reference.runner.side.structure.modules.get(paths.parent(change.name))
-    if not (info and is_recurrent(info)):
-        return False
-    own, held = (np.sort(a, axis=None) for a in (change.pair.form.load(), change.held))
-    return own.size == held.size and bool(rounds_to(held, own, _stored_type(held)).all())
-
-
-def _has_effect(reference: Reference, name: str, difference: Array) -> bool:
-    runner, hook = reference.runner, Recorder(Store())
-    tensors, own = runner.side.structure.tensors, runner.state.arrays[Entry(name)].load()
-    # In a graph, each node that reads a constant has it as a weight of its own.
-    readers = (n for n, info in tensors.items() if {*info.names} & {*tensors[name].names})
-    changed = dict.fromkeys(map(Entry, readers), glance((own + difference).astype(own.dtype)))
-    state = replace(runner.state, arrays={**runner.state.arrays, **changed})
-    runner.side.run(reference.step, state, runner.batch, FORWARD, hook)
-    results = ((hook.trace.get(key), s) for key, s in reference.boundaries.results.items())
-    return any(new is None or new.digest != old.digest for new, old in results)
+    @staticmethod
+    def _run(reference: Reference, name: str, difference: Array) -> Trace:
+        runner, hook = reference.runner, Recorder(Store())
+        tensors, own = runner.side.structure.tensors, runner.state.arrays[Entry(name)].load()
+        # In a graph, each node that reads a constant has it as a weight of its own.
+        readers = (n for n, info in tensors.items() if {*info.names} & {*tensors[name].names})
+        changed = dict.fromkeys(map(Entry, readers), glance((own + difference).astype(own.dtype)))
+        state = replace(runner.state, arrays={**runner.state.arrays, **changed})
+        runner.side.run(reference.step, state, runner.batch, FORWARD, hook)
+        return hook.trace
 
 
 def unread_weights(
     reference: Reference, weights: Iterable[tuple[str, Array]], later: Sequence[Runner] = ()
 ) -> Iterator[Finding | Unseen]:
     """Name the weights of a file that differ, though its results agree at this step and `later`."""
-    runs = cache(lambda: [run_freely(n, runner, Store()) for n, runner in enumerate(later, 1)])
-    has_floats = any(is_float(each.dtype) for each in reference.boundaries.results.values())
-    for change in _changes(reference, weights):
-        name, difference = change.name, change.difference()
-        is_converted = not difference.any() or _is_reordered(reference, change)
-        if is_converted or _has_effect(reference, name, difference):
+    probe, counterparts = Probe(reference, later), Counterparts(reference)
+    changes = changes_of(counterparts, weights)
+    for change in changes:
+        yield from _changed(probe, change, is_copy=change.name in counterparts.found)
+    yield from short_tables(probe, counterparts)
+    known = {*counterparts.found, *counterparts.in_part(), *(change.name for change in changes)}
+    for name in (name for name in counterparts.own if name not in known):
+        if _is_idle(probe, name, counterparts.own[name].load()):
+            why = "none of the file's weights has its values, and no batch brings it into play"
+            yield Unseen(name, why)
+
+
+def _changed(probe: Probe, change: Change, is_copy: bool) -> Iterator[Finding | Unseen]:
+    """`is_copy` says that the file has the weight whole too, as where the reference ties it."""
+    reference, name = probe.reference, change.name
+    structure, difference = reference.runner.side.structure, change.difference()
+    owner = structure.modules.get(paths.parent(name))
+    # Each format has its own order of a recurrent layer's gates, which one step may not show.
+    if not difference.any() or (owner and is_recurrent(owner) and change.is_rearranged()):
+        return
+    if not is_copy and probe.has_effect(name, difference):
+        rest = change.difference(rescaled=True)
+        if not rest.any() or np.array_equal(rest, difference) or probe.has_effect(name, rest):
+            return
+        difference = rest
+    equal = change.equal_share(difference)
+    if is_copy and not (2 * equal > 1 and is_matrix(difference.shape)):
+        return
+    if not (equal and any(is_float(s.dtype) for s in reference.boundaries.results.values())):
+        yield Unseen(name, "the file seems to hold other values, which no batch shows")
+        return
+    label = structure.tensors[name].names[-1] if reference.boundaries.is_graph else name
+    details = (
+        f"{'one copy of ' * is_copy}the file's {label} differs {_extent(difference)}",
+        "those have no effect on the batches that ran, so the results agree: check which "
+        "checkpoint the file was made from",
+    )
+    yield words.placed(reference, paths.parent(name), name, details, Phase.STATE)
+
+
+def short_tables(probe: Probe, counterparts: Counterparts) -> Iterator[Unseen]:
+    """Name the tables that a file has cut short. Folding a lookup keeps only rows that are read."""
+    called = {call.path for call in probe.reference.boundaries.trace.callers}
+    for name, rows in counterparts.in_part().items():
+        if paths.parent(name) not in called:
             continue
-        if any(_has_effect(run, name, difference) for run in runs()):
-            continue
-        if not (has_floats and _is_partly_equal(change, difference)):
-            yield Unseen(name, "the file seems to hold other values, which no batch shows")
-            continue
-        label = reference.runner.side.structure.tensors[name].names[-reference.boundaries.is_graph]
-        details = (
-            f"the file's {label} differs {_extent(difference)}",
-            "those have no effect on the batches that ran, so the results agree: check which "
-            "checkpoint the file was made from",
-        )
-        yield words.placed(reference, paths.parent(name), name, details, Phase.STATE)
+        own = counterparts.own[name].load()
+        last, rest = np.zeros((2, *own.shape), np.float32)
+        whole = Block(False, range(table(own.shape)[0]))
+        whole.of(last)[max(rows)] = whole.of(rest)[:] = 1
+        whole.of(rest)[[*rows]] = 0
+        if not any(probe.has_effect(name, part, inside=True) for part in (last, rest)):
+            yield Unseen(name, f"the file holds only {len(rows):,} of its {len(whole.rows):,} rows")
+
+
+def _is_idle(probe: Probe, name: str, values: Array) -> bool:
+    """Whether a weight lies on the way to the results, and changes nothing, as an unchosen expert.
+
+    One that lies elsewhere is rightly left out of a file.
+    """
+    boundaries = probe.reference.boundaries
+    is_weight = probe.reference.runner.side.structure.tensors[name].is_weight
+    if not (is_weight and is_matrix(values.shape) and values.any()) or probe.has_effect(
+        name, values
+    ):
+        return False
+    calls = (call for call in boundaries.trace.callers if call.path == paths.parent(name))
+    inputs = (stored for call in calls for stored in boundaries.trace.inputs(call).values())
+    gets_no_rows = any(0 in stored.shape for stored in inputs)
+    return boundaries.is_graph or gets_no_rows or probe.has_effect(name, np.array(np.nan))
 
 
 def with_unread(report: Report, side: Side, weights: Weights, options: Options) -> Report:
@@ -152,15 +153,14 @@ def with_unread(report: Report, side: Side, weights: Weights, options: Options) 
     except Stop:
         why = "some differ, and the reference does not run node by node to tell if that counts"
         found = [Unseen("weights", why)]
-    for each in found:
-        name = each.name if isinstance(each, Unseen) else each.tensor or ""
-        if paths.matches(name, options.ignore):
-            report = add_notes(report, DIFFERENCES_IGNORED.naming(name))
-        elif isinstance(each, Unseen):
-            report = with_unseen(report, each)
-        else:
-            report = with_findings(report, [*report.findings, each], OTHERS_AGREE)
-    return report
+    names = {each: each.name if isinstance(each, Unseen) else each.tensor or "" for each in found}
+    if ignored := [name for name in names.values() if paths.matches(name, options.ignore)]:
+        report = add_notes(report, DIFFERENCES_IGNORED.naming(some(ignored)))
+    heeded = [each for each, name in names.items() if name not in ignored]
+    if findings := [each for each in heeded if isinstance(each, Finding)]:
+        return with_findings(report, findings, OTHERS_AGREE)
+    unseen = [each for each in heeded if isinstance(each, Unseen)]
+    return with_unseen(report, *unseen) if unseen else report
 
 
 def _extent(difference: Array) -> str:

@@ -11,7 +11,7 @@ from twinrun._compare.dumps import words
 from twinrun._compare.dumps.boundaries import tensor_name
 from twinrun._compare.dumps.counterparts import Counterparts, Pair, is_matrix
 from twinrun._compare.dumps.judging import Judge
-from twinrun._compare.dumps.unread import unread_weights
+from twinrun._compare.dumps.unread import Probe, short_tables, unread_weights
 from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, size
@@ -48,8 +48,10 @@ def other_weights(
         if fault.factor:
             yield _finding(fault, judge)
         else:
-            why = f"the candidate's is {fault.error:.1e} away, and is not this one rounded"
+            far = f"{fault.error:.1e} away, and " * math.isfinite(fault.error)
+            why = f"the candidate's is {far}not this one rounded"
             yield Unseen(name, f"{why}, {_HIDDEN}")
+    yield from short_tables(Probe(judge.reference), weights.counterparts)
     for name in (name for name in weights.lacking(is_ignored) if name not in faults):
         yield Unseen(name, f"none of the candidate's weights has its values, {_HIDDEN}")
 
@@ -65,8 +67,8 @@ def _finding(fault: _Fault, judge: Judge) -> Finding:
 
 class _Weights:
     def __init__(self, judge: Judge, quantization: Quantization) -> None:
-        self._judge, self._counterparts = judge, Counterparts(judge.reference)
-        shapes = {name: form.shape for name, form in self._counterparts.own.items()}
+        self._judge, self.counterparts = judge, Counterparts(judge.reference)
+        shapes = {name: form.shape for name, form in self.counterparts.own.items()}
         self._grids = grids_of(shapes, quantization)
         self._default = Grid(8) if quantization.is_static else None
         self._outputs = {
@@ -76,7 +78,7 @@ class _Weights:
         }
 
     def judge(self, alias: str, held: Array) -> list[_Fault]:
-        return self._counterparts.explain(alias, np.asarray(held, np.float32), self._fault)[0]
+        return self.counterparts.explain(alias, np.asarray(held, np.float32), self._fault)[0]
 
     def _sound(self, pair: Pair, whole: Array, held: Array) -> list[Array]:
         """Quantize the reference's weight, among those with which it may share a scale."""
@@ -116,9 +118,9 @@ class _Weights:
     def _is_negligible(self, name: str, error: float) -> bool:
         """Whether a bias is off by less than its layer's output is rounded, as one in int32 is."""
         output = self._outputs.get(paths.parent(name))
-        if not output or is_matrix(self._counterparts.own[name].shape):
+        if not output or is_matrix(self.counterparts.own[name].shape):
             return False
-        is_added = bool(self._counterparts.matrices_beside(name))
+        is_added = bool(self.counterparts.matrices_beside(name))
         return is_added and error <= self._judge.unit * size(output.load()).rms
 
     def lacking(self, is_ignored: Callable[[str], bool]) -> Iterator[str]:
@@ -136,9 +138,9 @@ class _Weights:
         )
         inputs = (key for key in boundaries.stored if key.site.role is Role.INPUT)
         layers = {key.site.path for key in inputs if boundaries.order(key) <= end} - callers
-        for name, form in self._counterparts.own.items():
+        for name, form in self.counterparts.own.items():
             if (
-                name in self._counterparts.found
+                name in self.counterparts.found
                 or paths.parent(name) not in layers
                 or not tensors[name].is_weight
             ):

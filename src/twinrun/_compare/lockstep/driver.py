@@ -8,6 +8,7 @@ from twinrun._compare.beside import Beside, Compared
 from twinrun._compare.blackbox.listed import Constants, constants_finding
 from twinrun._compare.lockstep import converted, given, operators, repacked, scores, stretches
 from twinrun._compare.lockstep.accuracy import Accuracy
+from twinrun._compare.lockstep.clipping import other_clipping
 from twinrun._compare.lockstep.examine import Examination, Result
 from twinrun._compare.lockstep.explain import explain
 from twinrun._compare.lockstep.faults import Fault, Place, first_misshapen, is_ignored
@@ -42,6 +43,7 @@ class Lockstep(TwoSides):
     _moved: frozenset[Place] = frozenset()  # of faults that were reported at a nearer function
     _others_agree = OTHERS_AGREE_IN_LOCKSTEP
     _tries_hashes = True
+    _latest: Stage | None = None  # of the steps that can be taken again
     _converted: frozenset[str] = frozenset()  # weights that the candidate keeps
     _skipped: int | None = None  # tensors with no twin, if the next step may go by hashes
 
@@ -181,8 +183,18 @@ class Lockstep(TwoSides):
         self._require_sound(stage.step, examination.recording.run.failure, examination.recording)
         return examination.run(untouched)
 
+    def _may_clip(self) -> bool:
+        return self._reference.traits.own_step or self._candidate.traits.own_step
+
+    def _finish(self) -> None:
+        super()._finish()
+        stage, trains = self._latest, Phase.UPDATE in self._tally.phases
+        is_open = trains and self._may_clip() and not (self._findings or self._doubts)
+        if stage and is_open and not stage.taped and (unseen := other_clipping(stage)):
+            self._miss(unseen)
+
     def _step(self, step: int) -> None:
-        stage = self._stage(step)
+        stage = self._latest = self._stage(step)
         if step == 0 and may_compare_hashes(stage) and not self._findings:
             self._skipped = 0
         hashed = None if self._skipped is None else compare_hashes(stage, self._skipped)

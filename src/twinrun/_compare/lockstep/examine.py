@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from twinrun._compare.lockstep import overflow, scores, tf32
-from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored
+from twinrun._compare.lockstep.faults import Fault, Place, gather, is_ignored, with_their_backward
 from twinrun._compare.lockstep.flips import everyday_flips
 from twinrun._compare.lockstep.follower import UNTOUCHED, UNTOUCHED_FORWARD, Scope
 from twinrun._compare.lockstep.hook_check import (
@@ -212,8 +212,9 @@ class Examination:
         result = self._result
         result.bits_differ |= any(not t.comparison.identical for t in trial.tensors)
         doubtful = [t for t in judged if t.ruling.outcome in (*GUILTY, Outcome.UNDECIDED)]
-        result.ignored += [t for t in doubtful if is_ignored(t, self._ignore)]
-        doubtful = [t for t in doubtful if not is_ignored(t, self._ignore)]
+        ignored = with_their_backward(doubtful, self._ignore)
+        result.ignored += ignored
+        doubtful = [t for t in doubtful if t not in ignored]
         result.by_design += [t.owner or "" for t in doubtful if self._is_by_design(t, trial)]
         doubtful = [t for t in doubtful if not self._is_by_design(t, trial)]
         doubtful = self._without_flips(trial, doubtful, floors)

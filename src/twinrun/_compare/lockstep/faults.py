@@ -196,6 +196,13 @@ def is_ignored(tensor: Tensor, globs: tuple[str, ...]) -> bool:
     return paths.matches(own, explicit) or any(paths.matches(name, globs) for name in names)
 
 
+def with_their_backward(wrong: list[Tensor], globs: tuple[str, ...]) -> list[Tensor]:
+    """Give those that are ignored. Code whose result is meant to differ has other gradients too."""
+    ignored = [tensor for tensor in wrong if is_ignored(tensor, globs)]
+    changed = {tensor.owner for tensor in ignored if tensor.phase is Phase.FORWARD}
+    return [t for t in wrong if t in ignored or (t.phase is Phase.BACKWARD and t.owner in changed)]
+
+
 def ignorable_names(tensor: Tensor) -> list[str]:
     """A tensor goes by the module that made it, and last by its own name."""
     site, slot = tensor.key

@@ -33,7 +33,7 @@ class Tally:
         self.bits_differ = False
         self.rulings = 0
         self.in_float64 = True  # or known by its operators, on every float tensor that differs
-        self._phases: set[Phase] = set()
+        self.phases: set[Phase] = set()
         self.modules: set[str] = set()
         self._lines: tuple[list[float], list[float]] = [], []
         self._long_sums: dict[str, float] = {}
@@ -61,7 +61,7 @@ class Tally:
         self.tensors += len(given)
         self.identical += sum(g.identical for g in given)
         self.bits_differ |= not all(g.identical for g in given)
-        self._phases |= {phase} if given else set()
+        self.phases |= {phase} if given else set()
         if phase is Phase.DATA and not all(g.agrees() for g in given if g.fits):
             self._other_batch = step
         return given
@@ -71,7 +71,7 @@ class Tally:
         self.tensors += coverage.tensors
         self.identical += coverage.identical_tensors
         self.bits_differ |= bits_differ
-        self._phases.update(coverage.phases)
+        self.phases.update(coverage.phases)
 
     def use_globs(self, names: Iterable[str]) -> None:
         for name in names if self._unused_globs else ():
@@ -113,7 +113,7 @@ class Tally:
         self.skipped += 0 if trial.stage.repacked else trial.follower.skipped
         self.bits_differ |= result.bits_differ
         phases = {t.phase for t in tensors} & self._phases_of(trial)
-        self._phases |= phases
+        self.phases |= phases
         self.modules |= {call.path for call in trial.follower.shared} | (
             {""} if trial.stage.repacked else set()
         )
@@ -257,7 +257,7 @@ class Tally:
         formula, kernel = (statistics.median(lines) if lines else None for lines in self._lines)
         return Coverage(
             steps=self.steps,
-            phases=tuple(phase for phase in Phase if phase in self._phases),
+            phases=tuple(phase for phase in Phase if phase in self.phases),
             modules=len(self.modules),
             tensors=self.tensors,
             identical_tensors=self.identical,

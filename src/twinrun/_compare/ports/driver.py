@@ -1,5 +1,6 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
@@ -18,20 +19,24 @@ from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._compare.pairing import Model, Pairing
 from twinrun._compare.ports import schedules
-from twinrun._compare.ports.clipping import other_clipping
 from twinrun._compare.ports.layouts import PortCalls, WithBatchLayout
 from twinrun._compare.ports.matching import pair_across
 from twinrun._compare.sides import Options, Stop
 from twinrun._judge import limits
-from twinrun._judge.distance import is_near
+from twinrun._judge.distance import is_near, size
 from twinrun._judge.verdict import Unseen, undecidable
 from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
 from twinrun._report import Finding, Phase, Report, count, module_name, notes_of, some, with_notes
-from twinrun._side import Entry, Shape, Snapshot, is_recurrent
+from twinrun._side import Entry, Role, Shape, Snapshot, is_recurrent
 
 # The starting state of the reference and of the port, when they are built from another seed.
 Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
+
+_CLIPPING_EPS = Note.BY_DESIGN(
+    f"the clipped gradients differ by no more than the {limits.CLIPPING_EPS:g} that PyTorch adds "
+    "to their norm"
+)
 
 
 class Ported(Lockstep):
@@ -49,14 +54,10 @@ class Ported(Lockstep):
 
     def _stage(self, step: int) -> Stage:
         stage = super()._stage(step)
-        self._latest = replace(stage, calls=PortCalls) if stage.calls is Calls else stage
-        return self._latest
+        return replace(stage, calls=PortCalls) if stage.calls is Calls else stage
 
-    def _finish(self) -> None:
-        super()._finish()
-        trains = Phase.UPDATE in self._tally.coverage((), ()).phases
-        if trains and not self._findings and (unseen := other_clipping(self._latest)):
-            self._miss(unseen)
+    def _may_clip(self) -> bool:
+        return True  # other frameworks clip inside their optimizers
 
     def _explain(self, fault: Fault) -> Finding:
         """A function such as GELU is no layer in every framework, but its constants show."""
@@ -94,6 +95,9 @@ class Ported(Lockstep):
             )
             for owner in owners
         ]
+        if clipped := [fault for fault in result.faults if _is_clippings_eps(fault)]:
+            result.faults = [fault for fault in result.faults if fault not in clipped]
+            self._notes.append(_CLIPPING_EPS)
         super()._weigh(result)
 
     def _compare_start(self) -> None:
@@ -228,3 +232,19 @@ def _is_another_mask(fault: Fault) -> bool:
     kept = (a != 0) & (b != 0)
     agree = is_near(b[kept], a[kept], limits.KERNEL_FLOORS)
     return agree and ((a == 0) != (b == 0)).any() and not trial.module_settings(fault.owner)
+
+
+def _is_clippings_eps(fault: Fault) -> bool:
+    if any(tensor.key.site.role is not Role.APPLIED_GRADIENT for tensor in fault.tensors):
+        return False
+    made = (t for t in fault.trial.tensors if t.key.site.role is Role.GRADIENT)
+    gradients = (stored.load() for t in made if (stored := t.comparison.reference))
+    norm = math.sqrt(sum(size(array).rms ** 2 * array.size for array in gradients))
+    line = limits.CLIPPING_EPS / (norm or math.inf) + limits.UPDATE_UNITS * limits.FLOAT32
+    rulings = (tensor.ruling for tensor in fault.tensors)
+    return all(
+        (ruling.formula_error or math.inf) <= line
+        and (ruling.error or 0)
+        <= line + (ruling.kernel_line or limits.KERNEL_FLOORS * limits.FLOAT32)
+        for ruling in rulings
+    )

@@ -120,7 +120,7 @@ class Causes:
             return [
                 "it was divided by the number of ranks once too often: DDP and FSDP take the mean, "
                 "which suits a loss that is a mean over the rank's rows",
-                "for a case whose loss is a sum, add reduction=sum to the variant",
+                "a loss that is a sum needs a sum over the ranks: in a variant, add reduction=sum",
             ]
         return ["look at clipping and scaling, and at the count of accumulated batches"]
 

@@ -158,7 +158,7 @@ function layerChart(axis, phase, rows, measure, [low, high], labelled) {
   const wrong = own.filter((row) => row.mark === "x").length;
   const about = `${PHASE_TITLES[phase]}: ${wrong} of ${counted(own.length, "layer")} wrong. The arrow keys choose a layer.`;
   const picture = canvas(axis.width, zero + (labelled ? 32 : 14), about,
-    axis.cursor("cursor", top - 18, zero - top + 24), strokes.drawn(), labels, labelled && axis.labels(zero + 6));
+    axis.cursor("cursor", top - 18, zero - top + 24), labels, strokes.drawn(), labelled && axis.labels(zero + 6));
   picture.dataset.phase = phase;
   return picture;
 }

@@ -1,4 +1,4 @@
-"""Clipping that differs between a model and its port, and has not acted in the steps that ran."""
+"""Clipping that differs between two sides, and has not acted in the steps that ran."""
 
 import math
 from collections.abc import Mapping
