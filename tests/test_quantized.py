@@ -13,7 +13,7 @@ from torch.ao import quantization as ao
 
 import twinrun
 from twinrun._dump import ROW, Grid
-from twinrun._judge.quantized import factors, on_grid
+from twinrun._judge.quantized import factors, on_grid, quantizations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.randn(4, 16, 32, generator=torch.Generator().manual_seed(0))
@@ -323,3 +323,9 @@ def test_a_file_may_lack_the_layer_behind_an_ignored_result():
     )
     dynamic()()
     quiet(of(model, X), "q.onnx", steps=1, ignore=["output.pooled"])
+
+
+def test_a_kernels_row_is_an_output_channel():
+    kernel = np.random.default_rng(0).standard_normal((4, 16, 1, 1), np.float32)
+    (made,) = quantizations(kernel, Grid(8, ROW))
+    assert np.array_equal(made[..., 0, 0], on_grid(kernel[..., 0, 0], Grid(8, ROW)))

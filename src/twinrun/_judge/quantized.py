@@ -37,6 +37,8 @@ def on_grid(values: Array, grid: Grid) -> Array:
 
 def quantizations(weight: Array, grid: Grid) -> list[Array]:
     """Quantize a weight in each way: a matrix may be grouped along either axis."""
+    if weight.ndim > 2 and grid.group == ROW:  # a kernel's row is an output channel
+        grid = Grid(grid.bits, weight.size // len(weight))
     is_grouped = weight.ndim == 2 and grid.group not in (None, weight.size)
     return [on_grid(weight, grid), *([on_grid(weight.T, grid).T] if is_grouped else [])]
 
