@@ -21,13 +21,11 @@ def rms_norm(x, gains, eps):
 
 
 @triton.jit
-def _product(a, b, result, depth, size: tl.constexpr):
+def _product(a, b, result, depth: tl.constexpr, size: tl.constexpr):
     i, total = tl.arange(0, size), tl.zeros((size, size), tl.float32)
     for start in range(0, depth, size):
-        left, right = (
-            tl.load(a + i[:, None] * depth + start + i[None, :]),
-            tl.load(b + (start + i[:, None]) * size + i[None, :]),
-        )
+        left = tl.load(a + i[:, None] * depth + start + i[None, :])
+        right = tl.load(b + (start + i[:, None]) * size + i[None, :])
         total += tl.dot(left, right, input_precision="ieee")
     tl.store(result + i[:, None] * size + i[None, :], total)
 
