@@ -270,11 +270,14 @@ def test_a_replay_and_two_light_traces(show, scripts):
     assert visit_everything(page)
 
 
-@pytest.mark.parametrize("name", ["report_format_1.json", "detailed_report_format_1.json"])
+@pytest.mark.parametrize(
+    "name", [f"{kind}report_format_1.json" for kind in ("", "detailed_", "coded_")]
+)
 def test_the_samples_of_format_1_render(show, cli, write, name):
     assert cli("report", str(SAMPLES / name), "--html", "r.html").returncode == 0
     page, saved = show("r.html"), json.loads((SAMPLES / name).read_text())
     expect(page.locator(".findings:visible")).to_contain_text("eps 1e-05 -> 1e-06")
     if detail := saved["reports"][0].get("detail"):
         assert visit_everything(page) == len(detail["rows"])
-        expect(page.locator("#skipped")).to_contain_text(saved["skipped"][0]["reason"])
+        for skipped in saved["skipped"]:
+            expect(page.locator("#skipped")).to_contain_text(skipped["reason"])

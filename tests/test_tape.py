@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from twinrun._backends.torch.operators import facts
@@ -72,3 +73,17 @@ def test_replacing_one_tensor_of_an_unknown_bucket_leaves_the_other_unknown():
     plan = Plan(upcast=frozenset({"float32"}))
     run = together.play(Program(code, []), Snapshot({}), plan, Replaces(), ideal=False)
     assert run.failure is None and seen == {"1": None, "2": None}
+
+
+@pytest.mark.parametrize(("mode", "kind"), [(1, nn.RNN), (2, nn.LSTM), (3, nn.GRU)])
+def test_cudnns_recurrent_layers_are_played_without_it(mode, kind):
+    layer = kind(3, 4, 2, batch_first=True, bidirectional=True).double()
+    x, state = torch.randn(5, 6, 3).double(), torch.zeros(4, 5, 4).double()
+    named = {"input": x, "hx": state, "cx": state if kind is nn.LSTM else None, "mode": mode}
+    named |= {"weight": [*layer.parameters()], "weight_stride0": 4, "batch_sizes": []}
+    named |= {n: getattr(layer, n) for n in ("num_layers", "batch_first", "bidirectional")}
+    named |= {"dropout": 0.0, "train": True}
+    (output := layer(x)[0]).sum().backward()
+    gradients = stand_ins._cudnn_rnn_backward(**named, grad_output=torch.ones_like(output))
+    torch.testing.assert_close(stand_ins._cudnn_rnn(**named)[0], output)
+    torch.testing.assert_close(gradients[-16:], [weight.grad for weight in layer.parameters()])

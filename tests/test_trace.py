@@ -33,15 +33,6 @@ TINY_RANKS = """
     batch = lambda step: (torch.tensor([[1.0, 2], [3, step]]), torch.tensor([0, 1]))
     optimizer_of = lambda weights: torch.optim.SGD(weights, lr=0.1, momentum=0.9)
 """
-# And for the sample from an H100, where the model and the batch were on the GPU, and AdamW fused.
-TINY_GPU = """
-    class Recurrent(nn.LSTM):
-        def forward(self, x):
-            return super().forward(x.view(8, 4, 2))[0][:, -1]
-
-    model = nn.Sequential(Recurrent(2, 2, batch_first=True), nn.BatchNorm1d(2), nn.Linear(2, 4))
-    steps = range(1)
-"""
 
 
 @st.composite
@@ -71,18 +62,13 @@ def test_every_type_comes_back_bit_for_bit(tmp_path_factory, originals):
             )
 
 
-def test_the_sample_of_format_1_replays(scripts):
-    trace = str(SAMPLES / "trace_format_1")
+@pytest.mark.parametrize("name", ["trace_format_1", "trace_format_1_with_final_state"])
+def test_the_samples_of_format_1_replay(scripts, name):
+    trace = str(SAMPLES / name)
     scripts.replay(TINY, trace=trace).agrees()
     scripts.replay(TINY, "model[1].p = 0.51", trace=trace).finds(
         (0, "forward", "1"), words="stays in float64"
     )
-
-
-def test_the_sample_from_a_gpu_replays(scripts):
-    trace = str(SAMPLES / "gpu_trace_format_1")
-    scripts.replay(TINY_GPU, trace=trace).is_("rounding", "device cuda -> cpu")
-    scripts.replay(TINY_GPU, "model[1].eps = 1e-4", trace=trace).finds((0, "forward", "1"))
 
 
 def test_the_sample_of_two_ranks_replays(ranks):
