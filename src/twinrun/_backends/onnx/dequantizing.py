@@ -1,4 +1,4 @@
-"""An ONNX model's weights, as the floats that they stand for."""
+"""A quantized ONNX model's weights, as the floats that they stand for."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ _TO_SCALE = 3  # nodes, at most, from such a sum to its scale: a cast and two pr
 
 def weights(graph: OnnxGraph, made: Arrays) -> Iterator[tuple[str, Array]]:
     """Give the weights by their old names. `made` is every tensor of one run."""
-    constants, readers = graph.constants, defaultdict[str, list[Node]](list)
+    readers = defaultdict[str, list[Node]](list)
     varying = {*graph.inputs}
     for node in graph.nodes:
         for name in node.inputs:
@@ -35,8 +35,8 @@ def weights(graph: OnnxGraph, made: Arrays) -> Iterator[tuple[str, Array]]:
         elif node.kind not in ("QuantizeLinear", "DequantizeLinear"):
             for name, array in _integers(graph, node, readers):
                 yield ADDED.sub("", name), array
-    for name, array in constants.items():
-        if is_float(array.dtype) and {node.kind for node in readers[name]} - {"QuantizeLinear"}:
+    for name, array in graph.floats():
+        if {node.kind for node in readers[name]} - {"QuantizeLinear"}:
             yield name, array
 
 

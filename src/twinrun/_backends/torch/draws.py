@@ -67,7 +67,7 @@ class Seeds:
     """Gives each draw the seed that it would get on the CPU, whichever generator it uses."""
 
     def __init__(self, of_step: int) -> None:
-        self._of_step = of_step
+        self.of_step = of_step
         self._on_cpu: dict[int, torch.Generator] = {}  # by the seed that a generator was given
         self._given: dict[tuple[torch.device, int], int] = {}  # by the generator's own number
         self._left: dict[tuple[torch.device, int], Tensor] = {}  # its state, if it is still in step
@@ -76,7 +76,7 @@ class Seeds:
     def take(self, generator: torch.Generator, device: torch.device) -> tuple[int, bool]:
         """The seed, and whether it is the next in the step's stream, with no reseeding."""
         first = generator.initial_seed()
-        fresh = first == self._of_step
+        fresh = first == self.of_step
         follows = fresh or self._follows_its_seed(generator, device)
         name = device, (seed := _next_seed(generator))
         if name in self._given or not follows:
@@ -94,7 +94,7 @@ class Seeds:
         """Whether a generator that the step drew from has been put back or seeded anew since."""
         for device, generator in self._used.items():
             with _kept(generator):
-                is_reseeded = generator.initial_seed() != self._of_step
+                is_reseeded = generator.initial_seed() != self.of_step
                 if is_reseeded or (device, _next_seed(generator)) in self._given:
                     return True
         return False
@@ -112,7 +112,6 @@ class Draws:
 
     def __init__(self, seed: int, choose: Callable[[Draw, bool], Draw]) -> None:
         self._choose, self.seeds, self._masks = choose, Seeds(seed), attention.Masks()
-        self._seed = seed
 
     def __call__(
         self,
@@ -152,7 +151,7 @@ class Draws:
         requested = Draw(seed, tuple(like.shape))
         how = self._choose(requested, fresh), requested, fill, parameters
         key = *how, like.device
-        return on_device.drawn_once(self._seed, key, lambda: _fill(*how).to(like.device))
+        return on_device.drawn_once(self.seeds.of_step, key, lambda: _fill(*how).to(like.device))
 
     def _elementwise(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 from twinrun._compare import paths
 from twinrun._compare.dumps.boundaries import Boundaries
 from twinrun._compare.dumps.matching import Match
-from twinrun._compare.lockstep.hooks import Feeder, Recorder
+from twinrun._compare.lockstep.hooks import Feeder, Listener, Recorder
 from twinrun._compare.lockstep.runner import Recording, Runner
 from twinrun._compare.sides import require_sound
 from twinrun._dtypes import rounded
@@ -35,7 +35,7 @@ class Reference:
     store: Store  # holds its weights already
     precision: str
 
-    def run(self, plan: Plan, hook: Feeder, state: Snapshot | None = None) -> Recording:
+    def run(self, plan: Plan, hook: Listener, state: Snapshot | None = None) -> Recording:
         side, batch = self.runner.side, self.runner.batch
         return Recording(
             hook.trace, side.run(self.step, state or self.runner.state, batch, plan, hook)

@@ -57,14 +57,13 @@ class Probe:
 
     @staticmethod
     def _run(reference: Reference, name: str, difference: Array) -> Trace:
-        runner, hook = reference.runner, Recorder(Store())
+        runner = reference.runner
         tensors, own = runner.side.structure.tensors, runner.state.arrays[Entry(name)].load()
         # In a graph, each node that reads a constant has it as a weight of its own.
         readers = (n for n, info in tensors.items() if {*info.names} & {*tensors[name].names})
         changed = dict.fromkeys(map(Entry, readers), glance((own + difference).astype(own.dtype)))
         state = replace(runner.state, arrays={**runner.state.arrays, **changed})
-        runner.side.run(reference.step, state, runner.batch, FORWARD, hook)
-        return hook.trace
+        return reference.run(FORWARD, Recorder(Store()), state).trace
 
 
 def unread_weights(
@@ -133,9 +132,8 @@ def _is_idle(probe: Probe, name: str, values: Array) -> bool:
     """
     boundaries = probe.reference.boundaries
     is_weight = probe.reference.runner.side.structure.tensors[name].is_weight
-    if not (is_weight and is_matrix(values.shape) and values.any()) or probe.has_effect(
-        name, values
-    ):
+    is_telling = is_weight and is_matrix(values.shape) and values.any()
+    if not is_telling or probe.has_effect(name, values):
         return False
     calls = (call for call in boundaries.trace.callers if call.path == paths.parent(name))
     inputs = (stored for call in calls for stored in boundaries.trace.inputs(call).values())
