@@ -415,3 +415,20 @@ def test_optimizers_that_step_in_backward(scripts):
     """
     scripts.against(hooks, SPLIT_MATMUL).is_("rounding", "3 training steps")
     scripts.replay(hooks, "RATE = 0.101").finds((0, "update", None))
+
+
+def test_clipping_that_has_not_acted_yet(scripts):
+    def clipping(limit):
+        return f"""
+        def train(step, x, y):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), {limit})
+            optimizer.step()
+        """
+
+    scripts.record(clipping(100))
+    scripts.replay(clipping(100)).agrees()
+    scripts.replay(clipping(50)).is_("inconclusive", "clipping")
+    scripts.replay().is_("inconclusive", "clipping")
+    scripts.replay(options=["--ignore", "clipping"]).agrees()

@@ -44,8 +44,10 @@ def _spiked(runner: Runner, step: int) -> tuple[float, float]:
             return math.nan, math.nan
         return math.sqrt(hook.squares), math.sqrt(hook.squares / hook.size)
 
-    scale = applied(_FAINT)[1] / _FAINT  # as by a GradScaler
-    return applied(limits.SPIKE / scale)
+    faint = applied(_FAINT)
+    spike = applied(limits.SPIKE * _FAINT / faint[1])  # a GradScaler divides both alike
+    # Gradients from autograd.grad pass no hook, so no spike has reached them.
+    return (math.nan, math.nan) if spike == faint else spike
 
 
 def other_clipping(stage: Stage) -> Unseen | None:

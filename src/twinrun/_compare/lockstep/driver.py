@@ -188,9 +188,12 @@ class Lockstep(TwoSides):
 
     def _finish(self) -> None:
         super()._finish()
-        stage, trains = self._latest, Phase.UPDATE in self._tally.phases
-        is_open = trains and self._may_clip() and not (self._findings or self._doubts)
-        if stage and is_open and not stage.taped and (unseen := other_clipping(stage)):
+        if self._latest and not self._latest.taped:
+            self._compare_clipping(self._latest)
+
+    def _compare_clipping(self, stage: Stage) -> None:
+        is_open = Phase.UPDATE in self._tally.phases and not (self._findings or self._doubts)
+        if is_open and self._may_clip() and (unseen := other_clipping(stage)):
             self._miss(unseen)
 
     def _step(self, step: int) -> None:

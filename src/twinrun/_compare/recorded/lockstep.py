@@ -404,6 +404,9 @@ class Replayed(Lockstep):
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
                 self._reconsider_batch(self._findings[place], opened, result, taken)
+        # Equal tapes clip alike, and one step is enough to tell of others.
+        if self._tally.steps == 1 and step.program.code != taken.program.code:
+            self._compare_clipping(stage)
 
     def _look_again(self, stage: Stage) -> Result:
         assert stage.recorded
