@@ -246,6 +246,18 @@ def test_a_planted_fault_has_its_phase_and_rank(ranks, name):
     assert len(answer.report["findings"]) == 1, answer.text
 
 
+def test_clipping_that_has_not_acted_yet(ranks):
+    idle = CLIP.replace("0.1", "100")
+    by_shard = """
+    def before_update(step):
+        own = [weight.grad.to_local() for weight in model.parameters()]
+        torch._foreach_mul_(own, (100 / nn.utils.get_total_norm(own)).clamp(max=1))
+    """
+    ranks.against(idle, FSDP).agrees()
+    ranks.replay(idle, FSDP, by_shard).is_("inconclusive", "clipping", "100", "141")
+    ranks.replay().is_("inconclusive", "clipping")
+
+
 def test_tapes_whose_tensors_go_to_disk_give_the_same_answers(ranks, monkeypatch):
     moved = []
     monkeypatch.setattr(buffers, "_WORTH_MOVING", 1)

@@ -417,18 +417,40 @@ def test_optimizers_that_step_in_backward(scripts):
     scripts.replay(hooks, "RATE = 0.101").finds((0, "update", None))
 
 
-def test_clipping_that_has_not_acted_yet(scripts):
-    def clipping(limit):
+BACKWARDS = {
+    "backward": "F.cross_entropy(model(x), y).backward()",
+    "autograd.grad": "weights = [*model.parameters()]; "
+    "made = torch.autograd.grad(F.cross_entropy(model(x), y), weights); "
+    "[setattr(weight, 'grad', own) for weight, own in zip(weights, made)]",
+    "in parts": "[(F.cross_entropy(model(x[i : i + 4]), y[i : i + 4]) / 2).backward() "
+    "for i in (0, 4)]",
+    "compiled": "F.cross_entropy(torch.compile(model, backend='aot_eager')(x), y).backward()",
+}
+
+
+@pytest.mark.parametrize(
+    "ways",
+    [
+        *(("backward", way) for way in BACKWARDS),
+        ("autograd.grad", "autograd.grad"),
+        ("in parts", "backward"),
+    ],
+    ids=" against ".join,
+)
+def test_clipping_that_has_not_acted_yet(scripts, ways):
+    def clipping(side, limit=None):
         return f"""
+        model[2].p = 0
         def train(step, x, y):
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), {limit})
+            {BACKWARDS[ways[side]]}
+            if {limit}:
+                nn.utils.clip_grad_norm_(model.parameters(), {limit})
             optimizer.step()
         """
 
-    scripts.record(clipping(100))
-    scripts.replay(clipping(100)).agrees()
-    scripts.replay(clipping(50)).is_("inconclusive", "clipping")
-    scripts.replay().is_("inconclusive", "clipping")
-    scripts.replay(options=["--ignore", "clipping"]).agrees()
+    scripts.record(clipping(0, 100))
+    scripts.replay(clipping(1, 100)).agrees()
+    scripts.replay(clipping(1, 50)).is_("inconclusive", "clipping")
+    scripts.replay(clipping(1)).is_("inconclusive", "clipping")
+    scripts.replay(clipping(1), options=["--ignore", "clipping"]).agrees()

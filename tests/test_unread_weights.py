@@ -137,11 +137,21 @@ def test_a_table_with_a_factor_folded_in(export):
     finds(base, export(rows(90), base=base), ("state", "table"))
 
 
-def test_an_unchosen_expert_that_holds_anothers_weights(export):
+CHOICES = {
+    "a mask": lambda first, second, chosen: first + second * chosen,
+    "where": lambda first, second, chosen: torch.where(chosen, second, first),
+    "gather": lambda first, second, chosen: torch.stack([first, second]).gather(
+        0, chosen.long().expand(1, *first.shape)
+    ),
+}
+
+
+@pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
+def test_an_unchosen_expert_that_holds_anothers_weights(export, choose):
     def forward(self, x):
         x = self.table(x)
         self.unused(x)
-        return self.first(x) + self.second(x) * (x[..., :1] > 100)
+        return choose(self.first(x), self.second(x), x[..., :1] > 100)
 
     def experts():
         layers = {name: nn.Linear(16, 16) for name in ("first", "second", "unused")}

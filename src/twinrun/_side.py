@@ -288,6 +288,7 @@ class Plan:
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
+    unknown_as_zeros: bool = False  # show zeros for what a tape cannot give, and go on
     passive: bool = False  # show only what can be seen without touching the run
     keep: Keep | None = None  # take a snapshot after the step
     listing: Listing | None = None  # to be filled with the forward pass's operators

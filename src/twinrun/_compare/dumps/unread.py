@@ -16,7 +16,7 @@ from twinrun._compare.dumps import words
 from twinrun._compare.dumps.changes import Change, changes_of
 from twinrun._compare.dumps.counterparts import Block, Counterparts, is_matrix, table
 from twinrun._compare.dumps.following import FORWARD, Reference, run_freely
-from twinrun._compare.lockstep.hooks import Recorder
+from twinrun._compare.lockstep.hooks import Listener, Recorder
 from twinrun._compare.lockstep.runner import Runner
 from twinrun._compare.sides import Options, Stop
 from twinrun._graph import Weights
@@ -29,7 +29,7 @@ from twinrun._judge.verdict import (
     with_unseen,
 )
 from twinrun._report import Finding, Phase, Report, add_notes, count, some
-from twinrun._side import Array, Entry, Side, is_recurrent
+from twinrun._side import Array, Entry, Key, Side, is_recurrent
 from twinrun._trace.store import Store, glance
 from twinrun._trace.trace import Trace
 
@@ -54,6 +54,24 @@ class Probe:
             return any(new is None or new.digest != old.digest for new, old in both)
 
         return changes(self.reference) or any(map(changes, self._others))
+
+    @cached_property
+    def _operands(self) -> set[bytes]:
+        """The digests of what the results are computed from, where the backend can tell."""
+        reference = self.reference
+        run = reference.run(replace(FORWARD, keep=Store().keep), Listener()).run
+        made = run.segments and run.segments.signature(reference.boundaries.results, ())
+        return {s.digest for s in made.inputs if not isinstance(s, Key)} if made else set()
+
+    def leads_to_results(self, name: str) -> bool:
+        """Whether the results are computed from a weight, if only to pass it over in a `where`."""
+        boundaries, stored = self.reference.boundaries, self.reference.runner.state.arrays
+        calls = (call for call in boundaries.trace.callers if call.path == paths.parent(name))
+        inputs = (each for call in calls for each in boundaries.trace.inputs(call).values())
+        if boundaries.is_graph or any(0 in each.shape for each in inputs):
+            return True
+        is_operand = stored[Entry(name)].digest in self._operands
+        return is_operand or self.has_effect(name, np.array(np.nan))
 
     @staticmethod
     def _run(reference: Reference, name: str, difference: Array) -> Trace:
@@ -130,15 +148,9 @@ def _is_idle(probe: Probe, name: str, values: Array) -> bool:
 
     One that lies elsewhere is rightly left out of a file.
     """
-    boundaries = probe.reference.boundaries
     is_weight = probe.reference.runner.side.structure.tensors[name].is_weight
     is_telling = is_weight and is_matrix(values.shape) and values.any()
-    if not is_telling or probe.has_effect(name, values):
-        return False
-    calls = (call for call in boundaries.trace.callers if call.path == paths.parent(name))
-    inputs = (stored for call in calls for stored in boundaries.trace.inputs(call).values())
-    gets_no_rows = any(0 in stored.shape for stored in inputs)
-    return boundaries.is_graph or gets_no_rows or probe.has_effect(name, np.array(np.nan))
+    return bool(is_telling) and not probe.has_effect(name, values) and probe.leads_to_results(name)
 
 
 def with_unread(report: Report, side: Side, weights: Weights, options: Options) -> Report:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,41 +15,67 @@ from twinrun._judge.verdict import Unseen
 from twinrun._side import Array, Plan, Role, Seen, Site
 
 _FAINT = 2.0**-20  # a gradient's elements, which nobody clips
+_NO_UPDATE = Plan(update=False, unknown_as_zeros=True)  # clipping follows a compiled backward too
 
 
-class _Filling(Listener):
-    """Fills the weights' gradients with one number, and measures what the optimizer gets."""
+class _Spike(Listener):
+    """Changes the gradients of a step, and measures what the optimizer gets."""
 
-    def __init__(self, value: float) -> None:
+    def __init__(self, number: float) -> None:
         super().__init__(recalls=False)
-        self._value, self.squares, self.size = value, 0.0, 0
+        self._number, self.squares, self.size = number, 0.0, 0
 
     def _answer(
         self, site: Site, seen: Seen, digests: Mapping[str, bytes]
     ) -> Mapping[str, Array | None]:
         arrays = {slot: np.asarray(a) for slot, a in seen.arrays.items() if a is not None}
-        for array in arrays.values() if site.role is Role.APPLIED_GRADIENT else ():
-            self.squares += np.square(array, dtype=np.float64).sum()
-            self.size += array.size
-        if site.role is not Role.GRADIENT:
-            return {}
-        return {slot: np.full_like(array, self._value) for slot, array in arrays.items()}
+        if site.role is Role.APPLIED_GRADIENT:
+            self.squares += sum(np.square(a, dtype=np.float64).sum() for a in arrays.values())
+            self.size += sum(a.size for a in arrays.values())
+        return self._changed(site, arrays)
+
+    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+        raise NotImplementedError
 
 
-def _spiked(runner: Runner, step: int) -> tuple[float, float]:
-    """Give the norm of what is left of a spike, and the size of its elements."""
+class _AtWeights(_Spike):
+    """Fills the weights' gradients with one number, so that backward cannot overflow."""
 
-    def applied(value: float) -> tuple[float, float]:
-        hook = _Filling(value)
-        run = runner.side.run(step, runner.state, runner.batch, Plan(update=False), hook)
-        if run.failure or not hook.squares:
-            return math.nan, math.nan
-        return math.sqrt(hook.squares), math.sqrt(hook.squares / hook.size)
+    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+        filled = arrays if site.role is Role.GRADIENT else {}
+        return {slot: np.full_like(array, self._number) for slot, array in filled.items()}
 
-    faint = applied(_FAINT)
-    spike = applied(limits.SPIKE * _FAINT / faint[1])  # a GradScaler divides both alike
-    # Gradients from autograd.grad pass no hook, so no spike has reached them.
-    return (math.nan, math.nan) if spike == faint else spike
+
+class _AtOutputs(_Spike):
+    """Scales the gradient of the model's output, since `autograd.grad` passes no weight's hook."""
+
+    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
+        enters = site.role is Role.OUTPUT_GRADIENT and self.trace.callers.get(site.call) is None
+        scaled = arrays if enters else {}
+        return {slot: (a * self._number).astype(a.dtype) for slot, a in scaled.items()}
+
+
+class _Applied(NamedTuple):
+    """The gradients as an optimizer gets them."""
+
+    norm: float
+    element: float
+
+
+def _spiked(runner: Runner, step: int, kind: type[_Spike], start: float) -> _Applied | None:
+    """Give what is left of a spike. None if it does not reach the optimizer this way."""
+
+    def applied(number: float) -> _Applied | None:
+        hook = kind(number)
+        run = runner.side.run(step, runner.state, runner.batch, _NO_UPDATE, hook)
+        if run.failure or not 0 < hook.squares < math.inf:
+            return None
+        return _Applied(math.sqrt(hook.squares), math.sqrt(hook.squares / hook.size))
+
+    # A GradScaler, or a sum over ranks, multiplies both runs alike.
+    unclipped = applied(start)
+    spike = unclipped and applied(limits.SPIKE * start / unclipped.element)
+    return None if spike == unclipped else spike
 
 
 def other_clipping(stage: Stage) -> Unseen | None:
@@ -55,12 +83,17 @@ def other_clipping(stage: Stage) -> Unseen | None:
 
     One may have gradients that the other lacks, so either the norms or the elements must agree.
     """
-    reference, candidate = (_spiked(r, stage.step) for r in (stage.reference, stage.candidate))
-    for a, b in zip(reference, candidate, strict=True):
-        if math.isclose(a, b, rel_tol=limits.SAME_CLIPPING) or not math.isfinite(a + b):
-            return None
+    for way in ((_AtWeights, _FAINT), (_AtOutputs, 1.0)):
+        reference = _spiked(stage.reference, stage.step, *way)
+        if reference and (candidate := _spiked(stage.candidate, stage.step, *way)):
+            break
+    else:
+        return None
+    if any(map(partial(math.isclose, rel_tol=limits.SAME_CLIPPING), reference, candidate)):
+        return None
     return Unseen(
         "clipping",
         "it differs, though not in these steps: a spike in the gradients reaches the reference's "
-        f"optimizer with a norm of {reference[0]:.3g}, and the candidate's with {candidate[0]:.3g}",
+        f"optimizer with a norm of {reference.norm:.3g}, and the candidate's with "
+        f"{candidate.norm:.3g}",
     )

@@ -1,5 +1,6 @@
 """Run two sides in lockstep for some steps, and report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -31,6 +32,7 @@ from twinrun._judge.ruling import GUILTY, Outcome
 from twinrun._judge.verdict import OTHERS_AGREE_IN_LOCKSTEP, Unseen
 from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
+from twinrun._script import Program
 from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
 from twinrun._trace.trace import Trace
 
@@ -195,6 +197,12 @@ class Lockstep(TwoSides):
         is_open = Phase.UPDATE in self._tally.phases and not (self._findings or self._doubts)
         if is_open and self._may_clip() and (unseen := other_clipping(stage)):
             self._miss(unseen)
+
+    def _compare_taped_clipping(self, stage: Stage, *tapes: Sequence[Program]) -> None:
+        """Equal tapes clip alike, and one step is enough to tell of others."""
+        reference, candidate = ([program.code for program in side] for side in tapes)
+        if self._tally.steps == 1 and reference != candidate:
+            self._compare_clipping(stage)
 
     def _step(self, step: int) -> None:
         stage = self._latest = self._stage(step)

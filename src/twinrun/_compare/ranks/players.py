@@ -6,7 +6,19 @@ from dataclasses import dataclass, replace
 
 from twinrun._compare.ranks.joined import UNSEEN, Joined, numbered
 from twinrun._script import Answers, PlayTogether, Program
-from twinrun._side import Array, Hook, Key, OperatorStats, Plan, Run, Seen, Shard, Site, Snapshot
+from twinrun._side import (
+    Array,
+    Hook,
+    Key,
+    OperatorStats,
+    Plan,
+    Role,
+    Run,
+    Seen,
+    Shard,
+    Site,
+    Snapshot,
+)
 from twinrun._trace import pieces
 from twinrun._trace.store import Store, glance
 
@@ -15,6 +27,7 @@ from twinrun._trace.store import Store, glance
 class MultiRankPlayer:
     joined: Joined
     play_together: PlayTogether
+    unseen: Collection[Role] = UNSEEN
 
     def play(
         self, program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool = False
@@ -36,7 +49,9 @@ class MultiRankPlayer:
                     arrays[entry] = pieces.cut(whole, joined.shard(name.name, rank))
             states.append(Snapshot(arrays))
         programs = [step.program for step in joined.steps]
-        run = self.play_together(programs, states, plan, _RanksHook(joined, hook), ideal)
+        run = self.play_together(
+            programs, states, plan, _RanksHook(joined, hook, self.unseen), ideal
+        )
         stats: dict[str | None, OperatorStats] = defaultdict(OperatorStats)
         for path, found in run.stats.items():
             for new in {names.module(path) for names in joined.names or ()} or [path]:
@@ -48,12 +63,13 @@ class MultiRankPlayer:
 class _RanksHook:
     joined: Joined
     hook: Hook
+    unseen: Collection[Role]
 
     def named(self, site: Site, rank: int) -> Site:
         return self.joined.names[rank].site(site) if self.joined.names else site
 
     def party(self, site: Site, rank: int) -> Collection[int]:
-        return () if site.role in UNSEEN else self.joined.parties.get(site, [rank])
+        return () if site.role in self.unseen else self.joined.parties.get(site, [rank])
 
     def see(self, site: Site, seen: Mapping[int, Seen]) -> Answers:
         joined = self.joined

@@ -344,6 +344,7 @@ class Replayed(Lockstep):
             self._judge_swapped(stage, Recording(candidate_trace, taken.run))
         else:
             self._judge(replace(opened, stage=stage), taken)
+        self._compare_taped_clipping(stage, [opened.step.program], [taken.program])
         self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
         self._last = opened.step.number
 
@@ -404,9 +405,6 @@ class Replayed(Lockstep):
         finally:
             if (place := (Phase.DATA, None)) in self._findings.keys() - known:
                 self._reconsider_batch(self._findings[place], opened, result, taken)
-        # Equal tapes clip alike, and one step is enough to tell of others.
-        if self._tally.steps == 1 and step.program.code != taken.program.code:
-            self._compare_clipping(stage)
 
     def _look_again(self, stage: Stage) -> Result:
         assert stage.recorded

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -352,7 +353,9 @@ class Player:
         except Unknown:
             if self._plan.upcast or self._plan.round_to:
                 return None
-            raise
+            if not self._plan.unknown_as_zeros:
+                raise
+            return np.zeros(self._views[view][2], np.float32)
         tensor = tensor if scale == 1 else tensor / scale
         if self._ideal and not tensor.is_complex():
             tensor = tensor.to(getattr(torch, self._buffers[self._views[view][0]][0]))
