@@ -13,7 +13,7 @@ from twinrun._compare.blackbox.listed import Constants, constants_finding, listi
 from twinrun._compare.blackbox.outer import OUTER, Means, Outer, settle
 from twinrun._compare.blackbox.scores import scores_behind
 from twinrun._compare.dumps.following import run_freely
-from twinrun._compare.dumps.unread import unread_weights
+from twinrun._compare.dumps.unread import sift, unread_weights
 from twinrun._compare.graphs.names import lacks_output
 from twinrun._compare.lockstep import tf32
 from twinrun._compare.lockstep.examine import Result
@@ -222,14 +222,14 @@ class Opaque(TwoSides):
         if not (weights := self._engine.weights):
             return
         first, *later = (stage.reference for stage, _ in self._history)
-        for found in unread_weights(run_freely(0, first, Store()), weights(), later):
-            if isinstance(found, Unseen):
-                self._miss(found)
-            elif paths.matches(name := found.tensor or "", self._options.ignore):
-                self._tally.use_globs([name])
-                self._tally.mention(DIFFERENCES_IGNORED, [name])
-            else:
-                self._add(found)
+        found = unread_weights(run_freely(0, first, Store()), weights(), later)
+        sifted = sift(found, self._options.ignore)
+        self._tally.use_globs(sifted.excused)
+        self._tally.mention(DIFFERENCES_IGNORED, sifted.excused)
+        for unseen in sifted.unseen:
+            self._miss(unseen)
+        for finding in sifted.findings:
+            self._add(finding)
 
     def _try(self, stage: Stage, remark: str) -> bool:
         """Look for a fault on inputs that twinrun made up. False if the reference refuses them."""

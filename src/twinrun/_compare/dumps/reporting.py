@@ -15,6 +15,7 @@ from twinrun._compare.dumps.following import FORWARD
 from twinrun._compare.dumps.judging import Judge, Judged
 from twinrun._compare.dumps.matching import Matcher
 from twinrun._compare.dumps.results import Results
+from twinrun._compare.dumps.unread import sift
 from twinrun._compare.dumps.weights import other_weights
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.results_table import Entry, Name, ResultsTable
@@ -91,13 +92,19 @@ class Reporting:
             yield Unseen(name, "it has the shape of a result of the model, and other values")
         yield from results.unseen([item.match.key for item in self.judged])
 
-    def _notes(self, left: list[str], unseen: list[Unseen]) -> Iterator[Message]:
+    def _notes(
+        self, left: list[str], unseen: list[Unseen], weights: list[str]
+    ) -> Iterator[Message]:
         yield from self.judge.reference.runner.side.notes
         if self.dump.quantization and not self.judge.reference.step:
             yield from words.losses(self.judged)
         excused = [i.match.name for i in self.judged if i.is_guilty and not self._is_heeded(i)]
         accepted = [part.name for part in unseen if self._is_ignored(part.name)]
-        listed = (_UNMATCHED, left), (UNSEEN_IGNORED, accepted), (DIFFERENCES_IGNORED, excused)
+        listed = (
+            (_UNMATCHED, left),
+            (UNSEEN_IGNORED, accepted),
+            (DIFFERENCES_IGNORED, excused + weights),
+        )
         yield from (note.naming(some(names)) for note, names in listed if names)
 
     def report(self, matcher: Matcher, results: Results, followed: Trace) -> Report:
@@ -107,10 +114,9 @@ class Reporting:
         outer = results.findings(followed, self.judge.unit)
         findings = findings or [f for f in outer if not self._is_ignored(f.tensor)][:1]
         findings = findings or self._other_constants() or [*self._misreadings()]
-        weights = [] if findings else [*other_weights(self.judge, self.dump, self._is_ignored)]
-        unseen += (each for each in weights if isinstance(each, Unseen))
-        scaled = (each for each in weights if isinstance(each, Finding))
-        findings += (each for each in scaled if not self._is_ignored(each.tensor))
+        found = () if findings else other_weights(self.judge, self.dump, self._is_ignored)
+        weights = sift(found, self.ignore)
+        findings, unseen = findings + weights.findings, unseen + weights.unseen
         heeded = [item for item in self.judged if self._is_heeded(item)]
         left = [] if self.dump.is_complete else matcher.left_over(matches)
         has_computed = any(item.owner is not None for item in heeded)
@@ -135,7 +141,13 @@ class Reporting:
             evidence=(*self.dump.evidence, words.how_matched(matches, self.judge)),
             kernel_sensitivity=statistics.median(lines) if lines else None,
         )
-        return conclude("", evidence, coverage, self._notes(left, unseen), self._detail(findings))
+        return conclude(
+            "",
+            evidence,
+            coverage,
+            self._notes(left, unseen, weights.excused),
+            self._detail(findings),
+        )
 
     def _detail(self, findings: list[Finding]) -> Detail:
         table, equal, entries = ResultsTable(), [], []

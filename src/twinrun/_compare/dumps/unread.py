@@ -8,6 +8,7 @@ by itself, and one that leaves its results as they were is a fault.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from twinrun._judge.distance import is_float
 from twinrun._judge.verdict import (
     DIFFERENCES_IGNORED,
     OTHERS_AGREE,
+    UNSEEN_IGNORED,
     Unseen,
     with_findings,
     with_unseen,
@@ -153,6 +155,25 @@ def _is_idle(probe: Probe, name: str, values: Array) -> bool:
     return bool(is_telling) and not probe.has_effect(name, values) and probe.leads_to_results(name)
 
 
+class Sifted(NamedTuple):
+    findings: list[Finding]
+    excused: list[str]  # weights that differ, and are ignored on request
+    unseen: list[Unseen]
+
+
+def sift(found: Iterable[Finding | Unseen], ignore: Sequence[str]) -> Sifted:
+    """Sort what was found of a file's weights."""
+    sifted = Sifted([], [], [])
+    for each in found:
+        if isinstance(each, Unseen):
+            sifted.unseen.append(each)
+        elif paths.matches(name := each.tensor or "", ignore):
+            sifted.excused.append(name)
+        else:
+            sifted.findings.append(each)
+    return sifted
+
+
 def with_unread(report: Report, side: Side, weights: Weights, options: Options) -> Report:
     """Revise the report on two graphs whose tensors agree. `side` runs the reference's."""
     store = Store()
@@ -163,13 +184,13 @@ def with_unread(report: Report, side: Side, weights: Weights, options: Options) 
     except Stop:
         why = "some differ, and the reference does not run node by node to tell if that counts"
         found = [Unseen("weights", why)]
-    names = {each: each.name if isinstance(each, Unseen) else each.tensor or "" for each in found}
-    if ignored := [name for name in names.values() if paths.matches(name, options.ignore)]:
-        report = add_notes(report, DIFFERENCES_IGNORED.naming(some(ignored)))
-    heeded = [each for each, name in names.items() if name not in ignored]
-    if findings := [each for each in heeded if isinstance(each, Finding)]:
+    findings, excused, unseen = sift(found, options.ignore)
+    accepted = [each.name for each in unseen if paths.matches(each.name, options.ignore)]
+    for note, names in ((DIFFERENCES_IGNORED, excused), (UNSEEN_IGNORED, accepted)):
+        report = add_notes(report, note.naming(some(names))) if names else report
+    if findings:
         return with_findings(report, findings, OTHERS_AGREE)
-    unseen = [each for each in heeded if isinstance(each, Unseen)]
+    unseen = [each for each in unseen if each.name not in accepted]
     return with_unseen(report, *unseen) if unseen else report
 
 

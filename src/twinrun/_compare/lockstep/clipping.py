@@ -1,4 +1,4 @@
-"""Clipping that differs between two sides, and has not acted in the steps that ran."""
+"""Compare how two sides clip their gradients, also where that has not acted in these steps."""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twinrun._compare.lockstep.faults import Fault
 from twinrun._compare.lockstep.hooks import Listener
 from twinrun._compare.lockstep.runner import Runner
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._judge import limits
+from twinrun._judge.distance import size
 from twinrun._judge.verdict import Unseen
 from twinrun._side import Array, Plan, Role, Seen, Site
 
@@ -96,4 +98,21 @@ def other_clipping(stage: Stage) -> Unseen | None:
         "it differs, though not in these steps: a spike in the gradients reaches the reference's "
         f"optimizer with a norm of {reference.norm:.3g}, and the candidate's with "
         f"{candidate.norm:.3g}",
+    )
+
+
+def is_clippings_eps(fault: Fault) -> bool:
+    """Whether clipped gradients differ only by what PyTorch adds to the norm that it clips by."""
+    if any(tensor.key.site.role is not Role.APPLIED_GRADIENT for tensor in fault.tensors):
+        return False
+    made = (t for t in fault.trial.tensors if t.key.site.role is Role.GRADIENT)
+    gradients = (stored.load() for t in made if (stored := t.comparison.reference))
+    norm = math.sqrt(sum(size(array).rms ** 2 * array.size for array in gradients))
+    line = limits.CLIPPING_EPS / (norm or math.inf) + limits.UPDATE_UNITS * limits.FLOAT32
+    rulings = (tensor.ruling for tensor in fault.tensors)
+    return all(
+        (ruling.formula_error or math.inf) <= line
+        and (ruling.error or 0)
+        <= line + (ruling.kernel_line or limits.KERNEL_FLOORS * limits.FLOAT32)
+        for ruling in rulings
     )

@@ -1,6 +1,5 @@
 """Lockstep between a model and its port, which is given the model's weights."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
@@ -13,6 +12,7 @@ from twinrun._compare.constants import Change
 from twinrun._compare.converted_weights import is_distinctive
 from twinrun._compare.lockstep import given
 from twinrun._compare.lockstep.calls import Calls
+from twinrun._compare.lockstep.clipping import is_clippings_eps
 from twinrun._compare.lockstep.driver import Lockstep
 from twinrun._compare.lockstep.examine import Result
 from twinrun._compare.lockstep.faults import Fault
@@ -23,12 +23,12 @@ from twinrun._compare.ports.layouts import PortCalls, WithBatchLayout
 from twinrun._compare.ports.matching import pair_across
 from twinrun._compare.sides import Options, Stop
 from twinrun._judge import limits
-from twinrun._judge.distance import is_near, size
+from twinrun._judge.distance import is_near
 from twinrun._judge.verdict import Unseen, undecidable
 from twinrun._messages import Note, Reason
 from twinrun._opening import Portable
 from twinrun._report import Finding, Phase, Report, count, module_name, notes_of, some, with_notes
-from twinrun._side import Entry, Role, Shape, Snapshot, is_recurrent
+from twinrun._side import Entry, Shape, Snapshot, is_recurrent
 
 # The starting state of the reference and of the port, when they are built from another seed.
 Reseeded = Callable[[], tuple[Snapshot, Snapshot]]
@@ -95,7 +95,7 @@ class Ported(Lockstep):
             )
             for owner in owners
         ]
-        if clipped := [fault for fault in result.faults if _is_clippings_eps(fault)]:
+        if clipped := [fault for fault in result.faults if is_clippings_eps(fault)]:
             result.faults = [fault for fault in result.faults if fault not in clipped]
             self._notes.append(_CLIPPING_EPS)
         super()._weigh(result)
@@ -232,19 +232,3 @@ def _is_another_mask(fault: Fault) -> bool:
     kept = (a != 0) & (b != 0)
     agree = is_near(b[kept], a[kept], limits.KERNEL_FLOORS)
     return agree and ((a == 0) != (b == 0)).any() and not trial.module_settings(fault.owner)
-
-
-def _is_clippings_eps(fault: Fault) -> bool:
-    if any(tensor.key.site.role is not Role.APPLIED_GRADIENT for tensor in fault.tensors):
-        return False
-    made = (t for t in fault.trial.tensors if t.key.site.role is Role.GRADIENT)
-    gradients = (stored.load() for t in made if (stored := t.comparison.reference))
-    norm = math.sqrt(sum(size(array).rms ** 2 * array.size for array in gradients))
-    line = limits.CLIPPING_EPS / (norm or math.inf) + limits.UPDATE_UNITS * limits.FLOAT32
-    rulings = (tensor.ruling for tensor in fault.tensors)
-    return all(
-        (ruling.formula_error or math.inf) <= line
-        and (ruling.error or 0)
-        <= line + (ruling.kernel_line or limits.KERNEL_FLOORS * limits.FLOAT32)
-        for ruling in rulings
-    )
