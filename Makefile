@@ -5,6 +5,7 @@ TORCH ?= 2.6
 TORCH_TESTS ?= $(patsubst %,tests/test_%.py,torch_private versions variants tape)
 RANK_TESTS := $(patsubst %,tests/test_%.py,ranks rank_failures parallel model_parallel hosts)
 PADDLE_TESTS := $(wildcard tests/test_paddle*.py) tests/test_ports.py
+DOCS_TESTS := $(patsubst %,tests/test_%.py,docs install page page_claims claims_of_equality)
 NNABLA := .venv-nnabla
 NNABLA_READY := $(NNABLA)/.ready
 
@@ -12,7 +13,7 @@ NNABLA_READY := $(NNABLA)/.ready
 PYTHON310 ?= $(shell for python in python3.10 "$$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python \
 	.python310/bin/python; do "$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-ranks test-paddle test-jax test-parity test-gpu test-torch gpu examples lint site corpus bench bench-engines
+.PHONY: setup setup-nnabla setup-torch setup-engines test-engines demo test test-nnabla test-docs test-ranks test-paddle test-jax test-parity test-gpu test-torch gpu examples lint site corpus bench bench-engines
 
 setup: $(READY)
 
@@ -45,11 +46,14 @@ demo: $(READY)
 	$(BIN)/twinrun demo
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(RANK_TESTS) $(PADDLE_TESTS))
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(RANK_TESTS) $(PADDLE_TESTS) $(DOCS_TESTS))
 	$(MAKE) test-nnabla
 
 test-nnabla: $(NNABLA_READY)
 	$(NNABLA)/bin/pytest -n auto --maxprocesses 4 tests/nnabla
+
+test-docs: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(DOCS_TESTS)
 
 test-ranks: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(RANK_TESTS)
@@ -81,7 +85,7 @@ gpu:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.torch-$*" --channel conda-forge \
 		pip "pytorch=$*=cpu_*"
 	.torch-$*/bin/python -m pip install --quiet --editable ".[torch,onnx]" \
-		hypothesis pytest pytest-xdist
+		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 setup-torch: .torch-$(TORCH)/.ready

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from string import Template
 
@@ -31,6 +32,11 @@ LOADING = """
 def model(build=model):
     (built := build()).load_state_dict(torch.load("last.ckpt")["state_dict"])
     return built
+"""
+DOWNLOAD = """
+import sys, huggingface_hub
+for name in sys.argv[2:]:
+    huggingface_hub.hf_hub_download(sys.argv[1], name)
 """
 PIP = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"
 CAPTURED = {"capture_output": True, "text": True}
@@ -69,6 +75,8 @@ class Reader:
         if program == "pip":
             return self._install(words)
         assert program == "twinrun"
+        if "hf:distilbert" in line:
+            use_the_hubs_cache(self._monkeypatch)
         for sign, make in MAKERS.items():
             if re.search(sign, line):
                 make()
@@ -149,19 +157,28 @@ def link_another_python():
     Path("envs/nightly").symlink_to(sys.prefix)
 
 
-def reach_the_hub():
-    from huggingface_hub import errors, hf_hub_download
-
+@cache
+def has_the_readmes_model():
+    """Download it with a limit of time, which a stalled request to the hub may not have."""
+    files = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    command = [sys.executable, "-c", DOWNLOAD, "distilbert/distilgpt2", *files]
     try:
-        hf_hub_download("distilbert/distilgpt2", "config.json")
-    except errors.LocalEntryNotFoundError:
+        done = subprocess.run(command, timeout=240, **CAPTURED)
+    except subprocess.TimeoutExpired:
+        return False
+    return done.returncode == 0
+
+
+def use_the_hubs_cache(monkeypatch):
+    if not has_the_readmes_model():
         pytest.skip("needs the hub")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 MAKERS = {
     r"\.onnx|\.ckpt": make_files,
     "hf:my/": make_checkpoints,
-    "hf:distilbert": reach_the_hub,
     "--python nn": link_nnabla,
     "--python envs": link_another_python,
 }

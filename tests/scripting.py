@@ -3,10 +3,12 @@
 import gc
 import json
 import os
+import signal
 import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo
 
@@ -56,7 +58,11 @@ def forked_run(command, mailbox, reaped=None, **streams):
     """Stands in for starting Python, which takes seconds. All that follows is the real thing."""
     sys.stdout.flush()
     if pid := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        try:
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        except pytest.fail.Exception:  # the test's time is up
+            os.kill(pid, signal.SIGKILL)
+            raise
         return status if status >= 0 else 128 - status
     torch.set_num_threads(1)
     gc.freeze()  # or each step's search for copies of the weights walks all of pytest's objects

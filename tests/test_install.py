@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from reading import reach_the_hub
+from reading import use_the_hubs_cache
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,7 +20,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_readmes_first_commands_run_once_installed(way, tmp_path):
+def test_the_readmes_first_commands_run_once_installed(way, tmp_path, monkeypatch):
     project, target = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -42,7 +42,8 @@ def test_the_readmes_first_commands_run_once_installed(way, tmp_path):
     run(target / "bin" / "twinrun", "report", saved, "--html", "page.html", **outside)
     assert "function drawMap" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "found and placed" in run(target / "bin" / "twinrun", "demo", **outside)
-    reach_the_hub()
+    use_the_hubs_cache(monkeypatch)
+    outside["env"] = os.environ | outside["env"]
     first = re.search(r"^\$ twinrun (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
     once = "--steps", "1"
     assert "ROUNDING" in run(target / "bin" / "twinrun", *first.split(), *once, **outside)
