@@ -12,6 +12,8 @@ from torch import nn
 from torch.ao import quantization as ao
 
 import twinrun
+from twinrun._backends.onnx.runtime import CPU
+from twinrun._backends.onnx.saturation import saturates
 from twinrun._dump import ROW, Grid
 from twinrun._judge.quantized import factors, on_grid, quantizations
 
@@ -30,7 +32,9 @@ CASE = of(layers, X)
 
 
 @pytest.fixture(autouse=True)
-def exported(tmp_path, monkeypatch):
+def exported(tmp_path, monkeypatch, request):
+    if saturates(CPU) and "saturate" not in request.node.name:
+        pytest.skip("ONNX Runtime's int8 is not sound on this processor")
     monkeypatch.chdir(tmp_path)
     torch.onnx.export(CASE.model().eval(), (X,), "f.onnx", dynamo=False, input_names=["x"])
 
@@ -86,6 +90,19 @@ def test_sound_quantization_is_rounding(name):
         assert report.verdict == "rounding" and "quantization-loss" in report.note_codes, str(
             report
         )
+
+
+@pytest.mark.parametrize("name", ["dynamic", "QDQ"])
+def test_sums_that_saturate_on_this_processor_are_named(name):
+    SOUND[name]()
+    report = both("q.onnx+onnxruntime")[0]
+    assert (report.verdict == "diverged") == ("VNNI" in str(report)) == saturates(CPU), str(report)
+
+
+@pytest.mark.parametrize("options", [{"reduce_range": True}, {"weight_type": ort.QuantType.QUInt8}])
+def test_the_advice_against_sums_that_saturate_works(options):
+    dynamic(**options)()
+    assert [report.verdict for report in both()] == ["rounding"] * 2
 
 
 def constant(ending, change):

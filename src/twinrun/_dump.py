@@ -58,6 +58,7 @@ class Dump:
             reference's, and `*.NAME` stands for that tensor of every module.
         listing: Lists its operators, if its constants can be read.
         evidence: What shows how the engine ran.
+        suspects: Known faults of the engine on this machine, for a finding to name.
     """
 
     label: str
@@ -71,6 +72,7 @@ class Dump:
     weights: Weights | None = None
     misreadings: tuple[Misreading, ...] = ()
     listing: Callable[[], Listing] | None = None
+    suspects: tuple[str, ...] = ()
 
 
 # Runs on a step's inputs, which go by the names of the reference's arguments. Raises `Failed`.

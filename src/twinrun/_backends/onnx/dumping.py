@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from twinrun._backends.onnx import saturation
 from twinrun._backends.onnx.dequantizing import ADDED, PACKED, weights
 from twinrun._backends.onnx.files import read_model
 from twinrun._backends.onnx.graph import OnnxGraph
@@ -46,7 +47,11 @@ class OnnxDumper:
         for node in self._graph.nodes:
             for name in node.inputs:
                 self._readers[name].add(node.kind)
-        self._quantization = _quantization(self._graph)
+        self._quantization = found = _quantization(self._graph)
+        in_integers = found and found.activations
+        self._suspects = (
+            saturation.advice(self._graph, side.runtime.provider) if in_integers else ()
+        )
 
     def __call__(self, step: int, inputs: Mapping[str, Array]) -> Dump:
         graph = self._graph
@@ -67,6 +72,7 @@ class OnnxDumper:
             weights=partial(weights, graph, made),
             misreadings=tuple(misreadings(graph, shown)),
             listing=partial(graph.listing, {**given, **made}),
+            suspects=self._suspects,
         )
 
     def _shown(self, made: Arrays) -> Iterator[tuple[str, Array]]:

@@ -90,6 +90,7 @@ class Results:
                 key,
                 how_far(f"its {tensor_name(key)}", free, reference, ruling),
                 "that shows only while the engine hides its tensors: look for a fused kernel",
+                *self._dump.suspects,
             )
 
 

@@ -22,6 +22,10 @@ from twinrun._report import Finding, Phase, count, module_name, some
 from twinrun._side import Array, Key, Role, Stored
 
 _SAME_INPUTS = "give the engine the case's own inputs, which `twinrun inputs` writes"
+_USUAL_IN_QUANTIZATION = (
+    "no sound quantization loses that: check the checkpoint, bias, axis, scale, zero point and "
+    "packing, and whether a mask is quantized too"
+)
 _RANKED = 5
 
 
@@ -104,8 +108,7 @@ def clues(guilty: list[Judged], judged: Sequence[Judged], judge: Judge, dump: Du
     """Point to the usual mistakes behind the first fault."""
     errors = [item.ruling.error or math.inf for item in guilty]
     if dump.quantization:
-        usual = "the bias, axis, scale, zero point and packing, and whether a mask is quantized too"
-        return [f"no sound quantization loses that: check {usual}"]
+        return [*dump.suspects, _USUAL_IN_QUANTIZATION]
     if guilty[0] is judged[0] and errors[0] > limits.LARGEST_EXCUSE and not dump.outputs:
         return [f"it is the dump's first tensor: check the weights, and {_SAME_INPUTS}"]
     is_everywhere = 2 * len(guilty) > len(judged) and max(errors) < limits.NOTABLE_LOSS
