@@ -255,7 +255,10 @@ def test_clipping_that_has_not_acted_yet(ranks):
     """
     ranks.against(idle, FSDP).agrees()
     ranks.replay(idle, FSDP, by_shard).is_("inconclusive", "clipping", "100", "141")
-    ranks.replay().is_("inconclusive", "clipping")
+    on_one_rank = idle.replace("step: ", "step: rank or ")
+    before_the_mean = BY_HAND.replace("(step):", "(step):\n    " + idle.partition(": ")[2])
+    for wrong in ("", on_one_rank, before_the_mean):
+        ranks.replay(wrong).is_("inconclusive", "do not clip alike")
 
 
 def test_tapes_whose_tensors_go_to_disk_give_the_same_answers(ranks, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 from following import of
 from helpers import Apply, edited, finds, places, quiet, seq, undecided
 from onnx import numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import twinrun
@@ -162,4 +163,66 @@ def test_an_unchosen_expert_that_holds_anothers_weights(export, choose):
 
     quiet(base := of(experts, IDS), right := export(base=base, name="right.onnx"))
     undecided(base, export(copy, base=base), "second.weight")
-    undecided(right, export(copy, base=base), "/second/MatMul", inputs={"x": IDS.numpy()})
+    of_files = twinrun.compare(right, export(copy, base=base), inputs={"x": IDS.numpy()})
+    assert of_files.findings[0].where == "/second/MatMul"
+
+
+@pytest.mark.parametrize("choose", ["a mask", "where"])
+def test_another_mask_value_that_no_batch_uses(export, choose):
+    def masked(value):
+        def forward(self, x):
+            x = self.table(x)
+            return CHOICES[choose](x, (x * 0 + 1) * value, x[..., :1] > 100).softmax(-1)
+
+        return of(lambda: Apply(forward, table=nn.Embedding(100, 16)), IDS)
+
+    right = export(base=masked(-1e9), name="right.onnx")
+    quiet(right, export(base=masked(-1e4)), inputs={"x": IDS.numpy()})
+
+
+def routed():
+    def forward(self, x):
+        x = self.table(x).flatten(0, 1)
+        chosen, result = x[:, :2].argmax(-1), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).nonzero()[:, 0]
+            if torch.onnx.is_in_onnx_export() or len(rows):
+                result = result.index_put((rows,), expert(x[rows]))
+        return result
+
+    experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+    return Apply(forward, table=nn.Embedding(100, 16), experts=experts)
+
+
+def test_an_expert_that_is_never_called(export):
+    def copy(model):
+        model.experts[2].load_state_dict(model.experts[1].state_dict())
+
+    quiet(base := of(routed, IDS), export(base=base))
+    undecided(base, export(copy, base=base), "experts.2.weight")
+
+
+def test_an_expert_that_is_never_called_in_a_quantized_file(export, tmp_path):
+    def quantized(*changes):
+        quantize_dynamic(export(*changes, base=base), tmp_path / "q.onnx", reduce_range=True)
+        return tmp_path / "q.onnx"
+
+    quiet(base := of(routed, IDS), quantized())
+    other = quantized(lambda model: model.experts[2].weight.data.normal_())
+    undecided(base, other, "experts.2.weight")
+
+
+@pytest.mark.parametrize("choose", ["a mask", "where"])
+def test_a_mask_makes_up_for_no_wrong_node_in_an_unchosen_expert(export, choose):
+    def forward(self, x):
+        x = self.table(x)
+        return CHOICES[choose](x, self.second(x), x[..., :1] > 100)
+
+    def experts():
+        second = seq(up=nn.Linear(16, 16), act=nn.ReLU(), down=nn.Linear(16, 16))
+        return Apply(forward, table=nn.Embedding(100, 16), second=second)
+
+    right = export(base=(base := of(experts, IDS)), name="right.onnx")
+    wrong = export(lambda model: setattr(model.second, "act", nn.Tanh()), base=base)
+    (finding,) = twinrun.compare(right, wrong, inputs={"x": IDS.numpy()}).findings
+    assert finding.where.startswith("/second/")

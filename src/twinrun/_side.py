@@ -288,7 +288,7 @@ class Plan:
     bridged: frozenset[Key] = frozenset()  # boundaries that backward must visit, gradient or not
     inputs_after: bool = False  # count what the model leaves in its inputs among its outputs
     shows_weights: bool = False
-    unknown_as_zeros: bool = False  # show zeros for what a tape cannot give, and go on
+    tries_clipping: bool = False  # a tape shows zeros for what it cannot give, and lists readings
     passive: bool = False  # show only what can be seen without touching the run
     keep: Keep | None = None  # take a snapshot after the step
     listing: Listing | None = None  # to be filled with the forward pass's operators
@@ -371,6 +371,13 @@ class Segments(Protocol):
         """
 
 
+class Reading(NamedTuple):
+    """A number that a script took into Python before its update. A tape cannot follow it there."""
+
+    value: float  # of a comparison, how many times the one operand is the other
+    decides: bool  # it is a comparison, or tensors were scaled in place after it
+
+
 @dataclass(frozen=True)
 class Run:
     """What is known once a step has run."""
@@ -382,6 +389,7 @@ class Run:
     after: Snapshot | None = None
     flaws: tuple[Failure, ...] = ()  # what a function does wrong whatever it is compared with
     segments: Segments | None = None  # without them, the whole step is run again
+    readings: tuple[Reading, ...] = ()
 
 
 class Failed(Exception):

@@ -206,6 +206,8 @@ CLIPPING_EPS = 1e-6
 # agree to the share after it, which leaves room for gradients in bfloat16.
 SPIKE = 4096
 SAME_CLIPPING = 2e-2
+# Where both sides' gradients agree to the first share, as in float32, the second one holds.
+EXACT_GRADIENTS, EXACT_CLIPPING = 1e-5, 1e-3
 
 # The share of indices that rounding may flip, in rounding units, and at most.
 FLIP_UNITS = 256

@@ -5,6 +5,7 @@ effect, such as the rows of tokens that the batch lacks. So the reference is giv
 by itself, and one that leaves its results as they were is a fault.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -31,9 +32,12 @@ from twinrun._judge.verdict import (
     with_unseen,
 )
 from twinrun._report import Finding, Phase, Report, add_notes, count, some
-from twinrun._side import Array, Entry, Key, Side, is_recurrent
+from twinrun._side import Array, Entry, Key, Run, Side, is_recurrent
 from twinrun._trace.store import Store, glance
 from twinrun._trace.trace import Trace
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_ROUTES = frozenset({"topk", "argmax", "sort", "nonzero", "one_hot"})
 
 
 class Probe:
@@ -58,12 +62,21 @@ class Probe:
         return changes(self.reference) or any(map(changes, self._others))
 
     @cached_property
+    def _followed(self) -> Run:
+        return self.reference.run(replace(FORWARD, keep=Store().keep), Listener()).run
+
+    @cached_property
     def _operands(self) -> set[bytes]:
         """The digests of what the results are computed from, where the backend can tell."""
-        reference = self.reference
-        run = reference.run(replace(FORWARD, keep=Store().keep), Listener()).run
-        made = run.segments and run.segments.signature(reference.boundaries.results, ())
+        segments = self._followed.segments
+        made = segments and segments.signature(self.reference.boundaries.results, ())
         return {s.digest for s in made.inputs if not isinstance(s, Key)} if made else set()
+
+    def _is_passed_over(self, path: str) -> bool:
+        """Whether a model that routes has left out this layer, and run its like in one list."""
+        called = {call.path for call in self.reference.boundaries.trace.callers}
+        has_likes = _INDEX.sub("", path) in {_INDEX.sub("", other) for other in called}
+        return path not in called and has_likes and bool(_ROUTES & self._followed.observed)
 
     def leads_to_results(self, name: str) -> bool:
         """Whether the results are computed from a weight, if only to pass it over in a `where`."""
@@ -73,7 +86,11 @@ class Probe:
         if boundaries.is_graph or any(0 in each.shape for each in inputs):
             return True
         is_operand = stored[Entry(name)].digest in self._operands
-        return is_operand or self.has_effect(name, np.array(np.nan))
+        return (
+            is_operand
+            or self._is_passed_over(paths.parent(name))
+            or self.has_effect(name, np.array(np.nan))
+        )
 
     @staticmethod
     def _run(reference: Reference, name: str, difference: Array) -> Trace:
@@ -95,7 +112,12 @@ def unread_weights(
     for change in changes:
         yield from _changed(probe, change, is_copy=change.name in counterparts.found)
     yield from short_tables(probe, counterparts)
-    known = {*counterparts.found, *counterparts.in_part(), *(change.name for change in changes)}
+    yield from idle_weights(probe, counterparts, {change.name for change in changes})
+
+
+def idle_weights(probe: Probe, counterparts: Counterparts, named: set[str]) -> Iterator[Unseen]:
+    """Name the weights that the file lacks and no batch uses, other than those `named` already."""
+    known = {*counterparts.found, *counterparts.in_part(), *named}
     for name in (name for name in counterparts.own if name not in known):
         if _is_idle(probe, name, counterparts.own[name].load()):
             why = "none of the file's weights has its values, and no batch brings it into play"

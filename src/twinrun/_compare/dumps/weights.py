@@ -11,7 +11,7 @@ from twinrun._compare.dumps import words
 from twinrun._compare.dumps.boundaries import tensor_name
 from twinrun._compare.dumps.counterparts import Counterparts, Pair, is_matrix
 from twinrun._compare.dumps.judging import Judge
-from twinrun._compare.dumps.unread import Probe, short_tables, unread_weights
+from twinrun._compare.dumps.unread import Probe, idle_weights, short_tables, unread_weights
 from twinrun._dump import Dump, Grid, Quantization
 from twinrun._judge import limits
 from twinrun._judge.distance import distance, size
@@ -51,9 +51,11 @@ def other_weights(
             far = f"{fault.error:.1e} away, and " * math.isfinite(fault.error)
             why = f"the candidate's is {far}not this one rounded"
             yield Unseen(name, f"{why}, {_HIDDEN}")
-    yield from short_tables(Probe(judge.reference), weights.counterparts)
-    for name in (name for name in weights.lacking(is_ignored) if name not in faults):
+    probe, lacking = Probe(judge.reference), [*weights.lacking(is_ignored)]
+    yield from short_tables(probe, weights.counterparts)
+    for name in (name for name in lacking if name not in faults):
         yield Unseen(name, f"none of the candidate's weights has its values, {_HIDDEN}")
+    yield from idle_weights(probe, weights.counterparts, {*faults, *lacking})
 
 
 def _finding(fault: _Fault, judge: Judge) -> Finding:

@@ -23,8 +23,8 @@ from twinrun._side import Array, Key, Role, Stored
 
 _SAME_INPUTS = "give the engine the case's own inputs, which `twinrun inputs` writes"
 _USUAL_IN_QUANTIZATION = (
-    "no sound quantization loses that: check the checkpoint, bias, axis, scale, zero point and "
-    "packing, and whether a mask is quantized too"
+    "no sound quantization loses that: check the checkpoint, calibration, bias, axis, scale, "
+    "zero point and packing, and whether a mask is quantized too"
 )
 _RANKED = 5
 

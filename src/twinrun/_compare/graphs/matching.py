@@ -1,7 +1,7 @@
 """Which of the candidate graph's tensors are which of the reference's."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -154,6 +154,21 @@ def _by_structure(
     return sorted(found, key=lambda name: distance(value, reference.tensors[name]).relative)
 
 
+def _dropped(ran: Ran) -> Iterator[str]:
+    """List what is masked whole, as an unchosen expert's output is. That makes up for nothing."""
+    for node in ran.graph.nodes:
+        if node.kind == "Where":
+            condition = ran.tensors.get(node.inputs[0])
+            drops = condition is not None and condition.any() == condition.all()
+        else:
+            product = ran.tensors.get(node.outputs[0]) if node.kind == "Mul" else None
+            drops = product is not None and not product.any()
+        for name in filter(ran.tensors.__contains__, node.inputs if drops else ()):
+            values = ran.tensors[name]
+            if is_float(values.dtype) and (values > -limits.MASK_VALUE).all():
+                yield name
+
+
 def changed_meaning(
     reference: Ran, candidate: Ran, paired: Mapping[str, str], share: float
 ) -> set[str]:
@@ -177,7 +192,8 @@ def changed_meaning(
                 found.update(name for name in node.inputs if name in far or name not in paired)
         return found
 
-    tainted = leading_to(n for n in candidate.graph.outputs if n in far or n not in paired)
+    ends = (*candidate.graph.outputs, *_dropped(candidate))
+    tainted = leading_to(n for n in ends if n in far or n not in paired)
     scores = {score.name for term in candidate.listing.terms for score in term.scores}
     picked = leading_to(n for n in scores if n and (n in far or n not in paired))
     floats = {name for name, term in candidate.terms.items() if term.is_float}

@@ -1,104 +1,137 @@
 """Compare how two sides clip their gradients, also where that has not acted in these steps."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from twinrun._compare.lockstep.faults import Fault
-from twinrun._compare.lockstep.hooks import Listener
-from twinrun._compare.lockstep.runner import Runner
+from twinrun._compare.lockstep.spikes import Applied, AtOutputs, AtWeights, Spike
 from twinrun._compare.lockstep.stage import Stage
 from twinrun._judge import limits
 from twinrun._judge.distance import size
 from twinrun._judge.verdict import Unseen
-from twinrun._side import Array, Plan, Role, Seen, Site
+from twinrun._side import Reading, Role
+from twinrun._trace.trace import Trace
 
 _FAINT = 2.0**-20  # a gradient's elements, which nobody clips
-_NO_UPDATE = Plan(update=False, unknown_as_zeros=True)  # clipping follows a compiled backward too
+_DAMPED = 2.0**-10  # a share of a step's own gradients, likewise
+_SIDES = ("reference", "candidate")
 
 
-class _Spike(Listener):
-    """Changes the gradients of a step, and measures what the optimizer gets."""
+class _Tried(NamedTuple):
+    """One side, with gradients too faint to be clipped and with a spike."""
 
-    def __init__(self, number: float) -> None:
-        super().__init__(recalls=False)
-        self._number, self.squares, self.size = number, 0.0, 0
+    faint: Applied
+    spike: Applied
+    growth: float  # from the one to the other, if nothing is clipped
 
-    def _answer(
-        self, site: Site, seen: Seen, digests: Mapping[str, bytes]
-    ) -> Mapping[str, Array | None]:
-        arrays = {slot: np.asarray(a) for slot, a in seen.arrays.items() if a is not None}
-        if site.role is Role.APPLIED_GRADIENT:
-            self.squares += sum(np.square(a, dtype=np.float64).sum() for a in arrays.values())
-            self.size += sum(a.size for a in arrays.values())
-        return self._changed(site, arrays)
+    @property
+    def is_clipped(self) -> bool:
+        return self.spike.norm < self.faint.norm * self.growth * (1 - limits.SAME_CLIPPING)
 
-    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        raise NotImplementedError
-
-
-class _AtWeights(_Spike):
-    """Fills the weights' gradients with one number, so that backward cannot overflow."""
-
-    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        filled = arrays if site.role is Role.GRADIENT else {}
-        return {slot: np.full_like(array, self._number) for slot, array in filled.items()}
+    @property
+    def readings(self) -> list[Reading]:
+        """What it reads of the gradients in Python, if it may clip by that."""
+        both = zip(self.faint.readings, self.spike.readings, strict=False)
+        moved = (new for old, new in both if abs(new.value - old.value) > 0)
+        return [] if self.is_clipped else [new for new in moved if 0 < new.value < math.inf]
 
 
-class _AtOutputs(_Spike):
-    """Scales the gradient of the model's output, since `autograd.grad` passes no weight's hook."""
-
-    def _changed(self, site: Site, arrays: Mapping[str, Array]) -> Mapping[str, Array]:
-        enters = site.role is Role.OUTPUT_GRADIENT and self.trace.callers.get(site.call) is None
-        scaled = arrays if enters else {}
-        return {slot: (a * self._number).astype(a.dtype) for slot, a in scaled.items()}
+class Difference(NamedTuple):
+    unseen: Unseen
+    is_in_python: bool  # so only a step in which it acts can tell
 
 
-class _Applied(NamedTuple):
-    """The gradients as an optimizer gets them."""
-
-    norm: float
-    element: float
+def _gap(reference: Iterable[float], candidate: Iterable[float]) -> float:
+    pairs = zip(reference, candidate, strict=True)
+    return max(abs(a - b) / max(a, b) for a, b in pairs)
 
 
-def _spiked(runner: Runner, step: int, kind: type[_Spike], start: float) -> _Applied | None:
-    """Give what is left of a spike. None if it does not reach the optimizer this way."""
-
-    def applied(number: float) -> _Applied | None:
-        hook = kind(number)
-        run = runner.side.run(step, runner.state, runner.batch, _NO_UPDATE, hook)
-        if run.failure or not 0 < hook.squares < math.inf:
-            return None
-        return _Applied(math.sqrt(hook.squares), math.sqrt(hook.squares / hook.size))
-
-    # A GradScaler, or a sum over ranks, multiplies both runs alike.
-    unclipped = applied(start)
-    spike = unclipped and applied(limits.SPIKE * start / unclipped.element)
-    return None if spike == unclipped else spike
+def _run(stage: Stage, kind: type[Spike], numbers: Sequence[float]) -> list[Applied]:
+    """Give both sides' gradients, or nothing."""
+    reference = kind(numbers[0], None).applied(stage.reference, stage.step)
+    candidate = reference and kind(numbers[1], stage.draws).applied(stage.candidate, stage.step)
+    return [reference, candidate] if reference and candidate else []
 
 
-def other_clipping(stage: Stage) -> Unseen | None:
-    """Give both sides a spike in their gradients, and compare what reaches the optimizers.
+def _tried(
+    stage: Stage, kind: type[Spike], faint: list[Applied], start: float, growths: Sequence[float]
+) -> list[_Tried]:
+    spikes = _run(stage, kind, [start * growth for growth in growths])
+    tried = [*map(_Tried, faint, spikes, growths)]
+    return [] if any(side.spike.norm == side.faint.norm for side in tried) else tried
 
-    One may have gradients that the other lacks, so either the norms or the elements must agree.
-    """
-    for way in ((_AtWeights, _FAINT), (_AtOutputs, 1.0)):
-        reference = _spiked(stage.reference, stage.step, *way)
-        if reference and (candidate := _spiked(stage.candidate, stage.step, *way)):
-            break
-    else:
+
+def _by_scaling(stage: Stage) -> tuple[list[_Tried], bool] | None:
+    """Scale the step's own gradients. That needs sides whose gradients agree with no steering."""
+    faint = _run(stage, AtOutputs, [_DAMPED] * 2)
+    if not faint or (gap := _gap(*(side[:3] for side in faint))) > limits.SAME_CLIPPING / 4:
         return None
-    if any(map(partial(math.isclose, rel_tol=limits.SAME_CLIPPING), reference, candidate)):
+    growth = 2.0 ** round(math.log2(limits.SPIKE / faint[0].typical))
+    if not (tried := _tried(stage, AtOutputs, faint, _DAMPED, [growth] * 2)):
         return None
-    return Unseen(
-        "clipping",
-        "it differs, though not in these steps: a spike in the gradients reaches the reference's "
-        f"optimizer with a norm of {reference.norm:.3g}, and the candidate's with "
-        f"{candidate.norm:.3g}",
+    line = limits.EXACT_CLIPPING if gap < limits.EXACT_GRADIENTS else limits.SAME_CLIPPING
+    return tried, _gap(*(side.spike[:3] for side in tried)) <= line
+
+
+def _by_filling(stage: Stage) -> tuple[list[_Tried], bool] | None:
+    """One side may have gradients that the other lacks, so the norms or the elements must agree."""
+    faint = _run(stage, AtWeights, [_FAINT] * 2)
+    # A GradScaler, or a sum over ranks, multiplies both of a side's runs alike.
+    growths = [limits.SPIKE / side.typical for side in faint]
+    if not (faint and (tried := _tried(stage, AtWeights, faint, _FAINT, growths))):
+        return None
+    a, b = (side.spike for side in tried)
+    return tried, min(
+        _gap([a.norm], [b.norm]), _gap([a.typical], [b.typical])
+    ) <= limits.SAME_CLIPPING
+
+
+def _reader(tried: Sequence[_Tried], agree: bool) -> str | None:
+    """Name a side that may clip in Python, unless the two read the gradients alike."""
+    reference, candidate = (side.readings for side in tried)
+    tests = [[r.value for r in side if r.decides] for side in (reference, candidate)]
+    if agree and all(tests):
+        agree = _gap([max(tests[0])], [max(tests[1])]) <= limits.SAME_CLIPPING
+    elif agree:  # a norm that only the candidate reads, with no sequel, is for a log
+        agree = not any(tests) and bool(candidate or not reference)
+    if agree or not (reference or candidate):
+        return None
+    return _SIDES[bool(tests[1] or not reference)]
+
+
+def other_clipping(stage: Stage) -> Difference | None:
+    """Give both sides a spike in their gradients, and compare what reaches the optimizers."""
+    if (found := _by_scaling(stage) or _by_filling(stage)) is None:
+        return None
+    tried, agree = found
+    if reader := _reader(tried, agree):
+        why = (
+            f"the {reader} takes the gradients' size into Python before its update, and may clip "
+            "otherwise there. Only a recorded step in which clipping acts can tell"
+        )
+        return Difference(Unseen("clipping", why), is_in_python=True)
+    if agree:
+        return None
+    a, b = (f"{side.spike.norm:.4g} (elements up to {side.spike.largest:.4g})" for side in tried)
+    why = (
+        "it has not acted in these steps, and the sides do not clip alike: a spike in the "
+        f"gradients reaches the reference's optimizer with a norm of {a}, and the candidate's "
+        f"with {b}. Check each side's limit, and what it clips and when"
     )
+    return Difference(Unseen("clipping", why), is_in_python=False)
+
+
+def has_clipped(trace: Trace) -> bool:
+    """Whether a recorded step's gradients were cut down on their way to the optimizer."""
+    norms: dict[Role, dict[str, float]] = {Role.GRADIENT: {}, Role.APPLIED_GRADIENT: {}}
+    for site, slots in trace.sites.items():
+        if site.role in norms and (stored := slots.get("")):
+            norms[site.role][site.path] = size(stored.load()).rms
+    made, applied = norms.values()
+    shares = [applied[name] / rms for name, rms in made.items() if rms and name in applied]
+    # A division by the count of ranks or of microbatches is no clipping.
+    return any(0 < s < 1 and abs(1 / s - round(1 / s)) > limits.EXACT_CLIPPING for s in shares)
 
 
 def is_clippings_eps(fault: Fault) -> bool:

@@ -9,7 +9,7 @@ from twinrun._compare.beside import Beside, Compared
 from twinrun._compare.blackbox.listed import Constants, constants_finding
 from twinrun._compare.lockstep import converted, given, operators, repacked, scores, stretches
 from twinrun._compare.lockstep.accuracy import Accuracy
-from twinrun._compare.lockstep.clipping import other_clipping
+from twinrun._compare.lockstep.clipping import has_clipped, other_clipping
 from twinrun._compare.lockstep.examine import Examination, Result
 from twinrun._compare.lockstep.explain import explain
 from twinrun._compare.lockstep.faults import Fault, Place, first_misshapen, is_ignored
@@ -34,6 +34,7 @@ from twinrun._messages import Reason
 from twinrun._report import Finding, Phase, some
 from twinrun._script import Program
 from twinrun._side import GENERATOR, REWINDS, Entry, Failure, Role, Site, Snapshot, Stored
+from twinrun._trace.codec import Step
 from twinrun._trace.trace import Trace
 
 
@@ -46,6 +47,7 @@ class Lockstep(TwoSides):
     _others_agree = OTHERS_AGREE_IN_LOCKSTEP
     _tries_hashes = True
     _latest: Stage | None = None  # of the steps that can be taken again
+    _clips_in_python: Unseen | None = None  # until a step shows how
     _converted: frozenset[str] = frozenset()  # weights that the candidate keeps
     _skipped: int | None = None  # tensors with no twin, if the next step may go by hashes
 
@@ -195,14 +197,19 @@ class Lockstep(TwoSides):
 
     def _compare_clipping(self, stage: Stage) -> None:
         is_open = Phase.UPDATE in self._tally.phases and not (self._findings or self._doubts)
-        if is_open and self._may_clip() and (unseen := other_clipping(stage)):
-            self._miss(unseen)
+        if is_open and self._may_clip() and (found := other_clipping(stage)):
+            self._miss(found.unseen)
+            self._clips_in_python = found.unseen if found.is_in_python else None
 
-    def _compare_taped_clipping(self, stage: Stage, *tapes: Sequence[Program]) -> None:
+    def _compare_taped_clipping(
+        self, stage: Stage, reference: Sequence[Step], candidate: Sequence[Program]
+    ) -> None:
         """Equal tapes clip alike, and one step is enough to tell of others."""
-        reference, candidate = ([program.code for program in side] for side in tapes)
-        if self._tally.steps == 1 and reference != candidate:
+        tapes = [step.program.code for step in reference], [own.code for own in candidate]
+        if self._tally.steps == 1 and tapes[0] != tapes[1]:
             self._compare_clipping(stage)
+        if self._clips_in_python in self._unseen and has_clipped(reference[0].trace):
+            self._unseen = [each for each in self._unseen if each != self._clips_in_python]
 
     def _step(self, step: int) -> None:
         stage = self._latest = self._stage(step)

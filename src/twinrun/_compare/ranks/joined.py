@@ -15,6 +15,7 @@ from twinrun._compare.ranks.stages import Names, united
 from twinrun._judge.distance import distance
 from twinrun._side import (
     OUTSIDE,
+    Array,
     Call,
     Entry,
     Key,
@@ -139,6 +140,14 @@ class Joined:
         chosen = map(speaker, self.copies(key.site.path, given))
         return self._put_together(key.site.path, {rank: given[rank] for rank in chosen})
 
+    def averaged(self, key: Key, given: ByRank) -> Stored | None:
+        """Give a whole in which each block is the mean of its copies."""
+        means: dict[int, Stored | None] = {}
+        for ranks in self.copies(key.site.path, given):
+            copies = [stored for rank in ranks if (stored := given[rank])]
+            means[ranks[0]] = Arranged(copies, _mean) if len(copies) > 1 else given[ranks[0]]
+        return self._put_together(key.site.path, means)
+
     def _put_together(self, name: str, given: ByRank) -> Stored | None:
         shards = {}
         for rank, stored in given.items():
@@ -212,6 +221,10 @@ class Joined:
             alike = all(optimizer == optimizers[0] for optimizer in optimizers)
             rank = ranks[0] if alike else self._worst(Key(site), ranks)
             joined.optimizers[site] = traces[rank].optimizers[site]
+
+
+def _mean(copies: Sequence[Array]) -> Array:
+    return np.asarray(np.mean(copies, axis=0, dtype=np.float64), copies[0].dtype)
 
 
 def _when(seen: tuple[int, int, Site]) -> tuple[int, int]:

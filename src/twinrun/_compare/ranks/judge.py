@@ -1,7 +1,7 @@
 """The judgement of all ranks together, from the trace and from what each wrote beside it."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -23,7 +23,7 @@ from twinrun._compare.ranks.batch import Batch, batch_of, wrong_batch
 from twinrun._compare.ranks.calls import NoCalls, RankCalls
 from twinrun._compare.ranks.causes import Causes
 from twinrun._compare.ranks.copies import ReplicaMismatch, drifting, replica_mismatch
-from twinrun._compare.ranks.joined import UNSEEN, Joined
+from twinrun._compare.ranks.joined import Joined
 from twinrun._compare.ranks.players import MultiRankPlayer, RecordedValues
 from twinrun._compare.ranks.stages import Held, names_in
 from twinrun._compare.ranks.view import held_by_ranks, in_outline, joined_step, stages_of
@@ -173,8 +173,7 @@ class Together(Lockstep):
         if found:
             self._stop_at(found, step, candidate)
         self._note_copies(reference, candidate)
-        tapes = ([own.program for own in joined.steps] for joined in (reference, candidate))
-        self._compare_taped_clipping(self._stage_of(step, reference, candidate, unseen=()), *tapes)
+        self._compare_taped_clipping(stage, reference.steps, [s.program for s in candidate.steps])
 
     def _examine(self, trial: Trial) -> Result:
         return TapedExamination(trial, self._options.ignore, set(self._findings)).run()
@@ -219,13 +218,11 @@ class Together(Lockstep):
         self._add(found.finding(step))
         raise Stop
 
-    def _stage_of(
-        self, step: int, reference: Joined, candidate: Joined, unseen: Collection[Role] = UNSEEN
-    ) -> Stage:
+    def _stage_of(self, step: int, reference: Joined, candidate: Joined) -> Stage:
         runners = []
         for side, joined in zip(self._sides, (reference, candidate), strict=True):
             tape = Tape(joined.trace, joined.run, joined.steps[0].program)
-            side = replace(side, script=MultiRankPlayer(joined, self._play, unseen), tape=tape)
+            side = replace(side, script=MultiRankPlayer(joined, self._play), tape=tape)
             runners.append(Runner(side, joined.state, _NO_BATCH))
         return Stage(
             step,

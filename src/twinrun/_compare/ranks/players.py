@@ -12,7 +12,6 @@ from twinrun._side import (
     Key,
     OperatorStats,
     Plan,
-    Role,
     Run,
     Seen,
     Shard,
@@ -27,7 +26,6 @@ from twinrun._trace.store import Store, glance
 class MultiRankPlayer:
     joined: Joined
     play_together: PlayTogether
-    unseen: Collection[Role] = UNSEEN
 
     def play(
         self, program: Program, state: Snapshot, plan: Plan, hook: Hook, ideal: bool = False
@@ -50,7 +48,7 @@ class MultiRankPlayer:
             states.append(Snapshot(arrays))
         programs = [step.program for step in joined.steps]
         run = self.play_together(
-            programs, states, plan, _RanksHook(joined, hook, self.unseen), ideal
+            programs, states, plan, _RanksHook(joined, hook, plan.tries_clipping), ideal
         )
         stats: dict[str | None, OperatorStats] = defaultdict(OperatorStats)
         for path, found in run.stats.items():
@@ -63,13 +61,14 @@ class MultiRankPlayer:
 class _RanksHook:
     joined: Joined
     hook: Hook
-    unseen: Collection[Role]
+    tries_clipping: bool  # each rank's own gradients are shown then, and every copy counts
 
     def named(self, site: Site, rank: int) -> Site:
         return self.joined.names[rank].site(site) if self.joined.names else site
 
     def party(self, site: Site, rank: int) -> Collection[int]:
-        return () if site.role in self.unseen else self.joined.parties.get(site, [rank])
+        is_unseen = site.role in UNSEEN and not self.tries_clipping
+        return () if is_unseen else self.joined.parties.get(site, [rank])
 
     def see(self, site: Site, seen: Mapping[int, Seen]) -> Answers:
         joined = self.joined
@@ -77,13 +76,13 @@ class _RanksHook:
             return {
                 rank: self.hook.see(numbered(site, rank), shown) for rank, shown in seen.items()
             }
-        wholes = {}
+        wholes, whole = {}, joined.averaged if self.tries_clipping else joined.whole
         for slot in joined.trace.sites[site]:
             arrays = (
                 (rank, shown.arrays[slot]) for rank, shown in seen.items() if slot in shown.arrays
             )
             given = {rank: None if array is None else glance(array) for rank, array in arrays}
-            stored = joined.whole(Key(site, slot), given) if given else None
+            stored = whole(Key(site, slot), given) if given else None
             wholes[slot] = stored.load() if stored else None
         answer = self.hook.see(site, Seen(wholes))
         return {

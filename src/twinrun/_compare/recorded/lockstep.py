@@ -122,7 +122,7 @@ class Replayed(BetweenSteps):
             self._judge_swapped(stage, Recording(candidate_trace, taken.run))
         else:
             self._judge(replace(opened, stage=stage), taken)
-        self._compare_taped_clipping(stage, [opened.step.program], [taken.program])
+        self._compare_taped_clipping(stage, [opened.step], [taken.program])
         self._hand_over(script, self._start(script, opened.step), state_after(opened.step))
         self._last = opened.step.number
 

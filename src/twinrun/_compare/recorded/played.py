@@ -78,7 +78,7 @@ class Played:
             )
             for path, module_stats in taken.stats.items()
         }
-        return replace(taken, stats=stats, failure=played.failure)
+        return replace(taken, stats=stats, failure=played.failure, readings=played.readings)
 
 
 class _Informed:

@@ -6,7 +6,8 @@ unknown, and so is all that is computed from it until a hook supplies a value.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from twinrun._backends.torch.narrow import Narrow
 from twinrun._backends.torch.operators import facts
 from twinrun._backends.torch.script import stand_ins
 from twinrun._backends.torch.script.buffers import Buffers, Room
+from twinrun._backends.torch.script.readings import Readings
 from twinrun._backends.torch.script.tape import ENUMS, OVERWRITES, View
 from twinrun._backends.torch.upcast import Upcast
 from twinrun._script import Program
@@ -104,6 +106,7 @@ class Player:
         self._spoilt: dict[int, set[int]] = defaultdict(set)  # and those that spoilt it
         self._stats = stats
         self._batch: set[int] = set()
+        self.readings = Readings()
 
     def takes_part_of_batch(self) -> "Player":
         """Take the inputs as rows of the reference's, and no table with a rounding of its own."""
@@ -130,9 +133,20 @@ class Player:
         steps |= {"see": self._see, "join": self._join}
         for index, (kind, *rest) in enumerate(self._entries):
             yield from steps[kind](*rest) or ()  # type: ignore[operator]
+            if kind == "run" and self._plan.tries_clipping:
+                self._note_readings(rest, ending.get(index, ()))
             for buffer in ending.get(index, ()):
                 self._memory.drop(buffer)
             self._memory.room.clear()
+
+    def _note_readings(self, entry: list[Any], ending: Collection[int]) -> None:
+        name, _, in_update, arguments, results, written = entry
+        if written and not in_update:
+            self.readings.note_write(name)
+        for view in (view for view in results if view is not None):
+            if self._views[view][0] in ending:
+                with suppress(Unknown):
+                    self.readings.add(name, self._decode([*arguments.values()]), self._read(view))
 
     def _used_by(self, entry: list[Any]) -> list[int]:
         if entry[0] == "run":
@@ -322,6 +336,8 @@ class Player:
     ) -> Playing:
         site = Site(Role[where[0]], where[1], where[2], tuple(where[3]))
         idle = not self._plan.update and site.role in (Role.AFTER_UPDATE, Role.FINAL)
+        if site.role is Role.APPLIED_GRADIENT:
+            self.readings.reached_update()
         answer: Mapping[str, Array | None] = {}
         scale, values = how.get("scale", 1.0), {}
         if self._plan.upcast or not idle:
@@ -353,7 +369,7 @@ class Player:
         except Unknown:
             if self._plan.upcast or self._plan.round_to:
                 return None
-            if not self._plan.unknown_as_zeros:
+            if not self._plan.tries_clipping:
                 raise
             return np.zeros(self._views[view][2], np.float32)
         tensor = tensor if scale == 1 else tensor / scale

@@ -91,8 +91,9 @@ def _play(
         wide = {"default_dtype": torch.float64} if plan.upcast or ideal else {}
         stack.enter_context(flags.using(wide))
         try:
-            _Turns(players(stats), ranks_hook).run()
-            return Run("", stats, frozenset())
+            _Turns(ranks := players(stats), ranks_hook).run()
+            readings = (reading for rank in ranks for reading in rank.readings.before_update)
+            return Run("", stats, frozenset(), readings=tuple(readings))
         except UsageError:
             raise
         except Unknown:
