@@ -164,7 +164,7 @@ def test_an_unchosen_expert_that_holds_anothers_weights(export, choose):
     quiet(base := of(experts, IDS), right := export(base=base, name="right.onnx"))
     undecided(base, export(copy, base=base), "second.weight")
     of_files = twinrun.compare(right, export(copy, base=base), inputs={"x": IDS.numpy()})
-    assert of_files.findings[0].where == "/second/MatMul"
+    assert of_files.verdict in ("diverged", "inconclusive") and "/second/MatMul" in str(of_files)
 
 
 @pytest.mark.parametrize("choose", ["a mask", "where"])

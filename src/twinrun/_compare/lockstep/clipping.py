@@ -63,28 +63,27 @@ def _tried(
 
 
 def _by_scaling(stage: Stage) -> tuple[list[_Tried], bool] | None:
-    """Scale the step's own gradients. That needs sides whose gradients agree with no steering."""
+    """Say if the sides agree on their own gradients, scaled up. They must agree scaled down."""
     faint = _run(stage, AtOutputs, [_DAMPED] * 2)
-    if not faint or (gap := _gap(*(side[:3] for side in faint))) > limits.SAME_CLIPPING / 4:
+    if not faint or (gap := _gap(*(side.sizes for side in faint))) > limits.SAME_CLIPPING / 4:
         return None
     growth = 2.0 ** round(math.log2(limits.SPIKE / faint[0].typical))
     if not (tried := _tried(stage, AtOutputs, faint, _DAMPED, [growth] * 2)):
         return None
     line = limits.EXACT_CLIPPING if gap < limits.EXACT_GRADIENTS else limits.SAME_CLIPPING
-    return tried, _gap(*(side.spike[:3] for side in tried)) <= line
+    return tried, _gap(*(side.spike.sizes for side in tried)) <= line
 
 
 def _by_filling(stage: Stage) -> tuple[list[_Tried], bool] | None:
-    """One side may have gradients that the other lacks, so the norms or the elements must agree."""
+    """Likewise with all elements alike. One side may have more, so the norm or they must agree."""
     faint = _run(stage, AtWeights, [_FAINT] * 2)
     # A GradScaler, or a sum over ranks, multiplies both of a side's runs alike.
     growths = [limits.SPIKE / side.typical for side in faint]
     if not (faint and (tried := _tried(stage, AtWeights, faint, _FAINT, growths))):
         return None
     a, b = (side.spike for side in tried)
-    return tried, min(
-        _gap([a.norm], [b.norm]), _gap([a.typical], [b.typical])
-    ) <= limits.SAME_CLIPPING
+    gap = min(_gap([a.norm], [b.norm]), _gap([a.typical], [b.typical]))
+    return tried, gap <= limits.SAME_CLIPPING
 
 
 def _reader(tried: Sequence[_Tried], agree: bool) -> str | None:
@@ -123,15 +122,16 @@ def other_clipping(stage: Stage) -> Difference | None:
 
 
 def has_clipped(trace: Trace) -> bool:
-    """Whether a recorded step's gradients were cut down on their way to the optimizer."""
+    """Whether a recorded step's gradients were clipped by their norm."""
     norms: dict[Role, dict[str, float]] = {Role.GRADIENT: {}, Role.APPLIED_GRADIENT: {}}
     for site, slots in trace.sites.items():
         if site.role in norms and (stored := slots.get("")):
             norms[site.role][site.path] = size(stored.load()).rms
     made, applied = norms.values()
-    shares = [applied[name] / rms for name, rms in made.items() if rms and name in applied]
-    # A division by the count of ranks or of microbatches is no clipping.
-    return any(0 < s < 1 and abs(1 / s - round(1 / s)) > limits.EXACT_CLIPPING for s in shares)
+    factors = [rms / applied[name] for name, rms in made.items() if rms and applied.get(name)]
+    # A division by the count of ranks, microbatches or tokens is no clipping.
+    odd = [f for f in factors if not math.isclose(f, round(f), rel_tol=limits.EXACT_GRADIENTS)]
+    return bool(odd) and 1 < min(odd) <= max(odd) <= min(odd) * (1 + limits.SAME_CLIPPING)
 
 
 def is_clippings_eps(fault: Fault) -> bool:

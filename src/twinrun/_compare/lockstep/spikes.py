@@ -23,6 +23,10 @@ class Applied(NamedTuple):
     readings: tuple[Reading, ...]
 
     @property
+    def sizes(self) -> tuple[float, float, float]:
+        return self.norm, self.total, self.largest
+
+    @property
     def typical(self) -> float:
         return self.norm / math.sqrt(self.elements)
 
