@@ -7,5 +7,6 @@ from onnxruntime.quantization import quantize_dynamic
 
 x, _ = batch(0)
 torch.onnx.export(model().eval(), (x,), "model.onnx", input_names=["x"], dynamo=False)
-quantize_dynamic("model.onnx", "model.int8.onnx")
+# Full int8 weights saturate on a processor without VNNI.
+quantize_dynamic("model.onnx", "model.int8.onnx", reduce_range=True)
 np.savez("batch.npz", x=x.numpy())
