@@ -6,18 +6,7 @@ from dataclasses import dataclass, replace
 
 from twinrun._compare.ranks.joined import UNSEEN, Joined, numbered
 from twinrun._script import Answers, PlayTogether, Program
-from twinrun._side import (
-    Array,
-    Hook,
-    Key,
-    OperatorStats,
-    Plan,
-    Run,
-    Seen,
-    Shard,
-    Site,
-    Snapshot,
-)
+from twinrun._side import Array, Hook, Key, OperatorStats, Plan, Run, Seen, Shard, Site, Snapshot
 from twinrun._trace import pieces
 from twinrun._trace.store import Store, glance
 
