@@ -92,3 +92,19 @@ def test_another_limit_in_a_comparison(scripts):
 def test_a_norm_that_is_only_logged_is_no_clipping(scripts):
     scripts.record(script())
     scripts.replay(script("print(norm().item(), bool(norm().isfinite()))")).agrees()
+
+
+def test_another_layout_of_the_batch(scripts):
+    def summing(padding):
+        return f"""
+        model[1] = nn.Identity()
+        model.forward = lambda x: nn.Sequential.forward(model, x)[:, :3].sum(1)
+        rows = batch
+        def batch(step):
+            x, y = rows(step)
+            return F.pad(torch.stack([x, -x / 2, x / 3], 1), (0, 0, 0, {padding})), y
+        """
+
+    scripts.record(script("by_norm(100)"), summing(0))
+    scripts.replay(script("by_norm(100)"), summing(2)).agrees("the loss")
+    scripts.replay(script(), summing(2)).is_("inconclusive", "do not clip alike")

@@ -1,6 +1,5 @@
 """The package works from a wheel and from a git URL, outside the checkout."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -35,15 +34,15 @@ def test_the_readmes_first_commands_run_once_installed(way, tmp_path, monkeypatc
         source = f"git+{project.as_uri()}"
     pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"
     run(*pip, "--target", target, source)
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
-    assert str(target) in run(sys.executable, "-c", "import twinrun; print(twinrun)", **outside)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(target))
+    assert str(target) in run(sys.executable, "-c", "import twinrun; print(twinrun)")
     assert (target / "twinrun" / "py.typed").exists()
     saved = ROOT / "tests/samples/detailed_report_format_1.json"
-    run(target / "bin" / "twinrun", "report", saved, "--html", "page.html", **outside)
+    run(target / "bin" / "twinrun", "report", saved, "--html", "page.html")
     assert "function drawMap" in (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "found and placed" in run(target / "bin" / "twinrun", "demo", **outside)
+    assert "found and placed" in run(target / "bin" / "twinrun", "demo")
     use_the_hubs_cache(monkeypatch)
-    outside["env"] = os.environ | outside["env"]
     first = re.search(r"^\$ twinrun (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
     once = "--steps", "1"
-    assert "ROUNDING" in run(target / "bin" / "twinrun", *first.split(), *once, **outside)
+    assert "ROUNDING" in run(target / "bin" / "twinrun", *first.split(), *once)

@@ -82,16 +82,16 @@ def _by_filling(stage: Stage) -> tuple[list[_Tried], bool] | None:
     if not (faint and (tried := _tried(stage, AtWeights, faint, _FAINT, growths))):
         return None
     a, b = (side.spike for side in tried)
-    gap = min(_gap([a.norm], [b.norm]), _gap([a.typical], [b.typical]))
-    return tried, gap <= limits.SAME_CLIPPING
+    pairs = (a.norm, b.norm), (a.typical, b.typical)
+    return tried, any(math.isclose(*pair, rel_tol=limits.SAME_CLIPPING) for pair in pairs)
 
 
 def _reader(tried: Sequence[_Tried], agree: bool) -> str | None:
     """Name a side that may clip in Python, unless the two read the gradients alike."""
     reference, candidate = (side.readings for side in tried)
-    tests = [[r.value for r in side if r.decides] for side in (reference, candidate)]
+    tests = [max((r.value for r in own if r.decides), default=0) for own in (reference, candidate)]
     if agree and all(tests):
-        agree = _gap([max(tests[0])], [max(tests[1])]) <= limits.SAME_CLIPPING
+        agree = math.isclose(tests[0], tests[1], rel_tol=limits.SAME_CLIPPING)
     elif agree:  # a norm that only the candidate reads, with no sequel, is for a log
         agree = not any(tests) and bool(candidate or not reference)
     if agree or not (reference or candidate):

@@ -24,11 +24,7 @@ from twinrun._compare.tokens.gathering import Gathering
 from twinrun._compare.tokens.stages import by_token
 from twinrun._messages import Note, Reason
 from twinrun._report import Finding, Phase
-from twinrun._script import (
-    Script,
-    Steering,
-    Taken,
-)
+from twinrun._script import Script, Steering, Taken
 from twinrun._side import BESIDE, GENERATOR, Failure, Snapshot
 from twinrun._trace.codec import Step
 from twinrun._trace.folder import Steps
